@@ -1,0 +1,1 @@
+"""The format: schemas, payloads, bindings and saved files. Not public; import `tff_jax`."""

@@ -1,0 +1,80 @@
+"""Bindings: which argument or result of a module each tensor of a TFF type is."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import federated_language as fl
+from federated_language.proto import computation_pb2 as pb
+
+from tff_jax_proto import structs
+from tff_jax_proto.module import Tensor
+
+
+def make(type_spec: fl.Type, indexes: Iterable[int]) -> pb.Xla.Binding:
+    """Binds the tensors of `type_spec`, depth first, to `indexes`."""
+    return _make(type_spec, iter(indexes))
+
+
+def _make(type_spec: fl.Type, indexes: Iterator[int]) -> pb.Xla.Binding:
+    if isinstance(type_spec, fl.StructType):
+        elements = [_make(child, indexes) for child in type_spec]
+        return pb.Xla.Binding(struct=pb.Xla.StructBinding(element=elements))
+    return pb.Xla.Binding(tensor=pb.Xla.TensorBinding(index=next(indexes)))
+
+
+def read(
+    binding: pb.Xla.Binding, type_spec: fl.Type | None, tensors: Sequence[Tensor], role: str
+) -> list[int]:
+    """The index of each tensor of `type_spec`, once checked against the module's `tensors`."""
+    leaves = tensor_types(type_spec, role)
+    indexes = [] if type_spec is None else _indexes(binding, type_spec, role)
+    if len(leaves) != len(tensors):
+        raise ValueError(
+            f"The {role} type {type_spec} has {len(leaves)} tensors, but the module has "
+            f"{len(tensors)}: {', '.join(map(str, tensors[:20]))}."
+            + " Lower with jax.jit(..., keep_unused=True) to keep unused arguments."
+            * (role == "parameter" and len(leaves) > len(tensors))
+        )
+    seen = set()
+    for index, leaf in zip(indexes, leaves):
+        if not 0 <= index < len(tensors):
+            raise ValueError(
+                f"The {role} binding {index} is out of range: the module has {len(tensors)} tensors."
+            )
+        if index in seen:
+            raise ValueError(f"The {role} binding {index} is repeated.")
+        seen.add(index)
+        declared, actual = leaf, fl.TensorType(*tensors[index])
+        source, target = (declared, actual) if role == "parameter" else (actual, declared)
+        if not target.is_assignable_from(source):
+            raise ValueError(
+                f"The {role} binding {index} has type {declared}, but the module has {actual} there."
+            )
+    return indexes
+
+
+def tensor_types(type_spec: fl.Type | None, role: str) -> list[fl.TensorType]:
+    """The tensors of `type_spec`, which must be all that it holds."""
+    leaves = structs.leaf_types(type_spec)
+    for leaf in leaves:
+        if not isinstance(leaf, fl.TensorType) or structs.is_string(leaf):
+            raise TypeError(
+                f"The {role} of an XLA computation can hold only numeric tensors and structs, not "
+                f"{leaf}. Handle placements, sequences and strings in a federated_computation, "
+                "with federated_map or sequence_reduce."
+            )
+        if leaf.shape is None:
+            raise TypeError(
+                f"The {role} type {leaf} has an unknown rank. Give a shape, with None for each "
+                "dimension that varies."
+            )
+    return leaves
+
+
+def _indexes(binding: pb.Xla.Binding, type_spec: fl.Type, role: str) -> list[int]:
+    if isinstance(type_spec, fl.StructType):
+        if not binding.HasField("tensor") and len(binding.struct.element) == len(type_spec):
+            pairs = zip(binding.struct.element, type_spec)
+            return [index for element, child in pairs for index in _indexes(element, child, role)]
+    elif binding.HasField("tensor"):
+        return [binding.tensor.index]
+    raise ValueError(f"The {role} binding does not have the structure of the type {type_spec}.")

@@ -1,0 +1,39 @@
+"""Adapts a serialized `HloModuleProto` from today's XLA to the older one that TFF uses."""
+
+from tff_jax_proto.schemas import hlo_outline_pb2
+
+# Opcodes that XLA gained after jaxlib 0.4.13, the newest that TFF's XLA runtime works with.
+_NEW_OPCODES = frozenset(
+    ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "mulhi", "ragged-dot"]
+    + ["scaled-dot", "scan", "sinh", "topk"]
+)
+
+
+def renumber(serialized: bytes) -> bytes:
+    """Gives instructions 32-bit ids, and drops the metadata, which holds the author's paths."""
+    module = hlo_outline_pb2.HloOutline.FromString(serialized)
+    module.ClearField("id")
+    module.ClearField("stack_frame_index")
+    count = 0
+    for computation in module.computations:
+        ids = {old.id: count + i + 1 for i, old in enumerate(computation.instructions)}
+        count += len(ids)
+        computation.root_id = ids[computation.root_id]
+        for instruction in computation.instructions:
+            instruction.id = ids[instruction.id]
+            instruction.ClearField("metadata")
+            for references in (instruction.operand_ids, instruction.control_predecessor_ids):
+                references[:] = [ids[old] for old in references]
+    return module.SerializeToString(deterministic=True)
+
+
+def unsupported_by_tff(serialized: bytes) -> list[str]:
+    """Names the operations in a module that TFF's XLA can't run."""
+    found = set()
+    for computation in hlo_outline_pb2.HloOutline.FromString(serialized).computations:
+        for instruction in computation.instructions:
+            if instruction.opcode == "custom-call":
+                found.add(f"the custom call {instruction.custom_call_target}")
+            elif instruction.opcode in _NEW_OPCODES:
+                found.add(f"the operation {instruction.opcode}")
+    return sorted(found)

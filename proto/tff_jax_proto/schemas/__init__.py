@@ -1,0 +1,1 @@
+"""Protobuf schemas. `make schemas` regenerates the `_pb2` modules."""
