@@ -38,7 +38,7 @@ def read(
     for index, leaf in zip(indexes, leaves):
         if not 0 <= index < len(tensors):
             raise ValueError(
-                f"The {role} binding {index} is out of range: the module has {len(tensors)} tensors."
+                f"The {role} binding {index} is out of range for {len(tensors)} tensors."
             )
         if index in seen:
             raise ValueError(f"The {role} binding {index} is repeated.")
@@ -47,7 +47,7 @@ def read(
         source, target = (declared, actual) if role == "parameter" else (actual, declared)
         if not target.is_assignable_from(source):
             raise ValueError(
-                f"The {role} binding {index} has type {declared}, but the module has {actual} there."
+                f"The {role} binding {index} has type {declared}, but the module has {actual}."
             )
     return indexes
 

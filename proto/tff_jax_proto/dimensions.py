@@ -112,7 +112,9 @@ def solve(specs: Sequence[SymbolicShape], shapes: Sequence[Shape]) -> dict[str, 
     for expression, size in equations:
         if evaluate(expression, sizes) != size:
             given = ", ".join(f"{n} = {sizes[n]}" for n in sorted(_parse(expression)[1]))
-            raise refuse(f"The equation {expression} = {size} fails" + f" for {given}" * bool(given))
+            raise refuse(
+                f"The equation {expression} = {size} fails" + f" for {given}" * bool(given)
+            )
     return sizes
 
 

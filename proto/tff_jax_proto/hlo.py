@@ -4,8 +4,8 @@ from tff_jax_proto.schemas import hlo_outline_pb2
 
 # Opcodes that XLA gained after jaxlib 0.4.13, the newest that TFF's XLA runtime works with.
 _NEW_OPCODES = frozenset(
-    ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "mulhi", "ragged-dot"]
-    + ["scaled-dot", "scan", "sinh", "topk"]
+    {"acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"}
+    | {"mulhi", "ragged-dot", "scaled-dot", "scan", "topk"}
 )
 
 

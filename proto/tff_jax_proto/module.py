@@ -39,7 +39,7 @@ class Module:
         self.platforms = tuple(platforms)
         self.takes_platform_index = len(platforms) > 1
         inputs = [Tensor(*mlir_tools.describe(t)) for t in signature.inputs]
-        if self.takes_platform_index and inputs[:1] != [Tensor(np.dtype(np.int32), ())]:
+        if self.takes_platform_index and "".join(map(str, inputs[:1])) not in ("int32", "int64"):
             raise ValueError("The module lists several platforms but takes no platform index.")
         self.arguments = inputs[self.takes_platform_index :]
         self.results = [Tensor(*mlir_tools.describe(t)) for t in signature.results]
@@ -91,16 +91,17 @@ def _specialize(module: Module, shapes: tuple[Shape, ...], platform_index: int) 
         parsed = ir.Module.parse(module.bytecode)
         inner = mlir_tools.main(parsed)
         ir.SymbolTable.set_symbol_name(inner, "_tff_jax_main")
-        ir.SymbolTable.set_visibility(inner, "private")
+        inner.attributes["sym_visibility"] = ir.StringAttr.get("private")
         dynamic = inner.type.inputs[module.takes_platform_index :]
         static = [ir.RankedTensorType.get(s, t.element_type) for s, t in zip(shapes, dynamic)]
         with ir.InsertionPoint(parsed.body):
             outer = func.FuncOp("main", (static, inner.type.results))
         with ir.InsertionPoint(outer.add_entry_block()):
-            arguments = mlir_tools.convert_all(outer.arguments, dynamic)
+            arguments = list(outer.arguments)
             if module.takes_platform_index:
                 index = ir.DenseElementsAttr.get(np.array(platform_index, np.int32))
                 arguments.insert(0, stablehlo.constant(index))
-            func.ReturnOp(func.CallOp(inner, arguments).results)
+            converted = mlir_tools.convert_all(arguments, inner.type.inputs)
+            func.ReturnOp(func.CallOp(inner, converted).results)
         wrapped = mlir.module_to_bytecode(parsed)
     return jax.extend.mlir.refine_polymorphic_shapes(wrapped, enable_shardy=True)

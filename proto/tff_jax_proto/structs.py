@@ -1,5 +1,6 @@
 """Walks over TFF struct types, and over the nested tuples that hold their values."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -33,8 +34,46 @@ def _take(type_spec: fl.Type, leaves: Iterator[Any]) -> Any:
     return next(leaves)
 
 
+def match_fields(source: fl.StructType, target: fl.StructType) -> list[int] | None:
+    """For each field of `target`, its position in `source`: by name, where both have names."""
+    given, wanted = ([name for name, _ in t.items()] for t in (source, target))
+    if len(given) != len(wanted):
+        return None
+    if all(None in pair or pair[0] == pair[1] for pair in zip(given, wanted)):
+        return list(range(len(wanted)))
+    if not all(wanted) or set(given) != set(wanted):
+        return None
+    position = {name: i for i, name in enumerate(given)}
+    return [position[name] for name in wanted]
+
+
+def leaf_order(source: fl.Type, target: fl.Type) -> list[int] | None:
+    """For each leaf of `target`, its index in `source`; `None` if their structs don't match."""
+    if not (isinstance(source, fl.StructType) and isinstance(target, fl.StructType)):
+        return (
+            None if isinstance(source, fl.StructType) or isinstance(target, fl.StructType) else [0]
+        )
+    positions = match_fields(source, target)
+    if positions is None:
+        return None
+    offsets = [0, *itertools.accumulate(len(leaf_types(child)) for child in source)]
+    order = []
+    for position, child in zip(positions, target):
+        inner = leaf_order(source[position], child)
+        if inner is None:
+            return None
+        order += [offsets[position] + index for index in inner]
+    return order
+
+
 def is_string(type_spec: fl.Type) -> bool:
     return isinstance(type_spec, fl.TensorType) and type_spec.dtype.kind == "U"
+
+
+def is_64_bit(type_spec: fl.Type) -> bool:
+    """Whether JAX needs `enable_x64` to hold a tensor of this type."""
+    wide = ("int64", "uint64", "float64", "complex128")
+    return isinstance(type_spec, fl.TensorType) and type_spec.dtype.name in wide
 
 
 def is_per_client(type_spec: fl.Type) -> bool:

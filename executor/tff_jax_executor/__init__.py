@@ -1,0 +1,1 @@
+"""Runs serialized computations. Not public; import `tff_jax`."""

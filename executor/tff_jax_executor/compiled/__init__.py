@@ -1,0 +1,1 @@
+"""The compiled engine: a program becomes a graph, then stages, then XLA executables."""

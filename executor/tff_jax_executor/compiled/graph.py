@@ -1,0 +1,239 @@
+"""The flat dataflow graph of a program, and the JAX code for each of its operations.
+
+A variable is one tensor or one sequence. Structs, placements and lambdas are gone by this point.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import federated_language as fl
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tff_jax_executor import arithmetic
+from tff_jax_executor.compiled import rows
+from tff_jax_executor.compiled.rows import Rows
+from tff_jax_proto.local import LocalComputation
+from tff_jax_proto.module import Module
+
+
+class Unfusable(Exception):
+    """The program has no form as XLA loops, and runs on the reference engine. Says why."""
+
+
+@dataclasses.dataclass(eq=False)
+class Var:
+    type_signature: fl.TensorType | fl.SequenceType
+    # A sequence that the program makes is as long as this input, or has this fixed length.
+    length: "Var | int | None" = None
+
+
+Env = dict[Var, Any]
+
+
+class Tracer(NamedTuple):
+    """What differs between one trace of the graph and another."""
+
+    call_module: Callable[[Module, Sequence[Any]], list[Any]]
+    max_length: int  # Of any sequence that is written out.
+    vectorized: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Op:
+    label: str
+    inputs: list[Var]  # With the variables that its bodies capture.
+    outputs: list[Var]
+
+    def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
+        raise NotImplementedError
+
+
+def trace(ops: Sequence[Op], env: Env, tracer: Tracer) -> None:
+    for op in ops:
+        env.update(zip(op.outputs, op.trace(env, tracer)))
+
+
+@dataclasses.dataclass(eq=False)
+class Body:
+    parameters: list[Var]
+    ops: list[Op]
+    results: list[Var]
+
+    def captures(self) -> list[Var]:
+        own = {*self.parameters, *(var for op in self.ops for var in op.outputs)}
+        used = [*(var for op in self.ops for var in op.inputs), *self.results]
+        return list(dict.fromkeys(var for var in used if var not in own))
+
+    def call(self, arguments: Sequence[Any], outer: Env, tracer: Tracer) -> list[Any]:
+        env = {var: outer[var] for var in self.captures()} | dict(zip(self.parameters, arguments))
+        trace(self.ops, env, tracer)
+        return [env[var] for var in self.results]
+
+    def step(self, state: list[Any], extra: Sequence[Any], outer: Env, tracer: Tracer) -> list[Any]:
+        """Calls the body of a loop, whose state XLA needs to keep its shapes."""
+        new = self.call([*state, *extra], outer, tracer)
+        if [x.shape for x in new] != [x.shape for x in state]:
+            raise Unfusable("the state of a reduction changes shape")
+        return new
+
+
+@dataclasses.dataclass(eq=False)
+class Apply(Op):
+    """Arithmetic of our own, from a list of tensors to another."""
+
+    function: Callable[[list[Any]], Sequence[Any]]
+
+    def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
+        return self.function([env[var] for var in self.inputs])
+
+
+@dataclasses.dataclass(eq=False)
+class Call(Op):
+    computation: LocalComputation
+
+    def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
+        return tracer.call_module(self.computation.module, [env[var] for var in self.inputs])
+
+
+def _loop(sequence: Rows, step: Callable[..., Any], state: Any, tracer: Tracer) -> Any:
+    """Folds `step(state, index, element)` over `sequence`."""
+    if sequence.is_empty:
+        return state
+
+    def body(index: Any, state: Any) -> Any:
+        index = lax.convert_element_type(index, np.int32)
+        if tracer.vectorized:  # A client that has finished keeps step with its group, on real data.
+            index = lax.max(lax.min(index, sequence.length - np.int32(1)), np.int32(0))
+        return sequence.read(index, lambda element: step(state, index, element))
+
+    return lax.fori_loop(np.int32(0), _as_int32(sequence.length), body, state)
+
+
+def _as_int32(value: Any) -> Any:
+    return np.int32(value) if isinstance(value, int) else value
+
+
+@dataclasses.dataclass(eq=False)
+class Reduce(Op):
+    sequence: Var
+    initial: list[Var]
+    body: Body
+
+    def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
+        def step(state: list[Any], _: Any, element: list[Any]) -> list[Any]:
+            return self.body.step(state, element, env, tracer)
+
+        return _loop(env[self.sequence], step, [env[var] for var in self.initial], tracer)
+
+
+@dataclasses.dataclass(eq=False)
+class Map(Op):
+    """Writes out a mapped sequence. One that is only reduced is never written."""
+
+    sequence: Var
+    body: Body
+
+    def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
+        sequence: Rows = env[self.sequence]
+        if len(sequence.packed.parts) > 1:
+            raise Unfusable("it returns a sequence_map over elements of different shapes")
+
+        def mapped(element: list[Any]) -> list[Any]:
+            return self.body.call(element, env, tracer)
+
+        def step(buffers: list[Any], index: Any, element: list[Any]) -> list[Any]:
+            return [rows.put(b, x[None], index) for b, x in zip(buffers, mapped(element))]
+
+        if sequence.is_empty:
+            element = [arithmetic.zeros(var.type_signature) for var in self.body.results]
+        else:
+            element = jax.eval_shape(lambda: sequence.read(0, mapped))
+        buffers = [jnp.zeros((tracer.max_length, *x.shape), x.dtype) for x in element]
+        return [Rows.of(tuple(_loop(sequence, step, buffers, tracer)), sequence.length)]
+
+
+@dataclasses.dataclass(eq=False)
+class Aggregate(Op):
+    """Combines the `values` of every client. Its state is a list of tensors, like its outputs."""
+
+    values: list[Var]
+
+    def start(self, values: Sequence[Any], env: Env) -> list[Any]:
+        """The state before any client, given the shapes of one client's values."""
+        raise NotImplementedError
+
+    def of_no_clients(self, env: Env) -> list[Any]:
+        return self.start((), env)
+
+    def add(self, state: list[Any], values: list[Any], env: Env, tracer: Tracer) -> list[Any]:
+        raise NotImplementedError
+
+    def add_group(
+        self, state: list[Any], values: list[Any], count: Any, env: Env, tracer: Tracer
+    ) -> list[Any]:
+        """Adds the first `count` of several clients, whose values are stacked."""
+
+        def add(index: Any, state: list[Any]) -> list[Any]:
+            return self.add(state, [rows.pick(x, index) for x in values], env, tracer)
+
+        return lax.fori_loop(np.int32(0), count, add, state)
+
+    def merge(self, a: list[Any], b: list[Any], env: Env, tracer: Tracer) -> list[Any]:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(eq=False)
+class CustomAggregate(Aggregate):
+    zero: list[Var]
+    accumulate: Body
+    combine: Body
+
+    def start(self, values: Sequence[Any], env: Env) -> list[Any]:
+        return [env[var] for var in self.zero]
+
+    def add(self, state: list[Any], values: list[Any], env: Env, tracer: Tracer) -> list[Any]:
+        return self.accumulate.step(state, values, env, tracer)
+
+    def merge(self, a: list[Any], b: list[Any], env: Env, tracer: Tracer) -> list[Any]:
+        return self.combine.call([*a, *b], env, tracer)
+
+
+@dataclasses.dataclass(eq=False)
+class Fold(Aggregate):
+    """An elementwise sum, minimum or maximum."""
+
+    ufunc: Any  # `jnp.add`, `jnp.minimum` or `jnp.maximum`.
+
+    def _identity(self, shape: Any, dtype: np.dtype, finite: bool = False) -> Any:
+        if self.ufunc is jnp.add:
+            return jnp.zeros(shape, dtype)
+        largest = self.ufunc is jnp.minimum
+        return jnp.full(shape, arithmetic.extreme(dtype, largest=largest, finite=finite))
+
+    def start(self, values: Sequence[Any], env: Env) -> list[Any]:
+        return [self._identity(x.shape, x.dtype) for x in values]
+
+    def of_no_clients(self, env: Env) -> list[Any]:
+        zeros = [arithmetic.zeros(var.type_signature) for var in self.values]
+        return [self._identity(x.shape, x.dtype, finite=True) for x in zeros]
+
+    def add(self, state: list[Any], values: list[Any], env: Env, tracer: Tracer) -> list[Any]:
+        for a, b in zip(state, values):
+            arithmetic.require_same_shape(a, b)
+        return list(map(self.ufunc, state, values))
+
+    merge = add  # type: ignore[assignment]
+
+    def add_group(
+        self, state: list[Any], values: list[Any], count: Any, env: Env, tracer: Tracer
+    ) -> list[Any]:
+        def reduce(x: Any) -> Any:
+            counted = lax.broadcasted_iota(np.int32, x.shape, 0) < count
+            kept = lax.select(counted, x, self._identity(x.shape, x.dtype))
+            return self.ufunc.reduce(kept, axis=0).astype(x.dtype)
+
+        return self.add(state, list(map(reduce, values)), env, tracer)

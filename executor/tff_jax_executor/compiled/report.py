@@ -1,0 +1,99 @@
+"""Describes a plan, and where the time of a run went, as text."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import federated_language as fl
+import jax
+
+from tff_jax_executor.compiled.cohort import Share
+from tff_jax_executor.compiled.graph import Var
+from tff_jax_executor.compiled.stages import Stage
+from tff_jax_executor.devices import Device
+from tff_jax_executor.values.columns import Column
+from tff_jax_proto import structs
+
+
+@dataclasses.dataclass
+class StageRecord:
+    """What one run of a stage did."""
+
+    stage: Stage
+    seconds: float = 0.0
+    # For each chunk: the size of its groups, and the seconds spent staging and running it.
+    chunks: list[tuple[int, float, float]] = dataclasses.field(default_factory=list)
+    shares: list[tuple[int, Device]] = dataclasses.field(default_factory=list)  # With clients.
+    broadcast_bytes: int = 0
+    partial_bytes: int = 0
+
+    def count(
+        self, shares: Sequence[Share], devices: Sequence[Device], shared: Any, partials: Any
+    ) -> None:
+        sizes = [sum(len(chunk.clients) for chunk in share) for share in shares]
+        self.shares = list(zip(sizes, devices))
+        self.broadcast_bytes = sum(
+            len(value.rows()) * value.store.row_bytes()
+            if isinstance(value, Column)
+            else value.nbytes
+            for value in shared
+        )
+        self.partial_bytes = sum(array.nbytes for array in jax.tree.leaves(partials))
+
+
+def describe(stage: Stage, number: int, record: StageRecord | None = None) -> list[str]:
+    aggregates = _tally(aggregate.label for aggregate in stage.aggregates)
+    steps = [_tally(op.label for op in stage.ops)] * bool(stage.ops)
+    if aggregates:
+        steps = (
+            [*steps, f"fold {aggregates}"] if stage.at_clients else [f"merge {aggregates}", *steps]
+        )
+    place = "clients" if stage.at_clients else "server"
+    took = f", {milliseconds(record.seconds)}" if record else ""
+    lines = [f"Stage {number} at {place}{took}: {'; '.join(steps)}"]
+    if not stage.at_clients:
+        return lines
+    broadcast = _bytes(record.broadcast_bytes) if record else _size(stage.shared)
+    aggregated = _size(var for aggregate in stage.aggregates for var in aggregate.values)
+    lines.append(
+        f"  {broadcast} broadcast; from each client, {aggregated} aggregated and "
+        f"{_size(stage.outputs)} stored"
+    )
+    if record and record.chunks:
+        groups, staging, running = zip(*record.chunks)
+        how = "in a loop" if max(groups) == 1 else f"vectorized in groups of {max(groups)}"
+        shares = ", ".join(f"{count} on {device}" for count, device in record.shares)
+        lines += [
+            f"  clients run {how}, in {len(groups)} chunks; shares: {shares}",
+            f"  all workers together: {milliseconds(sum(staging))} staging data, "
+            f"{milliseconds(sum(running))} in XLA, {_bytes(record.partial_bytes)} sent back",
+        ]
+    return lines
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.2f} ms"
+
+
+def _tally(labels: Iterable[str]) -> str:
+    counts = collections.Counter(labels)
+    return ", ".join(label + f" x{count}" * (count > 1) for label, count in counts.items())
+
+
+def _bytes(count: int) -> str:
+    return f"{count:,} bytes"
+
+
+def _size(variables: Iterable[Var]) -> str:
+    types = [var.type_signature for var in variables]
+    fixed = [
+        t
+        for t in types
+        if isinstance(t, fl.TensorType)
+        and fl.array_shape_is_fully_defined(t.shape)
+        and not structs.is_string(t)
+    ]
+    size = _bytes(sum(math.prod(t.shape) * t.dtype.itemsize for t in fixed))
+    return size if len(fixed) == len(types) else f"over {size}"

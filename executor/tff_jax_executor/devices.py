@@ -1,0 +1,47 @@
+"""Turns the `devices` that a user names into JAX devices."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+Device = Any  # `jax.Device` is not usable in annotations.
+DeviceSpec = str | Device | Sequence[str | Device] | None
+
+
+def resolve(spec: DeviceSpec) -> tuple[Device, ...]:
+    """A platform's name stands for all its devices; `None` for JAX's default device."""
+    if spec is None:
+        default = jax.config.jax_default_device
+        return resolve(default)[:1] if default else (jax.local_devices()[0],)
+    if isinstance(spec, jax.Device):
+        return (spec,)
+    if isinstance(spec, str):
+        try:
+            return tuple(jax.local_devices(backend=spec))
+        except RuntimeError as error:
+            raise ValueError(
+                f"JAX finds no {spec!r} device; its default here is {jax.default_backend()!r}. "
+                "Pass 'cpu', 'gpu' or a jax.Device. A GPU needs JAX's CUDA plugin: "
+                "pip install 'jax[cuda13]'."
+            ) from error
+    if not isinstance(spec, Sequence) or not spec:
+        raise TypeError(f"Expected 'cpu', 'gpu', a jax.Device or a list of them, got {spec!r}.")
+    found = tuple(dict.fromkeys(device for item in spec for device in resolve(item)))
+    if len({device.platform for device in found}) > 1:
+        raise ValueError(f"The devices must all be of one platform, got {list(found)}.")
+    return found
+
+
+def lowering_platform(device: Device) -> str:
+    """The name that modules are lowered under, which tells CUDA from other GPUs."""
+    if device.platform != "gpu":
+        return device.platform
+    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+
+
+def core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

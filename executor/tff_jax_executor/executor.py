@@ -1,0 +1,177 @@
+"""`federated_language`'s asynchronous `Executor` interface."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import federated_language as fl
+import jax
+from federated_language import framework
+from federated_language.proto import computation_pb2 as pb
+
+from tff_jax_executor import devices, programs, runtime
+from tff_jax_executor.programs import Program
+from tff_jax_executor.runtime import Runtime
+from tff_jax_executor.values import arguments, columns, pytrees, results, types
+
+
+class _Function:
+    """A function as an executor holds it. Calling it runs it, and gives `Struct`s for structs."""
+
+    def __init__(self, function: Any, type_spec: fl.FunctionType, runner: Runtime) -> None:
+        self._function, self.type_signature, self._runner = function, type_spec, runner
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        type_spec = self.type_signature
+        argument = runtime.ingest(runtime.pack(type_spec, args, kwargs), type_spec)
+        result = self._runner.run(self._function, type_spec, _for_engine(argument))
+        return _represent(result, type_spec.result, self._runner)
+
+
+class XlaValue(framework.ExecutorValue):
+    """A value that an `XlaExecutor` holds. Only an executor makes these."""
+
+    def __init__(self, value: Any, type_spec: fl.Type, runner: Runtime) -> None:
+        self._value, self._type_signature, self._runner = value, type_spec, runner
+
+    @property
+    def type_signature(self) -> fl.Type:
+        return self._type_signature
+
+    @functools.cached_property
+    def internal_representation(self) -> Any:
+        """NumPy values in `Struct`s and lists, or a callable for a function."""
+        return _represent(self._value, self._type_signature, self._runner)
+
+    @property
+    def reference(self) -> Any:
+        return self.internal_representation
+
+    async def compute(self) -> Any:
+        return await asyncio.to_thread(_represent, self._value, self._type_signature, self._runner)
+
+
+class XlaExecutor(framework.Executor):
+    """Runs local and federated computations on `device`: "cpu", "gpu" or a `jax.Device`.
+
+    All work happens on threads, so the event loop stays free and calls overlap. A call's number of
+    clients comes from its argument, or else from `default_num_clients`.
+    """
+
+    def __init__(self, device: devices.DeviceSpec = None, *, default_num_clients: int = 0) -> None:
+        self._runner = Runtime(device_spec=device, default_num_clients=default_num_clients)
+
+    def close(self) -> None:
+        """Does nothing: values own their memory, and `federated_language` reuses an executor."""
+
+    async def create_value(self, value: Any, type_spec: Any = None) -> XlaValue:
+        return await asyncio.to_thread(_embed, value, type_spec, self._runner)
+
+    async def create_struct(self, elements: Any) -> XlaValue:
+        node = pytrees.open_node(elements)
+        if node is None:
+            raise TypeError(f"Expected a Struct, tuple or dict of XlaValues, got {elements!r}.")
+        children = [_checked(child) for child in node.children]
+        type_spec = fl.StructType(list(zip(node.names, (c.type_signature for c in children))))
+        return XlaValue(tuple(child._value for child in children), type_spec, self._runner)
+
+    async def create_selection(self, source: XlaValue, index: int) -> XlaValue:
+        type_spec = _checked(source).type_signature
+        if not isinstance(type_spec, fl.StructType):
+            raise TypeError(f"Can select only from a struct, not from {type_spec}.")
+        if not 0 <= index < len(type_spec):
+            raise IndexError(f"Index {index} is out of range for {type_spec}.")
+        return XlaValue(source._value[index], type_spec[index], self._runner)
+
+    async def create_call(self, comp: XlaValue, arg: XlaValue | None = None) -> XlaValue:
+        type_spec = _checked(comp).type_signature
+        if not isinstance(type_spec, fl.FunctionType):
+            raise TypeError(f"Can call only a function, not a value of type {type_spec}.")
+        expected, actual = (
+            type_spec.parameter,
+            None if arg is None else _checked(arg).type_signature,
+        )
+        if (expected is None) != (actual is None) or (
+            expected is not None and not expected.is_assignable_from(actual)
+        ):
+            raise TypeError(f"Expected an argument of type {expected}, got {actual}.")
+        return await asyncio.to_thread(self._call, comp, arg)
+
+    def _call(self, comp: XlaValue, arg: XlaValue | None) -> XlaValue:
+        type_spec, argument = comp.type_signature, None
+        if arg is not None:
+            count = arguments.count_clients(
+                arg._value, arg.type_signature, self._runner.default_num_clients
+            )
+            argument = columns.spread(_for_engine(arg._value), type_spec.parameter, count)
+        result = self._runner.run(_unwrapped(comp._value), type_spec, argument)
+        return XlaValue(jax.block_until_ready(result), type_spec.result, self._runner)
+
+
+def to_representation_for_type(value: Any, type_spec: Any = None, backend: Any = None) -> Any:
+    """What an executor holds for `value`: a callable for a computation, else NumPy values.
+
+    `backend` is "cpu", "gpu", a `jax.Device` or a JAX backend; the default is JAX's.
+    """
+    device = backend.local_devices()[0] if hasattr(backend, "local_devices") else backend
+    return _embed(value, type_spec, Runtime(device_spec=device)).internal_representation
+
+
+def _embed(value: Any, type_spec: Any, runner: Runtime) -> XlaValue:
+    type_spec = None if type_spec is None else types.to_type(type_spec)
+    if isinstance(value, framework.IntrinsicDef):
+        if type_spec is None:
+            raise TypeError(f"The intrinsic {value} needs a type_spec.")
+        value = framework.Intrinsic(value.uri, type_spec)
+    if isinstance(value, framework.ConcreteComputation):
+        embedded = XlaValue(programs.from_computation(value), value.type_signature, runner)
+    elif isinstance(value, framework.ComputationBuildingBlock | pb.Computation):
+        embedded = _evaluate(
+            value if isinstance(value, pb.Computation) else value.to_proto(), runner
+        )
+    elif isinstance(value, XlaValue):
+        embedded = value
+    else:
+        type_spec = types.infer_type(value) if type_spec is None else type_spec
+        return XlaValue(arguments.ingest(value, type_spec), type_spec, runner)
+    if type_spec is not None and not type_spec.is_assignable_from(embedded.type_signature):
+        raise TypeError(f"Expected a value of type {type_spec}, got {embedded.type_signature}.")
+    return embedded
+
+
+def _evaluate(proto: pb.Computation, runner: Runtime) -> XlaValue:
+    type_spec = fl.Type.from_proto(proto.type)
+    if isinstance(type_spec, fl.FunctionType):
+        return XlaValue(programs.from_proto(proto), type_spec, runner)
+    thunk_type = fl.FunctionType(None, type_spec)
+    thunk = pb.Computation(type=thunk_type.to_proto(), **{"lambda": pb.Lambda(result=proto)})
+    return XlaValue(runner.run(programs.from_proto(thunk), thunk_type, None), type_spec, runner)
+
+
+def _for_engine(value: Any) -> Any:
+    """Replaces the functions in an argument by what the interpreter can call."""
+    if type(value) is tuple:
+        return tuple(map(_for_engine, value))
+    value = _unwrapped(value)
+    return value.block if isinstance(value, Program) else value
+
+
+def _unwrapped(value: Any) -> Any:
+    return value._function if isinstance(value, _Function) else value
+
+
+def _represent(value: Any, type_spec: fl.Type, runner: Runtime) -> Any:
+    function: Callable[..., Any] = functools.partial(_as_function, runner=runner)
+    with jax.enable_x64(True):
+        return results.converter(type_spec, struct=results.struct_builder, function=function)(value)
+
+
+def _as_function(value: Any, type_spec: fl.FunctionType, runner: Runtime) -> _Function:
+    return value if isinstance(value, _Function) else _Function(value, type_spec, runner)
+
+
+def _checked(value: Any) -> XlaValue:
+    if not isinstance(value, XlaValue):
+        raise TypeError(f"Expected an XlaValue from create_value, got a {type(value).__name__}.")
+    return value

@@ -1,0 +1,1 @@
+"""Ways to run one stored StableHLO module inside JAX."""

@@ -1,0 +1,357 @@
+"""The `lax` function for each StableHLO operation.
+
+A rule takes an `Operation` and the values of its operands. It raises `NotImplementedError` for a
+variant that it does not cover, and the operation then runs as it was stored.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import primitives
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from tff_jax_proto import mlir_tools
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """An MLIR operation, with its attributes as Python values."""
+
+    mlir: Any
+    regions: list[Callable[..., list[Any]]]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.mlir.attributes[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.mlir.attributes
+
+    @property
+    def dtype(self) -> np.dtype:
+        return mlir_tools.describe(self.mlir.results[0].type)[0]
+
+    @property
+    def shape(self) -> Any:
+        return mlir_tools.describe(self.mlir.results[0].type)[1]
+
+    def integer(self, name: str) -> int:
+        return ir.IntegerAttr(self[name]).value
+
+    def integers(self, name: str, default: Any = None) -> tuple[int, ...]:
+        return tuple(self[name] if name in self or default is None else default)
+
+    def flag(self, name: str) -> bool:
+        return name in self and ir.BoolAttr(self[name]).value
+
+    def padding(self, rank: int) -> list[tuple[int, int]]:
+        if "padding" not in self or rank == 0:
+            return [(0, 0)] * rank
+        return [(low, high) for low, high in np.array(self["padding"]).tolist()]
+
+    def precision(self) -> Any:
+        if "precision_config" not in self or not len(self["precision_config"]):
+            return (lax.Precision.DEFAULT,) * 2
+        names = (stablehlo.PrecisionAttr(item).value for item in self["precision_config"])
+        return tuple(lax.Precision[name] for name in names)
+
+    def sole_operation(self, region: int) -> Any:
+        """The operation of a region that only applies it to its two arguments, in order."""
+        block = self.mlir.regions[region].blocks[0]
+        first, last = block.operations[0], block.operations[len(block.operations) - 1]
+        is_sole = len(block.operations) == 2 and list(last.operands) == list(first.results)
+        return (
+            first.operation if is_sole and list(first.operands) == list(block.arguments) else None
+        )
+
+    def combiner(self, region: int = 0) -> Callable[..., Any] | None:
+        sole = self.sole_operation(region)
+        return _ELEMENTWISE.get(sole.name.removeprefix("stablehlo.")) if sole else None
+
+
+Rule = Callable[..., Any]
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "abs": lax.abs,
+    "add": lax.add,
+    "and": lax.bitwise_and,
+    "atan2": lax.atan2,
+    "cbrt": lax.cbrt,
+    "ceil": lax.ceil,
+    "clamp": lax.clamp,
+    "complex": lax.complex,
+    "cosine": lax.cos,
+    "count_leading_zeros": lax.clz,
+    "divide": lax.div,
+    "exponential": lax.exp,
+    "exponential_minus_one": lax.expm1,
+    "floor": lax.floor,
+    "imag": lax.imag,
+    "is_finite": lax.is_finite,
+    "log": lax.log,
+    "log_plus_one": lax.log1p,
+    "logistic": lax.logistic,
+    "maximum": lax.max,
+    "minimum": lax.min,
+    "multiply": lax.mul,
+    "negate": lax.neg,
+    "not": lax.bitwise_not,
+    "or": lax.bitwise_or,
+    "popcnt": lax.population_count,
+    "power": lax.pow,
+    "real": lax.real,
+    "remainder": lax.rem,
+    "round_nearest_afz": lambda x: lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO),
+    "round_nearest_even": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
+    "rsqrt": lax.rsqrt,
+    "select": lax.select,
+    "shift_left": lax.shift_left,
+    "shift_right_arithmetic": lax.shift_right_arithmetic,
+    "shift_right_logical": lax.shift_right_logical,
+    "sign": lax.sign,
+    "sine": lax.sin,
+    "sqrt": lax.sqrt,
+    "subtract": lax.sub,
+    "tan": lax.tan,
+    "tanh": lax.tanh,
+    "xor": lax.bitwise_xor,
+}
+_CHLO = ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"]
+_COMPARISONS = {"EQ": lax.eq, "NE": lax.ne, "LT": lax.lt, "LE": lax.le, "GT": lax.gt, "GE": lax.ge}
+
+
+def _elementwise(function: Callable[..., Any]) -> Rule:
+    def rule(op: Operation, *operands: Any) -> Any:
+        if "result_accuracy" in op and "DEFAULT" not in str(op["result_accuracy"]):
+            raise NotImplementedError
+        return function(*operands)
+
+    return rule
+
+
+def _constant(op: Operation) -> Any:
+    value = ir.DenseElementsAttr(op["value"])
+    if not value.is_splat:
+        return np.array(value, op.dtype).reshape(op.shape)
+    if op.dtype.kind == "c":
+        raise NotImplementedError
+    scalar = np.array(value.get_splat_value().value).astype(op.dtype)
+    return lax.broadcast(scalar, op.shape) if op.shape else scalar
+
+
+def comparison(operation: Any) -> str:
+    attributes = operation.attributes
+    if "compare_type" in attributes and "TOTALORDER" in str(attributes["compare_type"]):
+        raise NotImplementedError
+    return stablehlo.ComparisonDirectionAttr(attributes["comparison_direction"]).value
+
+
+def _convert(op: Operation, x: Any) -> Any:
+    if x.dtype.kind == "c":
+        raise NotImplementedError
+    return lax.convert_element_type(x, op.dtype)
+
+
+def _broadcast_in_dim(op: Operation, x: Any) -> Any:
+    dimensions = op.integers("broadcast_dimensions")
+    order = np.argsort(dimensions).tolist()  # `lax` needs them in increasing order.
+    return lax.broadcast_in_dim(lax.transpose(x, order), op.shape, sorted(dimensions))
+
+
+def _slice(op: Operation, x: Any) -> Any:
+    return lax.slice(x, *map(op.integers, ["start_indices", "limit_indices", "strides"]))
+
+
+def _dynamic_slice(op: Operation, x: Any, *starts: Any) -> Any:
+    return lax.dynamic_slice(x, starts, op.shape, allow_negative_indices=False)
+
+
+def _dynamic_update_slice(op: Operation, x: Any, update: Any, *starts: Any) -> Any:
+    return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
+
+
+def _pad(op: Operation, x: Any, value: Any) -> Any:
+    sides = map(op.integers, ["edge_padding_low", "edge_padding_high", "interior_padding"])
+    return lax.pad(x, value, list(zip(*sides)))
+
+
+def dot_dimensions(op: Operation) -> Any:
+    if "algorithm" in op:
+        raise NotImplementedError
+    d = stablehlo.DotDimensionNumbers(op["dot_dimension_numbers"])
+    return (
+        (tuple(d.lhs_contracting_dimensions), tuple(d.rhs_contracting_dimensions)),
+        (tuple(d.lhs_batching_dimensions), tuple(d.rhs_batching_dimensions)),
+    )
+
+
+def _dot_general(op: Operation, a: Any, b: Any) -> Any:
+    return lax.dot_general(
+        a, b, dot_dimensions(op), precision=op.precision(), preferred_element_type=op.dtype
+    )
+
+
+def _dot(op: Operation, a: Any, b: Any) -> Any:
+    return lax.dot(a, b, precision=op.precision(), preferred_element_type=op.dtype)
+
+
+def convolution_options(op: Operation) -> dict[str, Any]:
+    """The keyword arguments of `lax.conv_general_dilated`."""
+    if "window_reversal" in op and any(op["window_reversal"]):
+        raise NotImplementedError
+    d = stablehlo.ConvDimensionNumbers(op["dimension_numbers"])
+    ones = [1] * len(d.input_spatial_dimensions)
+    kernel_features = d.kernel_output_feature_dimension, d.kernel_input_feature_dimension
+    return {
+        "window_strides": op.integers("window_strides", ones),
+        "padding": op.padding(len(ones)),
+        "lhs_dilation": op.integers("lhs_dilation", ones),
+        "rhs_dilation": op.integers("rhs_dilation", ones),
+        "dimension_numbers": lax.ConvDimensionNumbers(
+            (d.input_batch_dimension, d.input_feature_dimension, *d.input_spatial_dimensions),
+            (*kernel_features, *d.kernel_spatial_dimensions),
+            (d.output_batch_dimension, d.output_feature_dimension, *d.output_spatial_dimensions),
+        ),
+        "feature_group_count": op.integer("feature_group_count"),
+        "batch_group_count": op.integer("batch_group_count"),
+        "precision": op.precision(),
+        "preferred_element_type": op.dtype,
+    }
+
+
+def _reducer(op: Operation, operands: tuple[Any, ...]) -> tuple[Any, Any, Callable[..., Any]]:
+    """The inputs, initial values and function of a reduction. Given a plain `lax.add` or
+    `lax.max`, JAX uses the primitive that it has for that case."""
+    count = len(operands) // 2
+    if count == 1 and (combiner := op.combiner()):
+        return *operands, combiner  # type: ignore[return-value]
+    return operands[:count], operands[count:], lambda a, b: tuple(op.regions[0](*a, *b))
+
+
+def _reduce(op: Operation, *operands: Any) -> Any:
+    return lax.reduce(*_reducer(op, operands), op.integers("dimensions"))
+
+
+def _reduce_window(op: Operation, *operands: Any) -> Any:
+    ones = [1] * operands[0].ndim
+    return lax.reduce_window(
+        *_reducer(op, operands),
+        op.integers("window_dimensions"),
+        op.integers("window_strides", ones),
+        op.padding(len(ones)),
+        op.integers("base_dilations", ones),
+        op.integers("window_dilations", ones),
+    )
+
+
+def pool_gradient_options(op: Operation, initial: Any) -> dict[str, Any]:
+    """The parameters of a `select_and_scatter` that is the gradient of max or min pooling."""
+    select = op.sole_operation(0)
+    if not select or select.name != "stablehlo.compare" or comparison(select) not in ("GE", "LE"):
+        raise NotImplementedError
+    if op.combiner(1) is not lax.add or not isinstance(initial, np.ndarray) or initial != 0:
+        raise NotImplementedError
+    ones = [1] * len(op.shape)
+    return {
+        "select_prim": lax.ge_p if comparison(select) == "GE" else lax.le_p,
+        "window_dimensions": op.integers("window_dimensions", ones),
+        "window_strides": op.integers("window_strides", ones),
+        "padding": tuple(op.padding(len(ones))),
+    }
+
+
+def _select_and_scatter(op: Operation, x: Any, source: Any, initial: Any) -> Any:
+    return primitives.select_and_scatter_add_p.bind(source, x, **pool_gradient_options(op, initial))
+
+
+def _index_vectors_last(indexes: Any, dimension: int, batching: list[int]) -> tuple[Any, Any]:
+    if dimension == indexes.ndim:
+        return lax.expand_dims(indexes, [dimension]), tuple(batching)
+    return jnp.moveaxis(indexes, dimension, -1), tuple(d - (d > dimension) for d in batching)
+
+
+def _gather(op: Operation, x: Any, indexes: Any) -> Any:
+    d = stablehlo.GatherDimensionNumbers(op["dimension_numbers"])
+    indexes, batching = _index_vectors_last(
+        indexes, d.index_vector_dim, d.start_indices_batching_dims
+    )
+    fields = d.offset_dims, d.collapsed_slice_dims, d.start_index_map, d.operand_batching_dims
+    numbers = lax.GatherDimensionNumbers(*map(tuple, [*fields, batching]))
+    return lax.gather(x, indexes, numbers, op.integers("slice_sizes"), mode="clip")
+
+
+def _scatter(op: Operation, *operands: Any) -> Any:
+    block = op.mlir.regions[0].blocks[0]
+    scatters: dict[Any, Callable[..., Any]] = {
+        lax.add: lax.scatter_add,
+        lax.mul: lax.scatter_mul,
+        lax.max: lax.scatter_max,
+        lax.min: lax.scatter_min,
+    }
+    overwrites = (
+        len(block.operations) == 1 and block.operations[0].operands[0] == block.arguments[1]
+    )
+    scatter = lax.scatter if overwrites else scatters.get(op.combiner())
+    if scatter is None or len(operands) != 3:
+        raise NotImplementedError
+    x, indexes, updates = operands
+    d = stablehlo.ScatterDimensionNumbers(op["scatter_dimension_numbers"])
+    indexes, batching = _index_vectors_last(
+        indexes, d.index_vector_dim, d.scatter_indices_batching_dims
+    )
+    fields = d.update_window_dims, d.inserted_window_dims, d.scattered_dims_to_operand_dims
+    numbers = lax.ScatterDimensionNumbers(*map(tuple, [*fields, d.input_batching_dims, batching]))
+    return scatter(
+        x, indexes, updates, numbers, unique_indices=op.flag("unique_indices"), mode="drop"
+    )
+
+
+def _while(op: Operation, *state: Any) -> Any:
+    condition, body = op.regions
+    return lax.while_loop(lambda s: condition(*s)[0], lambda s: body(*s), list(state))
+
+
+def _case(op: Operation, index: Any) -> Any:
+    last = np.int32(len(op.regions) - 1)  # Runs for any index out of range.
+    return lax.switch(lax.select(lax.lt(index, np.int32(0)), last, index), op.regions)
+
+
+_STABLEHLO: dict[str, Rule] = {
+    **{name: _elementwise(function) for name, function in _ELEMENTWISE.items()},
+    "bitcast_convert": lambda op, x: lax.bitcast_convert_type(x, op.dtype),
+    "broadcast_in_dim": _broadcast_in_dim,
+    "case": _case,
+    "compare": lambda op, a, b: _COMPARISONS[comparison(op.mlir)](a, b),
+    "concatenate": lambda op, *xs: lax.concatenate(xs, op.integer("dimension")),
+    "constant": _constant,
+    "convert": _convert,
+    "convolution": lambda op, x, w: lax.conv_general_dilated(x, w, **convolution_options(op)),
+    "dot": _dot,
+    "dot_general": _dot_general,
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update_slice,
+    "gather": _gather,
+    "if": lambda op, predicate: lax.cond(predicate, *op.regions),
+    "iota": lambda op: lax.broadcasted_iota(op.dtype, op.shape, op.integer("iota_dimension")),
+    "optimization_barrier": lambda op, *xs: lax.optimization_barrier(xs),
+    "pad": _pad,
+    "reduce": _reduce,
+    "reduce_window": _reduce_window,
+    "reshape": lambda op, x: lax.reshape(x, op.shape),
+    "reverse": lambda op, x: lax.rev(x, op.integers("dimensions")),
+    "scatter": _scatter,
+    "select_and_scatter": _select_and_scatter,
+    "slice": _slice,
+    "transpose": lambda op, x: lax.transpose(x, op.integers("permutation")),
+    "while": _while,
+}
+
+RULES: dict[str, Rule] = {
+    **{f"stablehlo.{name}": rule for name, rule in _STABLEHLO.items()},
+    **{f"chlo.{name}": _elementwise(getattr(lax, name)) for name in _CHLO},
+    "sdy.sharding_constraint": lambda op, x: x,
+}

@@ -1,0 +1,230 @@
+"""The reference engine: one client at a time, and each module called unchanged.
+
+It works on values in rows (see `values.columns`), and is the oracle for the compiled engine.
+"""
+
+import contextvars
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import federated_language as fl
+import numpy as np
+
+import tff_jax_proto.programs
+from tff_jax_executor import arithmetic, tracing
+from tff_jax_executor.devices import Device
+from tff_jax_executor.interpreter import Interpreter, Rule
+from tff_jax_executor.modules import primitive
+from tff_jax_executor.values import columns
+from tff_jax_executor.values.columns import PerClient
+from tff_jax_proto import structs
+from tff_jax_proto.dimensions import ShapeError
+from tff_jax_proto.local import LocalComputation
+from tff_jax_proto.module import Module
+
+# Not an attribute, since a function that one call returns may be called with another cohort.
+_num_clients: contextvars.ContextVar[int] = contextvars.ContextVar("num_clients")
+
+
+def run(
+    function: Any, type_spec: fl.FunctionType, argument: Any, num_clients: int, device: Device
+) -> Any:
+    """Calls a building block, or a function that an earlier call returned."""
+    engine = _Reference(device)
+    token = _num_clients.set(num_clients)
+    try:
+        with np.errstate(all="ignore"):
+            result = engine.load(function)(engine.load(columns.to_rows(argument)))
+    finally:
+        _num_clients.reset(token)
+    return columns.from_rows(result, type_spec.result, num_clients)
+
+
+def _members(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, PerClient) else [value] * _num_clients.get()
+
+
+def _for_each_client(function: Callable[[Any], Any], value: Any) -> PerClient:
+    results = PerClient()
+    for client, member in enumerate(_members(value)):
+        try:
+            results.append(function(member))
+        except ShapeError as error:
+            raise ShapeError(f"At client {client}: {error}") from None
+    return results
+
+
+def _zip(value: Any) -> Any:
+    if type(value) is not tuple or not any(
+        isinstance(v, PerClient) for v in structs.flatten(value)
+    ):
+        return value
+    return PerClient(zip(*(_members(_zip(child)) for child in value)))
+
+
+def _leafwise(values: Sequence[Any], type_spec: fl.Type, reduce: Callable[..., Any]) -> Any:
+    """Calls `reduce(tensors, type)` on each tensor of `type_spec`, gathered from all `values`."""
+    rows = [structs.flatten(value) for value in values]
+    leaves = []
+    for index, leaf_type in enumerate(structs.leaf_types(type_spec)):
+        gathered = [row[index] for row in rows]
+        for tensor in gathered:
+            arithmetic.require_same_shape(gathered[0], tensor)
+        leaves.append(reduce(gathered, leaf_type))
+    return structs.unflatten(type_spec, leaves)
+
+
+def _total(tensors: Sequence[Any], type_spec: fl.TensorType) -> Any:
+    wide = [arithmetic.widen(tensor) for tensor in tensors or [arithmetic.zeros(type_spec)]]
+    return functools.reduce(tracing.array_module().add, wide)
+
+
+def _sum(values: Sequence[Any], type_spec: fl.Type) -> Any:
+    return _leafwise(values, type_spec, lambda tensors, t: _total(tensors, t).astype(t.dtype))
+
+
+def _mean(values: Any, weights: Any, type_spec: fl.FunctionType) -> Any:
+    def mean(tensors: Sequence[Any], t: fl.TensorType) -> Any:
+        dtype = arithmetic.accumulator_dtype(t.dtype)
+        scales = [weight.astype(dtype) for weight in _members(weights)]
+        weighted = [arithmetic.widen(tensor) * scale for tensor, scale in zip(tensors, scales)]
+        return arithmetic.divide(_total(weighted, t), _total(scales, fl.TensorType(dtype)), t.dtype)
+
+    return _leafwise(_members(values), type_spec.result.member, mean)
+
+
+def _extreme(name: str) -> Rule:
+    def reduce(tensors: Sequence[Any], t: fl.TensorType) -> Any:
+        if tensors:
+            return functools.reduce(getattr(tracing.array_module(), name), tensors)
+        limit = arithmetic.extreme(t.dtype, largest=name == "minimum", finite=True)
+        return np.full_like(arithmetic.zeros(t), limit)
+
+    return lambda _, value, t: _leafwise(_members(value), t.result.member, reduce)
+
+
+def _reduce(elements: Sequence[Any], state: Any, op: Callable[[Any], Any]) -> Any:
+    for element in elements:
+        state = op((state, element))
+    return state
+
+
+def _aggregate(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
+    value, zero, accumulate, _merge, report = argument
+    return report(_reduce(_members(value), zero, accumulate))
+
+
+def _check(uri: str, value: Any, bounds: Any) -> None:
+    for client, member in enumerate(_members(value)):
+        leaves = structs.flatten(member), structs.flatten(bounds)
+        arithmetic.raise_for_offender(
+            uri, arithmetic.first_offender(uri, np.int32(client), *leaves)
+        )
+
+
+def _secure_sum(uri: str) -> Rule:
+    def rule(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
+        _check(uri, *argument)
+        return _sum(_members(argument[0]), type_spec.result.member)
+
+    return rule
+
+
+def _modular_sum(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
+    _check("federated_secure_modular_sum", *argument)
+    member = type_spec.result.member
+    moduli = iter(arithmetic.spread(structs.flatten(argument[1]), structs.leaf_types(member)))
+
+    def reduce(tensors: Sequence[Any], t: fl.TensorType) -> Any:
+        modulus = next(moduli)
+        residues = [arithmetic.residue(x, modulus) for x in tensors or [arithmetic.zeros(t)]]
+        total = functools.reduce(lambda a, b: arithmetic.add_residues(a, b, modulus), residues)
+        return total.astype(t.dtype)
+
+    return _leafwise(_members(argument[0]), member, reduce)
+
+
+def _select(uri: str) -> Rule:
+    def rule(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
+        keys, max_key, table, select = argument
+        _check(uri, keys, max_key)
+        return _for_each_client(lambda mine: [select((table, key)) for key in mine], keys)
+
+    return rule
+
+
+def _generic(op: Callable[[Any, Any, np.dtype], Any]) -> Rule:
+    def apply(a: Any, b: Any, type_spec: fl.Type) -> Any:
+        if structs.is_per_client(type_spec):
+            return _for_each_client(lambda pair: apply(*pair, type_spec.member), _zip((a, b)))
+        type_spec = structs.member(type_spec)
+        if isinstance(type_spec, fl.StructType):
+            return tuple(map(apply, a, b, type_spec))
+        return op(a, b, type_spec.dtype)
+
+    return lambda _, pair, type_spec: apply(*pair, type_spec.result)
+
+
+def _same(_: Any, value: Any, type_spec: fl.FunctionType) -> Any:
+    return value
+
+
+_RULES: dict[str, Rule] = {
+    "federated_aggregate": _aggregate,
+    "federated_apply": lambda _, x, t: x[0](x[1]),
+    "federated_broadcast": _same,
+    "federated_eval_at_clients": lambda _, f, t: _for_each_client(f, None),
+    "federated_eval_at_server": lambda _, f, t: f(None),
+    "federated_map": lambda _, x, t: _for_each_client(*x),
+    "federated_map_all_equal": lambda _, x, t: x[0](x[1]),
+    "federated_max": _extreme("maximum"),
+    "federated_mean": lambda _, x, t: _mean(x, np.int32(1), t),
+    "federated_min": _extreme("minimum"),
+    "federated_secure_modular_sum": _modular_sum,
+    "federated_secure_select": _select("federated_secure_select"),
+    "federated_secure_sum": _secure_sum("federated_secure_sum"),
+    "federated_secure_sum_bitwidth": _secure_sum("federated_secure_sum_bitwidth"),
+    "federated_select": _select("federated_select"),
+    "federated_sum": lambda _, x, t: _sum(_members(x), t.result.member),
+    "federated_value_at_clients": _same,
+    "federated_value_at_server": _same,
+    "federated_weighted_mean": lambda _, x, t: _mean(x[0], x[1], t),
+    "federated_zip_at_clients": lambda _, x, t: _zip(x),
+    "federated_zip_at_server": _same,
+    "generic_divide": _generic(arithmetic.divide),
+    "generic_multiply": _generic(lambda a, b, _: a * b),
+    "generic_plus": _generic(lambda a, b, _: a + b),
+    "sequence_map": lambda _, x, t: [x[0](element) for element in x[1]],
+    "sequence_reduce": lambda _, x, t: _reduce(*x),
+    "sequence_sum": lambda _, x, t: _sum(x, t.result),
+}
+
+
+class _Reference(Interpreter):
+    def __init__(self, device: Device) -> None:
+        super().__init__(_RULES)
+        self._device = device
+
+    def load(self, value: Any) -> Any:
+        """Turns the computations in an argument into Python functions."""
+        if type(value) is tuple:
+            return tuple(map(self.load, value))
+        if isinstance(value, fl.framework.ConcreteComputation):
+            value = tff_jax_proto.programs.read(value.to_proto())
+        if isinstance(value, fl.framework.ComputationBuildingBlock):
+            return self.evaluate(value, ChainMap())
+        return value
+
+    def constant(self, value: Any, type_spec: fl.TensorType) -> Any:
+        return value
+
+    def call_local(self, computation: LocalComputation, argument: Any) -> Any:
+        return computation.call(self._call_module, argument)
+
+    def _call_module(self, module: Module, arguments: list[Any]) -> list[Any]:
+        if tracing.is_tracing():
+            return primitive.call_differentiably(module, arguments)
+        results = primitive.compiled(module, self._device)([np.asarray(a) for a in arguments])
+        return [np.asarray(result) for result in results]

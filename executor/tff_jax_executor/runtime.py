@@ -1,0 +1,196 @@
+"""Runs programs with one choice of engine and devices. Contexts and executors are built on it."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import time
+from typing import Any
+
+import federated_language as fl
+import jax
+import numpy as np
+
+from tff_jax_executor import devices, programs, reference, tracing
+from tff_jax_executor.compiled import report
+from tff_jax_executor.compiled.engine import Plan, Run
+from tff_jax_executor.compiled.graph import Unfusable
+from tff_jax_executor.compiled.report import StageRecord
+from tff_jax_executor.compiled.workers import Workers
+from tff_jax_executor.programs import Program
+from tff_jax_executor.values import arguments, pytrees, results
+from tff_jax_executor.values.client_array import ClientArray
+
+_log = logging.getLogger("tff_jax")
+ENGINES = ("compiled", "reference")
+
+
+@dataclasses.dataclass
+class Profile:
+    stages: list[StageRecord] = dataclasses.field(default_factory=list)
+    unfusable: str | None = None
+
+
+class Runtime:
+    def __init__(
+        self,
+        default_num_clients: int = 0,
+        device_spec: devices.DeviceSpec = None,
+        engine: str = "compiled",
+        group_size: int | None = None,
+        keep_on_device: bool = False,
+    ) -> None:
+        if engine not in ENGINES:
+            raise ValueError(f"engine must be 'compiled' or 'reference', got {engine!r}.")
+        _require_integer("default_num_clients", default_num_clients, 0)
+        if group_size is not None:
+            _require_integer("group_size", group_size, 1)
+        self.default_num_clients, self.engine = int(default_num_clients), engine
+        self._group_size, self._keep_on_device = group_size and int(group_size), keep_on_device
+        # Looking up the default device starts JAX's backend, so that waits for the first call.
+        self._devices = None if device_spec is None else devices.resolve(device_spec)
+
+    @functools.cached_property
+    def _workers(self) -> Workers:
+        return Workers(self._devices or devices.resolve(None))
+
+    @property
+    def device(self) -> devices.Device:
+        return self._workers.devices[0]
+
+    def invoke(self, computation: fl.framework.ConcreteComputation, argument: Any) -> Any:
+        """Calls `computation` on a Python value, and returns one."""
+        type_spec = computation.type_signature
+        program = programs.from_computation(computation)
+        # Under the caller's trace, 64 bits are on only for a program that declares them.
+        wide = tracing.is_tracing() and program.has_64_bit_types
+        with jax.enable_x64(True) if wide else contextlib.nullcontext():
+            value = self.run(program, type_spec, ingest(argument, type_spec))
+            return self._to_python(value, type_spec.result)
+
+    def run(
+        self,
+        function: Any,
+        type_spec: fl.FunctionType,
+        argument: Any,
+        profile: Profile | None = None,
+    ) -> Any:
+        """Calls a `Program`, or a function that one returned, on a value in an engine's form."""
+        count = arguments.count_clients(argument, type_spec.parameter, self.default_num_clients)
+        if tracing.is_tracing():
+            return self._run(function, type_spec, argument, count, Workers(None), profile)
+        with jax.enable_x64(True):  # All dtypes are explicit from here on, so this widens nothing.
+            return self._run(function, type_spec, argument, count, self._workers, profile)
+
+    def _run(
+        self,
+        function: Any,
+        type_spec: fl.FunctionType,
+        argument: Any,
+        count: int,
+        workers: Workers,
+        profile: Profile | None,
+    ) -> Any:
+        if isinstance(function, Program) and self.engine == "compiled":
+            try:
+                if not isinstance(function.plan, Plan):
+                    raise Unfusable(function.plan)
+                return Run(
+                    function.plan,
+                    count,
+                    workers,
+                    group_size=self._group_size,
+                    keep_on_device=self._keep_on_device,
+                    records=profile and profile.stages,
+                )(argument)
+            except Unfusable as reason:
+                _log.info("Running on the reference engine, because %s.", reason)
+                if profile:
+                    profile.stages, profile.unfusable = [], str(reason)
+        block = function.block if isinstance(function, Program) else function
+        return reference.run(block, type_spec, argument, count, workers.devices[0])
+
+    def _to_python(self, value: Any, type_spec: fl.Type) -> Any:
+        if tracing.is_tracing():
+            return results.converter(type_spec, tensor=lambda x: x, function=self._function)(value)
+        with jax.enable_x64(True):
+            if not self._keep_on_device:
+                return results.converter(type_spec, function=self._function)(value)
+            return results.converter(
+                type_spec,
+                tensor=self._to_device,
+                clients=lambda clients: ClientArray._of(clients, self.device),
+                function=self._function,
+            )(value)
+
+    def _to_device(self, tensor: Any) -> jax.Array:
+        # JAX may use a NumPy array in place, which the caller is free to change after the call.
+        own = tensor if isinstance(tensor, jax.Array) else np.array(tensor)
+        return jax.device_put(own, self.device).block_until_ready()
+
+    def _function(self, function: Any, type_spec: fl.FunctionType) -> Any:
+        """A function that a computation returned, as a Python function."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            argument = ingest(pack(type_spec, args, kwargs), type_spec)
+            return self._to_python(self.run(function, type_spec, argument), type_spec.result)
+
+        return call
+
+    def explain(self, computation: fl.framework.ConcreteComputation) -> str:
+        plan = programs.from_computation(computation).plan
+        if self.engine == "reference" or not isinstance(plan, Plan):
+            return self._reference_line(plan if isinstance(plan, str) else None)
+        lines = [line for i, s in enumerate(plan.stages, 1) for line in report.describe(s, i)]
+        return "\n".join(lines) or "No stages: the computation only rearranges its argument."
+
+    def profile(self, computation: fl.framework.ConcreteComputation, argument: Any) -> str:
+        type_spec, profile = computation.type_signature, Profile()
+        program = programs.from_computation(computation)
+        times = [time.perf_counter()]
+        value = ingest(argument, type_spec)
+        times.append(time.perf_counter())
+        value = self.run(program, type_spec, value, profile)
+        times.append(time.perf_counter())
+        self._to_python(value, type_spec.result)
+        times.append(time.perf_counter())
+        reading, running, returning = map(report.milliseconds, np.diff(times))
+        lines = [f"Reading the argument {reading}, running {running}, returning {returning}"]
+        if self.engine == "reference" or profile.unfusable:
+            lines.append(self._reference_line(profile.unfusable))
+        for number, record in enumerate(profile.stages, 1):
+            lines += report.describe(record.stage, number, record)
+        return "\n".join(lines)
+
+    def _reference_line(self, unfusable: str | None) -> str:
+        reason = "the context asks for it" if self.engine == "reference" else unfusable
+        return f"Runs on the reference engine, one client at a time, because {reason}."
+
+
+def pack(type_spec: fl.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A computation has one parameter at most; several arguments are its fields."""
+    parameter = type_spec.parameter
+    if parameter is None and not args and not kwargs:
+        return None
+    if parameter is not None and len(args) == 1 and not kwargs:
+        return args[0]
+    if not isinstance(parameter, fl.StructType):
+        expected = "no argument" if parameter is None else f"one argument of type {parameter}"
+        raise TypeError(f"Expected {expected}, got {len(args)} and the keywords {list(kwargs)}.")
+    if not kwargs:
+        return args
+    keywords = {pytrees.field_name(name): value for name, value in kwargs.items()}
+    return fl.framework.pack_args_into_struct(args, keywords, parameter)
+
+
+def ingest(argument: Any, type_spec: fl.FunctionType) -> Any:
+    if type_spec.parameter is None:
+        if argument is not None:
+            raise TypeError(f"A computation of type {type_spec} takes no argument.")
+        return None
+    return arguments.ingest(argument, type_spec.parameter)
+
+
+def _require_integer(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")

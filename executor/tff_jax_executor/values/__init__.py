@@ -1,0 +1,1 @@
+"""Python values going into and out of a computation."""

@@ -1,0 +1,90 @@
+"""Client values that stay on a device between calls."""
+
+import dataclasses
+import operator
+from collections.abc import Iterator
+from typing import Any, Self
+
+import federated_language as fl
+import jax
+import numpy as np
+
+from tff_jax_executor import devices, tracing
+from tff_jax_executor.values import arguments, results, types
+from tff_jax_executor.values.columns import Clients, Column
+from tff_jax_executor.values.stores import ArrayStore, ListStore
+
+
+class ClientArray(arguments.HasClients):
+    """A value for each client, copied to a device once.
+
+    Pass it wherever a list of client values goes. Indexing it with a list, an array or a slice
+    gives a cohort that shares its memory, so that a round sends only indexes:
+
+        data = ClientArray(datasets, SequenceType(batch_type))
+        model = one_round(model, data[[3, 14, 15]])
+
+    An integer index gives that client's value, in NumPy.
+    """
+
+    def __init__(self, values: Any, member_type: Any, *, device: devices.DeviceSpec = None) -> None:
+        """`member_type` is the type of one client's value. `device` defaults to JAX's."""
+        if tracing.is_tracing():
+            raise TypeError("A ClientArray can't be made inside jax.jit or jax.grad; pass a list.")
+        type_spec = types.to_type(member_type)
+        if isinstance(type_spec, fl.FederatedType):
+            type_spec = type_spec.member
+        clients = arguments.ingest_clients(values, type_spec, "values")
+        self._clients = _place(clients, devices.resolve(device)[0])
+
+    @classmethod
+    def _of(cls, clients: Clients, device: devices.Device | None = None) -> Self:
+        array = cls.__new__(cls)
+        array._clients = clients if device is None else _place(clients, device)
+        return array
+
+    @property
+    def type_signature(self) -> fl.FederatedType:
+        return fl.FederatedType(self._clients.member_type, fl.CLIENTS)
+
+    def __len__(self) -> int:
+        return self._clients.count
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self._of(self._clients.take(np.arange(*index.indices(len(self)))))
+        if np.ndim(index) == 0:
+            client = self._check(np.array([operator.index(index)]))[0]
+            with jax.enable_x64(True):
+                member = self._clients.item(client)
+            return results.converter(self._clients.member_type)(member)
+        return self._of(self._clients.take(self._check(np.asarray(index))))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[client] for client in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"ClientArray({len(self)} clients of {self._clients.member_type})"
+
+    def _check(self, clients: np.ndarray) -> np.ndarray:
+        if clients.dtype == bool and clients.shape == (len(self),):
+            return np.flatnonzero(clients)
+        if clients.ndim != 1 or (clients.size and clients.dtype.kind not in "iu"):
+            raise TypeError(
+                f"Index a ClientArray with a list of integers or a mask of {len(self)} booleans, "
+                f"not {clients.dtype}{list(clients.shape)}."
+            )
+        outside = clients[(clients < -len(self)) | (clients >= len(self))]
+        if outside.size:
+            raise IndexError(f"Client {outside[0]} is out of range for {len(self)} clients.")
+        return clients.astype(np.int64)
+
+
+def _place(clients: Clients, device: devices.Device) -> Clients:
+    def place(column: Column) -> Column:
+        store = column.store.stacked() if isinstance(column.store, ListStore) else column.store
+        assert isinstance(store, ArrayStore)
+        store.place(device)
+        return dataclasses.replace(column, store=store)
+
+    return dataclasses.replace(clients, columns=[place(column) for column in clients.columns])

@@ -1,0 +1,136 @@
+"""The form in which values enter and leave an engine.
+
+A tensor is an array and a struct is a tuple. A value at the server, or one that all clients
+share, is its member. A value for each client is a `Clients`, which has a `Column` for each tensor
+or sequence in the member. A single sequence is a `Column` of one.
+
+The same value *in rows* has a list for a sequence, and a `PerClient` list of members.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import federated_language as fl
+import numpy as np
+
+from tff_jax_executor.values import tensors
+from tff_jax_executor.values.stores import ArrayStore, ListStore, Store
+from tff_jax_proto import structs
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Column:
+    """A tensor or a sequence for each client, as a range of rows in a store."""
+
+    type_signature: fl.TensorType | fl.SequenceType
+    store: Store
+    starts: np.ndarray
+    lengths: np.ndarray | None  # `None` for tensors.
+
+    @classmethod
+    def of_tensors(cls, type_spec: fl.TensorType, items: Sequence[Any]) -> "Column":
+        return cls(type_spec, ListStore([type_spec], [items]), np.arange(len(items)), None)
+
+    @classmethod
+    def of_sequences(
+        cls, type_spec: fl.SequenceType, leaves: list[Sequence[Any]], lengths: Sequence[int]
+    ) -> "Column":
+        counts = np.array(lengths, np.int64)
+        store = ListStore(structs.leaf_types(type_spec.element), leaves)
+        return cls(type_spec, store, np.cumsum(counts) - counts, counts)
+
+    def take(self, clients: np.ndarray) -> "Column":
+        lengths = None if self.lengths is None else self.lengths[clients]
+        return Column(self.type_signature, self.store, self.starts[clients], lengths)
+
+    def as_type(self, type_spec: fl.Type) -> "Column | None":
+        """The same data with its fields in the order of `type_spec`, if it fits that type."""
+        source, target = self.type_signature, type_spec
+        if type(source) is not type(target) or not isinstance(self.store, ArrayStore):
+            return None
+        if isinstance(source, fl.SequenceType):
+            source, target = source.element, target.element
+        order = structs.leaf_order(source, target)
+        if order is None:
+            return None
+        for index, leaf in zip(order, structs.leaf_types(target)):
+            fits = (tensors.fits_shape(shapes[index], leaf.shape) for shapes in self.store.shapes)
+            if self.store.types[index].dtype != leaf.dtype or not all(fits):
+                return None
+        return Column(type_spec, self.store.reordered(tuple(order)), self.starts, self.lengths)
+
+    def rows(self) -> np.ndarray:
+        """The rows of every client, one client after another."""
+        if self.lengths is None:
+            return self.starts
+        offsets = np.cumsum(self.lengths) - self.lengths
+        return np.repeat(self.starts - offsets, self.lengths) + np.arange(self.lengths.sum())
+
+    def item(self, client: int) -> Any:
+        start = int(self.starts[client])
+        if self.lengths is None:
+            return self.store.row(start)[0]
+        element = self.type_signature.element
+        rows = range(start, start + self.lengths[client])
+        return [structs.unflatten(element, self.store.row(row)) for row in rows]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Clients:
+    member_type: fl.Type
+    count: int
+    columns: list[Column]
+
+    def take(self, clients: np.ndarray) -> "Clients":
+        return Clients(self.member_type, len(clients), [c.take(clients) for c in self.columns])
+
+    def item(self, client: int) -> Any:
+        return structs.unflatten(self.member_type, [c.item(client) for c in self.columns])
+
+
+class PerClient(list[Any]):
+    """One member for each client, in rows."""
+
+
+def to_rows(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([to_rows(child) for child in value])
+    if isinstance(value, Clients):
+        return PerClient(value.item(client) for client in range(value.count))
+    return value.item(0) if isinstance(value, Column) else value
+
+
+def from_rows(value: Any, type_spec: fl.Type, num_clients: int) -> Any:
+    """The inverse of `to_rows`. Where `type_spec` is per client, a shared member is repeated."""
+    if structs.is_per_client(type_spec):
+        members = value if isinstance(value, PerClient) else [value] * num_clients
+        leaves = _transpose(members, type_spec.member)
+        columns = list(map(column_of, leaves, structs.leaf_types(type_spec.member)))
+        return Clients(type_spec.member, len(members), columns)
+    type_spec = structs.member(type_spec)
+    if isinstance(type_spec, fl.StructType):
+        return tuple([from_rows(v, t, num_clients) for v, t in zip(value, type_spec)])
+    return column_of([value], type_spec) if isinstance(type_spec, fl.SequenceType) else value
+
+
+def spread(value: Any, type_spec: fl.Type, num_clients: int) -> Any:
+    """Repeats a member that all clients share, wherever `type_spec` has one for each."""
+    if isinstance(type_spec, fl.StructType):
+        return tuple(spread(v, t, num_clients) for v, t in zip(value, type_spec))
+    if structs.is_per_client(type_spec) and not isinstance(value, Clients):
+        return from_rows(to_rows(value), type_spec, num_clients)
+    return value
+
+
+def column_of(items: Sequence[Any], type_spec: fl.Type) -> Column:
+    """A column from one tensor or one sequence, in rows, for each client."""
+    if isinstance(type_spec, fl.TensorType):
+        return Column.of_tensors(type_spec, items)
+    leaves = _transpose([element for item in items for element in item], type_spec.element)
+    return Column.of_sequences(type_spec, leaves, [len(item) for item in items])
+
+
+def _transpose(values: Sequence[Any], type_spec: fl.Type) -> list[Sequence[Any]]:
+    flat = [structs.flatten(value) for value in values]
+    return [[row[i] for row in flat] for i in range(len(structs.leaf_types(type_spec)))]

@@ -1,0 +1,96 @@
+"""TFF types from the ways that JAX users describe values, and from values themselves."""
+
+from typing import Any
+
+import federated_language as fl
+import jax
+import numpy as np
+
+from tff_jax_executor.values import pytrees
+
+_PYTHON_DTYPES = {bool: np.bool_, int: np.int32, float: np.float32, complex: np.complex64}
+
+
+def to_type(spec: Any) -> fl.Type:
+    """Converts a description of a value into a TFF type.
+
+    `spec` is a TFF type, a dtype, a pair `(dtype, shape)`, a `jax.ShapeDtypeStruct`, an example
+    value, or any pytree of these. Example values narrow to 32 bits as they do in JAX.
+    """
+    if isinstance(spec, fl.Type):
+        return spec
+    if _is_dtype(spec):
+        return tensor_type(spec, ())
+    if isinstance(spec, jax.ShapeDtypeStruct | jax.core.ShapedArray):
+        return tensor_type(spec.dtype, spec.shape)
+    if type(spec) is tuple and len(spec) == 2 and _is_dtype(spec[0]) and _is_shape(spec[1]):
+        return tensor_type(*spec)
+    if type(spec) in (list, tuple) and any(map(is_named_field, spec)):
+        fields = (item if is_named_field(item) else (None, item) for item in spec)
+        return fl.StructType([(name, to_type(field)) for name, field in fields])
+    node = None if isinstance(spec, jax.Array) else pytrees.open_node(spec)
+    return node.struct_type([to_type(child) for child in node.children]) if node else _leaf(spec)
+
+
+def infer_type(value: Any) -> fl.Type:
+    """The type of an argument. NumPy's 64-bit values narrow as they do in JAX."""
+    node = None if isinstance(value, jax.Array) else pytrees.open_node(value)
+    return node.struct_type(list(map(infer_type, node.children))) if node else _leaf(value)
+
+
+def tensor_type(dtype: Any, shape: Any = ()) -> fl.Type:
+    if shape is not None:
+        shape = [None if s is None or jax.export.is_symbolic_dim(s) else int(s) for s in shape]
+    if _is_prng(dtype):
+        return pytrees.prng_key_type(dtype, shape)
+    try:
+        return fl.TensorType(np.dtype(_PYTHON_DTYPES.get(dtype, dtype)), shape)
+    except (TypeError, NotImplementedError):
+        raise TypeError(
+            f"TFF has no dtype {dtype}. Use a boolean, an integer of 8 to 64 bits, float16, "
+            "bfloat16, float32, float64, a complex dtype or a string."
+        ) from None
+
+
+def _leaf(value: Any) -> fl.Type:
+    if isinstance(signature := getattr(value, "type_signature", None), fl.Type):
+        return signature
+    if isinstance(value, jax.Array):
+        return tensor_type(value.dtype, value.shape)
+    if jax.export.is_symbolic_dim(value):
+        return tensor_type(jax.dtypes.canonicalize_dtype(int))
+    if isinstance(value, int | float | complex | str | bytes) or hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.kind in "OSU" and not isinstance(value, int):
+            return fl.TensorType(np.str_, array.shape)
+        dtype = np.dtype(np.int64) if array.dtype == object else array.dtype
+        return tensor_type(jax.dtypes.canonicalize_dtype(dtype), array.shape)
+    raise TypeError(
+        f"Can't make a TFF type from {repr(value)[:80]}. Use an array, a dtype, a "
+        "jax.ShapeDtypeStruct, or a pytree of them; register other containers with jax.tree_util."
+    )
+
+
+def _is_prng(dtype: Any) -> bool:
+    return isinstance(getattr(dtype, "type", None), type) and issubclass(
+        dtype.type, jax.dtypes.prng_key
+    )
+
+
+def _is_dtype(spec: Any) -> bool:
+    if isinstance(spec, type):
+        return (
+            issubclass(spec, np.generic) or spec in (*_PYTHON_DTYPES, str) or hasattr(spec, "dtype")
+        )
+    return isinstance(spec, np.dtype) or _is_prng(spec)
+
+
+def _is_shape(spec: Any) -> bool:
+    return spec is None or (
+        type(spec) in (list, tuple)
+        and all(s is None or isinstance(s, int | np.integer) for s in spec)
+    )
+
+
+def is_named_field(spec: Any) -> bool:
+    return type(spec) in (list, tuple) and len(spec) == 2 and isinstance(spec[0], str)

@@ -1,0 +1,74 @@
+import contextlib
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import tff_jax as tff
+
+DATA = Path(__file__).parent / "data"
+
+# Every way to run a program, as options of a context.
+STRATEGIES = {
+    "reference": {"engine": "reference"},
+    "compiled": {},
+    "looped": {"group_size": 1},
+    "vectorized": {"group_size": 2},
+    "devices": {"devices": "cpu"},
+}
+
+
+def clients(member):
+    return tff.FederatedType(member, tff.CLIENTS)
+
+
+def server(member):
+    return tff.FederatedType(member, tff.SERVER)
+
+
+def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
+    """Equal containers, dtypes and shapes, and close values."""
+    actual_leaves, actual_tree = jax.tree.flatten(actual)
+    expected_leaves, expected_tree = jax.tree.flatten(expected)
+    assert actual_tree == expected_tree
+    for got, want in zip(actual_leaves, expected_leaves):
+        if callable(want) or isinstance(want, str | bytes):
+            assert got == want
+            continue
+        if isinstance(want, jax.Array) and jax.dtypes.issubdtype(want.dtype, jax.dtypes.prng_key):
+            assert got.dtype == want.dtype
+            got, want = jax.random.key_data(got), jax.random.key_data(want)
+        got, want = np.asarray(got), np.asarray(want)
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        if want.dtype.kind in "biu":
+            np.testing.assert_array_equal(got, want)
+        else:
+            wide = np.complex128 if want.dtype.kind == "c" else np.float64
+            np.testing.assert_allclose(got.astype(wide), want.astype(wide), rtol, atol)
+
+
+def run_python(code, *args, **options):
+    """Runs `code` in a new process, and returns what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout.strip()
+
+
+@contextlib.contextmanager
+def count_compiles():
+    """Yields a list that gains an item whenever XLA compiles, on any thread."""
+    compiles = []
+
+    def listen(event, seconds, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            compiles.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield compiles
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,82 @@
+"""Protos that TFF 0.87.0 wrote, against the results that TFF itself gave."""
+
+import json
+
+import federated_language as fl
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tff_jax as tff
+from helpers import DATA, STRATEGIES, assert_same
+
+CASES = sorted(path.name for path in (DATA / "conformance").iterdir() if path.is_dir())
+
+
+def read_case(name):
+    folder = DATA / "conformance" / name
+    case = json.loads((folder / "case.json").read_text())
+    with np.load(folder / "arrays.npz") as arrays:
+
+        def decode(tree):
+            if "array" in tree:
+                array = arrays[tree["array"]]
+                return array.astype(jnp.bfloat16) if tree.get("dtype") == "bfloat16" else array
+            ((kind, items),) = tree.items()
+            if kind != "struct":
+                return [decode(item) for item in items]
+            if items and all(name for name, _ in items):
+                return {name: decode(item) for name, item in items}
+            return tuple(decode(item) for _, item in items)
+
+        args = [] if case["argument"] is None else [decode(case["argument"])]
+        return tff.load(folder / "computation.pb"), args, decode(case["expected"]), case
+
+
+def test_every_case_is_here():
+    assert len(CASES) == 56
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, strategy):
+    computation, args, expected, case = read_case(name)
+    assert str(computation.type_signature) == case["type_signature"]
+    options = {"default_num_clients": case["num_clients"] or 0, **STRATEGIES[strategy]}
+    with tff.create_local_execution_context(**options):
+        assert_same(computation(*args), expected, **case["tolerance"])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case_is_compiled_and_does_not_fall_back(name):
+    computation, args, _, case = read_case(name)
+    with tff.create_local_execution_context(default_num_clients=case["num_clients"] or 0):
+        assert "reference engine" not in tff.profile(computation, *args)
+
+
+class Factory(fl.framework.ExecutorFactory):
+    def __init__(self, default):
+        self.default = default
+
+    def create_executor(self, cardinalities):
+        count = cardinalities.get(tff.CLIENTS, self.default)
+        return tff.executor.XlaExecutor(default_num_clients=count)
+
+    def clean_up_executor(self, cardinalities):
+        pass
+
+
+def with_plain_dicts(value):
+    if isinstance(value, dict):
+        return {name: with_plain_dicts(child) for name, child in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(with_plain_dicts, value))
+    return value
+
+
+@pytest.mark.parametrize("name", CASES)
+async def test_case_under_the_languages_own_context(name):
+    computation, args, expected, case = read_case(name)
+    context = fl.framework.AsyncExecutionContext(Factory(case["num_clients"] or 0))
+    result = await context.invoke(computation, args[0] if args else None)
+    assert_same(with_plain_dicts(result), expected, **case["tolerance"])

@@ -1,0 +1,77 @@
+"""Creating contexts, and looking at how the current one runs a computation."""
+
+from typing import Any
+
+from tff_jax import _computation
+from tff_jax_executor import contexts, runtime
+from tff_jax_executor.devices import DeviceSpec
+from tff_jax_executor.runtime import Runtime
+
+
+def create_local_execution_context(
+    *,
+    default_num_clients: int = 0,
+    devices: DeviceSpec = None,
+    engine: str = "compiled",
+    group_size: int | None = None,
+    keep_on_device: bool = False,
+) -> contexts.LocalContext:
+    """Makes a context that runs computations on this machine. Use it in a `with` statement.
+
+    Args:
+        default_num_clients: The size of the cohort when no argument has a value for each client.
+        devices: "cpu", "gpu", a `jax.Device`, or a list of devices to spread the cohort over. A
+            name stands for all devices of that platform. The default is JAX's default device.
+        engine: "compiled", or "reference" for the slow, plain interpreter.
+        group_size: How many clients to vectorize together; 1 runs them in a loop. By default it
+            is chosen for each stage.
+        keep_on_device: Return `jax.Array`s and `ClientArray`s instead of NumPy values and lists.
+    """
+    return contexts.LocalContext(
+        Runtime(default_num_clients, devices, engine, group_size, keep_on_device)
+    )
+
+
+def create_async_local_execution_context(
+    *,
+    default_num_clients: int = 0,
+    devices: DeviceSpec = None,
+    engine: str = "compiled",
+    group_size: int | None = None,
+    keep_on_device: bool = False,
+) -> contexts.AsyncLocalContext:
+    """As `create_local_execution_context`, but calling a computation in it gives an awaitable."""
+    return contexts.AsyncLocalContext(
+        Runtime(default_num_clients, devices, engine, group_size, keep_on_device)
+    )
+
+
+def set_local_execution_context(
+    *,
+    default_num_clients: int = 0,
+    devices: DeviceSpec = None,
+    engine: str = "compiled",
+    group_size: int | None = None,
+    keep_on_device: bool = False,
+) -> None:
+    """Makes a context as `create_local_execution_context` does the default of every thread."""
+    options = Runtime(default_num_clients, devices, engine, group_size, keep_on_device)
+    contexts.set_default(contexts.LocalContext(options))
+
+
+def explain(computation: Any) -> str:
+    """Describes the stages that `computation` runs in, and the bytes that pass between them."""
+    return contexts.current_runtime().explain(_computation.concrete(computation, "explain"))
+
+
+def profile(computation: Any, /, *args: Any, **kwargs: Any) -> str:
+    """Calls `computation` once, and describes how each stage ran and how long it took.
+
+    A first call also traces and compiles, so profile a later one.
+    """
+    if isinstance(computation, _computation.Computation | _computation.Polymorphic):
+        computation, argument = computation._bind(args, kwargs)
+    else:
+        type_spec = _computation.concrete(computation, "profile").type_signature
+        argument = runtime.pack(type_spec, args, kwargs)
+    return contexts.current_runtime().profile(computation, argument)
