@@ -133,7 +133,7 @@ class Builder(Interpreter):
     def call_local(self, computation: LocalComputation, argument: Any) -> Any:
         def emit(module: Any, inputs: list[Var]) -> list[Var]:
             outputs = [Var(fl.TensorType(*tensor)) for tensor in module.results]
-            return self.emit(graph.Call("xla", inputs, outputs, computation))
+            return self.emit(graph.Call("xla", inputs, outputs, module))
 
         return computation.call(emit, argument)
 

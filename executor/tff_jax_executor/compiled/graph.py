@@ -4,7 +4,7 @@ A variable is one tensor or one sequence. Structs, placements and lambdas are go
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import federated_language as fl
@@ -16,7 +16,6 @@ from jax import lax
 from tff_jax_executor import arithmetic
 from tff_jax_executor.compiled import rows
 from tff_jax_executor.compiled.rows import Rows
-from tff_jax_proto.local import LocalComputation
 from tff_jax_proto.module import Module
 
 
@@ -38,8 +37,9 @@ class Tracer(NamedTuple):
     """What differs between one trace of the graph and another."""
 
     call_module: Callable[[Module, Sequence[Any]], list[Any]]
-    max_length: int  # Of any sequence that is written out.
+    max_length: int = 0  # Of any sequence that is written out.
     vectorized: bool = False
+    transposed: frozenset[tuple[int, ...]] = frozenset()  # The matrices that loops hold so.
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,10 +93,36 @@ class Apply(Op):
 
 @dataclasses.dataclass(eq=False)
 class Call(Op):
-    computation: LocalComputation
+    module: Module
 
     def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
-        return tracer.call_module(self.computation.module, [env[var] for var in self.inputs])
+        return tracer.call_module(self.module, [env[var] for var in self.inputs])
+
+
+def modules(ops: Sequence[Op]) -> Iterator[Module]:
+    for op in ops:
+        if isinstance(op, Call):
+            yield op.module
+        elif isinstance(op, Reduce | Map):
+            yield from modules(op.body.ops)
+
+
+def repeat(count: Any, body: Callable[[Any, Any], Any], state: Any, tracer: Tracer) -> Any:
+    """`lax.fori_loop` with an int32 index. A `count` known while tracing keeps it reversible."""
+    flipped = jax.tree.map(lambda x: x.shape in tracer.transposed, state)
+
+    def hold(state: Any) -> Any:  # Without the added axis, XLA would undo the transposition.
+        flip = lambda x: lax.reshape(x, x.shape[::-1], (1, 0))[None]  # noqa: E731
+        return jax.tree.map(lambda x, yes: flip(x) if yes else x, state, flipped)
+
+    def release(held: Any) -> Any:
+        return jax.tree.map(lambda x, yes: x[0].T if yes else x, held, flipped)
+
+    def step(index: Any, held: Any) -> Any:
+        return hold(body(lax.convert_element_type(index, np.int32), release(held)))
+
+    count = np.int32(count) if isinstance(count, int) else count
+    return release(lax.fori_loop(np.int32(0), count, step, hold(state)))
 
 
 def _loop(sequence: Rows, step: Callable[..., Any], state: Any, tracer: Tracer) -> Any:
@@ -105,16 +131,11 @@ def _loop(sequence: Rows, step: Callable[..., Any], state: Any, tracer: Tracer) 
         return state
 
     def body(index: Any, state: Any) -> Any:
-        index = lax.convert_element_type(index, np.int32)
         if tracer.vectorized:  # A client that has finished keeps step with its group, on real data.
             index = lax.max(lax.min(index, sequence.length - np.int32(1)), np.int32(0))
         return sequence.read(index, lambda element: step(state, index, element))
 
-    return lax.fori_loop(np.int32(0), _as_int32(sequence.length), body, state)
-
-
-def _as_int32(value: Any) -> Any:
-    return np.int32(value) if isinstance(value, int) else value
+    return repeat(sequence.length, body, state, tracer)
 
 
 @dataclasses.dataclass(eq=False)

@@ -18,10 +18,9 @@ from tff_jax_executor.compiled.graph import Env, Tracer
 from tff_jax_executor.compiled.rows import Feed, Rows
 from tff_jax_executor.compiled.stages import Stage
 from tff_jax_executor.devices import Device
-from tff_jax_executor.modules import primitive, translation
+from tff_jax_executor.modules import cpu_rewrites, primitive, translation
 
 _log = logging.getLogger("tff_jax")
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 Partial = list[list[Any]]  # The state of each of a stage's aggregates.
 
@@ -40,19 +39,26 @@ class Kernels:
 
     def __init__(self, stage: Stage, device: Device | None) -> None:
         self._stage = stage
-        self._call_module: Callable[..., Any] = primitive.call_differentiably
+        self._tracer = Tracer(primitive.call_differentiably)
         self.run: Callable[..., Any] = self._clients if stage.at_clients else self._server
         self.merge: Callable[..., Any] = self._merge
         if device is not None:
             platform = devices.lowering_platform(device)
-            self._call_module = functools.partial(translation.call, platform=platform)
+            self._tracer = Tracer(functools.partial(translation.call, platform=platform))
+            options = None
+            if platform == "cpu":
+                shapes = map(cpu_rewrites.narrow_weights, graph.modules(stage.ops))
+                self._tracer = self._tracer._replace(transposed=frozenset().union(*shapes))
+                options = cpu_rewrites.COMPILER_OPTIONS
+                if stage.at_clients:
+                    options = cpu_rewrites.CLIENT_COMPILER_OPTIONS
             sharding = jax.sharding.make_single_device_sharding(device)
             jit = functools.partial(
                 jax.jit,
                 static_argnums=0,
                 in_shardings=sharding,
                 out_shardings=sharding,
-                compiler_options=_CPU_OPTIONS if platform == "cpu" else None,
+                compiler_options=options,
             )
             self.run, self.merge = jit(self.run), jit(self.merge)
 
@@ -66,7 +72,7 @@ class Kernels:
         return [v.packed.parts[0] if isinstance(v, Rows) else (v[None],) for v in values]
 
     def _merge(self, layout: Layout, shared: Sequence[Any], partials: Sequence[Partial]) -> Partial:
-        env, tracer = self._env(shared), Tracer(self._call_module, layout.max_length)
+        env, tracer = self._env(shared), self._tracer
         merged = []
         for index, aggregate in enumerate(self._stage.aggregates):
             states = [partial[index] for partial in partials] or [aggregate.of_no_clients(env)]
@@ -79,7 +85,7 @@ class Kernels:
         env = self._env(shared)
         for aggregate, state in zip(self._stage.aggregates, self._merge(layout, shared, partials)):
             env.update(zip(aggregate.outputs, state))
-        graph.trace(self._stage.ops, env, Tracer(self._call_module, layout.max_length))
+        graph.trace(self._stage.ops, env, self._tracer._replace(max_length=layout.max_length))
         values = (env[var] for var in self._stage.outputs)
         return [value.packed.parts[0] if isinstance(value, Rows) else value for value in values]
 
@@ -91,7 +97,9 @@ class Kernels:
         Returns the rows of each output, the partial aggregates, and the size of group used.
         """
         stage, env = self._stage, self._env(shared)
-        tracer = Tracer(self._call_module, layout.max_length, layout.max_group > 1)
+        tracer = self._tracer._replace(
+            max_length=layout.max_length, vectorized=layout.max_group > 1
+        )
 
         @jax.jit  # So that it is traced once, though called for its shapes first.
         def client(index: Any) -> Any:
@@ -104,7 +112,7 @@ class Kernels:
         group = _group_size(client, traced.jaxpr.jaxpr, layout)
 
         def step(index: Any, carry: Any) -> Any:
-            (buffers, partial), index = carry, lax.convert_element_type(index, np.int32)
+            buffers, partial = carry
             first = index * np.int32(group)
             if group == 1:
                 outputs, values = client(first)
@@ -130,7 +138,7 @@ class Kernels:
         )
         partial = [a.start(shapes, env) for a, shapes in zip(stage.aggregates, value_shapes)]
         groups = count if group == 1 else lax.div(count + np.int32(group - 1), np.int32(group))
-        buffers, partial = lax.fori_loop(np.int32(0), groups, step, (buffers, partial))
+        buffers, partial = graph.repeat(groups, step, (buffers, partial), tracer)
         return buffers, partial, np.int32(group)
 
 

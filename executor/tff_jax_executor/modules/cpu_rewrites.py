@@ -1,1 +1,171 @@
-RULES = {}
+"""Faster forms of the operations that XLA's CPU backend runs badly.
+
+Each rule raises `NotImplementedError` for what it does not recognize, which is left unchanged.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.mlir import ir
+
+from tff_jax_executor.modules import operations
+from tff_jax_executor.modules.operations import Operation, Rule
+from tff_jax_proto import mlir_tools
+from tff_jax_proto.module import Module
+
+_MAX_WINDOW = 27  # Elements; each becomes a few operations.
+_MAX_OUTER_PRODUCTS = 20
+_VECTOR_LANES = 16
+
+COMPILER_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Updates weights in place, where XLA would otherwise copy them at each step.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    # The rules below need their barriers to outlast fusion, and JAX 0.10 drops them before it.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
+# Where each core has its own clients, splitting an operation over threads only makes them wait.
+CLIENT_COMPILER_OPTIONS = COMPILER_OPTIONS | {
+    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"
+}
+
+
+def _convolution(op: Operation, x: Any, kernel: Any) -> Any:
+    """XLA's fast kernels need channels last. Outside loops it transposes the operands itself, but
+    inside one it falls back to plain nested loops, as it does for every gradient there."""
+    options = operations.convolution_options(op)
+    x_axes, kernel_axes, out_axes = options["dimension_numbers"]
+    x = lax.transpose(x, (x_axes[0], *x_axes[2:], x_axes[1]))
+    kernel = lax.transpose(kernel, (*kernel_axes[2:], kernel_axes[1], kernel_axes[0]))
+    last, spatial = x.ndim - 1, range(1, x.ndim - 1)
+    options["dimension_numbers"] = lax.ConvDimensionNumbers(
+        (0, last, *spatial), (last, last - 1, *range(last - 1)), (0, last, *spatial)
+    )
+    result = lax.conv_general_dilated(x, kernel, **options)
+    return lax.transpose(result, np.argsort((out_axes[0], *out_axes[2:], out_axes[1])).tolist())
+
+
+def _window_elements(x: Any, window: Sequence[int], strides: Sequence[int]) -> list[Any]:
+    """For each place in the window, in row-major order, that element of every window."""
+    counts = [(size - w) // stride + 1 for size, w, stride in zip(x.shape, window, strides)]
+    if math.prod(window) > _MAX_WINDOW or min(counts) < 1:
+        raise NotImplementedError
+    return [
+        lax.slice(
+            x, start, [a + (n - 1) * s + 1 for a, n, s in zip(start, counts, strides)], strides
+        )
+        for start in itertools.product(*map(range, window))
+    ]
+
+
+def _pool(op: Operation, *operands: Any) -> Any:
+    combiner, ones = op.combiner(), (1,) * operands[0].ndim
+    dilations = op.integers("base_dilations", ones), op.integers("window_dilations", ones)
+    if combiner not in (lax.max, lax.min) or dilations != (ones, ones):
+        raise NotImplementedError
+    x, initial = operands
+    padded = lax.pad(x, initial, [(low, high, 0) for low, high in op.padding(x.ndim)])
+    window, strides = op.integers("window_dimensions"), op.integers("window_strides", ones)
+    pooled = functools.reduce(combiner, _window_elements(padded, window, strides), initial)
+    return lax.optimization_barrier(pooled)  # Fused with a reshape, it is not vectorized.
+
+
+def _pool_gradient(op: Operation, x: Any, source: Any, initial: Any) -> Any:
+    """Repeats `select_and_scatter`'s comparisons in its order, so ties and NaNs go the same way."""
+    options = operations.pool_gradient_options(op, initial)
+    window, strides = options["window_dimensions"], options["window_strides"]
+    if any(map(any, options["padding"])):
+        raise NotImplementedError
+    best, *others = _window_elements(x, window, strides)
+    winner = jnp.zeros(source.shape, np.int32)
+    for place, element in enumerate(others, 1):
+        keep = options["select_prim"].bind(best, element)
+        best, winner = lax.select(keep, best, element), jnp.where(keep, winner, np.int32(place))
+
+    zero = np.zeros((), source.dtype)
+    if window == strides:  # The windows tile the input, so one pass writes every element.
+        winner, source = lax.optimization_barrier((winner, source))
+        tiles = [size for pair in zip(source.shape, window) for size in pair]
+        outer, inner = range(0, len(tiles), 2), range(1, len(tiles), 2)
+        places = np.arange(math.prod(window), dtype=np.int32).reshape(window)
+        won = lax.broadcast_in_dim(winner, tiles, outer) == lax.broadcast_in_dim(
+            places, tiles, inner
+        )
+        tiled = jnp.where(won, lax.broadcast_in_dim(source, tiles, outer), zero)
+        joined = tiled.reshape([n * w for n, w in zip(source.shape, window)])
+        return lax.pad(joined, zero, [(0, a - b, 0) for a, b in zip(x.shape, joined.shape)])
+
+    def spread(place: int, start: tuple[int, ...]) -> Any:
+        axes = zip(start, x.shape, source.shape, strides)
+        padding = [(a, size - a - (n - 1) * s - 1, s - 1) for a, size, n, s in axes]
+        return lax.pad(jnp.where(winner == place, source, zero), zero, padding)
+
+    starts = itertools.product(*map(range, window))
+    return functools.reduce(lax.add, itertools.starmap(spread, enumerate(starts)))
+
+
+def _weight_gradient(op: Operation, a: Any, b: Any) -> Any:
+    """With a small batch, a dense layer's gradient costs more to store and read back than to
+    compute. As a sum of outer products, it fuses into the update of the weights."""
+    if not _is_weight_gradient(op):
+        raise NotImplementedError
+    a, b = lax.optimization_barrier((a, b))  # Or XLA would recompute them for every product.
+    return functools.reduce(lax.add, (a[i][:, None] * b[i][None] for i in range(len(a))))
+
+
+def _is_weight_gradient(op: Operation) -> bool:
+    if "algorithm" in op or operations.dot_dimensions(op) != (((0,), (0,)), ((), ())):
+        return False
+    values = *op.mlir.operands, *op.mlir.results
+    if not all(str(v.type.element_type) == "f32" and v.type.rank == 2 for v in values):
+        return False
+    batch = values[0].type.shape[0]  # Negative if it is symbolic.
+    return batch != 0 and batch <= _MAX_OUTER_PRODUCTS and _only_updates_a_result(values[2])
+
+
+def _only_updates_a_result(value: Any) -> bool:
+    """Whether `value` is just scaled and added to something that the module returns. With any
+    other use, XLA would compute it again for each."""
+    steps = []
+    while len(uses := list(value.uses)) == 1:
+        user = uses[0].owner.operation
+        if user.name == "func.return":
+            return "stablehlo.add" in steps or "stablehlo.subtract" in steps
+        steps.append(user.name)
+        if user.name.removeprefix("stablehlo.") not in ("transpose", "multiply", "add", "subtract"):
+            break
+        value = user.results[0]
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def narrow_weights(module: Module) -> frozenset[tuple[int, ...]]:
+    """The shapes of the weights updated as above whose rows are too short to fill a vector
+    register, as a classifier's are. A loop is faster if it holds them transposed."""
+    shapes = set()
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        op = Operation(operation, [])
+        if operation.name == "stablehlo.dot_general" and _is_weight_gradient(op):
+            columns, rows = sorted(operation.results[0].type.shape)  # type: ignore[attr-defined]
+            if 1 < columns < _VECTOR_LANES and rows >= 4 * _VECTOR_LANES:
+                shapes.add((rows, columns))
+        return ir.WalkResult.ADVANCE
+
+    with mlir_tools.context():
+        ir.Module.parse(module.bytecode).operation.walk(visit)
+    return frozenset(shapes)
+
+
+RULES: dict[str, Rule] = {
+    "stablehlo.convolution": _convolution,
+    "stablehlo.dot_general": _weight_gradient,
+    "stablehlo.reduce_window": _pool,
+    "stablehlo.select_and_scatter": _pool_gradient,
+}

@@ -1,0 +1,38 @@
+"""One round of FedAvg, written with intrinsics as a user would write it."""
+
+import numpy as np
+
+import tff_jax as tff
+
+
+def batches(x, y, size):
+    """A client's examples in batches of `size`. A mask marks the padding of the last."""
+    for start in range(0, len(y), size):
+        if start + size <= len(y):
+            rows, mask = slice(start, start + size), np.ones(size, np.float32)
+        else:
+            offsets = np.arange(start, start + size)
+            rows, mask = offsets % len(y), (offsets < len(y)).astype(np.float32)
+        yield {"x": x[rows], "y": y[rows], "mask": mask}
+
+
+def build_round(sgd_step, weights, batch, lr):
+    """`weights` and `batch` are examples, which give the types."""
+
+    @tff.jax_computation
+    def train_on_batch(state, batch):
+        weights, count = state
+        return sgd_step(weights, batch["x"], batch["y"], batch["mask"], lr), count + batch[
+            "mask"
+        ].sum()
+
+    @tff.federated_computation(
+        tff.FederatedType(weights, tff.SERVER),
+        tff.FederatedType(tff.SequenceType(batch), tff.CLIENTS),
+    )
+    def one_round(weights, data):
+        start = tff.federated_broadcast(weights), tff.federated_value(0.0, tff.CLIENTS)
+        trained = tff.sequence_reduce(data, start, train_on_batch)
+        return tff.federated_mean(trained[0], weight=trained[1])
+
+    return one_round

@@ -1,0 +1,66 @@
+"""Times the rounds of one benchmark process, and prints its result as a line of JSON."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+EVAL_ROUND = 3
+
+
+def peak_rss_mb(pid):
+    """Peak RSS of a process plus its live descendants (shared pages count in each)."""
+    try:
+        proc = Path(f"/proc/{pid}")
+        own = int((proc / "status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+        children = [c for f in proc.glob("task/*/children") for c in f.read_text().split()]
+    except (OSError, IndexError):  # It has exited.
+        return 0
+    return own + sum(map(peak_rss_mb, children))
+
+
+class Timer:
+    """Times rounds. Create it before the peer's setup, which counts towards round 1.
+
+    Runs PEER_ROUNDS rounds (default 13), or fewer (4 at least) after PEER_SECONDS (25).
+    """
+
+    def __init__(self, workload):
+        self.workload, self.seconds, self.done = workload, [], False
+        self.rounds = int(os.environ.get("PEER_ROUNDS", 13))
+        self.budget = float(os.environ.get("PEER_SECONDS", 25))
+        self.last = time.perf_counter()
+
+    def lap(self, weights):
+        """Call when a round's result is ready, with the weights or a function that gives them."""
+        self.seconds.append(time.perf_counter() - self.last)
+        print(f"round {len(self.seconds)}: {self.seconds[-1]:.3f} s", file=sys.stderr)
+        if len(self.seconds) == EVAL_ROUND:
+            self.weights = [np.array(w) for w in (weights() if callable(weights) else weights)]
+        spent = len(self.seconds) >= self.rounds or sum(self.seconds[1:]) > self.budget
+        self.done = spent and len(self.seconds) > EVAL_ROUND
+        if self.done:
+            self.rss = peak_rss_mb(os.getpid())
+        self.last = time.perf_counter()
+
+    def report(self, peer, version, config, import_seconds):
+        loss, accuracy = self.workload.evaluate(self.weights)
+        steady = self.seconds[1:]
+        result = {
+            "peer": peer,
+            "version": version,
+            "workload": self.workload.name,
+            "config": config,
+            "import_s": round(import_seconds, 2),
+            "first_round_s": round(self.seconds[0], 3),
+            "steady_s": round(float(np.median(steady)), 4),
+            "steady_range_s": [round(min(steady), 4), round(max(steady), 4)],
+            "steady_rounds": len(steady),
+            "peak_rss_mb": round(self.rss),
+            "test_loss": round(loss, 6),
+            "test_accuracy": round(accuracy, 4),
+        }
+        print(json.dumps(result), flush=True)
