@@ -47,20 +47,56 @@ def _convolution(op: Operation, x: Any, kernel: Any) -> Any:
     options["dimension_numbers"] = lax.ConvDimensionNumbers(
         (0, last, *spatial), (last, last - 1, *range(last - 1)), (0, last, *spatial)
     )
-    result = lax.conv_general_dilated(x, kernel, **options)
+    if _is_thin(x, kernel, options):
+        result = _thin_convolution(x, kernel, options)
+    else:
+        result = lax.conv_general_dilated(x, kernel, **options)
     return lax.transpose(result, np.argsort((out_axes[0], *out_axes[2:], out_axes[1])).tolist())
 
 
-def _window_elements(x: Any, window: Sequence[int], strides: Sequence[int]) -> list[Any]:
+def _is_thin(x: Any, kernel: Any, options: dict[str, Any]) -> bool:
+    """Whether each output needs few inputs, as in a first layer or a depthwise one."""
+    groups = options["feature_group_count"]
+    return (
+        x.dtype == kernel.dtype == options["preferred_element_type"] == np.float32
+        and 0 < math.prod(kernel.shape[:-1]) <= _MAX_WINDOW
+        and kernel.shape[-1] >= _VECTOR_LANES // 2
+        and (groups == 1 or groups == x.shape[-1] == kernel.shape[-1])
+        and options["batch_group_count"] == 1
+    )
+
+
+def _thin_convolution(x: Any, kernel: Any, options: dict[str, Any]) -> Any:
+    """A sum of shifted products. XLA's kernels would spend longer gathering than multiplying."""
+    padding = [(*sides, gap - 1) for sides, gap in zip(options["padding"], options["lhs_dilation"])]
+    x = lax.pad(x, np.float32(0), [(0, 0, 0), *padding, (0, 0, 0)])
+    x, kernel = lax.optimization_barrier((x, kernel))
+    depth, channels = kernel.shape[-2:]
+    window = (1, *kernel.shape[:-2], 1)
+    strides, dilations = ((1, *options[name], 1) for name in ("window_strides", "rhs_dilation"))
+    shifted = _window_elements(x, window, strides, dilations)
+    if options["feature_group_count"] == 1:
+        shifted = [lax.index_in_dim(part, i, -1) for part in shifted for i in range(depth)]
+    taps = kernel.reshape(-1, channels)
+    products = (part * lax.expand_dims(tap, range(x.ndim - 1)) for part, tap in zip(shifted, taps))
+    return lax.optimization_barrier(functools.reduce(lax.add, products))
+
+
+def _window_elements(
+    x: Any, window: Sequence[int], strides: Sequence[int], dilations: Sequence[int] | None = None
+) -> list[Any]:
     """For each place in the window, in row-major order, that element of every window."""
-    counts = [(size - w) // stride + 1 for size, w, stride in zip(x.shape, window, strides)]
-    if math.prod(window) > _MAX_WINDOW or min(counts) < 1:
+    places = [range(0, size * gap, gap) for size, gap in zip(window, dilations or [1] * x.ndim)]
+    if not 0 < math.prod(window) <= _MAX_WINDOW:
+        raise NotImplementedError
+    spans = [
+        (n - 1 - p[-1]) // stride * stride + 1 for n, p, stride in zip(x.shape, places, strides)
+    ]
+    if min(spans) < 1:
         raise NotImplementedError
     return [
-        lax.slice(
-            x, start, [a + (n - 1) * s + 1 for a, n, s in zip(start, counts, strides)], strides
-        )
-        for start in itertools.product(*map(range, window))
+        lax.slice(x, start, np.add(start, spans).tolist(), strides)
+        for start in itertools.product(*places)
     ]
 
 
