@@ -111,7 +111,7 @@ class _Number(int):
 
 def _dict_orders(type_spec: fl.Type | None) -> dict[frozenset[str], fl.StructType]:
     """The plain dicts in a parameter, by their keys."""
-    found = {}
+    found: dict[frozenset[str], fl.StructType] = {}
     if isinstance(type_spec, fl.StructType):
         for child in type_spec:
             found |= _dict_orders(child)

@@ -4,7 +4,7 @@ To TFF, dicts with the same keys in another order are different types, and JAX r
 freely. So wherever a type is expected, fields are rearranged to match it by name.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import federated_language as fl
 import jax
@@ -14,7 +14,7 @@ from federated_language import framework as bb
 from tff_jax_executor.values import arguments, pytrees, types
 from tff_jax_proto import structs
 
-Block = bb.ComputationBuildingBlock
+Block: TypeAlias = bb.ComputationBuildingBlock
 
 
 def to_value(value: Any, expected: fl.Type | None = None) -> fl.Value:

@@ -39,6 +39,7 @@ def unpack_xla_computation(any_pb: any_pb2.Any) -> XlaComputation:
             f"HLO needs static shapes, but this module takes {taken}. "
             "Trace the function with a size in place of each None."
         )
+    module = hlo.in_older_operations(module)
     specs = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in module.arguments]
 
     def computation(*arguments: Any) -> list[Any]:

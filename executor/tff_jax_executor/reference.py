@@ -158,13 +158,13 @@ def _select(uri: str) -> Rule:
 def _generic(op: Callable[[Any, Any, np.dtype], Any]) -> Rule:
     def apply(a: Any, b: Any, type_spec: fl.Type) -> Any:
         if structs.is_per_client(type_spec):
-            return _for_each_client(lambda pair: apply(*pair, type_spec.member), _zip((a, b)))
+            return _for_each_client(lambda x: apply(x[0], x[1], type_spec.member), _zip((a, b)))
         type_spec = structs.member(type_spec)
         if isinstance(type_spec, fl.StructType):
             return tuple(map(apply, a, b, type_spec))
         return op(a, b, type_spec.dtype)
 
-    return lambda _, pair, type_spec: apply(*pair, type_spec.result)
+    return lambda _, pair, type_spec: apply(pair[0], pair[1], type_spec.result)
 
 
 def _same(_: Any, value: Any, type_spec: fl.FunctionType) -> Any:

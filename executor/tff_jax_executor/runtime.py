@@ -101,7 +101,7 @@ class Runtime:
                     workers,
                     group_size=self._group_size,
                     keep_on_device=self._keep_on_device,
-                    records=profile and profile.stages,
+                    records=profile.stages if profile else None,
                 )(argument)
             except Unfusable as reason:
                 _log.info("Running on the reference engine, because %s.", reason)

@@ -1,5 +1,9 @@
-"""Adapts a serialized `HloModuleProto` from today's XLA to the older one that TFF uses."""
+"""Adapts modules from today's XLA to the older one that TFF uses."""
 
+from jax.extend.mlir import ir
+
+from tff_jax_proto import mlir_tools
+from tff_jax_proto.module import Module
 from tff_jax_proto.schemas import hlo_outline_pb2
 
 # Opcodes that XLA gained after jaxlib 0.4.13, the newest that TFF's XLA runtime works with.
@@ -7,6 +11,19 @@ _NEW_OPCODES = frozenset(
     {"acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"}
     | {"mulhi", "ragged-dot", "scaled-dot", "scan", "topk"}
 )
+
+
+def in_older_operations(module: Module) -> Module:
+    """A static `module` for the CPU, with functions such as `erf` and batched gathers and
+    scatters spelled out in operations that an older XLA has."""
+    with mlir_tools.context():
+        parsed = ir.Module.parse(module.specialize([a.shape for a in module.arguments], "cpu"))
+        mlir_tools.run_passes(
+            parsed,
+            "func.func(stablehlo-legalize-composite-to-call, chlo-legalize-to-stablehlo),"
+            "stablehlo-compatibility-expander{target=1.0.0}",
+        )
+        return Module(parsed)
 
 
 def renumber(serialized: bytes) -> bytes:

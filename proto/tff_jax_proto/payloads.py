@@ -26,7 +26,7 @@ def pack_hlo(serialized_module: bytes) -> any_pb2.Any:
 def pack_exported(
     function: jax.export.Exported, vjp: jax.export.Exported | None = None
 ) -> any_pb2.Any:
-    return _pack(_from_exported(function), vjp and _from_exported(vjp))
+    return _pack(_from_exported(function), None if vjp is None else _from_exported(vjp))
 
 
 def pack_lowered(lowered: jax.stages.Lowered) -> any_pb2.Any:

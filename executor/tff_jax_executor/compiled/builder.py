@@ -67,7 +67,7 @@ class Builder(Interpreter):
     def parameter(self, type_spec: fl.Type) -> Any:
         member = structs.member(type_spec)
         if isinstance(member, fl.StructType):
-            value = tuple(map(self.parameter, member))
+            value: Any = tuple(map(self.parameter, member))
         elif isinstance(member, fl.TensorType | fl.SequenceType):
             value = Var(member)
         else:

@@ -117,7 +117,8 @@ class Kernels:
             if group == 1:
                 outputs, values = client(first)
                 partial = [
-                    a.add(*x, env, tracer) for a, *x in zip(stage.aggregates, partial, values)
+                    a.add(state, x, env, tracer)
+                    for a, state, x in zip(stage.aggregates, partial, values)
                 ]
             else:
                 # The last group is filled up with copies of its last client, which don't count.

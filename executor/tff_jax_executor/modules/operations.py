@@ -134,7 +134,7 @@ def _elementwise(function: Callable[..., Any]) -> Rule:
 
 
 def _constant(op: Operation) -> Any:
-    value = ir.DenseElementsAttr(op["value"])
+    value: Any = ir.DenseElementsAttr(op["value"])
     if not value.is_splat:
         return np.array(value, op.dtype).reshape(op.shape)
     if op.dtype.kind == "c":

@@ -83,7 +83,7 @@ def _abstract_eval(*avals: Any, module: Module) -> list[jax.core.ShapedArray]:
     return [jax.core.ShapedArray(s, result.dtype) for s, result in zip(shapes, module.results)]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, module: Module) -> list[Any]:
+def _lower(ctx: Any, *operands: Any, module: Module) -> list[Any]:
     shapes = [aval.shape for aval in ctx.avals_in]
     platforms = ctx.module_context.platforms
     arguments = list(operands)

@@ -61,7 +61,7 @@ class _Translator:
             env.update(zip(operation.results, self._operation(operation, env)))
         return [env[operand] for operand in last.operands]
 
-    def _operation(self, operation: ir.Operation, env: dict[ir.Value, Any]) -> Sequence[Any]:
+    def _operation(self, operation: Any, env: dict[ir.Value, Any]) -> Sequence[Any]:
         operands = [env[operand] for operand in operation.operands]
         if operation.name == "func.call":
             return self.call(operation.attributes["callee"].value, operands)

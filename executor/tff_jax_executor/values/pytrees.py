@@ -170,7 +170,8 @@ def _open_unregistered(value: Any) -> Node | None:
     else:
         return None
     children = [getattr(value, field) for field in fields]
-    return Node([field_name(field) for field in fields], children, _for_fields(type(value), fields))
+    kind: Any = type(value)
+    return Node([field_name(field) for field in fields], children, _for_fields(kind, fields))
 
 
 def is_computation(value: Any) -> bool:
@@ -192,7 +193,7 @@ def static_mismatch(node: Node, type_spec: fl.StructType) -> str | None:
 def builder(type_spec: fl.StructType) -> Callable[[Sequence[Any]], Any]:
     """The function that puts the children of a struct into its Python container."""
     impl = prng_impl(type_spec)
-    container = _for_prng_key(impl) if impl else type_spec.python_container
+    container: Any = _for_prng_key(impl) if impl else type_spec.python_container
     names = [name for name, _ in type_spec.items()]
     if container is None:
         if any(names) and not all(names):
@@ -205,5 +206,5 @@ def builder(type_spec: fl.StructType) -> Callable[[Sequence[Any]], Any]:
     if issubclass(container, tuple | list):
         return container
     if issubclass(container, Mapping):
-        return lambda values: container(zip(names, values))  # type: ignore[call-arg]
+        return lambda values: container(zip(names, values))
     return lambda values: container(**dict(zip(names, values)))

@@ -48,7 +48,7 @@ class Store:
 class ListStore(Store):
     """Refers to the caller's own arrays, and copies only those that a chunk of clients needs."""
 
-    def __init__(self, types: list[fl.TensorType], leaves: list[Sequence[Any]]) -> None:
+    def __init__(self, types: list[fl.TensorType], leaves: list[Any]) -> None:
         self.types, self.leaves, self.kinds = types, leaves, None
         if all(fl.array_shape_is_fully_defined(t.shape) for t in types):
             self.shapes = [tuple(t.shape for t in types)]

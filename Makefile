@@ -1,0 +1,35 @@
+# Each target creates the environment that it needs, in $(VENV). PYTHON must be 3.11 to 3.13.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint benchmark schemas
+.PRECIOUS: $(VENV)/installed-%
+
+demo: $(VENV)/installed-demo
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/installed-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/installed-demo
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+# The oldest protobuf that we support must be able to read the generated code.
+schemas:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/python -m pip install --quiet 'grpcio-tools==1.71.*'
+	cd proto && ../.venv-protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. \
+		tff_jax_proto/schemas/*.proto
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,100 @@
+"""Trains FedAvg on scikit-learn's handwritten digits, split unevenly over 30 clients."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from rich.console import Console
+from rich.progress import track
+from sklearn.datasets import load_digits
+
+import tff_jax as tff
+
+CLIENTS, COHORT, ROUNDS, BATCH_SIZE, LEARNING_RATE = 30, 10, 200, 10, 0.2
+
+
+def predict(model, x):
+    return jax.nn.relu(x @ model["w1"] + model["b1"]) @ model["w2"] + model["b2"]
+
+
+@tff.jax_computation
+def initialize():
+    first, second = jax.random.split(jax.random.key(0))
+    return {
+        "w1": jax.random.normal(first, (64, 64)) / 8,
+        "b1": jnp.zeros(64),
+        "w2": jax.random.normal(second, (64, 10)) / 8,
+        "b2": jnp.zeros(10),
+    }
+
+
+@tff.jax_computation
+def train_on_batch(state, batch):
+    def loss(model):
+        logits = predict(model, batch["x"])
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
+        return losses @ batch["mask"] / batch["mask"].sum()
+
+    model, examples = state
+    model = jax.tree.map(lambda w, g: w - LEARNING_RATE * g, model, jax.grad(loss)(model))
+    return model, examples + batch["mask"].sum()
+
+
+MODEL = initialize.type_signature.result
+DATASET = tff.SequenceType(
+    {
+        "x": (np.float32, [BATCH_SIZE, 64]),
+        "y": (np.int32, [BATCH_SIZE]),
+        "mask": (np.float32, [BATCH_SIZE]),
+    }
+)
+
+
+@tff.federated_computation(
+    tff.FederatedType(MODEL, tff.SERVER), tff.FederatedType(DATASET, tff.CLIENTS)
+)
+def one_round(model, datasets):
+    start = tff.federated_broadcast(model), tff.federated_value(0.0, tff.CLIENTS)
+    models, examples = tff.sequence_reduce(datasets, start, train_on_batch)
+    return tff.federated_mean(models, weight=examples)
+
+
+def split_by_label(labels, rng):
+    """Deals out each digit in Dirichlet(0.3) proportions, so most clients see only a few."""
+    owners = np.empty(len(labels), int)
+    for digit in range(10):
+        shares = rng.dirichlet([0.3] * CLIENTS)
+        owners[labels == digit] = rng.choice(CLIENTS, np.sum(labels == digit), p=shares)
+    return [np.flatnonzero(owners == client) for client in range(CLIENTS)]
+
+
+def batches(x, y):
+    for start in range(0, len(y), BATCH_SIZE):
+        rows = np.arange(start, start + BATCH_SIZE)
+        yield {"x": x[rows % len(y)], "y": y[rows % len(y)], "mask": 1.0 * (rows < len(y))}
+
+
+def main():
+    rng, console = np.random.default_rng(0), Console(highlight=False)
+    x, y = load_digits(return_X_y=True)
+    test, train = np.split(rng.permutation(len(y)), [360])
+    x = x / 16
+    parts = [train[rows] for rows in split_by_label(y[train], rng)]
+    data = tff.ClientArray([batches(x[rows], y[rows]) for rows in parts], DATASET)
+    sizes = [len(rows) for rows in parts]
+    console.print(f"{CLIENTS} clients with {min(sizes)} to {max(sizes)} images each")
+
+    start, model = time.perf_counter(), initialize()
+    for number in track(range(1, ROUNDS + 1), "Training", console=console, transient=True):
+        model = one_round(model, data[rng.choice(CLIENTS, COHORT, replace=False)])
+        if number in (1, 5, 10) or number % 25 == 0:
+            accuracy = np.mean(predict(model, x[test]).argmax(axis=1) == y[test])
+            seconds = time.perf_counter() - start
+            console.print(f"round {number:3}  {seconds:4.1f} s  test accuracy {accuracy:.1%}")
+    return accuracy
+
+
+if __name__ == "__main__":
+    main()

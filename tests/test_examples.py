@@ -1,0 +1,41 @@
+"""The examples, and the code in the README and the docs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import tff_jax as tff
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+def test_digits_passes_90_percent_on_the_compiled_engine(capsys):
+    digits = example("digits")
+    assert digits["main"]() > 0.9
+    assert "test accuracy" in capsys.readouterr().out
+    assert "at clients" in tff.explain(digits["one_round"])
+
+
+def test_tuning_the_learning_rate_lowers_the_loss():
+    losses = example("tune_learning_rate")["main"]()
+    assert losses[-1] < losses[0] / 10
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name
+)
+def test_the_code_on_each_page_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    exec(compile(code, page.name, "exec"), {"__name__": "page"})
+    printed = capsys.readouterr().out.splitlines()
+    promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
+    assert promised
+    assert [line for line in promised if line not in printed] == []
