@@ -49,9 +49,9 @@ class Kernels:
             if platform == "cpu":
                 shapes = map(cpu_rewrites.narrow_weights, graph.modules(stage.ops))
                 self._tracer = self._tracer._replace(transposed=frozenset().union(*shapes))
-                options = cpu_rewrites.COMPILER_OPTIONS
-                if stage.at_clients:
-                    options = cpu_rewrites.CLIENT_COMPILER_OPTIONS
+                options = cpu_rewrites.compiler_options(
+                    at_clients=stage.at_clients, tensors=len(stage.shared) + len(stage.per_client)
+                )
             sharding = jax.sharding.make_single_device_sharding(device)
             jit = functools.partial(
                 jax.jit,

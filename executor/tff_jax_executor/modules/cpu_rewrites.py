@@ -23,17 +23,19 @@ _MAX_WINDOW = 27  # Elements; each becomes a few operations.
 _MAX_OUTER_PRODUCTS = 20
 _VECTOR_LANES = 16
 
-COMPILER_OPTIONS = {
-    "xla_cpu_prefer_vector_width": 512,
-    # Updates weights in place, where XLA would otherwise copy them at each step.
-    "xla_cpu_copy_insertion_use_region_analysis": True,
+
+def compiler_options(*, at_clients: bool, tensors: int) -> dict[str, Any]:
+    """XLA's options for a stage that reads this many tensors."""
     # The rules below need their barriers to outlast fusion, and JAX 0.10 drops them before it.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-}
-# Where each core has its own clients, splitting an operation over threads only makes them wait.
-CLIENT_COMPILER_OPTIONS = COMPILER_OPTIONS | {
-    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"
-}
+    disabled = ["cse_barrier_expander"]
+    if at_clients:  # Each core has its own clients, so splitting an operation only makes them wait.
+        disabled.append("cpu-parallel-task-assigner")
+    return {
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_disable_hlo_passes": ",".join(disabled),
+        # Lets weights be updated in place, but doubles the time to compile a very large model.
+        "xla_cpu_copy_insertion_use_region_analysis": tensors <= 256,
+    }
 
 
 def _convolution(op: Operation, x: Any, kernel: Any) -> Any:
