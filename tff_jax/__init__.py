@@ -1,5 +1,8 @@
 """Traces JAX functions into TensorFlow Federated computations, and runs federated programs."""
 
+import importlib as _importlib
+import typing as _typing
+
 from federated_language import CLIENTS, SERVER, Type
 
 from tff_jax import executor, xla_serialization
@@ -45,6 +48,9 @@ from tff_jax_executor.contexts import install_default as _install_default
 from tff_jax_executor.values.client_array import ClientArray
 from tff_jax_executor.values.types import to_type
 
+if _typing.TYPE_CHECKING:
+    from tff_jax import aggregators, data, learning
+
 __all__ = [
     "CLIENTS",
     "SERVER",
@@ -56,8 +62,10 @@ __all__ = [
     "StructWithPythonType",
     "TensorType",
     "Type",
+    "aggregators",
     "create_async_local_execution_context",
     "create_local_execution_context",
+    "data",
     "executor",
     "explain",
     "federated_aggregate",
@@ -77,6 +85,7 @@ __all__ = [
     "federated_value",
     "federated_zip",
     "jax_computation",
+    "learning",
     "load",
     "profile",
     "save",
@@ -91,3 +100,10 @@ __all__ = [
 ]
 
 _install_default()
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """The learning layer is imported on first use, which keeps `import tff_jax` quick."""
+    if name in ("aggregators", "data", "learning"):
+        return _importlib.import_module(f"tff_jax.{name}")
+    raise AttributeError(f"module 'tff_jax' has no attribute {name!r}")

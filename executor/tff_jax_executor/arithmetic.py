@@ -122,9 +122,15 @@ def first_offender(uri: str, client: Any, values: Sequence[Any], bounds: Sequenc
     return array_module().where(failed, client, NO_CLIENT)
 
 
-def raise_for_offender(uri: str, client: Any) -> None:
+def check_name(uri: str, member: fl.Type) -> str:
+    """The intrinsic, with the name of what it checks if that is a struct of one named field."""
+    names = member.fields() if isinstance(member, fl.StructType) and len(member) == 1 else []
+    return " of ".join([uri, *names])
+
+
+def raise_for_offender(name: str, client: Any) -> None:
     """Under a trace the client is not known yet, so the error comes when the code runs."""
     if isinstance(client, jax.core.Tracer):
-        jax.debug.callback(lambda known: raise_for_offender(uri, known), client)
+        jax.debug.callback(lambda known: raise_for_offender(name, known), client)
     elif int(client) != NO_CLIENT:
-        raise ValueError(f"In {uri}, client {int(client)} {CHECKS[uri][1]}.")
+        raise ValueError(f"In {name}, client {int(client)} {CHECKS[name.split()[0]][1]}.")

@@ -116,24 +116,25 @@ def _aggregate(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
     return report(_reduce(_members(value), zero, accumulate))
 
 
-def _check(uri: str, value: Any, bounds: Any) -> None:
+def _check(uri: str, value: Any, bounds: Any, type_spec: fl.FunctionType) -> None:
+    name = arithmetic.check_name(uri, type_spec.parameter[0].member)
     for client, member in enumerate(_members(value)):
         leaves = structs.flatten(member), structs.flatten(bounds)
         arithmetic.raise_for_offender(
-            uri, arithmetic.first_offender(uri, np.int32(client), *leaves)
+            name, arithmetic.first_offender(uri, np.int32(client), *leaves)
         )
 
 
 def _secure_sum(uri: str) -> Rule:
     def rule(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
-        _check(uri, *argument)
+        _check(uri, argument[0], argument[1], type_spec)
         return _sum(_members(argument[0]), type_spec.result.member)
 
     return rule
 
 
 def _modular_sum(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
-    _check("federated_secure_modular_sum", *argument)
+    _check("federated_secure_modular_sum", argument[0], argument[1], type_spec)
     member = type_spec.result.member
     moduli = iter(arithmetic.spread(structs.flatten(argument[1]), structs.leaf_types(member)))
 
@@ -149,7 +150,7 @@ def _modular_sum(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
 def _select(uri: str) -> Rule:
     def rule(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
         keys, max_key, table, select = argument
-        _check(uri, keys, max_key)
+        _check(uri, keys, max_key, type_spec)
         return _for_each_client(lambda mine: [select((table, key)) for key in mine], keys)
 
     return rule

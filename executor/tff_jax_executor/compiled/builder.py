@@ -162,7 +162,7 @@ class Builder(Interpreter):
             graph.CustomAggregate(label, inputs, outputs, values, zero, accumulate, merge)
         )
 
-    def check(self, uri: str, value: Any, bounds: Any) -> None:
+    def check(self, uri: str, value: Any, bounds: Any, member: fl.Type) -> None:
         values, limits = structs.flatten(value), structs.flatten(bounds)
 
         def offender(tensors: list[Any]) -> list[Any]:
@@ -173,7 +173,8 @@ class Builder(Interpreter):
 
         inputs = [self.client_index, *values, *limits]
         offenders = self.emit(graph.Apply("check", inputs, [Var(INT32)], offender))
-        self.checks.append((uri, self.fold("check", jnp.minimum, offenders)[0]))
+        (first,) = self.fold("check", jnp.minimum, offenders)
+        self.checks.append((arithmetic.check_name(uri, member), first))
 
 
 def as_mapped(sequence: Var | Mapped) -> Mapped:

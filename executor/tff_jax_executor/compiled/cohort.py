@@ -37,7 +37,7 @@ def divide(
     for column in inputs.values():
         rows = 1 if column.lengths is None else column.lengths
         work += 0 if column.lengths is None else rows
-        copied += rows * column.store.row_bytes() if isinstance(column.store, ListStore) else 0
+        copied += rows * column.store.copied_bytes() if isinstance(column.store, ListStore) else 0
     return [
         [
             Chunk(clients, kinds)

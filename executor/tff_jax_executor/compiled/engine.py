@@ -78,8 +78,8 @@ class Run:
             if self._records is not None:
                 jax.block_until_ready([self._shared.get(var) for var in stage.outputs])
                 self._records[-1].seconds = time.perf_counter() - start
-        for uri, offender in graph.checks:
-            arithmetic.raise_for_offender(uri, self._shared[offender])
+        for name, offender in graph.checks:
+            arithmetic.raise_for_offender(name, self._shared[offender])
         return self._result(graph.result, self._plan.result_type)
 
     def _bind(self, variables: Any, value: Any) -> None:

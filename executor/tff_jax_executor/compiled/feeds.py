@@ -36,9 +36,9 @@ def feed(column: Column, kinds: Sequence[int], capacity: int, device: Device | N
         if lengths is None:
             room, starts = capacity, np.arange(len(starts))
         else:
-            spare = min(SPARE_BYTES // max(store.row_bytes(), 1), _SPARE_ROWS)
+            spare = min(SPARE_BYTES // max(store.copied_bytes(), 1), _SPARE_ROWS)
             room, starts = bucket(len(rows), spare), np.cumsum(lengths) - lengths
-        packed = store.pack(rows, kinds, max(len(rows), 1) if device is None else room)
+        packed = store.pack(rows, kinds, max(len(rows), 1) if device is None else room, device)
     else:
         assert isinstance(store, ArrayStore)
         packed = store.packed(device)

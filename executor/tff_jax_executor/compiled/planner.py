@@ -96,12 +96,12 @@ def _aggregate(p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
 
 
 def _secure_sum(uri: str, p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
-    p.check(uri, *argument)
+    p.check(uri, argument[0], argument[1], type_spec.result.member)
     return _sum(p, argument[0], type_spec.result.member)
 
 
 def _modular_sum(p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
-    p.check("federated_secure_modular_sum", *argument)
+    p.check("federated_secure_modular_sum", argument[0], argument[1], type_spec.result.member)
     member, values = type_spec.result.member, structs.flatten(argument[0])
     moduli = arithmetic.spread(structs.flatten(argument[1]), values)
     residues = [
@@ -128,7 +128,7 @@ def _static_zeros(p: Builder, type_spec: fl.Type) -> Any:
 
 def _select(uri: str, p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
     keys, max_key, table, select = argument
-    p.check(uri, keys, max_key)
+    p.check(uri, keys, max_key, INT32)
     (count,) = type_spec.parameter[0].member.shape
     if count is None:
         raise Unfusable("a federated_select has an unknown number of keys")

@@ -7,10 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tff_jax_executor.values.examples import Gather
 from tff_jax_executor.values.stores import Packed, Part
 
 
 def pick(array: Any, index: Any) -> Any:
+    if isinstance(array, Gather):
+        return jnp.take(array.examples, pick(array.indexes, index), axis=0, mode="clip")
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 

@@ -15,7 +15,7 @@ import federated_language as fl
 import numpy as np
 
 from tff_jax_executor.values import tensors
-from tff_jax_executor.values.stores import ArrayStore, ListStore, Store
+from tff_jax_executor.values.stores import ListStore, Store
 from tff_jax_proto import structs
 
 
@@ -47,7 +47,7 @@ class Column:
     def as_type(self, type_spec: fl.Type) -> "Column | None":
         """The same data with its fields in the order of `type_spec`, if it fits that type."""
         source, target = self.type_signature, type_spec
-        if type(source) is not type(target) or not isinstance(self.store, ArrayStore):
+        if type(source) is not type(target):
             return None
         if isinstance(source, fl.SequenceType):
             source, target = source.element, target.element

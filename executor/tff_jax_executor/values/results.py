@@ -37,7 +37,10 @@ def converter(
 
     def make(spec: fl.Type) -> Convert:
         if structs.is_per_client(spec):
-            return clients or each(make(spec.member))
+            if clients or structs.leaf_types(spec.member):
+                return clients or each(make(spec.member))
+            empty = make(spec.member)  # There is nothing for the members to differ in.
+            return lambda value: [empty(structs.unflatten(spec.member, ()))] * value.count
         spec = structs.member(spec)
         if isinstance(spec, fl.TensorType):
             return to_numpy if structs.is_string(spec) else tensor

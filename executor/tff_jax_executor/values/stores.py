@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_jax_executor.devices import Device
+from tff_jax_executor.values.examples import Batches, Gather, InMemory, aligned_empty
 from tff_jax_proto import structs
 
 Shapes = tuple[tuple[int, ...], ...]  # The shape of each tensor in a row.
@@ -36,6 +37,10 @@ class Store:
     kinds: np.ndarray | None  # Of each row; `None` when there is just one.
 
     def row(self, index: int) -> list[Any]:
+        raise NotImplementedError
+
+    def reordered(self, order: tuple[int, ...]) -> "Store":
+        """A view with the tensors of each row in another order."""
         raise NotImplementedError
 
     def row_bytes(self) -> int:
@@ -63,10 +68,23 @@ class ListStore(Store):
     def row(self, index: int) -> list[Any]:
         return [items[index, ...] if _is_stacked(items) else items[index] for items in self.leaves]
 
-    def pack(self, rows: np.ndarray, kinds: Sequence[int], capacity: int) -> Packed:
+    def reordered(self, order: tuple[int, ...]) -> "ListStore":
+        return ListStore([self.types[i] for i in order], [self.leaves[i] for i in order])
+
+    def copied_bytes(self) -> int:
+        """How much of a row `pack` copies."""
+        resident = filter(_is_resident, self.leaves)
+        return self.row_bytes() - sum(
+            (items.examples.row_bytes - items.indexes.itemsize) * items.indexes.shape[1]
+            for items in resident
+        )
+
+    def pack(
+        self, rows: np.ndarray, kinds: Sequence[int], capacity: int, device: Device | None
+    ) -> Packed:
         """Copies `rows`, in order, into buffers with room for `capacity` of them."""
         if self.kinds is None or len(kinds) < 2:
-            return Packed(tuple(self._stack(rows, kind, capacity) for kind in kinds))
+            return Packed(tuple(self._stack(rows, kind, capacity, device) for kind in kinds))
         row_kinds, positions = np.zeros((2, capacity), np.int32)
         row_kinds[: len(rows)] = self.kinds[rows]
         parts = []
@@ -88,14 +106,22 @@ class ListStore(Store):
         return ArrayStore(self.types, self.shapes, parts, self.kinds, positions)
 
     def _stack(
-        self, rows: np.ndarray, kind: int, capacity: int, keep_strings: bool = False
+        self,
+        rows: np.ndarray,
+        kind: int,
+        capacity: int,
+        device: Device | None = None,
+        keep_strings: bool = False,
     ) -> Part:
-        return tuple(
-            _stack(items, rows, shape, object if structs.is_string(t) else t.dtype, capacity)
-            if keep_strings or not structs.is_string(t)
-            else None
-            for items, shape, t in zip(self.leaves, self.shapes[kind], self.types)
-        )
+        def stack(items: Any, shape: tuple[int, ...], type_spec: fl.TensorType) -> Any:
+            if structs.is_string(type_spec):
+                return _stack(items, rows, shape, object, capacity) if keep_strings else None
+            if device is not None and _is_resident(items):
+                indexes = _stack(items.indexes, rows, shape[:1], items.indexes.dtype, capacity)
+                return Gather(items.examples.on(device), indexes)
+            return _stack(items, rows, shape, type_spec.dtype, capacity)
+
+        return tuple(map(stack, self.leaves, self.shapes[kind], self.types))
 
 
 class ArrayStore(Store):
@@ -121,7 +147,6 @@ class ArrayStore(Store):
         return [array[np.int32(position), ...] for array in part]
 
     def reordered(self, order: tuple[int, ...]) -> "ArrayStore":
-        """A view with the tensors of each row in another order."""
         if order == tuple(range(len(order))):
             return self
         if order not in self._reordered:
@@ -156,29 +181,26 @@ def _is_stacked(items: Sequence[Any]) -> bool:
     return not isinstance(items, list)
 
 
+def _is_resident(items: Any) -> bool:
+    return isinstance(items, Batches) and isinstance(items.examples, InMemory)
+
+
 def _stack(items: Any, rows: np.ndarray, shape: tuple[int, ...], dtype: Any, capacity: int) -> Any:
     if isinstance(items, jax.core.Tracer):
         return items[rows]
     if _is_stacked(items):
-        stacked = _aligned_empty((capacity, *shape), dtype)
-        np.take(items, rows, axis=0, out=stacked[: len(rows)], mode="clip")
+        stacked = aligned_empty((capacity, *shape), dtype)
+        if isinstance(items, Batches):
+            stacked[: len(rows)] = items[rows]
+        else:
+            np.take(items, rows, axis=0, out=stacked[: len(rows)], mode="clip")
         return stacked
     chosen = [items[row] for row in rows.tolist()]
     if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, chosen))):
         return jnp.stack(chosen)
-    stacked = _aligned_empty((capacity, *shape), dtype)
+    stacked = aligned_empty((capacity, *shape), dtype)
     if not shape:
         stacked[: len(rows)] = [item[()] for item in chosen] if dtype is object else chosen
     elif chosen:
         np.concatenate(chosen, out=stacked[: len(rows)].reshape(len(rows) * shape[0], *shape[1:]))
     return stacked
-
-
-def _aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """XLA's CPU backend uses an array in place, without a copy, if it is aligned to 64 bytes."""
-    if dtype is object:
-        return np.empty(shape, object)
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)

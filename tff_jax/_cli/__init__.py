@@ -1,0 +1,54 @@
+"""The `tff-jax` command. A subcommand imports the learning layer only when it runs."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from tff_jax._cli import files, plot, train
+from tff_jax._cli.output import one_line
+
+
+@click.group(
+    commands=[train.train, plot.plot, files.inspect, files.run, files.export],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="tff-jax")
+def command() -> None:
+    """Train federated models, and run saved TFF computations.
+
+    Set TFF_JAX_TRACEBACK=1 to see where an error came from.
+    """
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    def show_warning(message: Any, *_: Any) -> None:
+        click.echo(f"Warning: {one_line(message)}", err=True)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_warning  # type: ignore[assignment]
+        try:
+            return command.main(args, "tff-jax", standalone_mode=False) or 0
+        except click.exceptions.NoArgsIsHelpError as error:
+            click.echo(error.format_message())
+            return 0
+        except click.ClickException as error:
+            problem, status = error.format_message(), error.exit_code
+        except click.Abort:
+            problem, status = "Interrupted. A run goes on if you give the same command again.", 130
+        except Exception as error:
+            if os.environ.get("TFF_JAX_TRACEBACK"):
+                raise
+            problem, status = _describe(error), 1
+    print(f"Error: {one_line(problem)}", file=sys.stderr)
+    return status
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror + f": {error.filename}" * bool(error.filename)
+    is_ours = isinstance(error, ValueError | TypeError | OSError | ImportError | RuntimeError)
+    return str(error) if is_ours else f"{type(error).__name__}: {error}"

@@ -1,0 +1,94 @@
+"""`tff-jax inspect`, `run` and `export`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tff_jax
+from tff_jax._cli import options
+from tff_jax._cli.options import option, section
+from tff_jax._cli.output import say
+from tff_jax_proto.files import write_atomically
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command(cls=options.Sections)
+@click.argument("file")
+@section("For a dataset", *options.READING)
+def inspect(file: str, **flags: Any) -> None:
+    """Describe a saved computation or a dataset.
+
+    For a computation: its type, plan and payloads. For a dataset: its clients and label skew.
+    """
+    from tff_jax._cli import describe
+
+    is_computation = describe.is_computation(Path(file))
+    lines = (
+        describe.computation(file)
+        if is_computation
+        else describe.dataset(file, options.reading(flags))
+    )
+    say("\n".join(lines))
+
+
+@click.command(cls=options.Sections)
+@click.argument("file", type=_FILE)
+@click.argument("arguments", type=_FILE, required=False)
+@section(
+    "Options",
+    option("--out FILE", click.Path(path_type=Path), "Write the result to a .json or .npz file."),
+    option("--clients N", click.IntRange(0), "The cohort's size, if no argument shows it.", 0),
+    option("--engine", click.Choice(["compiled", "reference"]), "", "compiled"),
+    options.DEVICE,
+)
+def run(
+    file: Path,
+    arguments: Path | None,
+    out: Path | None,
+    clients: int,
+    engine: str,
+    device: str | None,
+) -> None:
+    """Call a saved computation, and print its result as JSON.
+
+    ARGUMENTS is a JSON, .npy or .npz file. In JSON, a struct is an object or a list, and clients'
+    values and sequences are lists. In an .npz, an array's name is its path, such as `model/bias`.
+    A computation is code: run only what you trust.
+    """
+    from tff_jax._cli import values
+
+    computation = tff_jax.load(file)
+    parameter = computation.type_signature.parameter
+    if (parameter is None) != (arguments is None):
+        takes = (
+            "no arguments" if parameter is None else f"a file with an argument of type {parameter}"
+        )
+        raise click.UsageError(f"{file} takes {takes}.")
+    given = [] if arguments is None else [values.read(arguments, parameter)]
+    with tff_jax.create_local_execution_context(
+        default_num_clients=clients, engine=engine, devices=device
+    ):
+        result = computation(*given)
+    if out is None:
+        click.echo(values.to_json(result))
+    else:
+        write_atomically(
+            out, values.to_npz(result) if out.suffix == ".npz" else values.to_json(result).encode()
+        )
+
+
+@click.command()
+@click.argument("file", type=_FILE)
+@click.option(
+    "-o", "--out", type=click.Path(path_type=Path), help="By default, FILE with the suffix .pb."
+)
+def export(file: Path, out: Path | None) -> None:
+    """Write a saved computation as TFF's own Computation proto."""
+    proto = tff_jax.to_hlo(tff_jax.load(file)).to_proto().SerializeToString(deterministic=True)
+    target = out or file.with_suffix(".pb")
+    if target.exists() and (target.samefile(file) or (not out and target.read_bytes() != proto)):
+        raise click.UsageError(f"That would overwrite {target}. Choose a name with --out.")
+    write_atomically(target, proto)
+    say(f"Wrote {target}")

@@ -1,0 +1,87 @@
+"""What the subcommands' options have in common."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+POSITIVE = click.FloatRange(0, min_open=True)
+COUNT = click.IntRange(1)
+
+
+class Sections(click.Command):
+    """Lists its options under headings."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for param in self.get_params(ctx):
+            if record := param.get_help_record(ctx):
+                sections.setdefault(getattr(param, "section", "Other"), []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+class _Option(click.Option):
+    def __init__(self, *args: Any, section: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.section = section
+
+    def get_help_extra(self, ctx: click.Context) -> Any:
+        return {key: x for key, x in super().get_help_extra(ctx).items() if key != "range"}
+
+
+def option(
+    flags: str, kind: Any, help: str, default: Any = None, **more: Any
+) -> Callable[[str], Any]:
+    """`flags` is such as `--data PATH`. The result takes the heading that it goes under."""
+    flag, _, metavar = flags.partition(" ")
+    more |= {"is_flag": True} if kind is bool else {"type": kind, "metavar": metavar or None}
+    more |= {} if default is None else {"default": default, "show_default": True}
+    return lambda title: click.option(flag, cls=_Option, section=title, help=help, **more)
+
+
+def section(title: str, *options: Callable[[str], Any]) -> Callable[[Any], Any]:
+    def decorate(function: Any) -> Any:
+        for each in reversed(options):
+            function = each(title)(function)
+        return function
+
+    return decorate
+
+
+def parse(flag: str, spec: str, forms: Sequence[str]) -> tuple[str, list[Any]]:
+    """Reads such as `shards:2` by one of `forms`, such as `shards:N`. N and M are integers."""
+    name, _, rest = spec.lower().partition(":")
+    for form in forms:
+        kinds = [
+            int if part in "NM" else float for part in form.partition(":")[2].split(",") if part
+        ]
+        values = rest.split(",") if rest else []
+        if form.partition(":")[0] == name.strip() and len(kinds) == len(values):
+            try:
+                return name.strip(), [kind(value) for kind, value in zip(kinds, values)]
+            except ValueError:
+                break
+    raise click.UsageError(f"{flag} must be one of {', '.join(forms)}; got {spec!r}.")
+
+
+READING = [
+    option("--client-column NAME", str, "The column that says whose each example is."),
+    option("--label-column NAME", str, "By default, one named label, target, class or y."),
+    option("--ignore-column NAME", str, "Leave it unread. Repeatable.", multiple=True),
+    option("--text-column NAME", str, "Its numbers are categories. Repeatable.", multiple=True),
+    option("--split NAME", str, "The training split, where there are several."),
+    option("--encoding NAME", str, "Of a text file that isn't Unicode or Windows-1252."),
+    option("--decimal", click.Choice([".", ","]), "Of a CSV whose numbers don't show it."),
+]
+DEVICE = option("--device", click.Choice(["cpu", "gpu"]), "By default, a GPU if JAX finds one.")
+
+
+def reading(flags: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `data.load` for the `READING` options."""
+    same = {
+        name: flags[name]
+        for name in ["client_column", "label_column", "split", "encoding", "decimal"]
+    }
+    return same | {"ignore_columns": flags["ignore_column"], "text_columns": flags["text_column"]}

@@ -1,0 +1,189 @@
+"""Turns the options of `tff-jax train` into data, a sampler, an aggregator and an algorithm."""
+
+from typing import Any
+
+import click
+import numpy as np
+import optax
+
+from tff_jax import aggregators, learning
+from tff_jax import data as datasets
+from tff_jax._cli import models, options
+from tff_jax.learning._loop import default_delta
+
+Flags = dict[str, Any]
+
+_PARTITIONS = ["iid", "shards:N", "dirichlet:ALPHA", "quantity:SIGMA"]
+_AGGREGATORS = (
+    "mean median trimmed-mean:FRACTION krum:N multi-krum:N,M geometric-median secure:BOUND"
+)
+_ALWAYS_WEIGHTED = ["fednova", "mime", "mimelite", "kmeans"]
+
+
+def _is_private(flags: Flags) -> bool:
+    return flags["noise_multiplier"] is not None or flags["epsilon"] is not None
+
+
+def check_flags(flags: Flags) -> None:
+    """Refuses an option that would have no effect, or that contradicts another."""
+    algorithm, noise = flags["algorithm"], "--noise-multiplier or --epsilon"
+    needs = {
+        "mu": (algorithm == "fedprox", "--algorithm fedprox"),
+        "clusters": (algorithm == "kmeans", "--algorithm kmeans"),
+        "model": (algorithm != "kmeans", "an algorithm other than kmeans"),
+        "momentum": (
+            algorithm == "fedavgm" or flags["optimizer"] == "momentum",
+            "fedavgm or --optimizer momentum",
+        ),
+        "server_lr": (algorithm not in ("fedsgd", "kmeans"), "an algorithm with local steps"),
+        "unweighted": (algorithm not in _ALWAYS_WEIGHTED, f"an algorithm other than {algorithm}"),
+        "steps": (not flags["epochs"], "to be given without --epochs"),
+        "epsilon": (flags["noise_multiplier"] is None, "to be given without --noise-multiplier"),
+        "rotate": (flags["quantize"], "--quantize"),
+        "shares": (flags["scheduler"], "--scheduler"),
+        "device": (not flags["scheduler"], "a local run; a cluster's workers use their own"),
+        **dict.fromkeys(["delta", "tree", "unnoised_metrics"], (_is_private(flags), noise)),
+    }
+    for name, (is_met, need) in needs.items():
+        if flags[name] is not None and flags[name] is not False and not is_met:
+            raise click.UsageError(f"--{name.replace('_', '-')} needs {need}.")
+    if algorithm == "dp-fedavg" and not _is_private(flags):
+        raise click.UsageError(f"--algorithm dp-fedavg needs {noise}.")
+    if _is_private(flags) and (flags["aggregator"] != "mean" or algorithm == "kmeans"):
+        raise click.UsageError("The privacy guarantee holds only for the mean of model updates.")
+    options.parse("--partition", flags["partition"] or "iid", _PARTITIONS)
+    options.parse("--aggregator", flags["aggregator"], _AGGREGATORS.split())
+
+
+def load_data(flags: Flags) -> tuple[datasets.Task, datasets.FederatedData]:
+    task = datasets.load(
+        flags["data"],
+        **options.reading(flags),
+        test_source=flags["test_data"],
+        test_fraction=flags["test_fraction"],
+        # The columns' true means and deviations would leak, outside the guarantee.
+        standardize=not (flags["no_standardize"] or _is_private(flags)),
+        regression=flags["regression"],
+        seed=flags["seed"],
+    )
+    data = task.train
+    if flags["partition"] is None and (len(data) > 1 or flags["client_column"]):
+        if flags["clients"] not in (None, len(data)):
+            raise click.UsageError(
+                f"The data has {len(data):,} clients of its own. To deal it out to "
+                f"{flags['clients']} others, add --partition."
+            )
+        return task, data
+    if flags["local"]:
+        raise click.UsageError(
+            "--local needs data with its own clients, to test each one's layers."
+        )
+    name, values = options.parse("--partition", flags["partition"] or "iid", _PARTITIONS)
+    clients = flags["clients"] or int(np.clip(data.sizes.sum() // 10, 1, 100))
+    return task, getattr(datasets, f"partition_{name}")(data, clients, *values, seed=flags["seed"])
+
+
+def make_sampler(flags: Flags, data: datasets.FederatedData) -> Any:
+    private = "cyclic" if flags["tree"] else "poisson"
+    name = flags["sampler"] or (private if _is_private(flags) else "uniform")
+    count = flags["clients_per_round"] or min(len(data), 10)
+    if count > len(data):
+        raise click.UsageError(
+            f"--clients-per-round is {count}, but there are only {len(data)} clients."
+        )
+    population = data.sizes if name == "weighted" else len(data)
+    kind = getattr(datasets, f"{name.title()}Sampler")
+    return kind(population, count, seed=flags["seed"], dropout=flags["dropout"])
+
+
+def make_aggregator(flags: Flags, sampler: Any) -> aggregators.Aggregator:
+    """Zeroing comes first, then clipping, top-k, quantization and the mean or its stand-in.
+    Private clipping comes last, so that nothing stands between it and the noise."""
+    aggregator = _private(flags, sampler) if _is_private(flags) else _center(flags, sampler)
+    if flags["quantize"]:
+        aggregator = aggregators.quantization(flags["quantize"], aggregator, rotate=flags["rotate"])
+    if flags["top_k"]:
+        aggregator = aggregators.top_k(flags["top_k"], aggregator)
+    if flags["clip"] and not _is_private(flags):
+        aggregator = aggregators.clipping(_norm("--clip", flags["clip"]), aggregator)
+    if flags["zero"]:
+        norm = _norm("--zero", flags["zero"], initial=10.0, multiplier=2.0)
+        aggregator = aggregators.zeroing(norm, aggregator)
+    return aggregator
+
+
+def _norm(flag: str, spec: str, **adaptive: float) -> Any:
+    try:
+        return float(spec)
+    except ValueError:
+        _, (target,) = options.parse(flag, spec, ["a number", "quantile:Q"])
+        return aggregators.quantile(target, **adaptive)
+
+
+def _center(flags: Flags, sampler: Any) -> aggregators.Aggregator:
+    name, values = options.parse("--aggregator", flags["aggregator"], _AGGREGATORS.split())
+    if name in ("mean", "secure"):
+        return aggregators.mean(aggregators.secure_sum(*values) if values else None)
+    capacity = sampler.clients_per_round
+    if isinstance(sampler, datasets.PoissonSampler):  # Eight deviations, and more for small ones.
+        capacity = min(int(capacity + 8 * capacity**0.5 + 12), sampler.population)
+    if name == "multi-krum":
+        return aggregators.krum(values[0], select=values[1], capacity=capacity)
+    return getattr(aggregators, name.replace("-", "_"))(*values, capacity=capacity)
+
+
+def _private(flags: Flags, sampler: Any) -> aggregators.Aggregator:
+    norm = _norm("--clip", flags["clip"] or "1")
+    cohort = sampler.clients_per_round * (1 - sampler.dropout)
+
+    def make(noise: float) -> aggregators.Aggregator:
+        if not flags["tree"]:
+            return aggregators.gaussian(noise, norm, cohort)
+        period = getattr(sampler, "period", None)
+        return aggregators.tree_aggregation(noise, norm, cohort, restart_every=period)
+
+    if flags["epsilon"] is None:
+        return make(flags["noise_multiplier"])
+    delta = flags["delta"] or default_delta(sampler.population)
+    return make(
+        aggregators.noise_for_epsilon(make, sampler, flags["rounds"], delta, flags["epsilon"])
+    )
+
+
+def make_algorithm(
+    flags: Flags, task: datasets.Task, data: datasets.FederatedData, sampler: Any
+) -> learning.Algorithm:
+    name, batch = flags["algorithm"], data.batch_type(flags["batch_size"])
+    momentum = 0.9 if flags["momentum"] is None else flags["momentum"]
+    more = {"aggregator": make_aggregator(flags, sampler), "seed": flags["seed"]}
+    if name == "kmeans":
+        count = flags["clusters"] or len(task.classes or range(10))
+        return learning.k_means(models.centroids(data, count, flags["seed"]), batch, **more)
+
+    def optimizer(round: Any) -> Any:
+        rate = flags["lr"] * flags["lr_decay"] ** round if flags["lr_decay"] else flags["lr"]
+        if flags["optimizer"] == "adam":
+            return optax.adam(rate)
+        return optax.sgd(rate, momentum if flags["optimizer"] == "momentum" else None)
+
+    make, own = {
+        "fedavg": (learning.fed_avg, {}),
+        "dp-fedavg": (learning.fed_avg, {}),
+        "fedsgd": (learning.fed_sgd, {"local_optimizer": optimizer}),
+        "fedprox": (learning.fed_prox, {"mu": 0.01 if flags["mu"] is None else flags["mu"]}),
+        "fedavgm": (learning.fed_avgm, {"momentum": momentum}),
+        "fedadam": (learning.fed_adam, {}),
+        "fedyogi": (learning.fed_yogi, {}),
+        "fedadagrad": (learning.fed_adagrad, {}),
+        "scaffold": (learning.scaffold, {"population": len(data)}),
+        "fednova": (learning.fed_nova, {}),
+        "mime": (learning.mime, {}),
+        "mimelite": (learning.mime_lite, {}),
+    }[name]
+    if flags["unweighted"] and name != "scaffold":  # SCAFFOLD always is.
+        more["weighted"] = False
+    server = [flags["server_lr"]] if flags["server_lr"] else []
+    model = models.create(flags["model"], task, flags["seed"], flags["freeze"], flags["local"])
+    return make(
+        model, batch, optimizer, *server, **own, **more, unnoised_metrics=flags["unnoised_metrics"]
+    )  # type: ignore[operator]

@@ -1,0 +1,65 @@
+"""Arithmetic on pytrees, for the learning layer."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+Tree = Any
+
+
+def add(a: Tree, b: Tree, scale: Any = 1) -> Tree:
+    """`a + scale * b`, in the dtypes of `a`."""
+    return jax.tree.map(lambda x, y: (x + scale * y).astype(x.dtype), a, b)
+
+
+def subtract(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(jnp.subtract, a, b)
+
+
+def scale(factor: Any, tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: (factor * x).astype(x.dtype), tree)
+
+
+def select(condition: Any, a: Tree, b: Tree) -> Tree:
+    """`a` if `condition`, else `b`, in the dtypes of `b`."""
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), cast_like(a, b), b)
+
+
+def keep(condition: Any, tree: Tree) -> Tree:
+    """`tree` if `condition`, else zeros, even in place of NaN."""
+    return select(condition, tree, optax.tree.zeros_like(tree))
+
+
+def cast_like(tree: Tree, like: Tree) -> Tree:
+    def cast(x: Any, y: Any) -> Any:
+        dtype = jnp.asarray(y).dtype
+        return x if getattr(x, "dtype", None) == dtype else jnp.asarray(x).astype(dtype)
+
+    return jax.tree.map(cast, tree, like)
+
+
+def widen(tree: Tree) -> Tree:
+    """Integers and half-precision values as float32."""
+    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
+
+
+def is_finite(tree: Tree) -> jax.Array:
+    inexact = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    return functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in inexact), jnp.bool(1))
+
+
+def norm(tree: Tree) -> jax.Array:
+    """The L2 norm of all leaves together. It is scaled, so that the squares don't overflow."""
+    sizes = [jnp.abs(x) for x in jax.tree.leaves(widen(tree))]
+    largest = functools.reduce(jnp.maximum, (x.max(initial=0) for x in sizes), jnp.float32(1e-30))
+    unit = jnp.minimum(largest, 1e30)  # Its reciprocal must not be subnormal.
+    return (unit * jnp.sqrt(sum(jnp.square(x / unit).sum() for x in sizes))).astype(jnp.float32)
+
+
+def split_key(key: jax.Array, tree: Tree) -> Tree:
+    """A key for each leaf."""
+    structure = jax.tree.structure(tree)
+    return jax.tree.unflatten(structure, jax.random.split(key, structure.num_leaves))

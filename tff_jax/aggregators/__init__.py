@@ -1,0 +1,34 @@
+"""Ways to combine clients' values at the server. They nest, and work in any federated computation.
+
+For example, `zeroing(100.0, clipping(quantile(0.8), quantization(8)))`.
+"""
+
+from tff_jax.aggregators._accounting import epsilon, noise_for_epsilon
+from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, mean, sum
+from tff_jax.aggregators._clipping import clipping, quantile, zeroing
+from tff_jax.aggregators._compression import quantization, top_k
+from tff_jax.aggregators._privacy import gaussian, tree_aggregation
+from tff_jax.aggregators._robust import geometric_median, krum, median, trimmed_mean
+from tff_jax.aggregators._secure import secure_sum
+
+__all__ = [
+    "Aggregated",
+    "Aggregator",
+    "Contributions",
+    "clipping",
+    "epsilon",
+    "gaussian",
+    "geometric_median",
+    "krum",
+    "mean",
+    "median",
+    "noise_for_epsilon",
+    "quantile",
+    "quantization",
+    "secure_sum",
+    "sum",
+    "top_k",
+    "tree_aggregation",
+    "trimmed_mean",
+    "zeroing",
+]

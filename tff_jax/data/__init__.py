@@ -1,0 +1,31 @@
+"""Federated datasets: reading them, dividing them among clients, and sampling cohorts."""
+
+from tff_jax.data._dataset import FederatedData, from_arrays, from_clients
+from tff_jax.data._formats import read
+from tff_jax.data._partitions import (
+    partition_by_column,
+    partition_dirichlet,
+    partition_iid,
+    partition_quantity,
+    partition_shards,
+)
+from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler, WeightedSampler
+from tff_jax.data._tasks import Task, load
+
+__all__ = [
+    "CyclicSampler",
+    "FederatedData",
+    "PoissonSampler",
+    "Task",
+    "UniformSampler",
+    "WeightedSampler",
+    "from_arrays",
+    "from_clients",
+    "load",
+    "partition_by_column",
+    "partition_dirichlet",
+    "partition_iid",
+    "partition_quantity",
+    "partition_shards",
+    "read",
+]

@@ -1,0 +1,81 @@
+"""Deal all of a dataset's examples out to new clients. Each example goes to exactly one."""
+
+import numpy as np
+
+from tff_jax import _checks
+from tff_jax.data._dataset import FederatedData, as_id, group
+
+
+def partition_iid(data: FederatedData, clients: int, *, seed: int = 0) -> FederatedData:
+    """At random, in sizes that differ by one at most."""
+    rng, count = _start(data, clients, seed)
+    return _deal(data, clients, np.arange(count) % clients, rng.permutation(count))
+
+
+def partition_shards(
+    data: FederatedData, clients: int, shards: int = 2, *, label: str = "y", seed: int = 0
+) -> FederatedData:
+    """Sorts by label, cuts equal shards and gives each client some (McMahan et al., 2017)."""
+    pieces = _checks.integer("clients", clients) * _checks.integer("shards", shards)
+    rng, count = _start(data, pieces, seed)
+    order = rng.permutation(count)
+    ranks = np.argsort(np.argsort(_codes(data, label)[1][order], kind="stable"))
+    return _deal(data, clients, (rng.permutation(pieces) // shards)[ranks * pieces // count], order)
+
+
+def partition_dirichlet(
+    data: FederatedData, clients: int, alpha: float, *, label: str = "y", seed: int = 0
+) -> FederatedData:
+    """Shares each label out in Dirichlet(`alpha`) proportions; a smaller `alpha` is more skewed.
+
+    Each client first gets one random example, so that none is empty.
+    """
+    _checks.number("alpha", alpha)
+    rng, count = _start(data, clients, seed)
+    order, owners = rng.permutation(count), np.arange(count)
+    labels = _codes(data, label)[1][order][clients:]
+    by_label = clients + np.argsort(labels, kind="stable")
+    for places in np.split(by_label, np.cumsum(np.bincount(labels))[:-1]):
+        owners[places] = rng.choice(clients, len(places), p=rng.dirichlet(np.full(clients, alpha)))
+    return _deal(data, clients, owners, order)
+
+
+def partition_quantity(
+    data: FederatedData, clients: int, sigma: float = 1.0, *, seed: int = 0
+) -> FederatedData:
+    """At random, in log-normal sizes whose logarithm has the deviation `sigma`. None is empty."""
+    _checks.number("sigma", sigma, "[0, 100]")
+    rng, count = _start(data, clients, seed)
+    logs = rng.normal(0, sigma, clients)
+    shares = np.cumsum(np.exp(logs - logs.max()))
+    sizes = 1 + np.diff(np.round(shares / shares[-1] * (count - clients)), prepend=0).astype(int)
+    return _deal(data, clients, np.repeat(np.arange(clients), sizes), rng.permutation(count))
+
+
+def partition_by_column(data: FederatedData, column: str) -> FederatedData:
+    """A client for each value of a feature, with that value as its id."""
+    values, owners = _codes(data, column)
+    return group([as_id(value) for value in values], owners, data._table, data._rows)
+
+
+def _start(data: FederatedData, parts: int, seed: int) -> tuple[np.random.Generator, int]:
+    count = int(data.sizes.sum())
+    if _checks.integer("clients", parts) > count:
+        raise ValueError(f"Can't cut {count:,} examples into {parts:,} parts. Use fewer clients.")
+    return np.random.default_rng([_checks.seed(seed), 3]), count
+
+
+def _codes(data: FederatedData, name: str) -> tuple[np.ndarray, np.ndarray]:
+    values = data._column(name)
+    if values.size != len(values):
+        raise ValueError(
+            f"Partitioning by {name!r} needs one value for each example, but it has the shape "
+            f"{list(values.shape[1:])}. Partition IID or by quantity instead."
+        )
+    return np.unique(values.ravel(), return_inverse=True)
+
+
+def _deal(
+    data: FederatedData, clients: int, owners: np.ndarray, order: np.ndarray
+) -> FederatedData:
+    return group(range(clients), owners, data._table, data._rows[order])

@@ -1,0 +1,81 @@
+"""Where data may go: how much of it in memory, and which folders take the rest."""
+
+import contextlib
+import math
+import os
+import re
+import shutil
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+
+import filelock
+
+_CGROUP_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
+
+
+def cache_folder() -> Path:
+    if given := os.environ.get("TFF_JAX_CACHE"):
+        return Path(given).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tff-jax"
+
+
+def memory_limit() -> float:
+    """The bytes that one dataset may take in memory. A larger one goes to scratch files."""
+    if given := os.environ.get("TFF_JAX_DATA_MEMORY"):
+        match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]?)i?b?\s*", given.lower())
+        if not match:
+            raise ValueError(f"TFF_JAX_DATA_MEMORY must be a size such as 500M or 8G: {given!r}.")
+        return float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")
+    return min(2**30, _allowed_memory() / 8)
+
+
+def _allowed_memory() -> float:
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    with contextlib.suppress(OSError):
+        group = Path("/proc/self/cgroup").read_text().rpartition(":")[2].strip()
+        for name in [f"/sys/fs/cgroup{group}/memory.max", *_CGROUP_LIMITS]:
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int(Path(name).read_text()))
+    return min(limit for limit in limits if limit > 0)
+
+
+class Scratch:
+    """A folder that is removed with this object, or later if the process was killed.
+
+    It is in the cache, since the system's temporary folder may be in memory.
+    """
+
+    def __init__(self) -> None:
+        parent = cache_folder() / "scratch"
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(parent / "lock"):
+                _remove_abandoned(parent)
+                self.path = Path(tempfile.mkdtemp(dir=parent))
+                in_use = filelock.FileLock(self.path / "lock", thread_local=False)
+                in_use.acquire()
+        except OSError as error:
+            raise OSError(
+                f"Can't write scratch files to {parent}: {error.strerror}. Set TFF_JAX_CACHE to a "
+                "folder that you can write to."
+            ) from error
+        weakref.finalize(self, _remove, self.path, in_use, os.getpid())
+
+
+def _remove(folder: Path, in_use: filelock.BaseFileLock, owner: int) -> None:
+    if os.getpid() == owner:  # Not in a forked child.
+        in_use.release()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for folder in parent.glob("tmp*"):
+        with contextlib.suppress(OSError), filelock.FileLock(folder / "lock", timeout=0):
+            shutil.rmtree(folder, ignore_errors=True)

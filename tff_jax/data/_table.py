@@ -1,0 +1,215 @@
+"""The examples of a dataset, as one column for each feature, in memory or in scratch files."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from tff_jax.data import _storage
+from tff_jax_executor.values import tensors
+from tff_jax_executor.values.examples import Examples, InFile, InMemory, aligned_empty
+
+Features = dict[str, np.ndarray]  # Arrays whose first axis runs over the same examples.
+
+PIECE_BYTES = 8 << 20  # How much a pass over a dataset handles at a time.
+_TEXT_BYTES = 64  # What Python needs for a string, beside its characters.
+
+
+class Table:
+    def __init__(self, columns: dict[str, Examples], scratch: Any = None) -> None:
+        self.columns, self._scratch = columns, scratch
+        self._narrowed: dict[str, Table] = {}
+
+    def take(self, rows: np.ndarray, names: Any = None) -> Features:
+        return {name: self.columns[name].take(rows) for name in names or self.columns}
+
+    def pieces(self, rows: np.ndarray, names: Any = None) -> Iterator[Features]:
+        """`rows` in order, a few megabytes at a time; always at least one piece."""
+        size = sum(self.columns[name].row_bytes for name in names or self.columns)
+        step = rows_in_a_piece(size)
+        return (self.take(rows[i : i + step], names) for i in range(0, len(rows) or 1, step))
+
+    def narrowed(self, name: str) -> Examples:
+        """A column in 32 bits at most, as JAX takes it."""
+        column = self.columns[name]
+        dtype = narrow(column.dtype)
+        if dtype == column.dtype:
+            return column
+        if name not in self._narrowed:
+            writer = Writer()
+            for piece in self.pieces(np.arange(column.shape[0]), [name]):
+                writer.append({name: cast(name, piece[name], dtype)})
+            self._narrowed[name] = writer.finish()
+        return self._narrowed[name].columns[name]
+
+
+def rows_in_a_piece(row_bytes: int) -> int:
+    return min(max(PIECE_BYTES // max(row_bytes, 1), 1), 1 << 16)
+
+
+def narrow(dtype: np.dtype) -> np.dtype:
+    with jax.enable_x64(False):
+        return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def cast(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    try:
+        return tensors.cast(values, dtype)
+    except tensors.Mismatch as mismatch:
+        raise ValueError(f"In the feature {name!r}: {mismatch}. Rescale or drop it.") from None
+
+
+def as_column(name: str, values: Any) -> np.ndarray:
+    """Numbers in the machine's byte order, or an object array of `str` or `bytes`."""
+    is_text = isinstance(values, list | tuple) and values and isinstance(values[0], str | bytes)
+    try:
+        array = np.asarray(values, object if is_text else None)
+    except ValueError:
+        raise ValueError(f"The examples of {name!r} differ in shape. Pad them to one.") from None
+    if array.ndim == 0:
+        raise ValueError(f"The feature {name!r} must have a value for each example.")
+    if array.dtype.kind in "OSUT":
+        array = array.astype(object)
+        for item in array.flat:
+            if not isinstance(item, str | bytes):
+                raise ValueError(f"The feature {name!r} must be all numbers or all text: {item!r}.")
+        return array
+    if tensors.kind(array.dtype) not in "bifc":
+        raise ValueError(f"The feature {name!r} is {array.dtype}; convert it to numbers or text.")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+class Writer:
+    """Collects examples piece by piece, and moves to files once they pass the memory limit."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, _Column] = {}
+        self._room = _storage.memory_limit()
+        self._scratch: _storage.Scratch | None = None
+
+    def append(self, features: Mapping[str, Any]) -> int:
+        """Returns the number of examples."""
+        arrays = {str(name): as_column(name, values) for name, values in features.items()}
+        lengths = {name: len(array) for name, array in arrays.items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"The features have different numbers of examples: {lengths}.")
+        count = max(lengths.values(), default=0)
+        if not any(column.count for column in self._columns.values()) and arrays:
+            self._columns = {name: _Column(name, array) for name, array in arrays.items()}
+        if not count:
+            return 0
+        if arrays.keys() != self._columns.keys():
+            raise ValueError(
+                f"Some examples have the features {list(self._columns)}, and others "
+                f"{list(arrays)}. All must have the same."
+            )
+        self._room -= sum(self._columns[name].append(array) for name, array in arrays.items())
+        if self._room < 0:
+            self._spill()
+            self._room = min(PIECE_BYTES, _storage.memory_limit())
+        return count
+
+    def _spill(self) -> None:
+        self._scratch = self._scratch or _storage.Scratch()
+        try:
+            for number, column in enumerate(self._columns.values()):
+                column.spill(self._scratch.path / str(number))
+        except OSError as error:
+            raise OSError(
+                f"The data is too large for memory, and writing it to {self._scratch.path} failed: "
+                f"{error.strerror}. Set TFF_JAX_CACHE to a folder with more room."
+            ) from error
+
+    def finish(self) -> Table:
+        if self._scratch:
+            self._spill()
+        return Table({name: c.finish() for name, c in self._columns.items()}, self._scratch)
+
+
+class _Column:
+    def __init__(self, name: str, first: np.ndarray) -> None:
+        self._name, self._dtype, self._shape = name, first.dtype, first.shape[1:]
+        self._pending: list[np.ndarray] = []
+        self._file: InFile | _TextInFile | None = None
+        self.count = 0
+
+    def append(self, array: np.ndarray) -> int:
+        """Returns the bytes that it takes."""
+        if array.shape[1:] != self._shape or (array.dtype == object) != (self._dtype == object):
+            raise ValueError(
+                f"The feature {self._name!r} is {self._dtype}{list(self._shape)} in some examples "
+                f"and {array.dtype}{list(array.shape[1:])} in others. Bring them to one shape."
+            )
+        self._dtype = np.promote_types(self._dtype, array.dtype)
+        self._pending.append(array.copy())
+        self.count += len(array)
+        if array.dtype == object:
+            return sum(map(len, array.flat)) + _TEXT_BYTES * array.size
+        return array.nbytes + 2 * _TEXT_BYTES
+
+    def spill(self, path: Any) -> None:
+        pending, self._pending = self._pending, []
+        if self._dtype == object:
+            self._file = self._file or _TextInFile(path, self._shape)
+            assert isinstance(self._file, _TextInFile)
+            self._file.extend(pending)
+            return
+        old, path = self._file, path.with_suffix(f".{self._dtype.name}")
+        earlier: Any = []
+        if old and old.dtype != self._dtype:  # Such as integers that floats have followed.
+            earlier = (p[""] for p in Table({"": old}).pieces(np.arange(old.shape[0])))
+        with open(path, "ab") as file:
+            for array in itertools.chain(earlier, pending):
+                file.write(array.astype(self._dtype, copy=False).tobytes())
+        self._file = InFile(path, self._dtype, (self.count, *self._shape))
+
+    def finish(self) -> Examples:
+        if self._file:
+            return self._file
+        dtype = object if self._dtype == object else self._dtype
+        whole, end = aligned_empty((self.count, *self._shape), dtype), self.count
+        while self._pending:  # Each piece is freed once it is copied.
+            piece = self._pending.pop()
+            whole[end - len(piece) : end] = piece
+            end -= len(piece)
+        return InMemory(whole)
+
+
+class _TextInFile(Examples):
+    """Each item is a byte that tells `str` from `bytes`, then its content."""
+
+    def __init__(self, path: Any, shape: tuple[int, ...]) -> None:
+        self._path, self.dtype, self.shape = path, np.dtype(object), (0, *shape)
+        self._ends = [np.zeros(1, np.int64)]
+
+    def extend(self, arrays: list[np.ndarray]) -> None:
+        items = [
+            b"b" + x if isinstance(x, bytes) else b"s" + x.encode(errors="surrogatepass")
+            for array in arrays
+            for x in array.flat
+        ]
+        with open(self._path, "ab") as file:
+            ends = file.tell() + np.cumsum(list(map(len, items)), dtype=np.int64)
+            file.writelines(items)
+        self._ends.append(ends)
+        self.shape = (self.shape[0] + sum(map(len, arrays)), *self.shape[1:])
+
+    @property
+    def row_bytes(self) -> int:
+        return super().row_bytes + self._path.stat().st_size // max(self.shape[0], 1)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        if len(self._ends) > 1:
+            self._ends = [np.concatenate(self._ends)]
+        ends, width = self._ends[0], int(np.prod(self.shape[1:]))
+        items = np.empty(len(rows) * width, object)
+        with open(self._path, "rb") as file:
+            for place, item in enumerate((rows[:, None] * width + np.arange(width)).flat):
+                file.seek(ends[item])
+                raw = file.read(ends[item + 1] - ends[item])
+                items[place] = (
+                    raw[1:] if raw[:1] == b"b" else raw[1:].decode(errors="surrogatepass")
+                )
+        return items.reshape(len(rows), *self.shape[1:])

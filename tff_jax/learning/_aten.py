@@ -1,0 +1,267 @@
+"""PyTorch's core ATen operators in JAX. An operator without a rule is refused."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+class Call(NamedTuple):
+    result: Any  # PyTorch's own account of the result's shape and dtype.
+    mask: jax.Array
+    key: Callable[[], jax.Array]
+
+
+def run(target: Any, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
+    if target is operator.getitem:
+        return args[0][args[1]]
+    name = getattr(target, "__name__", str(target)).partition(".")[0]
+    kwargs = {k: v for k, v in kwargs.items() if k not in _ABOUT_STORAGE}
+    if name.startswith("_assert"):
+        return None
+    if name in _IN_CONTEXT:
+        result = _IN_CONTEXT[name](call, *args, **kwargs)
+    elif name in _PLAIN:
+        result = _PLAIN[name](*args, **kwargs)
+    else:
+        raise NotImplementedError(f"PyTorch's {name}")
+    if isinstance(result, tuple | list):
+        return result
+    dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(str(call.result.dtype).removeprefix("torch.")))
+    return jnp.asarray(result).astype(dtype).reshape(call.result.shape)
+
+
+def widen_for_torch(array: Any) -> np.ndarray:
+    return np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+
+
+def _each(values: Any, count: int) -> list[int]:
+    return list(values) * (count // len(values))
+
+
+def _convolution(x: Any, w: Any, bias: Any, *options: Any) -> Any:
+    stride, padding, dilation = (_each(option, x.ndim - 2) for option in options[:3])
+    transposed, _, groups = options[3:]
+    if transposed:
+        raise NotImplementedError("a transposed convolution")
+    pairs = [(p, p) for p in padding]
+    y = lax.conv_general_dilated(x, w, stride, pairs, None, dilation, feature_group_count=groups)
+    return y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _pool(x: Any, start: Any, op: Any, window: Any, stride: Any, padding: Any, ceil: bool) -> Any:
+    if ceil:
+        raise NotImplementedError("pooling with ceil_mode")
+    lead = [1] * (x.ndim - 2)
+    pairs = [(0, 0)] * len(lead) + [(p, p) for p in _each(padding, 2)]
+    return lax.reduce_window(
+        x, start, op, lead + _each(window, 2), lead + _each(stride or window, 2), pairs
+    )
+
+
+def _max_pool(
+    x: Any,
+    window: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil: bool = False,
+) -> Any:
+    if max(dilation) > 1:
+        raise NotImplementedError("dilated pooling")
+    return (_pool(x, -jnp.inf, lax.max, window, stride, padding, ceil),)
+
+
+def _average_pool(
+    x: Any,
+    window: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    ceil: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Any:
+    def total(x: Any) -> Any:
+        return _pool(x, 0.0, lax.add, window, stride, padding, ceil)
+
+    count = math.prod(_each(window, 2)) if counts_padding else total(jnp.ones_like(x))
+    return total(x) / (divisor or count)
+
+
+def _adaptive_average_pool(x: Any, sizes: Any) -> Any:
+    for size in sizes:  # Each pass pools one axis, and moves it to the end.
+        length, places = x.shape[-2], np.arange(x.shape[-2])[:, None]
+        bins = np.arange(size)
+        inside = (places >= bins * length // size) & (places < -(-(bins + 1) * length // size))
+        x = jnp.matmul(x.swapaxes(-1, -2), inside / inside.sum(0), precision="highest")
+    return x
+
+
+def _scaled(x: Any, mean: Any, variance: Any, eps: float, weight: Any, bias: Any) -> Any:
+    """Normalizes `x`, then scales and shifts it along its second axis."""
+    y = ((x - mean) * lax.rsqrt(variance + eps)).swapaxes(1, -1)
+    return (y * (1 if weight is None else weight) + (0 if bias is None else bias)).swapaxes(1, -1)
+
+
+def _batch_norm(call: Call, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    """Serves the forms with and without running statistics, and with and without `training`."""
+    *given, momentum, eps = rest
+    running = given[:2] if len(given) > 1 else []
+    shape, axes = (-1, *[1] * (x.ndim - 2)), (0, *range(2, x.ndim))
+    if given[-1] is not True:
+        mean, variance = (statistic.reshape(shape) for statistic in running)
+        return _scaled(x, mean, variance, eps, weight, bias), None, None, *running
+    real = jnp.ones(len(x), bool)  # Instance norm comes here with all examples as one.
+    if len(x) % len(call.mask) == 0:
+        real = jnp.repeat(call.mask, len(x) // len(call.mask))
+    elif running:
+        raise NotImplementedError("running statistics without the examples on the first axis")
+    where, count = real.reshape(-1, *[1] * (x.ndim - 1)), real.sum() * math.prod(x.shape[2:])
+    mean, variance = x.mean(axes, where=where), x.var(axes, where=where)
+    seen = mean, variance * count / jnp.maximum(count - 1, 1)
+    updated = [old + momentum * (new - old) for old, new in zip(running, seen)]
+    y = _scaled(x, mean.reshape(shape), variance.reshape(shape), eps, weight, bias)
+    return y, None, None, *updated
+
+
+def _group_norm(x: Any, weight: Any, bias: Any, *sizes: Any) -> Any:
+    groups, eps = sizes[3:]
+    y = jax.nn.standardize(x.reshape(len(x), groups, -1), epsilon=eps, algorithm="stable")
+    return (_scaled(y.reshape(x.shape), 0, 1.0, 0, weight, bias),)
+
+
+def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    y = jax.nn.standardize(x, tuple(range(-len(shape), 0)), epsilon=eps, algorithm="stable")
+    return (y * (1 if weight is None else weight) + (0 if bias is None else bias),)
+
+
+def _dropout(call: Call, x: Any, rate: float, training: bool | None) -> Any:
+    if training is False:
+        return x, None
+    kept = jax.random.bernoulli(call.key(), 1 - rate, x.shape)
+    return jnp.where(kept, x / ((1 - rate) or 1), 0), kept
+
+
+def _embedding(table: Any, indexes: Any, padding: int = -1, scaled: bool = False, *_: Any) -> Any:
+    if scaled:
+        raise NotImplementedError("an embedding with scale_grad_by_freq")
+    rows = table.at[indexes].get(mode="fill")
+    return jnp.where((indexes == padding)[..., None], lax.stop_gradient(rows), rows)
+
+
+def _slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    return lax.slice_in_dim(x, *slice(start, end, step).indices(x.shape[dim]), axis=dim % x.ndim)
+
+
+def _pad(x: Any, widths: Any, value: Any = 0) -> Any:
+    pairs = [(*widths[i : i + 2], 0) for i in range(0, len(widths), 2)][::-1]
+    return lax.pad(x, jnp.asarray(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(pairs)) + pairs)
+
+
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    return a / b if rounding_mode is None else getattr(jnp, rounding_mode)(a / b)
+
+
+def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce(x: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+        return function(
+            x, axis=dim if isinstance(dim, int | None) else tuple(dim) or None, **options
+        )
+
+    return reduce
+
+
+def _extreme(find: Callable[..., Any], whole: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return whole(x)
+        index = find(x, dim, keepdims=True)
+        pair = jnp.take_along_axis(x, index, dim), index
+        return pair if keepdim else tuple(y.squeeze(dim) for y in pair)
+
+    return reduce
+
+
+def _same(x: Any, *_: Any) -> Any:
+    """`run` casts and reshapes each result as PyTorch says."""
+    return x
+
+
+_ABOUT_STORAGE = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
+_AS_IN_NUMPY = "abs cos exp expm1 log log1p logical_and logical_not logical_or maximum minimum reciprocal sign sin sqrt tanh where"
+_AS_OPERATORS = "eq ge gt le lt mul ne neg pow"
+_RESHAPES = "_to_copy _unsafe_view alias clone reshape squeeze unsqueeze view"
+
+_PLAIN: dict[str, Callable[..., Any]] = {
+    **{name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()},
+    **{name: getattr(operator, name) for name in _AS_OPERATORS.split()},
+    **dict.fromkeys(_RESHAPES.split(), _same),
+    **{
+        name: _reduction(getattr(jnp, name))
+        for name in ["amax", "amin", "any", "argmax", "mean", "sum"]
+    },
+    "_adaptive_avg_pool2d": _adaptive_average_pool,
+    "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
+    "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
+    "add": lambda a, b, alpha=1: a + alpha * b,
+    "addmm": lambda bias, a, b, beta=1, alpha=1: beta * bias + alpha * (a @ b),
+    "arange": jnp.arange,
+    "avg_pool2d": _average_pool,
+    "bmm": jnp.matmul,
+    "cat": lambda parts, dim=0: jnp.concatenate([p for p in parts if p.shape != (0,)], dim),
+    "clamp": jnp.clip,
+    "constant_pad_nd": _pad,
+    "convolution": _convolution,
+    "detach": lax.stop_gradient,
+    "div": _divide,
+    "elu": lambda x, alpha=1, scale=1, k=1: (
+        scale * jnp.where(x > 0, x, alpha * jnp.expm1(k * jnp.minimum(x, 0)))
+    ),
+    "embedding": _embedding,
+    "erf": jax.scipy.special.erf,
+    "flip": jnp.flip,
+    "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+    "hardtanh": lambda x, low=-1, high=1: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
+    "index": lambda x, indexes: x[tuple(slice(None) if i is None else i for i in indexes)],
+    "leaky_relu": lambda x, slope=0.01: jnp.where(x > 0, x, slope * x),
+    "max": _extreme(jnp.argmax, jnp.max),
+    "max_pool2d_with_indices": _max_pool,
+    "min": _extreme(jnp.argmin, jnp.min),
+    "mm": jnp.matmul,
+    "native_group_norm": _group_norm,
+    "native_layer_norm": _layer_norm,
+    "permute": jnp.transpose,
+    "relu": jax.nn.relu,
+    "repeat": jnp.tile,
+    "rsqrt": lax.rsqrt,
+    "scalar_tensor": _same,
+    "select": lambda x, dim, index: lax.index_in_dim(x, index, dim % x.ndim),
+    "sigmoid": jax.nn.sigmoid,
+    "slice": _slice,
+    "split_with_sizes": lambda x, sizes, dim=0: jnp.split(x, np.cumsum(sizes)[:-1], dim),
+    "sub": lambda a, b, alpha=1: a - alpha * b,
+    "var": _reduction(
+        lambda x, axis, correction=1: x.var(axis, ddof=1 if correction is None else correction)
+    ),
+}
+
+_IN_CONTEXT: dict[str, Callable[..., Any]] = {
+    "_native_batch_norm_legit": _batch_norm,
+    "_native_batch_norm_legit_functional": _batch_norm,
+    "_native_batch_norm_legit_no_training": _batch_norm,
+    "bernoulli": lambda call, x, p=None: jax.random.bernoulli(
+        call.key(), x if p is None else p, x.shape
+    ),
+    "copy": lambda call, _, source: jnp.broadcast_to(source, call.result.shape),
+    "empty": lambda call, *_: jnp.zeros(call.result.shape),
+    "expand": lambda call, x, _: jnp.broadcast_to(x, call.result.shape),
+    "full": lambda call, _, value: jnp.full(call.result.shape, value),
+    "full_like": lambda call, _, value: jnp.full(call.result.shape, value),
+    "native_dropout": _dropout,
+    "rand": lambda call, *_: jax.random.uniform(call.key(), call.result.shape),
+}
