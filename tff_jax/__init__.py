@@ -6,6 +6,7 @@ import typing as _typing
 from federated_language import CLIENTS, SERVER, Type
 
 from tff_jax import executor, xla_serialization
+from tff_jax._cluster import create_dask_execution_context
 from tff_jax._contexts import (
     create_async_local_execution_context,
     create_local_execution_context,
@@ -64,6 +65,7 @@ __all__ = [
     "Type",
     "aggregators",
     "create_async_local_execution_context",
+    "create_dask_execution_context",
     "create_local_execution_context",
     "data",
     "executor",

@@ -6,13 +6,14 @@ import functools
 import hashlib
 import threading
 import weakref
+from collections.abc import Callable
 
 import federated_language as fl
 from federated_language.proto import computation_pb2 as pb
 
 import tff_jax_proto.programs
-from tff_jax_executor.compiled.engine import Plan
 from tff_jax_executor.compiled.graph import Unfusable
+from tff_jax_executor.compiled.plans import Plan
 from tff_jax_proto import structs
 
 MAX_PROGRAMS = 128
@@ -44,13 +45,16 @@ _programs: collections.OrderedDict[bytes, Program] = collections.OrderedDict()
 _digests: dict[int, bytes] = {}  # By `id`, as hashing a computation serializes it.
 
 
-def from_proto(proto: pb.Computation, digest: bytes | None = None) -> Program:
-    digest = digest or _digest(proto)
+def from_proto(proto: pb.Computation) -> Program:
+    return from_digest(_digest(proto), lambda: proto)
+
+
+def from_digest(digest: bytes, proto: Callable[[], pb.Computation]) -> Program:
     with _lock:
         if digest in _programs:
             _programs.move_to_end(digest)
             return _programs[digest]
-    program = Program(proto)
+    program = Program(proto())
     with _lock:
         program = _programs.setdefault(digest, program)
         if len(_programs) > MAX_PROGRAMS:
@@ -63,7 +67,7 @@ def from_computation(computation: fl.framework.ConcreteComputation) -> Program:
     if key not in _digests:
         _digests[key] = _digest(computation.to_proto())
         weakref.finalize(computation, _digests.pop, key, None)
-    return from_proto(computation.to_proto(), _digests[key])
+    return from_digest(_digests[key], computation.to_proto)
 
 
 def _digest(proto: pb.Computation) -> bytes:

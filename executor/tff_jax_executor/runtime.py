@@ -13,9 +13,11 @@ import numpy as np
 
 from tff_jax_executor import devices, programs, reference, tracing
 from tff_jax_executor.compiled import report
-from tff_jax_executor.compiled.engine import Plan, Run
+from tff_jax_executor.compiled.engine import Run
 from tff_jax_executor.compiled.graph import Unfusable
+from tff_jax_executor.compiled.plans import Plan
 from tff_jax_executor.compiled.report import StageRecord
+from tff_jax_executor.compiled.threads import Threads
 from tff_jax_executor.compiled.workers import Workers
 from tff_jax_executor.programs import Program
 from tff_jax_executor.values import arguments, pytrees, results
@@ -39,6 +41,7 @@ class Runtime:
         engine: str = "compiled",
         group_size: int | None = None,
         keep_on_device: bool = False,
+        workers: Workers | None = None,
     ) -> None:
         if engine not in ENGINES:
             raise ValueError(f"engine must be 'compiled' or 'reference', got {engine!r}.")
@@ -49,14 +52,17 @@ class Runtime:
         self._group_size, self._keep_on_device = group_size and int(group_size), keep_on_device
         # Looking up the default device starts JAX's backend, so that waits for the first call.
         self._devices = None if device_spec is None else devices.resolve(device_spec)
+        self._given_workers = workers
 
     @functools.cached_property
     def _workers(self) -> Workers:
-        return Workers(self._devices or devices.resolve(None))
+        if self._given_workers:
+            return self._given_workers
+        return Threads.filling(self._devices or devices.resolve(None), self._group_size)
 
     @property
     def device(self) -> devices.Device:
-        return self._workers.devices[0]
+        return self._workers.device
 
     def invoke(self, computation: fl.framework.ConcreteComputation, argument: Any) -> Any:
         """Calls `computation` on a Python value, and returns one."""
@@ -78,7 +84,7 @@ class Runtime:
         """Calls a `Program`, or a function that one returned, on a value in an engine's form."""
         count = arguments.count_clients(argument, type_spec.parameter, self.default_num_clients)
         if tracing.is_tracing():
-            return self._run(function, type_spec, argument, count, Workers(None), profile)
+            return self._run(function, type_spec, argument, count, Threads([None]), profile)
         with jax.enable_x64(True):  # All dtypes are explicit from here on, so this widens nothing.
             return self._run(function, type_spec, argument, count, self._workers, profile)
 
@@ -99,7 +105,6 @@ class Runtime:
                     function.plan,
                     count,
                     workers,
-                    group_size=self._group_size,
                     keep_on_device=self._keep_on_device,
                     records=profile.stages if profile else None,
                 )(argument)
@@ -108,7 +113,7 @@ class Runtime:
                 if profile:
                     profile.stages, profile.unfusable = [], str(reason)
         block = function.block if isinstance(function, Program) else function
-        return reference.run(block, type_spec, argument, count, workers.devices[0])
+        return reference.run(block, type_spec, argument, count, workers.device)
 
     def _to_python(self, value: Any, type_spec: fl.Type) -> Any:
         if tracing.is_tracing():

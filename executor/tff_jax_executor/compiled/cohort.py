@@ -5,7 +5,7 @@ The division depends only on the arguments and the number of workers, so runs re
 
 import dataclasses
 import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -33,10 +33,9 @@ def divide(
     inputs: Mapping[Var, Column], count: int, workers: int, chunk_bytes: int, *, static: bool
 ) -> list[Share]:
     """If `static`, the sequences in a chunk also have the same lengths."""
-    work, copied = np.ones(count, np.int64), np.zeros(count, np.int64)
+    copied = np.zeros(count, np.int64)
     for column in inputs.values():
         rows = 1 if column.lengths is None else column.lengths
-        work += 0 if column.lengths is None else rows
         copied += rows * column.store.copied_bytes() if isinstance(column.store, ListStore) else 0
     return [
         [
@@ -44,11 +43,16 @@ def divide(
             for alike, kinds in _group_alike(share, inputs, static)
             for clients in ([alike] if static else _split(alike, copied, chunk_bytes))
         ]
-        for share in _balance(work, min(workers, count))
+        for share in balance(work(inputs.values(), count), min(workers, count))
     ]
 
 
-def _balance(work: np.ndarray, workers: int) -> list[np.ndarray]:
+def work(inputs: Iterable[Column], count: int) -> np.ndarray:
+    """For each client: one, and one for each element of its sequences."""
+    return sum((c.lengths for c in inputs if c.lengths is not None), np.ones(count, np.int64))
+
+
+def balance(work: np.ndarray, workers: int) -> list[np.ndarray]:
     """Gives each client in turn, largest first, to the worker with the least so far."""
     order = np.argsort(-work, kind="stable")
     if workers < 2 or work[order[0]] == work[order[-1]]:

@@ -81,24 +81,25 @@ def join(pieces: Sequence[tuple[np.ndarray, Column]], device: Device | None, xp:
     first = pieces[0][1]
     count = sum(len(clients) for clients, _ in pieces)
     starts, lengths = np.zeros((2, count), np.int64)
-    shapes = sorted({column.store.shapes[0] for _, column in pieces}, key=str)
-    parts, sizes = [], []
-    offset = 0
-    for shape in shapes:
-        alike, first_row = [], offset
-        for clients, column in pieces:
-            assert isinstance(column.store, ArrayStore)
-            if column.store.shapes[0] == shape:
-                (part,) = column.store.parts
-                alike.append([on_device(a, device) if xp is jnp else a for a in part])
-                starts[clients] = column.starts + offset
-                lengths[clients] = 1 if column.lengths is None else column.lengths
-                offset += len(part[0]) if part else 0
-        parts.append(tuple(xp.concatenate(arrays) for arrays in zip(*alike)))
-        sizes.append(offset - first_row)
-    kinds = positions = None
-    if len(shapes) > 1:
-        kinds = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-        positions = np.concatenate([np.arange(size, dtype=np.int32) for size in sizes])
-    store = ArrayStore(first.store.types, shapes, parts, kinds, positions)
+    shapes = sorted({shape for _, column in pieces for shape in column.store.shapes}, key=str)
+    kind_of = {shape: kind for kind, shape in enumerate(shapes)}
+    alike: list[list[Part]] = [[] for _ in shapes]
+    sizes, kinds, positions, offset = np.zeros(len(shapes), np.int32), [], [], 0
+    for clients, column in pieces:
+        store = column.store
+        assert isinstance(store, ArrayStore)
+        own = np.array([kind_of[shape] for shape in store.shapes], np.int32)
+        counts = [len(part[0]) if part else 0 for part in store.parts]
+        kinds.append(np.repeat(own, counts) if store.kinds is None else own[store.kinds])
+        places = np.arange(counts[0], dtype=np.int32) if store.kinds is None else store.positions
+        positions.append(sizes[kinds[-1]] + places)
+        for kind, part in zip(own, store.parts):
+            alike[kind].append(tuple(on_device(a, device) if xp is jnp else a for a in part))
+        sizes[own] += counts
+        starts[clients] = column.starts + offset
+        lengths[clients] = 1 if column.lengths is None else column.lengths
+        offset += len(kinds[-1])
+    parts = [tuple(map(xp.concatenate, zip(*group))) for group in alike]
+    row_kinds = np.concatenate(kinds) if len(shapes) > 1 else None
+    store = ArrayStore(first.store.types, shapes, parts, row_kinds, np.concatenate(positions))
     return Column(first.type_signature, store, starts, None if first.lengths is None else lengths)

@@ -3,13 +3,12 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import federated_language as fl
 import jax
 
-from tff_jax_executor.compiled.cohort import Share
 from tff_jax_executor.compiled.graph import Var
 from tff_jax_executor.compiled.stages import Stage
 from tff_jax_executor.devices import Device
@@ -29,11 +28,7 @@ class StageRecord:
     broadcast_bytes: int = 0
     partial_bytes: int = 0
 
-    def count(
-        self, shares: Sequence[Share], devices: Sequence[Device], shared: Any, partials: Any
-    ) -> None:
-        sizes = [sum(len(chunk.clients) for chunk in share) for share in shares]
-        self.shares = list(zip(sizes, devices))
+    def count(self, shared: Any, partials: Any) -> None:
         self.broadcast_bytes = sum(
             len(value.rows()) * value.store.row_bytes()
             if isinstance(value, Column)
@@ -70,6 +65,9 @@ def describe(stage: Stage, number: int, record: StageRecord | None = None) -> li
             f"  all workers together: {milliseconds(sum(staging))} staging data, "
             f"{milliseconds(sum(running))} in XLA, {_bytes(record.partial_bytes)} sent back",
         ]
+    elif record and record.shares:
+        sent = _bytes(record.partial_bytes)
+        lines.append(f"  {len(record.shares)} shares on the cluster, {sent} sent back")
     return lines
 
 

@@ -35,6 +35,9 @@ class InMemory(Examples):
         self.array, self.dtype, self.shape = array, array.dtype, array.shape
         self._placed: dict[Device, jax.Array] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InMemory, (self.array,)
+
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self.array[rows]
 

@@ -140,6 +140,11 @@ class ArrayStore(Store):
         self._placed: dict[Device, Packed] = {}
         self._reordered: dict[tuple[int, ...], ArrayStore] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a cluster: the rows alone, from the host."""
+        parts = jax.device_get(self.parts)
+        return ArrayStore, (self.types, self.shapes, parts, self.kinds, self.positions)
+
     def row(self, index: int) -> list[Any]:
         part = self.parts[0 if self.kinds is None else self.kinds[index]]
         position = index if self.positions is None else self.positions[index]

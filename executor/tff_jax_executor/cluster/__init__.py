@@ -1,0 +1,1 @@
+"""Runs shares on a Dask cluster. Importing its modules needs `distributed`."""

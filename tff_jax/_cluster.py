@@ -1,0 +1,50 @@
+"""The context that runs clients on a Dask cluster."""
+
+from typing import Any
+
+from tff_jax import _checks
+from tff_jax_executor import contexts
+from tff_jax_executor.runtime import Runtime
+
+TIMEOUT = 30.0
+
+
+def create_dask_execution_context(
+    client: Any,
+    default_num_clients: int = 0,
+    *,
+    shares: int | None = None,
+    timeout: float = TIMEOUT,
+) -> contexts.LocalContext:
+    """Makes a context that runs client stages on a Dask cluster. Use it in a `with` statement.
+
+    Args:
+        client: A `distributed.Client`.
+        default_num_clients: The size of the cohort when no argument has a value for each client.
+        shares: How many tasks a cohort is divided into. By default from 8 to 256, by its work. It
+            never depends on the workers, so that they don't change the result.
+        timeout: The seconds to wait with no worker, or with no answer from the scheduler.
+    """
+    distributed = _library()
+    from tff_jax_executor.cluster.connection import Connection
+    from tff_jax_executor.cluster.driver import Cluster
+
+    if not isinstance(client, distributed.Client) or client.asynchronous:
+        raise TypeError(f"Expected a synchronous distributed.Client(address), got {client!r}.")
+    connection = Connection(client, _checks.number("timeout", timeout))
+    cluster = Cluster(connection, None if shares is None else _checks.integer("shares", shares))
+    return contexts.LocalContext(Runtime(default_num_clients, workers=cluster))
+
+
+def connect(address: str) -> Any:
+    try:
+        return _library().Client(address, timeout=10, set_as_default=False)
+    except OSError as error:
+        raise ConnectionError(
+            f"No Dask scheduler answered at {address} within 10 seconds. Check the address, and "
+            "that `dask scheduler` runs there."
+        ) from error
+
+
+def _library() -> Any:
+    return _checks.extra("distributed", "dask", "Running on a cluster")
