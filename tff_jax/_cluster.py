@@ -6,7 +6,7 @@ from tff_jax import _checks
 from tff_jax_executor import contexts
 from tff_jax_executor.runtime import Runtime
 
-TIMEOUT = 30.0
+CONNECT_SECONDS = 10
 
 
 def create_dask_execution_context(
@@ -14,7 +14,7 @@ def create_dask_execution_context(
     default_num_clients: int = 0,
     *,
     shares: int | None = None,
-    timeout: float = TIMEOUT,
+    timeout: float = 30.0,
 ) -> contexts.LocalContext:
     """Makes a context that runs client stages on a Dask cluster. Use it in a `with` statement.
 
@@ -38,11 +38,11 @@ def create_dask_execution_context(
 
 def connect(address: str) -> Any:
     try:
-        return _library().Client(address, timeout=10, set_as_default=False)
+        return _library().Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except OSError as error:
         raise ConnectionError(
-            f"No Dask scheduler answered at {address} within 10 seconds. Check the address, and "
-            "that `dask scheduler` runs there."
+            f"No Dask scheduler answered at {address} within {CONNECT_SECONDS} seconds. Check "
+            "the address, and that `dask scheduler` runs there."
         ) from error
 
 

@@ -1,5 +1,6 @@
 """The objects that the decorators return."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -40,7 +41,17 @@ class Computation(framework.ConcreteComputation):
             return context.invoke(self, value)
         if tracing.is_tracing():
             return contexts.current_runtime().invoke(self, argument)
+        if isinstance(context, fl.program.FederatedContext):
+            return context.invoke(self._with_plain_results, argument)
         return context.invoke(self, argument)
+
+    @functools.cached_property
+    def _with_plain_results(self) -> "Computation":
+        """`federated_language.program` can hold references only in dicts and tuples."""
+        parameter, result = self.type_signature.parameter, self.type_signature.result
+        return Computation(
+            self.to_proto(), fl.FunctionType(parameter, types.with_plain_containers(result))
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._invoke(self._bind(args, kwargs)[1])

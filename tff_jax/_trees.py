@@ -46,8 +46,12 @@ def widen(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
 
 
+def as_arrays(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.asarray, tree)
+
+
 def is_finite(tree: Tree) -> jax.Array:
-    inexact = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    inexact = [x for x in jax.tree.leaves(as_arrays(tree)) if jnp.issubdtype(x.dtype, jnp.inexact)]
     return functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in inexact), jnp.bool(1))
 
 

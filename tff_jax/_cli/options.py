@@ -1,11 +1,21 @@
 """What the subcommands' options have in common."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
-POSITIVE = click.FloatRange(0, min_open=True)
+
+class Number(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        number = super().convert(value, param, ctx)
+        return number if math.isfinite(number) else self.fail(f"{value} is not finite.", param, ctx)
+
+
+POSITIVE = Number(0, min_open=True)
 COUNT = click.IntRange(1)
 
 

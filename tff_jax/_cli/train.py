@@ -11,7 +11,7 @@ import click
 
 import tff_jax
 from tff_jax._cli import options
-from tff_jax._cli.options import COUNT, POSITIVE, option, section
+from tff_jax._cli.options import COUNT, POSITIVE, Number, option, section
 from tff_jax._cli.output import say
 from tff_jax_proto.files import write_atomically
 
@@ -33,7 +33,7 @@ _FREE = "rounds out checkpoint_every tensorboard device scheduler shares quiet t
     option("--test-data PATH", str, "The test set, if --data has none."),
     option(
         "--test-fraction F",
-        click.FloatRange(0, 1, max_open=True),
+        Number(0, 1, max_open=True),
         "To hold out if there is no test set.",
         0.2,
     ),
@@ -71,7 +71,7 @@ _FREE = "rounds out checkpoint_every tensorboard device scheduler shares quiet t
     option("--steps N", COUNT, "Batches in a round, instead of epochs."),
     option("--batch-size N", COUNT, "Examples in a local step.", 10),
     option("--lr RATE", POSITIVE, "The clients' learning rate; for fedsgd, the server's.", 0.1),
-    option("--lr-decay F", click.FloatRange(0, 1, min_open=True), "Multiplies it each round."),
+    option("--lr-decay F", Number(0, 1, min_open=True), "Multiplies it each round."),
     option(
         "--optimizer", click.Choice(["sgd", "momentum", "adam"]), "The one that --lr is for.", "sgd"
     ),
@@ -80,12 +80,10 @@ _FREE = "rounds out checkpoint_every tensorboard device scheduler shares quiet t
     ),
     option(
         "--momentum F",
-        click.FloatRange(0, 1, max_open=True),
+        Number(0, 1, max_open=True),
         "Of fedavgm or --optimizer momentum.  [default: 0.9]",
     ),
-    option(
-        "--mu F", click.FloatRange(0), "The strength of fedprox's proximal term.  [default: 0.01]"
-    ),
+    option("--mu F", Number(0), "The strength of fedprox's proximal term.  [default: 0.01]"),
     option("--clusters N", COUNT, "For kmeans.  [default: the number of classes]"),
     option("--unweighted", bool, "Count each client once, not by its number of examples."),
 )
@@ -99,7 +97,7 @@ _FREE = "rounds out checkpoint_every tensorboard device scheduler shares quiet t
     ),
     option(
         "--dropout P",
-        click.FloatRange(0, 1, max_open=True),
+        Number(0, 1, max_open=True),
         "The chance that a chosen client takes no part.",
         0.0,
     ),
@@ -119,7 +117,7 @@ _FREE = "rounds out checkpoint_every tensorboard device scheduler shares quiet t
     option("--rotate", bool, "Rotate them at random before that."),
     option(
         "--top-k FRACTION",
-        click.FloatRange(0, 1, min_open=True),
+        Number(0, 1, min_open=True),
         "Send the largest coordinates, with error feedback.",
     ),
 )
@@ -127,7 +125,7 @@ _FREE = "rounds out checkpoint_every tensorboard device scheduler shares quiet t
     "Privacy",
     option(
         "--noise-multiplier Z",
-        click.FloatRange(0),
+        Number(0),
         "Add Gaussian noise of Z times --clip, which is 1 by default.",
     ),
     option("--epsilon E", POSITIVE, "Instead, find the noise that spends this in --rounds."),

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_jax import _checks
+from tff_jax import _checks, _trees
 from tff_jax._computation import Computation
 from tff_jax._decorators import federated_computation, jax_computation
 from tff_jax._intrinsics import federated_eval, federated_value
@@ -87,13 +87,13 @@ def build(
         return jax.tree.map(jnp.zeros_like, report.update)
 
     def first_state() -> State:
-        weights = jax.tree.map(jnp.asarray, model._shared)
+        weights = _trees.as_arrays(model._shared)
         own, other = jax.random.split(jax.random.PRNGKey(np.uint32(seed)))
         states = server.init(weights.params), aggregator.init(zero_update(), other)
         return State(jnp.int32(0), weights, *states, own)
 
     memories = client.memory(model._shared.params), aggregator.memory(zero_update())
-    memory = Memory(model._local, *jax.device_get(jax.tree.map(jnp.asarray, memories)))
+    memory = Memory(model._local, *jax.device_get(_trees.as_arrays(memories)))
     first = jax_computation(first_state)
     initialize = federated_computation(lambda: federated_eval(first, fl.SERVER))
     next = federated_computation(

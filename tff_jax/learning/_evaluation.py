@@ -17,7 +17,7 @@ from tff_jax._placed import apply
 from tff_jax.data._dataset import FederatedData, cohort_type, from_arrays
 from tff_jax.learning import _local
 from tff_jax.learning._local import Context, Progress, Sums
-from tff_jax.learning._model import Model, Weights
+from tff_jax.learning._model import Model, Weights, weights_in
 from tff_jax.learning._parts import Inputs, Optimizer, optimizer_client
 from tff_jax_executor.values.client_array import ClientArray
 from tff_jax_executor.values.columns import Clients
@@ -67,7 +67,7 @@ def evaluate(
         tuning = optimizer, _local.batch_type(fine_tune_on.batch_type(batch_size or 10))
     batch = _local.batch_type(data.batch_type(size))
     computation = _computation(model, batch, tuning, per_client)
-    weights = model._shared if state is None else state.weights
+    weights = model._shared if state is None else weights_in(state)
     totals, each = [], {}
     for indexes in _cohorts(data):
         ids = [data.ids[index] for index in indexes.tolist()] if is_personal or per_client else []
@@ -120,7 +120,7 @@ def _local_weights(model: Model, memories: Any, ids: Any, count: int, is_persona
         return ClientArray._of(Clients(infer_type(model._local), count, []))
     if not is_personal:
         return [model._local] * count
-    return [memories[client].weights if client in memories else model._local for client in ids]
+    return [weights_in(memories[client]) if client in memories else model._local for client in ids]
 
 
 @functools.lru_cache(maxsize=8)

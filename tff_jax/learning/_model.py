@@ -11,7 +11,7 @@ import optax
 
 from tff_jax import _checks, _trees
 from tff_jax._trees import Tree
-from tff_jax_executor.values import arguments, types
+from tff_jax_executor.values import arguments, results, types
 
 # (params, state, x, mask, key, training) to (outputs, state).
 Forward = Callable[[Tree, Tree, Any, jax.Array, jax.Array, bool], tuple[Any, Tree]]
@@ -66,7 +66,12 @@ class Model:
 
         With a client's `memory`, the local layers are that client's; else they are the initial.
         """
-        return self._export(*self._whole(state.weights, memory.weights if memory else self._local))
+        shared = _in_containers_of(self._shared, weights_in(state))
+        if memory is None:
+            return self._export(*self._whole(shared, self._local))
+        return self._export(
+            *self._whole(shared, _in_containers_of(self._local, weights_in(memory)))
+        )
 
     def _whole(self, shared: Weights, local: Weights) -> tuple[Tree, Tree]:
         return _merge(shared.params, shared.frozen, local.params), _merge(shared.state, local.state)
@@ -105,6 +110,17 @@ def _as_array(leaf: Any) -> Any:
     if _is_key(leaf):
         return leaf
     return np.array(arguments.ingest(leaf, types.infer_type(leaf), "the model's weights"))
+
+
+def weights_in(holder: Any) -> Any:
+    """Those of a state or a memory, which is a dict if a loaded computation gave it."""
+    return holder["weights"] if isinstance(holder, Mapping) else holder.weights
+
+
+def _in_containers_of(like: Weights, weights: Any) -> Weights:
+    """A loaded computation gives plain dicts and tuples."""
+    type_spec = types.infer_type(like)
+    return results.converter(type_spec)(arguments.ingest(weights, type_spec, "weights"))
 
 
 def _is_key(x: Any) -> bool:

@@ -76,7 +76,7 @@ class Server(NamedTuple):
 
 def transformation(optimizer: Optimizer, round: Any) -> optax.GradientTransformationExtraArgs:
     chosen = optimizer(round) if callable(optimizer) else optimizer
-    if not hasattr(chosen, "update"):
+    if not hasattr(chosen, "init"):
         if not isinstance(chosen, jax.Array):
             _checks.number("An optimizer that is not an optax transformation", chosen, "[0, inf)")
         chosen = optax.sgd(chosen)

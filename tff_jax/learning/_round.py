@@ -88,14 +88,16 @@ class Parts:
     def report_shapes(self) -> Report:
         """What a client reports, without running one."""
 
+        def idle(client: Client, inputs: Inputs) -> Report:
+            return client.finish(inputs, _trees.as_arrays(client.start(inputs)), inputs.params)
+
         def report(params: Tree) -> Report:
             shared, zero = self.server.share(self.server.init(params)), jnp.int32(0)
             memory = self.client.memory(params)
             inputs = Inputs(params, shared, (), memory, zero, zero, jax.random.key(0))
             if self.survey:
-                surveyed = self.survey.finish(inputs, self.survey.start(inputs), params)
-                inputs = inputs._replace(survey=surveyed.update)
-            return self.client.finish(inputs, self.client.start(inputs), params)
+                inputs = inputs._replace(survey=idle(self.survey, inputs).update)
+            return idle(self.client, inputs)
 
         return jax.eval_shape(report, self.model._shared.params)
 
@@ -112,7 +114,7 @@ class Parts:
 
         def finish(context: Context, end: Progress) -> Any:
             inputs = context.inputs
-            report = client.finish(inputs, end.carry, end.shared.params)
+            report = _trees.as_arrays(client.finish(inputs, end.carry, end.shared.params))
             weight, present = jnp.asarray(report.weight, jnp.float32), end.sums["examples"] > 0
             finite = _trees.is_finite((report, end.shared.state, end.local, end.sums["loss"]))
             counts = present & finite

@@ -104,7 +104,8 @@ class Connection:
     def _result(self, future: Future) -> Any:
         while True:
             with self._reaching_scheduler(), contextlib.suppress(TimeoutError):
-                distributed.wait([future], _POLL_SECONDS)
+                with self._client.as_current():
+                    distributed.wait([future], _POLL_SECONDS)
                 if future.status == "error":
                     break
                 # Fetching waits too, if the worker that has the result dies just now.

@@ -1,5 +1,6 @@
 """Turns a value in an engine's form into Python containers."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from federated_language.common_libs.structure import Struct
 
 from tff_jax_executor.values import columns, pytrees
+from tff_jax_executor.values.columns import Clients
 from tff_jax_proto import structs
 
 Convert = Callable[[Any], Any]
@@ -30,15 +32,17 @@ def converter(
     *,
     tensor: Convert = to_numpy,
     struct: Callable[[fl.StructType], Convert] = pytrees.builder,
-    clients: Convert | None = None,
+    clients: Callable[[Clients], Any] | None = None,
     function: Callable[[Any, fl.FunctionType], Any] | None = None,
 ) -> Convert:
     """Walks `type_spec` once, and returns the function that converts its values."""
 
     def make(spec: fl.Type) -> Convert:
         if structs.is_per_client(spec):
-            if clients or structs.leaf_types(spec.member):
-                return clients or each(make(spec.member))
+            if clients:  # The engine's own type has no Python containers.
+                return lambda value: clients(dataclasses.replace(value, member_type=spec.member))
+            if structs.leaf_types(spec.member):
+                return each(make(spec.member))
             empty = make(spec.member)  # There is nothing for the members to differ in.
             return lambda value: [empty(structs.unflatten(spec.member, ()))] * value.count
         spec = structs.member(spec)

@@ -52,6 +52,20 @@ def tensor_type(dtype: Any, shape: Any = ()) -> fl.Type:
         ) from None
 
 
+def with_plain_containers(type_spec: fl.Type) -> fl.Type:
+    """With dicts and tuples in place of `None`, typed keys, dataclasses and other pytrees."""
+    if isinstance(type_spec, fl.FederatedType):
+        member = with_plain_containers(type_spec.member)
+        return fl.FederatedType(member, type_spec.placement, type_spec.all_equal)
+    if not isinstance(type_spec, fl.StructType):
+        return type_spec
+    container = type_spec.python_container
+    if container is None or issubclass(container, pytrees.Rebuilder):
+        container = dict if type_spec.fields() else tuple
+    fields = [(name, with_plain_containers(child)) for name, child in type_spec.items()]
+    return fl.StructWithPythonType(fields, container)
+
+
 def _leaf(value: Any) -> fl.Type:
     if isinstance(signature := getattr(value, "type_signature", None), fl.Type):
         return signature

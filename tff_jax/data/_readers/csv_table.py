@@ -148,7 +148,7 @@ class _File:
         for _, columns in self._chunks():
             numeric = (columns[self._places[name]] for name in self._features)
             samples = (
-                itertools.islice((cell for cell in cells if "." in cell or "," in cell), 200)
+                itertools.islice(filter(_may_show_mark, cells), 200)
                 for cells in numeric
                 if not _is_mostly_text(cells)
             )
@@ -157,6 +157,10 @@ class _File:
             if shown:
                 return shown.pop() if len(shown) == 1 else None
         return None
+
+
+def _may_show_mark(cell: str) -> bool:
+    return ("." in cell or "," in cell) and not numbers.AMBIGUOUS.fullmatch(cell.strip(" -"))
 
 
 def _records(lines: Any, delimiter: str) -> Iterator[Row]:
