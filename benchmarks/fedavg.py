@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import jax_model
 import tff_jax as tff
 
 
@@ -22,9 +23,8 @@ def build_round(sgd_step, weights, batch, lr):
     @tff.jax_computation
     def train_on_batch(state, batch):
         weights, count = state
-        return sgd_step(weights, batch["x"], batch["y"], batch["mask"], lr), count + batch[
-            "mask"
-        ].sum()
+        weights = sgd_step(weights, batch["x"], batch["y"], batch["mask"], lr)
+        return weights, count + batch["mask"].sum()
 
     @tff.federated_computation(
         tff.FederatedType(weights, tff.SERVER),
@@ -36,3 +36,10 @@ def build_round(sgd_step, weights, batch, lr):
         return tff.federated_mean(trained[0], weight=trained[1])
 
     return one_round
+
+
+def build_algorithm(work):
+    """The same round from `tff_jax.learning`, with the workload's data."""
+    data = tff.data.from_clients(enumerate(work.clients))
+    model = tff.learning.from_jax(jax_model.logits, work.init)
+    return tff.learning.fed_avg(model, data.batch_type(work.batch), work.lr), data

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+import dask
 import distributed
 import numpy as np
 import pytest
@@ -40,12 +41,15 @@ class Cluster:
 
     def __init__(self, stack):
         self._stack, self.workers = stack, []
+        stack.enter_context(dask.config.set({"distributed.comm.timeouts.connect": 3}))
         self.local = stack.enter_context(
             distributed.LocalCluster(
                 n_workers=0, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **LOOPBACK
             )
         )
-        self.client = stack.enter_context(distributed.Client(self.local, set_as_default=False))
+        self.client = stack.enter_context(
+            distributed.Client(self.local, set_as_default=False, timeout=5)
+        )
 
     def add(self, count=1, **env):
         before = len(self.client.nthreads())
@@ -151,6 +155,24 @@ class TestOnTwoWorkers:
             wait_until(lambda: not set(sent) & set(shared.client.who_has()))
         assert_same(result, run(algorithm("fed_avg")))
 
+    def test_data_outlasts_dasks_trimming_of_copies(self, shared):
+        dataset = tff.data.partition_iid(
+            tff.data.from_arrays((np.ones((10**6, 3), "f"), np.ones(10**6, "f"))), 10**5
+        )
+
+        def received():
+            logs = shared.client.run(lambda dask_worker: list(dask_worker.transfer_incoming_log))
+            return sum(entry["total"] for log in logs.values() for entry in log)
+
+        with shared.context():
+            totals = [received()]
+            for _ in range(2):
+                run(algorithm("fed_avg"), [range(8)], dataset)
+                totals.append(received())
+                shared.client.amm.run_once()
+        first, second = np.diff(totals)
+        assert first > 10**7 > 100 * second
+
     def test_the_command_line(self, shared, tmp_path):
         line = (
             f"train --model linear --rounds 3 --quiet --scheduler {shared.local.scheduler_address}"
@@ -173,7 +195,7 @@ def slow_program():
 
     @tff.jax_computation
     def churn(x):
-        return jax.lax.fori_loop(0, 3_000_000, lambda _, y: jax.numpy.sin(y) + x, x)
+        return jax.lax.fori_loop(0, 1_000_000, lambda _, y: jax.numpy.sin(y) + x, x)
 
     @tff.federated_computation(clients(np.float32))
     def program(xs):

@@ -112,7 +112,7 @@ test_loop.train(name, out=folder, checkpoint_every=2)
 
 @pytest.mark.parametrize("name", ["scaffold", "dp_fed_avg"])
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(name, unbroken, tmp_path):
-    # In the middle of a row, in the middle of a checkpoint, and just before the weights are in place.
+    # Within a row, within a checkpoint, and just before the weights are in place.
     for place, count, newest in [("append", 4, 2), ("fsync", 3, 4), ("replace", 6, 9)]:
         command = [sys.executable, "-c", KILLED, name, str(tmp_path), place, str(count)]
         done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, timeout=300)

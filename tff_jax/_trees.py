@@ -25,7 +25,7 @@ def scale(factor: Any, tree: Tree) -> Tree:
 
 def select(condition: Any, a: Tree, b: Tree) -> Tree:
     """`a` if `condition`, else `b`, in the dtypes of `b`."""
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), cast_like(a, b), b)
+    return jax.tree.map(lambda x, y: jax.lax.select(condition, x, y), cast_like(a, b), as_arrays(b))
 
 
 def keep(condition: Any, tree: Tree) -> Tree:
@@ -65,5 +65,5 @@ def norm(tree: Tree) -> jax.Array:
 
 def split_key(key: jax.Array, tree: Tree) -> Tree:
     """A key for each leaf."""
-    structure = jax.tree.structure(tree)
-    return jax.tree.unflatten(structure, jax.random.split(key, structure.num_leaves))
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, jax.random.split(key, len(leaves)))

@@ -49,7 +49,7 @@ def dataset(source: str, reading: dict[str, Any]) -> Iterator[str]:
     yield f"{len(train):,} clients, {sizes.sum():,} examples"
     if test is not None:
         yield f"Test set: {len(test):,} clients, {test.sizes.sum():,} examples"
-    yield f"Examples for each client: {sizes.min():,} to {sizes.max():,}, median {np.median(sizes):g}"
+    yield f"Sizes of clients: {sizes.min():,} to {sizes.max():,}, median {np.median(sizes):g}"
     features = [
         f"{name} {'text' if dtype == object else dtype}{list(shape) or ''}"
         for name, (dtype, shape) in train.features.items()
@@ -73,7 +73,8 @@ def _labels(data: FederatedData, label: str) -> Iterator[str]:
         for x in values[:1000].tolist()
     ]
     totals = np.bincount(codes)
-    yield f"Labels in {label}: {len(values):,}; {_some([f'{n} ({c:,})' for n, c in zip(names, totals)])}"
+    listed = _some([f"{name} ({total:,})" for name, total in zip(names, totals)])
+    yield f"{len(values):,} labels in {label!r}: {listed}"
     # Only the pairs of client and label that occur, since there may be very many of both.
     pairs, counts = np.unique(data._owners() * len(values) + codes, return_counts=True)
     owners, labels = np.divmod(pairs, len(values))

@@ -1,5 +1,6 @@
 """What the subcommands' options have in common."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,12 +53,11 @@ def option(
 
 
 def section(title: str, *options: Callable[[str], Any]) -> Callable[[Any], Any]:
-    def decorate(function: Any) -> Any:
-        for each in reversed(options):
-            function = each(title)(function)
-        return function
+    return stacked([each(title) for each in options])
 
-    return decorate
+
+def stacked(decorators: Sequence[Callable[[Any], Any]]) -> Callable[[Any], Any]:
+    return lambda function: functools.reduce(lambda f, each: each(f), decorators[::-1], function)
 
 
 def parse(flag: str, spec: str, forms: Sequence[str]) -> tuple[str, list[Any]]:

@@ -166,7 +166,7 @@ def make_algorithm(
             return optax.adam(rate)
         return optax.sgd(rate, momentum if flags["optimizer"] == "momentum" else None)
 
-    make, own = {
+    makers: dict[str, tuple[Any, dict[str, Any]]] = {
         "fedavg": (learning.fed_avg, {}),
         "dp-fedavg": (learning.fed_avg, {}),
         "fedsgd": (learning.fed_sgd, {"local_optimizer": optimizer}),
@@ -179,11 +179,12 @@ def make_algorithm(
         "fednova": (learning.fed_nova, {}),
         "mime": (learning.mime, {}),
         "mimelite": (learning.mime_lite, {}),
-    }[name]
+    }
+    make, own = makers[name]
     if flags["unweighted"] and name != "scaffold":  # SCAFFOLD always is.
         more["weighted"] = False
     server = [flags["server_lr"]] if flags["server_lr"] else []
     model = models.create(flags["model"], task, flags["seed"], flags["freeze"], flags["local"])
     return make(
         model, batch, optimizer, *server, **own, **more, unnoised_metrics=flags["unnoised_metrics"]
-    )  # type: ignore[operator]
+    )

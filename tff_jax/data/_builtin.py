@@ -65,7 +65,7 @@ def synthetic(name: str, seed: int) -> FederatedData:
     match = re.fullmatch(r"synthetic(?::(\d*\.?\d+),(\d*\.?\d+))?", name)
     if not match:
         raise ValueError(
-            f"Write synthetic or synthetic:ALPHA,BETA, such as synthetic:0.5,0.5, not {name!r}."
+            f"Write synthetic, or synthetic:ALPHA,BETA as in synthetic:0.5,1, not {name!r}."
         )
     alpha, beta = map(float, match.groups("1"))
     rng, clients = np.random.default_rng([seed, 4]), {}
@@ -94,7 +94,8 @@ def fetch(name: str) -> Path:
             getattr(error, "close", lambda: None)()
         if problem:
             raise OSError(
-                f"Can't download {url}{file}.gz ({problem}). Get {', '.join(f + '.gz' for f in _FILES)} "
+                f"Can't download {url}{file}.gz ({problem}). Get "
+                f"{', '.join(f + '.gz' for f in _FILES)} "
                 f"another way and put them in {folder}, or give the path of a folder that has them."
             )
         folder.mkdir(parents=True, exist_ok=True)

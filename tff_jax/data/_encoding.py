@@ -201,7 +201,8 @@ def _positions(known: Sequence[Any], values: np.ndarray) -> np.ndarray:
 
 def _moments(data: FederatedData, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the deviation of each column. Sums are about the first row, for precision."""
-    origin, sums, squares = None, 0, 0
+    origin: Any = None
+    sums, squares = np.zeros((2, len(names)))
     for piece in data._pieces(*names):
         rows = np.stack([_finite(name, piece[name]) for name in names], axis=1).astype(np.float64)
         origin = rows[0] if origin is None else origin

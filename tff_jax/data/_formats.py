@@ -101,7 +101,7 @@ class Files:
             with _reading(name):
                 source = Source(self._unpacked(name), name)
                 self._reader = _reader(source, options)
-                inner = getattr(self._reader, "splits", lambda _: [])(source)
+                inner: Any = hasattr(self._reader, "splits") and self._reader.splits(source)
             outer = base.split_in(str(name.relative_to(root)))[0] if root.is_dir() else None
             for split in inner or [None]:
                 sources = self.splits.setdefault(split or outer or "train", [])
@@ -172,7 +172,7 @@ def _reading(name: Path | list[Path]) -> Iterator[None]:
                 f"It is not in the encoding {getattr(error, 'encoding', '')}. Set the right one."
             )
         elif type(error) is not ValueError:
-            problem = f"It is damaged, cut short or nested too deeply ({problem or type(error).__name__})."
+            problem = f"It is damaged, cut short or nested too deeply ({problem})."
         raise ValueError(f"Can't read {where}. {problem}") from error
 
 

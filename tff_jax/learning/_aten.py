@@ -129,14 +129,18 @@ def _batch_norm(call: Call, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
     return y, None, None, *updated
 
 
+def _standardize(x: Any, axes: Any, eps: float) -> Any:
+    return (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + eps)
+
+
 def _group_norm(x: Any, weight: Any, bias: Any, *sizes: Any) -> Any:
     groups, eps = sizes[3:]
-    y = jax.nn.standardize(x.reshape(len(x), groups, -1), epsilon=eps, algorithm="stable")
+    y = _standardize(x.reshape(len(x), groups, -1), -1, eps)
     return (_scaled(y.reshape(x.shape), 0, 1.0, 0, weight, bias),)
 
 
 def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
-    y = jax.nn.standardize(x, tuple(range(-len(shape), 0)), epsilon=eps, algorithm="stable")
+    y = _standardize(x, tuple(range(-len(shape), 0)), eps)
     return (y * (1 if weight is None else weight) + (0 if bias is None else bias),)
 
 
@@ -159,7 +163,7 @@ def _slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int =
 
 
 def _pad(x: Any, widths: Any, value: Any = 0) -> Any:
-    pairs = [(*widths[i : i + 2], 0) for i in range(0, len(widths), 2)][::-1]
+    pairs = [(widths[i], widths[i + 1], 0) for i in range(0, len(widths), 2)][::-1]
     return lax.pad(x, jnp.asarray(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(pairs)) + pairs)
 
 
@@ -193,7 +197,10 @@ def _same(x: Any, *_: Any) -> Any:
 
 
 _ABOUT_STORAGE = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
-_AS_IN_NUMPY = "abs cos exp expm1 log log1p logical_and logical_not logical_or maximum minimum reciprocal sign sin sqrt tanh where"
+_AS_IN_NUMPY = (
+    "abs cos exp expm1 log log1p logical_and logical_not logical_or maximum minimum reciprocal "
+    "sign sin sqrt tanh where"
+)
 _AS_OPERATORS = "eq ge gt le lt mul ne neg pow"
 _RESHAPES = "_to_copy _unsafe_view alias clone reshape squeeze unsqueeze view"
 

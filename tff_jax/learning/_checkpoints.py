@@ -109,7 +109,7 @@ def to_arrays(prefix: str, tree: Tree) -> dict[str, np.ndarray]:
     return {f"{prefix}/{i}": to_array(leaf) for i, leaf in enumerate(jax.tree.leaves(tree))}
 
 
-def from_array(array: np.ndarray, like: Any) -> Any:
+def from_array(array: Any, like: Any) -> Any:
     if _is_key(like):
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
     return array[()]

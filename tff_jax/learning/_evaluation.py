@@ -48,7 +48,7 @@ def evaluate(
         data: A `FederatedData`, or central data as `(x, y)` or a dict of arrays.
         per_client: Add `"per_client"`, with the same results for each client's id.
         memories: Clients' memories by id, which hold their local layers.
-        batch_size: Does not change the results, except through fine-tuning, where it defaults to 10.
+        batch_size: Changes the results only through fine-tuning, where it defaults to 10.
         fine_tune_on: Each client first trains on its own examples in this dataset, if it has any,
         optimizer: with this optimizer,
         epochs: for this many epochs,
@@ -68,11 +68,11 @@ def evaluate(
     batch = _local.batch_type(data.batch_type(size))
     computation = _computation(model, batch, tuning, per_client)
     weights = model._shared if state is None else weights_in(state)
-    totals, each = [], {}
+    totals, each = [], dict[Any, Any]()
     for indexes in _cohorts(data):
         ids = [data.ids[index] for index in indexes.tolist()] if is_personal or per_client else []
         local = _local_weights(model, memories or {}, ids, len(indexes), is_personal)
-        training = ()
+        training: Any = ()
         if fine_tune_on is not None:
             training = fine_tune_on.cohort(indexes, batch_size or 10, epochs=epochs, seed=seed)
         key = np.uint32(_checks.seed(seed))

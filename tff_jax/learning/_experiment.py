@@ -43,7 +43,7 @@ class Progress:
         def restore(prefix: str, like: Any, index: Any) -> Any:
             leaves, structure = jax.tree.flatten(like)
             stored = (arrays[f"{prefix}/{number}"][index] for number in range(len(leaves)))
-            return structure.unflatten(map(_checkpoints.from_array, stored, leaves))
+            return jax.tree.unflatten(structure, map(_checkpoints.from_array, stored, leaves))
 
         arrays = checkpoint.arrays
         memories = {

@@ -96,7 +96,9 @@ def _from_nnx(module: Any, options: dict[str, Any]) -> Model:
             nnx.replace_by_pure_dict(part, jax.tree.map(jnp.asarray, values or {}))
         if key is not None:
             leaves, structure = jax.tree.flatten(rngs)
-            rngs = structure.unflatten(map(_reseed, leaves, jax.random.split(key, len(leaves))))
+            rngs = jax.tree.unflatten(
+                structure, map(_reseed, leaves, jax.random.split(key, len(leaves)))
+            )
         return nnx.merge(graph, rngs, *rest)
 
     def forward(params: Tree, old: Tree, x: Any, mask: Any, key: Any, training: bool) -> Any:
@@ -129,7 +131,7 @@ def from_equinox(module: Any, state: Any = None, **options: Any) -> Model:
 
     def export(params: Tree, leaves: Tree) -> Any:
         whole = eqx.combine(params, static)
-        return whole if state is None else (whole, structure.unflatten(leaves))
+        return whole if state is None else (whole, jax.tree.unflatten(structure, leaves))
 
     def forward(params: Tree, old: Tree, x: Any, mask: Any, key: Any, training: bool) -> Any:
         whole = eqx.nn.inference_mode(eqx.combine(params, static), not training)
@@ -138,7 +140,7 @@ def from_equinox(module: Any, state: Any = None, **options: Any) -> Model:
             extras = _accepted(whole.__call__, key=key)
             if state is None:
                 return whole(x, **extras), None
-            outputs, new = whole(x, structure.unflatten(old), **extras)
+            outputs, new = whole(x, jax.tree.unflatten(structure, old), **extras)
             return outputs, jax.tree.leaves(new)
 
         batched = jax.vmap(one, out_axes=(0, None), axis_name="batch")
@@ -176,8 +178,8 @@ def _with_mask(mask: jax.Array, args: Any, kwargs: dict[str, Any]) -> dict[str, 
     x = args[0] if args else kwargs["x"]
     if x.shape[0] % len(mask):
         raise ValueError(
-            f"A BatchNorm gets the shape {list(x.shape)} for a batch of {len(mask)}, so its padding "
-            "can't be left out. Keep the examples on the first axis."
+            f"A BatchNorm gets the shape {list(x.shape)} for a batch of {len(mask)}, so its "
+            "padding can't be left out. Keep the examples on the first axis."
         )
     rows = jnp.repeat(mask, x.shape[0] // len(mask)).reshape(-1, *[1] * (x.ndim - 1))
     own = kwargs.get("mask")

@@ -19,7 +19,7 @@ from tff_jax.learning._parts import Client, Inputs, Optimizer, Step, descend, tr
 from tff_jax_executor.values.types import to_type
 from tff_jax_proto import structs
 
-Sums = dict[str, jax.Array]  # Of the loss and each metric over examples, and of 1 as "examples".
+Sums = dict[str, Any]  # Of the loss and each metric over examples, and of 1 as "examples".
 
 
 class Context(NamedTuple):
@@ -48,7 +48,7 @@ def batch_type(batch: Any) -> fl.StructType:
             f"`mask`, as from data.batch_type(batch_size). Got {type_spec}. To rename a dataset's "
             "features, use its map method."
         )
-    shapes = [getattr(leaf, "shape", None) for leaf in structs.leaf_types(type_spec)]
+    shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in structs.leaf_types(type_spec)]
     if not all(shapes) or any(None in s for s in shapes) or len({s[0] for s in shapes}) != 1:
         raise TypeError(
             "All tensors of a batch need fixed shapes that start with the batch size, got "
@@ -64,8 +64,8 @@ def unpad(batch: dict[str, Any]) -> dict[str, Any]:
     if "mask" not in batch:
         return batch | {"mask": jnp.ones(size, bool)}
     mask = batch["mask"] != 0
-    rows = jnp.where(mask, jnp.arange(size), mask.argmax())
-    return jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), batch) | {"mask": mask}
+    rows = jnp.where(mask, jnp.arange(size), (jnp.arange(size) * mask).max())
+    return jax.tree.map(lambda x: jnp.take(x, rows, axis=0, mode="clip"), batch) | {"mask": mask}
 
 
 def zero_sums(model: Model, batch: fl.Type) -> Sums:

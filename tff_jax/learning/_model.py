@@ -194,7 +194,13 @@ def _cross_entropy(logits: Any, labels: Any) -> jax.Array:
 
 
 def _default_metrics(outputs: Any, labels: Any) -> dict[str, Metric]:
-    return {"accuracy": lambda z, y: z.argmax(-1) == y} if _classifies(outputs, labels) else {}
+    return {"accuracy": _accuracy} if _classifies(outputs, labels) else {}
+
+
+def _accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """As by `argmax`, which takes longer on the CPU than these two plain reductions."""
+    is_best = logits == logits.max(axis=-1, keepdims=True)
+    return jnp.where(is_best, jnp.arange(logits.shape[-1]), 2**31 - 1).min(axis=-1) == labels
 
 
 def _per_example(name: str, function: Metric, outputs: Any, labels: Any, size: int) -> jax.Array:

@@ -119,10 +119,13 @@ class Parts:
             finite = _trees.is_finite((report, end.shared.state, end.local, end.sums["loss"]))
             counts = present & finite
             weight = jnp.where(counts, weight, 0)
-            averaged = _trees.scale(weight, _trees.widen((report.averaged, end.shared.state)))
+            weighted = _trees.scale(weight, _trees.widen((report.averaged, end.shared.state)))
+            (averaged, statistics), sums = _trees.keep(counts, (weighted, end.sums))
             tally = _Tally(
                 weight,
-                *_trees.keep(counts, (*averaged, end.sums)),
+                averaged,
+                statistics,
+                sums,
                 {
                     "clients": (weight != 0).astype(jnp.int32),
                     "examples": jnp.where(counts, inputs.size, 0),

@@ -40,7 +40,8 @@ class Connection:
             distributed.client.ClosedClientError,
         ) as error:
             raise ConnectionError(
-                f"Lost the Dask scheduler at {self._address} ({str(error) or 'no answer'}). {_RESUME}"
+                f"Lost the Dask scheduler at {self._address} ({str(error) or 'no answer'}). "
+                f"{_RESUME}"
             ) from error
 
     def threads(self) -> dict[str, int]:

@@ -2,9 +2,6 @@
 
 import hashlib
 import operator
-import threading
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +9,7 @@ import numpy as np
 from tff_jax_executor import devices
 from tff_jax_executor.cluster import tasks, wire
 from tff_jax_executor.cluster.connection import Connection, Future
+from tff_jax_executor.cluster.residents import Residents
 from tff_jax_executor.cluster.wire import Parcel, Resident
 from tff_jax_executor.compiled import cohort, feeds
 from tff_jax_executor.compiled.graph import Var
@@ -35,8 +33,7 @@ class Cluster:
 
     def __init__(self, connection: Connection, shares: int | None) -> None:
         self.connection, self.shares = connection, shares
-        self._kept: weakref.WeakKeyDictionary[Any, Future | None] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
+        self.residents = Residents(connection)
 
     @property
     def device(self) -> Device:
@@ -44,15 +41,6 @@ class Cluster:
 
     def divide(self, plan: Plan, values: Values) -> "ClusterShares":
         return ClusterShares(self, plan, values)
-
-    def kept(self, owner: Any, content: Callable[[], Any]) -> Future | None:
-        """`content()` on the cluster, for as long as `owner` lives here. `None` stays `None`."""
-        with self._lock:
-            future = self._kept.get(owner)
-            if owner not in self._kept or (future and future.status in ("cancelled", "error")):
-                made = content()
-                self._kept[owner] = made and self.connection.submit(tasks.hold, Parcel(made))
-            return self._kept[owner]
 
 
 class ClusterShares:
@@ -75,7 +63,10 @@ class ClusterShares:
             return []
         submit, threads = self._connection.submit, self._connection.threads()
         self._workers = list(threads)
-        program = self._cluster.kept(self._plan, self._serialized)
+        program = {
+            worker: self._cluster.residents.at(worker, self._plan, self._serialized, threads)
+            for worker in threads
+        }
         lengths = [var.length for var in stage.outputs if isinstance(var.length, Var)]
         shared = {
             self._numbers[var]: wire.pack(_unshared(self._values.shared[var]), lambda _: None)
@@ -89,7 +80,13 @@ class ClusterShares:
         places = [slots[i * len(slots) // len(self._shares)] for i in range(len(self._shares))]
         function = tasks.run_share if stage.outputs else tasks.run_share_storing_nothing
         partials = [
-            submit(function, program, broadcast, *self._share(stage, lengths, index), near=place)
+            submit(
+                function,
+                program[place],
+                broadcast,
+                *self._share(stage, lengths, index, place),
+                near=place,
+            )
             for index, place in enumerate(places)
         ]
         if stage.outputs:
@@ -98,7 +95,13 @@ class ClusterShares:
         while len(partials) > 2:
             firsts = range(0, len(partials), _FAN_IN)
             partials = [
-                submit(tasks.merge, program, broadcast, partials[i : i + _FAN_IN], near=places[i])
+                submit(
+                    tasks.merge,
+                    program[places[i]],
+                    broadcast,
+                    partials[i : i + _FAN_IN],
+                    near=places[i],
+                )
                 for i in firsts
             ]
             places = places[::_FAN_IN]
@@ -110,12 +113,13 @@ class ClusterShares:
         serialized = self._plan.function.to_proto().SerializeToString(deterministic=True)
         return hashlib.sha256(serialized).digest(), serialized
 
-    def _share(self, stage: Stage, lengths: list[Var], index: int) -> tuple[Any, ...]:
-        """A share's own arguments: its columns, the resident data, and what earlier stages stored."""
+    def _share(self, stage: Stage, lengths: list[Var], index: int, worker: str) -> tuple[Any, ...]:
+        """A share's own arguments: its columns, resident data, and what earlier stages stored."""
         clients, residents = self._shares[index], []
 
         def keep(data: Any) -> Resident | None:
-            future = self._cluster.kept(data, lambda: data if self._is_reachable(data) else None)
+            content = lambda: data if self._is_reachable(data) else None  # noqa: E731
+            future = self._cluster.residents.at(worker, data, content, self._workers)
             if future is None:
                 return None
             residents.append(future)

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from tff_jax_executor.compiled.graph import Var
@@ -32,6 +33,14 @@ class Parcel:
 
     def __init__(self, content: Any) -> None:
         self.content = content
+
+    def __sizeof__(self) -> int:
+        """Dask weighs this against the gain of moving a task to another worker."""
+        content = self.content
+        arrays = (
+            content.parts if isinstance(content, ArrayStore) else getattr(content, "array", content)
+        )
+        return 64 + sum(x.nbytes for x in jax.tree.leaves(arrays) if isinstance(x, np.ndarray))
 
 
 # Makes a store or examples resident. `None` means that a file can't be read from the workers.

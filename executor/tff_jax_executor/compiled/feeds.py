@@ -91,7 +91,9 @@ def join(pieces: Sequence[tuple[np.ndarray, Column]], device: Device | None, xp:
         own = np.array([kind_of[shape] for shape in store.shapes], np.int32)
         counts = [len(part[0]) if part else 0 for part in store.parts]
         kinds.append(np.repeat(own, counts) if store.kinds is None else own[store.kinds])
-        places = np.arange(counts[0], dtype=np.int32) if store.kinds is None else store.positions
+        places = (
+            np.arange(counts[0], dtype=np.int32) if store.positions is None else store.positions
+        )
         positions.append(sizes[kinds[-1]] + places)
         for kind, part in zip(own, store.parts):
             alike[kind].append(tuple(on_device(a, device) if xp is jnp else a for a in part))

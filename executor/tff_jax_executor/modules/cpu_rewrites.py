@@ -22,6 +22,7 @@ from tff_jax_proto.module import Module
 _MAX_WINDOW = 27  # Elements; each becomes a few operations.
 _MAX_OUTER_PRODUCTS = 20
 _VECTOR_LANES = 16
+_FUSED_WITH_AN_UPDATE = ("transpose", "multiply", "add", "subtract", "select")
 
 
 def compiler_options(*, at_clients: bool, tensors: int) -> dict[str, Any]:
@@ -176,7 +177,7 @@ def _only_updates_a_result(value: Any) -> bool:
         if user.name == "func.return":
             return "stablehlo.add" in steps or "stablehlo.subtract" in steps
         steps.append(user.name)
-        if user.name.removeprefix("stablehlo.") not in ("transpose", "multiply", "add", "subtract"):
+        if user.name.removeprefix("stablehlo.") not in _FUSED_WITH_AN_UPDATE:
             break
         value = user.results[0]
     return False

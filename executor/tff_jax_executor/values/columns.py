@@ -34,7 +34,7 @@ class Column:
 
     @classmethod
     def of_sequences(
-        cls, type_spec: fl.SequenceType, leaves: list[Sequence[Any]], lengths: Sequence[int]
+        cls, type_spec: fl.SequenceType, leaves: list[Sequence[Any]], lengths: Any
     ) -> "Column":
         counts = np.array(lengths, np.int64)
         store = ListStore(structs.leaf_types(type_spec.element), leaves)

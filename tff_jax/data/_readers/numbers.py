@@ -15,7 +15,7 @@ _FORMS = {
         rf"(?:(?:[1-9]\d{{0,2}}(?:[{group}]\d{{2,3}})*[{group}]\d{{3}}|\d+)(?:[{mark}]\d*)?"
         rf"|[{mark}]\d+)(?:[eE][-+]?\d+)?"
     )
-    for mark, group in [".,", ",."]
+    for mark, group in [(".", ","), (",", ".")]
 }
 
 
@@ -41,7 +41,7 @@ def is_number(cell: str) -> bool:
 
 
 def parse(cell: str, decimal_mark: Callable[[], str]) -> float | None:
-    """`None` if it is no finite number. `decimal_mark` is asked only where the cell doesn't tell."""
+    """`None` if it is no finite number. `decimal_mark` is asked if the cell doesn't tell."""
     possible = marks(cell)
     if not possible:
         return _BOOLEANS.get(cell.strip().lower())

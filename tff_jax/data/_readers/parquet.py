@@ -17,7 +17,7 @@ def pieces(source: Source, options: Options) -> Iterator[Piece]:
     with parquet.ParquetFile(source.path, buffer_size=1 << 20, pre_buffer=False) as file:
         names = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
         client, features = options.columns(names)
-        wanted, first = [*features, *[client] * bool(client)], 1
+        wanted, first = [*features, *([client] if client else [])], 1
         groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
         row_bytes = sum(g.total_byte_size for g in groups) // max(file.metadata.num_rows, 1)
         size = min(_table.rows_in_a_piece(row_bytes), 4096)  # Decoding can make a row far larger.
@@ -46,7 +46,7 @@ def _array(name: str, column: Any, first: int, per_row: int = 1) -> np.ndarray:
     if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
         images = list(map(_image, column.field("bytes").to_pylist()))
         for item, image in enumerate(images):
-            if image is None or image.shape != np.shape(images[0]):
+            if image is None or image.shape != getattr(images[0], "shape", None):
                 raise refuse(item, "is no readable image of the first one's size and colours")
         return np.array(images)
     if hasattr(column, "value_lengths") or pa.types.is_fixed_size_list(kind):

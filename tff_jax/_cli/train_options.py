@@ -1,0 +1,169 @@
+"""The options of `tff-jax train`."""
+
+from pathlib import Path
+
+import click
+
+from tff_jax._cli import options
+from tff_jax._cli.options import COUNT, POSITIVE, Number, option, section
+
+_ALGORITHMS = (
+    "fedavg fedsgd fedprox fedavgm fedadam fedyogi fedadagrad scaffold fednova mime mimelite "
+    "dp-fedavg kmeans"
+).split()
+
+SECTIONS = [
+    section(
+        "Data",
+        option(
+            "--data PATH",
+            str,
+            "A file, a folder, or digits, synthetic[:ALPHA,BETA], mnist or fashion-mnist.",
+            "digits",
+        ),
+        *options.READING,
+        option("--test-data PATH", str, "The test set, if --data has none."),
+        option(
+            "--test-fraction F",
+            Number(0, 1, max_open=True),
+            "To hold out if there is no test set.",
+            0.2,
+        ),
+        option("--no-standardize", bool, "Leave a table's columns in their own scales."),
+        option("--regression", bool, "Treat whole-number labels as quantities."),
+        option(
+            "--partition SPEC",
+            str,
+            "iid, shards:N, dirichlet:ALPHA or quantity:SIGMA. By default the data's own "
+            "clients, or else iid.",
+        ),
+        option(
+            "--clients N", COUNT, "To partition among.  [default: 100, or fewer for few examples]"
+        ),
+    ),
+    section(
+        "Model",
+        option(
+            "--model NAME",
+            str,
+            "linear, mlp, cnn, lstm, or your own module:function, which takes the data.Task and "
+            "returns a learning.Model.  [default: mlp, or lstm for text]",
+        ),
+        option(
+            "--freeze PATTERN",
+            str,
+            "Weights not to train, such as dense_0. Repeatable.",
+            multiple=True,
+        ),
+        option(
+            "--local PATTERN", str, "Weights that stay on each client. Repeatable.", multiple=True
+        ),
+    ),
+    section(
+        "Algorithm",
+        option(
+            "--algorithm NAME",
+            click.Choice(_ALGORITHMS, False),
+            ", ".join(_ALGORITHMS) + ".",
+            "fedavg",
+        ),
+        option("--rounds N", COUNT, "Asking for more later continues the run.", 100),
+        option("--epochs N", COUNT, "Of local work in a round.  [default: 1]"),
+        option("--steps N", COUNT, "Batches in a round, instead of epochs."),
+        option("--batch-size N", COUNT, "Examples in a local step.", 10),
+        option("--lr RATE", POSITIVE, "The clients' learning rate; for fedsgd, the server's.", 0.1),
+        option("--lr-decay F", Number(0, 1, min_open=True), "Multiplies it each round."),
+        option(
+            "--optimizer",
+            click.Choice(["sgd", "momentum", "adam"]),
+            "The one that --lr is for.",
+            "sgd",
+        ),
+        option(
+            "--server-lr RATE",
+            POSITIVE,
+            "[default: 1, or 0.01 for fedadam, fedyogi and fedadagrad]",
+        ),
+        option(
+            "--momentum F",
+            Number(0, 1, max_open=True),
+            "Of fedavgm or --optimizer momentum.  [default: 0.9]",
+        ),
+        option("--mu F", Number(0), "The strength of fedprox's proximal term.  [default: 0.01]"),
+        option("--clusters N", COUNT, "For kmeans.  [default: the number of classes]"),
+        option("--unweighted", bool, "Count each client once, not by its number of examples."),
+    ),
+    section(
+        "Sampling",
+        option("--clients-per-round N", COUNT, "[default: 10, or all if there are fewer]"),
+        option(
+            "--sampler NAME",
+            click.Choice(["uniform", "weighted", "poisson", "cyclic"]),
+            "uniform, weighted (by size), poisson or cyclic.  [default: uniform; with noise "
+            "poisson, or cyclic for --tree]",
+        ),
+        option(
+            "--dropout P",
+            Number(0, 1, max_open=True),
+            "The chance that a chosen client takes no part.",
+            0.0,
+        ),
+        option("--seed N", click.IntRange(0, 2**32 - 1), "Of everything random.", 0),
+    ),
+    section(
+        "Aggregation",
+        option(
+            "--aggregator SPEC",
+            str,
+            "mean, median, trimmed-mean:FRACTION, krum:N (byzantine clients), multi-krum:N,M (M "
+            "selected), geometric-median or secure:BOUND.",
+            "mean",
+        ),
+        option(
+            "--clip NORM", str, "Scale updates down to a number, or to quantile:Q of their norms."
+        ),
+        option("--zero NORM", str, "Zero the updates above a number, or above twice quantile:Q."),
+        option("--quantize BITS", click.IntRange(1, 16), "Round updates at random."),
+        option("--rotate", bool, "Rotate them at random before that."),
+        option(
+            "--top-k FRACTION",
+            Number(0, 1, min_open=True),
+            "Send the largest coordinates, with error feedback.",
+        ),
+    ),
+    section(
+        "Privacy",
+        option(
+            "--noise-multiplier Z",
+            Number(0),
+            "Add Gaussian noise of Z times --clip, which is 1 by default.",
+        ),
+        option("--epsilon E", POSITIVE, "Instead, find the noise that spends this in --rounds."),
+        option("--delta D", POSITIVE, "[default: 1e-5, or less for over 10,000 clients]"),
+        option("--tree", bool, "Use the correlated noise of DP-FTRL."),
+        option("--unnoised-metrics", bool, "Log the clients' metrics, outside the guarantee."),
+    ),
+    section(
+        "Output and hardware",
+        option(
+            "--out FOLDER",
+            click.Path(path_type=Path),
+            "[default: under runs/, named after the options]",
+        ),
+        option("--eval-every N", COUNT, "Rounds between evaluations.", 1),
+        option("--checkpoint-every N", COUNT, "In rounds.  [default: as often as costs about 3%]"),
+        option("--tensorboard", bool, "Also write TensorBoard logs."),
+        option("--quiet", bool, "Print only warnings and errors."),
+        options.DEVICE,
+        option(
+            "--scheduler ADDRESS",
+            str,
+            "Run the clients on a Dask cluster, such as tcp://10.0.0.1:8786.",
+        ),
+        option(
+            "--shares N",
+            COUNT,
+            "The tasks in a round on that cluster.  [default: 8 to 256, by the work]",
+        ),
+    ),
+]
