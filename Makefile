@@ -6,18 +6,19 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint benchmark schemas
 .PRECIOUS: $(VENV)/installed-%
 
-demo: $(VENV)/installed-demo
-	$(BIN)/python examples/digits.py
+demo: $(VENV)/installed
+	rm -rf runs/demo
+	$(BIN)/tff-jax train --data digits --partition dirichlet:0.5 --clients 30 --out runs/demo
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/installed-demo
+benchmark: $(VENV)/installed
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 # The oldest protobuf that we support must be able to read the generated code.
@@ -29,6 +30,10 @@ schemas:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'

@@ -1,4 +1,4 @@
-"""Trains FedAvg on scikit-learn's handwritten digits, split unevenly over 30 clients."""
+"""FedAvg written with intrinsics alone, on handwritten digits split unevenly over 30 clients."""
 
 import time
 
@@ -8,7 +8,6 @@ import numpy as np
 import optax
 from rich.console import Console
 from rich.progress import track
-from sklearn.datasets import load_digits
 
 import tff_jax as tff
 
@@ -16,6 +15,7 @@ CLIENTS, COHORT, ROUNDS, BATCH_SIZE, LEARNING_RATE = 30, 10, 200, 10, 0.2
 
 
 def predict(model, x):
+    x = x.reshape(len(x), 64)
     return jax.nn.relu(x @ model["w1"] + model["b1"]) @ model["w2"] + model["b2"]
 
 
@@ -45,7 +45,7 @@ def train_on_batch(state, batch):
 MODEL = initialize.type_signature.result
 DATASET = tff.SequenceType(
     {
-        "x": (np.float32, [BATCH_SIZE, 64]),
+        "x": (np.float32, [BATCH_SIZE, 8, 8]),
         "y": (np.int32, [BATCH_SIZE]),
         "mask": (np.float32, [BATCH_SIZE]),
     }
@@ -61,15 +61,6 @@ def one_round(model, datasets):
     return tff.federated_mean(models, weight=examples)
 
 
-def split_by_label(labels, rng):
-    """Deals out each digit in Dirichlet(0.3) proportions, so most clients see only a few."""
-    owners = np.empty(len(labels), int)
-    for digit in range(10):
-        shares = rng.dirichlet([0.3] * CLIENTS)
-        owners[labels == digit] = rng.choice(CLIENTS, np.sum(labels == digit), p=shares)
-    return [np.flatnonzero(owners == client) for client in range(CLIENTS)]
-
-
 def batches(x, y):
     for start in range(0, len(y), BATCH_SIZE):
         rows = np.arange(start, start + BATCH_SIZE)
@@ -78,19 +69,18 @@ def batches(x, y):
 
 def main():
     rng, console = np.random.default_rng(0), Console(highlight=False)
-    x, y = load_digits(return_X_y=True)
-    test, train = np.split(rng.permutation(len(y)), [360])
-    x = x / 16
-    parts = [train[rows] for rows in split_by_label(y[train], rng)]
-    data = tff.ClientArray([batches(x[rows], y[rows]) for rows in parts], DATASET)
-    sizes = [len(rows) for rows in parts]
-    console.print(f"{CLIENTS} clients with {min(sizes)} to {max(sizes)} images each")
+    task = tff.data.load("digits")
+    clients, test = tff.data.partition_dirichlet(task.train, CLIENTS, 0.3), task.test[0]
+    data = tff.ClientArray([batches(**clients[client]) for client in clients], DATASET)
+    console.print(
+        f"{CLIENTS} clients with {min(clients.sizes)} to {max(clients.sizes)} images each"
+    )
 
     start, model = time.perf_counter(), initialize()
     for number in track(range(1, ROUNDS + 1), "Training", console=console, transient=True):
         model = one_round(model, data[rng.choice(CLIENTS, COHORT, replace=False)])
         if number in (1, 5, 10) or number % 25 == 0:
-            accuracy = np.mean(predict(model, x[test]).argmax(axis=1) == y[test])
+            accuracy = np.mean(predict(model, test["x"]).argmax(axis=1) == test["y"])
             seconds = time.perf_counter() - start
             console.print(f"round {number:3}  {seconds:4.1f} s  test accuracy {accuracy:.1%}")
     return accuracy

@@ -152,12 +152,12 @@ def test_a_mistake_gets_one_line(line, message, cli, capsys):
     assert (error.count("\n"), message in error) == (1, True), error
 
 
-def test_help_lists_every_flag_and_loads_no_learning_layer():
+def test_help_lists_every_flag_and_does_not_load_jax():
     code = """
         import sys
         from tff_jax._cli import main
         main(["train", "--help"])
-        assert not {"optax", "matplotlib", "tff_jax.data"} & set(sys.modules)
+        assert not {"jax", "matplotlib"} & set(sys.modules)
     """
     text = run_python(code)
     assert all(param.opts[0] in text and param.help for param in train.train.params)
@@ -167,7 +167,7 @@ def test_plot_compares_runs(cli):
     for name, delimiter in [("_first", ","), ("$second^$", ";")]:
         Path("runs", name).mkdir(parents=True)
         Path("runs", name, "metrics.csv").write_text(
-            "round,test_loss,x\n1,2,\n2,1,3\n3,".replace(",", delimiter)
+            "Title\nround,test_loss,x\n1,n/a,\n2.0,1,3\n3,".replace(",", delimiter)
         )
     cli("plot runs -o figures/both.svg")
     drawn = Path("figures/both.svg").read_text()

@@ -41,6 +41,7 @@ VARIANTS = {
         lambda _, line: '"' + line.replace(";", '","') + '"', SEMICOLONS
     ),
     "dressed": CLEAN.replace("-2", "\u22122").replace("0.25", "25%").replace("3000", "$3e3"),
+    "full width": CLEAN.replace("0.25", "\uff10\uff0e\uff12\uff15"),
     "header": CLEAN.replace("client,age,income,label", " Client ,AGE, Income\u00a0,Label "),
     "spaces": CLEAN.replace(",", " , "),
     "title": "Survey, wave 2\nExported 2026-01-05\n\n" + CLEAN,
@@ -133,6 +134,11 @@ def test_a_folder_has_a_file_for_each_client_or_split(write, tmp_path):
     assert task.classes == ["maybe", "no", "yes"]
     assert as_lists(task.test) == {"new": {"x": [[2, 1]], "y": [0]}}
     assert as_lists(task.train)["007"] == {"x": [[31, 1250.5], [-2, 1.125]], "y": [2, 1]}
+
+
+def test_labels_that_differ_only_in_case_get_a_warning(write):
+    with pytest.warns(UserWarning, match="both 'No' and 'no'"):
+        data.load(write(CLEAN + "7,1,1,No\n"))
 
 
 def test_load_standardizes_numbers_and_spells_out_categories(write):

@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tff_jax as tff
@@ -26,6 +27,25 @@ def test_digits_passes_90_percent_on_the_compiled_engine(capsys):
 def test_tuning_the_learning_rate_lowers_the_loss():
     losses = example("tune_learning_rate")["main"]()
     assert losses[-1] < losses[0] / 10
+
+
+def test_lora_adapts_the_frozen_model():
+    before, after = example("lora")["main"]()
+    assert before < 0.3 < 0.7 < after
+
+
+def test_analytics_match_numpy():
+    values, counts, ninetieth = example("analytics")["main"]()
+    np.testing.assert_array_equal(counts, np.histogram(values, np.arange(0, 101, 10))[0])
+    assert ninetieth == pytest.approx(np.quantile(values, 0.9, method="inverted_cdf"), abs=1e-3)
+
+
+def test_clinics(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    accuracies = example("clinics")["main"]()
+    assert list(accuracies) == [f"{clinic:03}" for clinic in range(12)]
+    assert np.mean(list(accuracies.values())) > 0.88
+    assert Path("clinics.png").stat().st_size
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ def test_more_rounds_ctrl_c_and_an_early_stop_all_continue(unbroken, tmp_path):
         lambda content: b"",
         lambda content: content[:-20],
         lambda content: content[:-1] + bytes([content[-1] ^ 1]),
-        lambda content: content.replace(b'round\\": 3', b'round\\": 4'),
+        lambda content: content.replace(b'round\\": 6', b'round\\": 7'),
     ],
 )
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, unbroken, tmp_path):

@@ -180,7 +180,9 @@ def test_leaf(encoding, tmp_path):
         {"none": {"x": [], "y": []}, "007": {"x": [[1, 0]], "y": [3.0]}},
         encoding,
     )
-    write_leaf(tmp_path / "train/1.json", {"é": {"x": [[0.5, 1], [0, 0]], "y": [1, 3]}}, encoding)
+    write_leaf(
+        tmp_path / "train/1.json", {"é": {"x": [["0.5", "1"], ["0", "0"]], "y": [1, 3]}}, encoding
+    )
     write_leaf(tmp_path / "test/0.json", {"007": {"x": [[2, 2]], "y": [1.0]}}, encoding)
     write_leaf(tmp_path / "all_data/0.json", {"other": {"x": [[2, 2]], "y": [1.0]}})
     train = data.read(tmp_path)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tff_jax import _computation
-from tff_jax_executor import contexts, runtime
+from tff_jax_executor import contexts, default_context, runtime
 from tff_jax_executor.devices import DeviceSpec
 from tff_jax_executor.runtime import Runtime
 
@@ -56,7 +56,7 @@ def set_local_execution_context(
 ) -> None:
     """Makes a context as `create_local_execution_context` does the default of every thread."""
     options = Runtime(default_num_clients, devices, engine, group_size, keep_on_device)
-    contexts.set_default(contexts.LocalContext(options))
+    default_context.choose(contexts.LocalContext(options))
 
 
 def explain(computation: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from federated_language import framework
 
+from tff_jax_executor.default_context import DEFAULT
 from tff_jax_executor.runtime import Runtime
 
 
@@ -42,35 +43,13 @@ class AsyncLocalContext(_Installable, framework.AsyncContext):
         return await asyncio.to_thread(self._runtime.invoke, comp, arg)
 
 
-class _ProcessDefault(framework.SyncContext):
-    """`federated_language` keeps a default for each thread; this one follows the process's."""
-
-    context: Any = LocalContext(Runtime())
-
-    def invoke(self, comp: Any, arg: Any) -> Any:
-        return self.context.invoke(comp, arg)
-
-
-_process_default = _ProcessDefault()
-
-
-def install_default() -> None:
-    if isinstance(framework.get_context_stack().current, framework.RuntimeErrorContext):
-        framework.set_default_context(_process_default)
-
-
-def set_default(context: LocalContext) -> None:
-    _process_default.context = context
-    framework.set_default_context(_process_default)
-
-
 def current() -> Any:
     context = framework.get_context_stack().current
-    if context is _process_default or isinstance(context, framework.RuntimeErrorContext):
-        return _process_default.context
+    if context is DEFAULT or isinstance(context, framework.RuntimeErrorContext):
+        return DEFAULT.context
     return context
 
 
 def current_runtime() -> Runtime:
     context = current()
-    return (context if isinstance(context, _Installable) else _process_default.context)._runtime
+    return (context if isinstance(context, _Installable) else DEFAULT.context)._runtime

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import tff_jax
-from tff_jax.data import FederatedData, _tasks
+from tff_jax.data import FederatedData, _table, _tasks
 from tff_jax.data._readers import base
 from tff_jax_proto import files, local, payloads, programs
 
@@ -50,20 +50,22 @@ def dataset(source: str, reading: dict[str, Any]) -> Iterator[str]:
     if test is not None:
         yield f"Test set: {len(test):,} clients, {test.sizes.sum():,} examples"
     yield f"Sizes of clients: {sizes.min():,} to {sizes.max():,}, median {np.median(sizes):g}"
-    features = [
-        f"{name} {'text' if dtype == object else dtype}{list(shape) or ''}"
-        for name, (dtype, shape) in train.features.items()
-    ]
+    features = [f"{name} {_table.form(*each)}" for name, each in train.features.items()]
     yield f"Features: {_some(features)}"
     given = reading["label_column"]
     label = base.label_column(given, train.features)
-    if label is None or train.features[label][1]:
-        yield "No labels with one value for each example. Name them with --label-column."
+    if label is None or not _holds_classes(train, label):
+        yield "No column of class labels. If there is one, name it with --label-column."
         yield from (
             f"  {client!r}: {size:,} examples" for client, size in zip(train.ids[:_LISTED], sizes)
         )
     else:
         yield from _labels(train, label)
+
+
+def _holds_classes(data: FederatedData, label: str) -> bool:
+    most = max(int(data.sizes.sum()) // 2, 20)
+    return not data.features[label][1] and len(np.unique(data._column(label))) <= most
 
 
 def _labels(data: FederatedData, label: str) -> Iterator[str]:

@@ -53,7 +53,7 @@ class FederatedData:
         return self._table.take(self._rows_of(np.array([self._index(client)])))
 
     def __repr__(self) -> str:
-        features = ", ".join(f"{n}: {t}{list(shape)}" for n, (t, shape) in self.features.items())
+        features = ", ".join(f"{name} {_table.form(*each)}" for name, each in self.features.items())
         return f"FederatedData({len(self):,} clients, {len(self._rows):,} examples of {features})"
 
     def select(self, clients: Iterable[ClientId]) -> "FederatedData":

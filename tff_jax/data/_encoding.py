@@ -1,5 +1,7 @@
 """Turns a source's features into a model's inputs `x` and labels `y`."""
 
+import unicodedata
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -54,6 +56,7 @@ class Encoder:
             found.update(_texts(values) if values.dtype == object else np.unique(values).tolist())
             if len(found) > limit:
                 return None
+        _warn_of_look_alikes(name, found)
         return sorted(found)
 
     def _learn_text(self, name: str) -> None:
@@ -183,6 +186,16 @@ def _form(data: FederatedData, name: str) -> str:
 
 def _texts(values: np.ndarray) -> list[str]:
     return [x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.flat]
+
+
+def _warn_of_look_alikes(name: str, values: set[Any]) -> None:
+    words = sorted(value for value in values if isinstance(value, str) and len(value) > 1)
+    seen: dict[str, str] = {}
+    for word in words:
+        other = seen.setdefault(unicodedata.normalize("NFKC", word).casefold().strip(" ."), word)
+        if other != word:
+            message = f"The column {name!r} has both {other!r} and {word!r}, which count as two."
+            return warnings.warn(message, stacklevel=2)
 
 
 def _has_fractions(values: np.ndarray) -> bool:

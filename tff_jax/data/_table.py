@@ -49,6 +49,10 @@ def rows_in_a_piece(row_bytes: int) -> int:
     return min(max(PIECE_BYTES // max(row_bytes, 1), 1), 1 << 16)
 
 
+def form(dtype: np.dtype, shape: tuple[int, ...]) -> str:
+    return ("text" if dtype == object else dtype.name) + str(list(shape) or "")
+
+
 def narrow(dtype: np.dtype) -> np.dtype:
     with jax.enable_x64(False):
         return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
@@ -139,8 +143,8 @@ class _Column:
         """Returns the bytes that it takes."""
         if array.shape[1:] != self._shape or (array.dtype == object) != (self._dtype == object):
             raise ValueError(
-                f"The feature {self._name!r} is {self._dtype}{list(self._shape)} in some examples "
-                f"and {array.dtype}{list(array.shape[1:])} in others. Bring them to one shape."
+                f"The feature {self._name!r} is {form(self._dtype, self._shape)} in some examples "
+                f"and {form(array.dtype, array.shape[1:])} in others. Make them alike."
             )
         self._dtype = np.promote_types(self._dtype, array.dtype)
         self._pending.append(array.copy())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import warnings
 from concurrent import futures
 from importlib import metadata
@@ -31,12 +32,17 @@ class Progress:
     memories: dict[int, Any] = dataclasses.field(default_factory=dict)  # By position in the data.
     rows: list[Row] = dataclasses.field(default_factory=list)  # One for each finished round.
 
+    def __post_init__(self) -> None:
+        self._lines: list[bytes] = []  # The rows in JSON, so that each is encoded only once.
+
     def to_checkpoint(self) -> Checkpoint:
         arrays = _checkpoints.to_arrays("state", self.state)
         arrays["clients"] = np.array(list(self.memories), np.int64)
         for number, leaves in enumerate(zip(*map(jax.tree.leaves, self.memories.values()))):
             arrays[f"memories/{number}"] = np.stack(list(map(_checkpoints.to_array, leaves)))
-        return Checkpoint(arrays, {"rows": self.rows})
+        self._lines += [f"{json.dumps(row)}\n".encode() for row in self.rows[len(self._lines) :]]
+        arrays["metrics"] = np.frombuffer(b"".join(self._lines), np.uint8)
+        return Checkpoint(arrays, {"round": len(self.rows)})
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, first_state: Any, first_memory: Any) -> "Progress":
@@ -50,7 +56,8 @@ class Progress:
             client: restore("memories", first_memory, (row, ...))
             for row, client in enumerate(arrays["clients"].tolist())
         }
-        return cls(restore("state", first_state, ...), memories, checkpoint.facts["rows"])
+        rows = list(map(json.loads, arrays["metrics"].tobytes().splitlines()))
+        return cls(restore("state", first_state, ...), memories, rows)
 
 
 @dataclasses.dataclass

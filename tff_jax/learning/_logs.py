@@ -6,6 +6,7 @@ import io
 import itertools
 import math
 import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from tff_jax.data._readers import base, text
 from tff_jax_proto.files import write_atomically
 
 Row = dict[str, Any]
+
+_HEADER = re.compile(r'(^|[,;\t])[" ]*round[" ]*([,;\t]|$)', re.IGNORECASE)
 
 
 class Logs:
@@ -38,12 +41,7 @@ class Logs:
 
     def _chart(self, row: Row) -> None:
         for name, value in row.items():
-            if (
-                self._board
-                and name != "round"
-                and isinstance(value, numbers.Real)
-                and math.isfinite(value)
-            ):
+            if self._board and name != "round" and is_number(value):
                 self._board.add_scalar(name, value, row["round"])
 
     def append(self, row: Row) -> None:
@@ -54,6 +52,10 @@ class Logs:
     def close(self) -> None:
         if self._board:
             self._board.close()
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
 def to_csv(rows: Iterable[Iterable[Any]]) -> bytes:
@@ -77,22 +79,23 @@ def flat_row(metrics: Mapping[str, Any]) -> Row:
 
 
 def read_csv(path: Path) -> list[Row]:
-    """The rows that were written whole, without their empty cells."""
-    rows = []
+    """The rows that were written whole, without their empty cells. A spreadsheet may have saved
+    the file again."""
     with text.open_text(path, None, "") as file:
-        lines = file.readlines()
-    header = next((line for line in lines if line.strip()), "")
-    delimiter = max(",;\t", key=header.count)  # A spreadsheet may have saved it again.
-    reader = csv.DictReader(
-        itertools.dropwhile(lambda line: line != header, lines), delimiter=delimiter
-    )
-    if "round" not in map(base.key, reader.fieldnames or ()):
+        lines = list(itertools.dropwhile(lambda line: not _HEADER.search(line), file))
+    if not lines:
         raise ValueError(f"{path} has no column `round`, so it is not a run's metrics.")
-    for cells in reader:
-        row = {_name(n): _value(x, delimiter) for n, x in cells.items() if n and x}
-        if None not in cells.values() and isinstance(row.get("round"), int):
-            rows.append(row)
-    return rows
+    delimiter = max(",;\t", key=lines[0].count)
+    whole = (row for row in csv.DictReader(lines, delimiter=delimiter) if None not in row.values())
+    rows = (
+        {
+            _name(name): _value(cell, delimiter)
+            for name, cell in row.items()
+            if name and cell.strip()
+        }
+        for row in whole
+    )
+    return [row for row in rows if not isinstance(row.get("round", ""), str)]
 
 
 def _name(cell: str) -> str:

@@ -1,11 +1,10 @@
 """Draws the curves of one run or several."""
 
 import io
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tff_jax.learning._logs import Row
+from tff_jax.learning._logs import Row, is_number
 from tff_jax_proto.files import write_atomically
 
 DEFAULT_METRICS = ["train_loss", "test_loss", "test_accuracy", "epsilon"]
@@ -17,9 +16,7 @@ def plot(runs: Mapping[str, Sequence[Row]], path: Path, metrics: Sequence[str] =
     from matplotlib.ticker import MaxNLocator
 
     def points(rows: Sequence[Row], metric: str) -> list[tuple[float, float]]:
-        return [
-            (row["round"], row[metric]) for row in rows if math.isfinite(row.get(metric, math.nan))
-        ]
+        return [(row["round"], row[metric]) for row in rows if is_number(row.get(metric))]
 
     present = [m for m in DEFAULT_METRICS if any(points(rows, m) for rows in runs.values())]
     shown = metrics or present or DEFAULT_METRICS[:1]

@@ -1,5 +1,6 @@
 """LEAF's JSON. Each file is parsed whole."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -14,16 +15,19 @@ from tff_jax.data._readers.base import Options, Source
 
 def pieces(source: Source, options: Options) -> Iterator[Piece]:
     with text.open_text(source.path, options.encoding) as file:
-        shard = json.load(file)
+        try:
+            shard = json.load(file)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"It is damaged, or is not plain JSON: {error}.") from None
     users = shard.get("user_data") if isinstance(shard, dict) else None
     if not isinstance(users, dict) or not all(isinstance(user, dict) for user in users.values()):
         raise ValueError(
             'Expected LEAF\'s {"users": [...], "user_data": {id: {"x": ..., "y": ...}}}.'
         )
-    listed = {str(user): user for user in shard.get("users") or ()}
-    for name in {**listed, **users}:
+    listed = {str(user): user for user in shard.get("users") or ()}  # Keys are always text.
+    for name in {name: None for name in listed if name in users} | users:
         try:
-            features = {key: _column(key, values) for key, values in users.get(name, {}).items()}
+            features = {key: _column(key, values) for key, values in users[name].items()}
         except ValueError as error:
             raise ValueError(f"At the user {name!r}: {error}") from None
         yield Piece(features, [listed.get(name, name)])
@@ -31,6 +35,9 @@ def pieces(source: Source, options: Options) -> Iterator[Piece]:
 
 def _column(name: str, values: Any) -> np.ndarray:
     array = _table.as_column(name, values)
+    if array.dtype == object and array.ndim > 1:
+        with contextlib.suppress(ValueError):  # Vectors of numbers that were written in quotes.
+            array = array.astype(np.float64)
     if array.dtype != np.float64:
         return array
     if name == "y" and (np.abs(array) < 2**31).all() and (array == np.round(array)).all():

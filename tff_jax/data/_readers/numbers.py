@@ -9,6 +9,7 @@ AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 _GAPS = re.compile("(?<=\\d)[ \u00a0\u202f\u2009'\u2019](?=\\d{3}(?!\\d))")
 _DRESSING = re.compile("(\\(?)([-+]?)[$€£¥]?\\s?([-+]?)(.*?)\\s?[$€£¥]?(%?)(-?)(\\)?)", re.DOTALL)
+_TO_ASCII = {0x2212: "-"} | {0xFEE0 + code: chr(code) for code in range(0x21, 0x7F)}  # Full width.
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _FORMS = {
     mark: re.compile(
@@ -21,7 +22,7 @@ _FORMS = {
 
 def _undress(cell: str) -> tuple[str, float]:
     """The digits and marks of a cell, and what its sign or percent multiplies them by."""
-    match = _DRESSING.fullmatch(_GAPS.sub("", cell.strip().replace("\u2212", "-")))
+    match = _DRESSING.fullmatch(_GAPS.sub("", cell.translate(_TO_ASCII).strip()))
     assert match
     opening, first, second, digits, percent, last, closing = match.groups()
     signs = opening + first + second + last

@@ -17,7 +17,7 @@ def is_play(sample: str) -> bool:
 
 
 def _even(content: str) -> str:
-    return "\n" + "\n".join(line.strip() for line in content.splitlines())
+    return "\n" + "\n".join(map(base.tidy, content.splitlines()))
 
 
 def pieces(source: Source, options: Options) -> Iterator[Piece]:
@@ -27,7 +27,7 @@ def pieces(source: Source, options: Options) -> Iterator[Piece]:
         _, *parts = _ROLE.split(_even(file.read()))
     speeches = collections.defaultdict(list)
     for role, speech in zip(parts[::2], parts[1::2]):
-        speeches[base.tidy(role)].append(speech.strip())
+        speeches[role.strip()].append(speech.strip())
     for role, own in speeches.items():
         said = "\n".join(own)
         last = len(said) - LENGTH - 1

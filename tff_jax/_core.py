@@ -1,0 +1,47 @@
+"""Gathers the public classes and functions of `tff_jax`."""
+
+# ruff: noqa: F401
+
+from federated_language import CLIENTS, SERVER, Type
+
+from tff_jax._cluster import create_dask_execution_context
+from tff_jax._contexts import (
+    create_async_local_execution_context,
+    create_local_execution_context,
+    explain,
+    profile,
+    set_local_execution_context,
+)
+from tff_jax._decorators import federated_computation, jax_computation
+from tff_jax._files import load, save, to_hlo
+from tff_jax._intrinsics import (
+    federated_aggregate,
+    federated_broadcast,
+    federated_eval,
+    federated_map,
+    federated_max,
+    federated_mean,
+    federated_min,
+    federated_secure_modular_sum,
+    federated_secure_select,
+    federated_secure_sum,
+    federated_secure_sum_bitwidth,
+    federated_select,
+    federated_sum,
+    federated_value,
+    federated_zip,
+    sequence_map,
+    sequence_reduce,
+    sequence_sum,
+)
+from tff_jax._tracer import serialize_jax_computation
+from tff_jax._types import (
+    FederatedType,
+    FunctionType,
+    SequenceType,
+    StructType,
+    StructWithPythonType,
+    TensorType,
+)
+from tff_jax_executor.values.client_array import ClientArray
+from tff_jax_executor.values.types import to_type
