@@ -67,7 +67,8 @@ def rounds():
         watch = [lambda *_: seen.append((time.perf_counter(), megabytes("VmRSS")))]
         tff.learning.train(*regression(1), 10_000, out=out, callbacks=watch, progress=False)
     early, late = np.subtract(seen[2000], seen[1000]), np.subtract(seen[-1], seen[-1001])
-    return f"a round: {early[0]:.2f} ms early, {late[0]:.2f} ms late; {seen[-1][1] - seen[1000][1]:+.0f} MB"
+    grown = seen[-1][1] - seen[1000][1]
+    return f"a round: {early[0]:.2f} ms early, {late[0]:.2f} ms late; {grown:+.0f} MB"
 
 
 def leaves(count):

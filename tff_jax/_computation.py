@@ -8,11 +8,13 @@ from typing import Any
 import federated_language as fl
 from federated_language import framework
 from federated_language.proto import computation_pb2 as pb
+from google.protobuf import message
 
 from tff_jax import _values
 from tff_jax._signatures import Signature
 from tff_jax_executor import contexts, runtime, tracing
 from tff_jax_executor.values import types
+from tff_jax_proto import files
 
 
 class Computation(framework.ConcreteComputation):
@@ -83,7 +85,11 @@ class Polymorphic(framework.PolymorphicComputation):
         key = self._generalize(parameter, spread), spread
         with self._lock:
             if key not in self._traces:
-                self._traces[key] = self._trace(*key)
+                try:
+                    self._traces[key] = self._trace(*key)
+                except message.Error as error:
+                    name = self._signature.name
+                    raise ValueError(f"Can't build {name}: {files.TOO_DEEP}") from error
             return self._traces[key]
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Computation, Any]:

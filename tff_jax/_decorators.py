@@ -7,14 +7,12 @@ from typing import Any
 import federated_language as fl
 import jax
 from federated_language import framework
-from google.protobuf import message
 
 from tff_jax import _shapes, _tracer, _values
 from tff_jax._computation import Computation, Polymorphic
 from tff_jax._signatures import Signature
 from tff_jax_executor.values import pytrees
 from tff_jax_executor.values.types import to_type
-from tff_jax_proto import files
 
 
 def jax_computation(
@@ -72,10 +70,7 @@ def federated_computation(*args: Any) -> Any:
 
             plain = (lambda: body(None)) if parameter is None else body
             plain.__name__ = signature.name
-            try:
-                traced = fl.federated_computation(plain, parameter)
-            except message.Error as error:
-                raise ValueError(f"Can't build {signature.name}: {files.TOO_DEEP}") from error
+            traced = fl.federated_computation(plain, parameter)
             keyword = None if spread else signature.first_keyword
             return Computation(traced.to_proto(), traced.type_signature, keyword)
 

@@ -1,6 +1,6 @@
 """Arithmetic on pytrees, for the learning layer."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -52,15 +52,21 @@ def as_arrays(tree: Tree) -> Tree:
 
 def is_finite(tree: Tree) -> jax.Array:
     inexact = [x for x in jax.tree.leaves(as_arrays(tree)) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    return functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in inexact), jnp.bool(1))
+    return _across([jnp.isfinite(x).all() for x in inexact], jnp.all)
 
 
 def norm(tree: Tree) -> jax.Array:
     """The L2 norm of all leaves together. It is scaled, so that the squares don't overflow."""
     sizes = [jnp.abs(x) for x in jax.tree.leaves(widen(tree))]
-    largest = functools.reduce(jnp.maximum, (x.max(initial=0) for x in sizes), jnp.float32(1e-30))
-    unit = jnp.minimum(largest, 1e30)  # Its reciprocal must not be subnormal.
-    return (unit * jnp.sqrt(sum(jnp.square(x / unit).sum() for x in sizes))).astype(jnp.float32)
+    largest = _across([jnp.float32(0), *(x.max(initial=0) for x in sizes)], jnp.max)
+    unit = jnp.clip(largest, 1e-30, 1e30)  # Its reciprocal must not be subnormal.
+    squares = _across([jnp.square(x / unit).sum() for x in sizes], jnp.sum)
+    return (unit * jnp.sqrt(squares)).astype(jnp.float32)
+
+
+def _across(scalars: list[jax.Array], reduce: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Without the barrier XLA copies this into the code for each leaf, which is quadratic."""
+    return jax.lax.optimization_barrier(reduce(jnp.array(scalars)))
 
 
 def split_key(key: jax.Array, tree: Tree) -> Tree:

@@ -22,7 +22,7 @@ def to_value(value: Any, expected: fl.Type | None = None) -> fl.Value:
     return fl.Value(_to_block(value, expected))
 
 
-def _to_block(value: Any, expected: fl.Type | None) -> Block:
+def _to_block(value: Any, expected: fl.Type | None, depth: int = 0) -> Block:
     if isinstance(value, bb.PolymorphicComputation):
         if not isinstance(expected, fl.FunctionType):
             raise TypeError("This computation needs types to be used as a value; declare them.")
@@ -38,7 +38,9 @@ def _to_block(value: Any, expected: fl.Type | None) -> Block:
     if isinstance(member, fl.StructType):
         given = node.struct_type([fl.StructType([])] * len(node.names))
         hints = dict(zip(structs.match_fields(given, member) or (), member))
-    children = [_to_block(child, hints.get(i)) for i, child in enumerate(node.children)]
+    children = [
+        _to_block(child, hints.get(i), types.deeper(depth)) for i, child in enumerate(node.children)
+    ]
     block = bb.Struct(list(zip(node.names, children)), node.container)
     return block if member is None else reorder(block, member)
 

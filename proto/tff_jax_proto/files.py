@@ -13,7 +13,8 @@ VERSION = 1
 MAX_BYTES = 2**31 - 1  # Protobuf's own limit.
 TOO_DEEP = (
     "it is nested past protobuf's limit of 100 levels, which about 14 federated computations "
-    "inside one another reach. Compose with plain Python functions instead."
+    "inside one another reach, or deep containers. Compose with plain Python functions, or "
+    "flatten the containers."
 )
 
 # As in PNG, the first byte is not text, and the line ends show a transfer in text mode.

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+MAX_PLACES = 1 << 28  # In a round's batches. Planning takes up to 50 bytes for each.
+
 
 class Plan(NamedTuple):
     steps: np.ndarray  # For each client.
@@ -29,6 +31,12 @@ def plan(
     With a `seed`, each epoch has its own order, which depends on the client but not the cohort.
     """
     per_epoch = -(-sizes // batch_size)
+    batches = int(per_epoch.sum()) * epochs if steps is None else len(sizes) * steps
+    if batches * batch_size > MAX_PLACES:
+        raise ValueError(
+            f"The round would have {batches:,} batches of {batch_size:,}, and the limit is "
+            f"{MAX_PLACES:,} places for examples. Use fewer clients, epochs or steps in a round."
+        )
     counts = per_epoch * epochs if steps is None else np.where(sizes > 0, steps, 0)
     owner = np.repeat(np.arange(len(sizes)), counts)
     epoch, batch = np.divmod(ranges(counts), per_epoch[owner])

@@ -35,8 +35,8 @@ class FederatedData:
         self._table, self._rows, self._starts = table, rows, np.cumsum(self.sizes) - self.sizes
         self._cohort_types: dict[Any, fl.StructType] = {}
 
-    @property
-    def features(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+    @functools.cached_property
+    def features(self) -> Mapping[str, tuple[np.dtype, tuple[int, ...]]]:
         """The dtype and the shape of each feature in one example. Text has the dtype `object`."""
         return {name: (c.dtype, c.shape[1:]) for name, c in self._table.columns.items()}
 
@@ -91,7 +91,7 @@ class FederatedData:
 
     def batch_type(self, batch_size: int) -> fl.Type:
         """The type of a batch: each numeric feature in 32 bits at most, and a boolean `mask`."""
-        size = _checks.integer("batch_size", batch_size)
+        size = _checks.integer("batch_size", batch_size, 1, _batching.MAX_PLACES)
         if "mask" in self.features:
             raise ValueError("Batches mark their padding with 'mask'. Rename the feature with map.")
         fields = {
@@ -124,8 +124,8 @@ class FederatedData:
             clients,
             sizes,
             batch_size,
-            _checks.integer("epochs", 1 if epochs is None else epochs),
-            None if steps is None else _checks.integer("steps", steps),
+            _checks.integer("epochs", 1 if epochs is None else epochs, 1, _batching.MAX_PLACES),
+            None if steps is None else _checks.integer("steps", steps, 1, _batching.MAX_PLACES),
             None if seed is None else np.random.SeedSequence(seed),
         )
         starts = np.repeat(self._starts[clients], plan.steps)[:, None]

@@ -31,6 +31,8 @@ def compiler_options(*, at_clients: bool, tensors: int) -> dict[str, Any]:
     disabled = ["cse_barrier_expander"]
     if at_clients:  # Each core has its own clients, so splitting an operation only makes them wait.
         disabled.append("cpu-parallel-task-assigner")
+    if tensors > 64:  # It makes a loop one function, which LLVM compiles in quadratic time.
+        disabled.append("small-while-loop-hoisting")
     return {
         "xla_cpu_prefer_vector_width": 512,
         "xla_disable_hlo_passes": ",".join(disabled),

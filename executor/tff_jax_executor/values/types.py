@@ -8,6 +8,7 @@ import numpy as np
 
 from tff_jax_executor.values import pytrees
 
+MAX_DEPTH = 32
 _PYTHON_DTYPES = {bool: np.bool_, int: np.int32, float: np.float32, complex: np.complex64}
 
 
@@ -17,6 +18,10 @@ def to_type(spec: Any) -> fl.Type:
     `spec` is a TFF type, a dtype, a pair `(dtype, shape)`, a `jax.ShapeDtypeStruct`, an example
     value, or any pytree of these. Example values narrow to 32 bits as they do in JAX.
     """
+    return _to_type(spec, 0)
+
+
+def _to_type(spec: Any, depth: int) -> fl.Type:
     if isinstance(spec, fl.Type):
         return spec
     if _is_dtype(spec):
@@ -27,15 +32,32 @@ def to_type(spec: Any) -> fl.Type:
         return tensor_type(*spec)
     if type(spec) in (list, tuple) and any(map(is_named_field, spec)):
         fields = (item if is_named_field(item) else (None, item) for item in spec)
-        return fl.StructType([(name, to_type(field)) for name, field in fields])
+        return fl.StructType([(name, _to_type(field, deeper(depth))) for name, field in fields])
     node = None if isinstance(spec, jax.Array) else pytrees.open_node(spec)
-    return node.struct_type([to_type(child) for child in node.children]) if node else _leaf(spec)
+    return (
+        node.struct_type([_to_type(x, deeper(depth)) for x in node.children])
+        if node
+        else _leaf(spec)
+    )
 
 
-def infer_type(value: Any) -> fl.Type:
+def infer_type(value: Any, depth: int = 0) -> fl.Type:
     """The type of an argument. NumPy's 64-bit values narrow as they do in JAX."""
     node = None if isinstance(value, jax.Array) else pytrees.open_node(value)
-    return node.struct_type(list(map(infer_type, node.children))) if node else _leaf(value)
+    return (
+        node.struct_type([infer_type(x, deeper(depth)) for x in node.children])
+        if node
+        else _leaf(value)
+    )
+
+
+def deeper(depth: int) -> int:
+    if depth >= MAX_DEPTH:
+        raise ValueError(
+            f"Containers are nested more than {MAX_DEPTH} deep, which protobuf can't store, or one "
+            "holds itself. Flatten the value, as jax.tree.leaves does."
+        )
+    return depth + 1
 
 
 def tensor_type(dtype: Any, shape: Any = ()) -> fl.Type:

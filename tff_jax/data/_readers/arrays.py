@@ -9,6 +9,8 @@ import numpy as np
 from tff_jax.data import _table
 from tff_jax.data._table import Features
 
+MAX_EXAMPLE_BYTES = 1 << 30
+
 
 class Stream(NamedTuple):
     file: IO[bytes]
@@ -31,6 +33,12 @@ def together(streams: dict[str, Stream]) -> Iterator[Features]:
     if len(set(lengths.values())) != 1:
         raise ValueError(f"Its arrays must have one number of examples, but they have {lengths}.")
     count = max(lengths.values())
+    if sum(stream.row_bytes for stream in streams.values()) > MAX_EXAMPLE_BYTES or count >= 2**31:
+        shapes = {name: list(stream.shape) for name, stream in streams.items()}
+        raise ValueError(
+            f"It claims the shapes {shapes}, past the limits of 2**31 examples and 1 GiB for each. "
+            "It may be damaged, or its examples may not be along the first axis."
+        )
     step = _table.rows_in_a_piece(sum(stream.row_bytes for stream in streams.values()))
     for start in range(0, count, step):
         yield {name: stream.read(min(step, count - start)) for name, stream in streams.items()}
