@@ -38,8 +38,6 @@ def commands(workload, peers):
         f"{OURS} --lists": command(sys.executable, OURS, "--lists"),
         "plain_jax": command(sys.executable, "plain_jax"),
     }
-    if workload in workloads.SPECS:
-        found["tff_jax.learning"] = command(sys.executable, "learning")
     for name, flags in PEERS.items():
         python = peers / name / "bin" / "python"
         if workload in flags and python.exists():

@@ -1,4 +1,4 @@
-"""Measures what the training loop adds to a round, and how loading and memory follow the data."""
+"""Measures what the learning layer adds to a round, and how loading and memory follow the data."""
 
 import argparse
 import json
@@ -16,8 +16,28 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import fedavg
+import jax_model
 import tff_jax as tff
 import workloads
+
+
+def api_overhead(name):
+    """A round through `tff_jax.learning` over the same round written with intrinsics, in turn."""
+    work = workloads.load(name)
+    batches = [list(fedavg.batches(x, y, work.batch)) for x, y in work.clients]
+    one_round = fedavg.build_round(jax_model.sgd_step, work.init, batches[0][0], work.lr)
+    stored = tff.ClientArray(batches, tff.SequenceType(batches[0][0]))
+    algorithm, data = fedavg.build_algorithm(work)
+    weights, state, ratios = work.init, algorithm.initialize(), []
+    for round in range(100):
+        cohort, start = work.cohort(round), time.perf_counter()
+        weights, middle = one_round(weights, stored[cohort]), time.perf_counter()
+        state, _, _ = algorithm.next(state, data.cohort(cohort, work.batch))
+        ratios.append((time.perf_counter() - middle) / (middle - start))
+        if round == 2:
+            losses = [work.evaluate(each)[0] for each in (weights, state.weights.params)]
+            assert abs(losses[0] - losses[1]) < 0.003, losses
+    print(f"learning over intrinsics, {name}: {statistics.median(ratios):.3f}", flush=True)
 
 
 def loop_overhead(name, folder, turns):
@@ -108,6 +128,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for workload in workloads.SPECS:
+            api_overhead(workload)
             loop_overhead(workload, folder, turns + 2)
         reading(folder, turns)
         x = np.random.default_rng(0).random((2_000_000, 8), np.float32)

@@ -131,3 +131,18 @@ def test_results_are_the_callers_own(engine):
         result += 1
         assert type(result) is np.ndarray
         assert given[0] == 1
+
+
+@pytest.mark.parametrize("depth", [33, 50_000])
+def test_containers_nested_past_the_limit_are_refused(depth):
+    def nest(depth):
+        value = np.float32(1)
+        for _ in range(depth):
+            value = (value,)
+        return value
+
+    identity = tff.jax_computation(lambda x: x)
+    assert identity(nest(32)) == nest(32)
+    for call in identity, tff.to_type, lambda value: tff.federated_computation(lambda: value):
+        with pytest.raises(ValueError, match="nested more than 32 deep"):
+            call(nest(depth))

@@ -204,6 +204,7 @@ def test_each_sampler_has_its_distribution():
         (lambda: data.from_clients({1: {"x": [1]}, 2: {"z": [1]}}), "All must have the same"),
         (lambda: data.from_arrays({"x": [2**40]}).cohort([0], 1), "does not fit in int32"),
         (lambda: POOL.cohort([1], 1), "from 0 to 0"),
+        (lambda: POOL.cohort([0], 10, epochs=10**6), "the limit is 268,435,456"),
         (lambda: POOL.cohort([0], 1, epochs=1, steps=1), "not in both"),
         (lambda: data.partition_iid(POOL, 3001), "Use fewer clients"),
         (lambda: data.partition_dirichlet(POOL, 3, 1, label="rows"), "Did you mean 'row'"),

@@ -314,3 +314,9 @@ def test_a_download_happens_once_and_is_checked(tmp_path, monkeypatch):
     (tmp_path / "cache/mnist/t10k-images-idx3-ubyte.gz").write_bytes(b"\x1f\x8b damaged")
     with pytest.raises(OSError, match=f"put them in {tmp_path / 'cache' / 'mnist'}"):
         data.load("mnist")
+
+
+def test_a_header_that_claims_absurd_sizes_is_refused(tmp_path):
+    write_idx(tmp_path).write_bytes(struct.pack(">HBB3I", 0, 8, 3, 4, 2**31, 2**31))
+    with pytest.raises(ValueError, match="past the limits"):
+        data.read(tmp_path)

@@ -1,4 +1,4 @@
-"""Numbered checkpoints in a folder. docs/formats.md specifies the file."""
+"""Numbered checkpoints in a folder. docs/format.md specifies the file."""
 
 import hashlib
 import json

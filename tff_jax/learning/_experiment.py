@@ -6,6 +6,7 @@ import json
 import warnings
 from concurrent import futures
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -171,9 +172,12 @@ class Experiment:
 
     def program(self) -> dict[str, Any]:
         proto = self.algorithm.next.to_proto().SerializeToString(deterministic=True)
-        names = ["tff-jax", "federated-language", "jax", "optax", "flax", "equinox", "torch"]
+        names = ["federated-language", "jax", "optax", "flax", "equinox", "torch"]
         found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
         versions = {name: each.version for name, each in found.items() if each}
+        # An install from git can change with no new version number.
+        sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+        versions["tff-jax"] = _digest(b"".join(path.read_bytes() for path in sources))
         return {"digest": _digest(proto), "versions": versions}
 
 

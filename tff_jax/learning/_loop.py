@@ -146,10 +146,7 @@ def _run(
                     stacklevel=3,
                 )
             answers = [callback(state, dict(row)) for callback in callbacks]
-            if any(
-                answer is True or (getattr(answer, "dtype", None) == bool and answer)
-                for answer in answers
-            ):
+            if any(getattr(answer, "dtype", type(answer)) == bool and answer for answer in answers):
                 break
             if row["round"] < rounds:
                 show(row)
