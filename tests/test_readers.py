@@ -75,6 +75,9 @@ def test_tffs_sqlite_with_several_splits(tmp_path):
 
 def test_fedjaxs_sqlite():
     assert_holds(data.read(SAMPLES / "fedjax.sqlite"), as_id=str.encode)
+    with pytest.warns(UserWarning, match="client column is unused"):
+        fewer = data.read(SAMPLES / "fedjax.sqlite", ignore_columns=["Text"], client_column="x")
+    assert_holds(fewer, ["pixels", "label"], str.encode)
 
 
 def write_hdf5(path):

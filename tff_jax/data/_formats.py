@@ -10,6 +10,7 @@ import re
 import shutil
 import sqlite3
 import struct
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -43,6 +44,7 @@ _SUFFIXES = {
     ".json": leaf,
     ".txt": play,
 }
+_TABLES = (csv_table, npz, parquet)  # They choose their own columns to read.
 _DAMAGE = (
     EOFError,
     OSError,
@@ -136,13 +138,24 @@ class Files:
                 current[0] = source.name
                 if len(sources) > 1 and self._reader in (csv_table, npz):  # A file for each client.
                     source = dataclasses.replace(source, client=_stem(source.name, sources))
-                yield from self._reader.pieces(source, self._options)
+                read = self._reader.pieces(source, self._options)
+                yield from read if self._reader in _TABLES else map(self._without_ignored, read)
+
+        if self._options.client_column and self._reader not in _TABLES:
+            warnings.warn(
+                f"{self._path} is no table, so the client column is unused.", stacklevel=2
+            )
 
         with _reading(current):
             data = collect(pieces())
             if not data.sizes.any():
                 raise ValueError("It has no examples.")
         return data
+
+    def _without_ignored(self, piece: Piece) -> Piece:
+        names = piece.features
+        ignored = {base.find(name, names) for name in self._options.ignore_columns if names}
+        return piece._replace(features={n: x for n, x in names.items() if n not in ignored})
 
     def _unpacked(self, path: Path) -> Path:
         with open(path, "rb") as file:
