@@ -1,6 +1,7 @@
 """Dask clusters of real worker processes, on loopback."""
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -152,6 +153,7 @@ class TestOnTwoWorkers:
             result = run(algorithm("fed_avg"), dataset=dataset)
             assert len(sent) == 2  # x and y.
             del dataset
+            gc.collect()
             wait_until(lambda: not set(sent) & set(shared.client.who_has()))
         assert_same(result, run(algorithm("fed_avg")))
 
