@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -31,7 +32,9 @@ def compiler_options(*, at_clients: bool, tensors: int) -> dict[str, Any]:
     disabled = ["cse_barrier_expander"]
     if at_clients:  # Each core has its own clients, so splitting an operation only makes them wait.
         disabled.append("cpu-parallel-task-assigner")
-    if tensors > 64:  # It makes a loop one function, which LLVM compiles in quadratic time.
+    # This pass makes a small loop one function. LLVM takes quadratic time over a large one, and
+    # older XLA aborts the process if it holds a barrier.
+    if tensors > 64 or jax.__version_info__ < (0, 12, 1):
         disabled.append("small-while-loop-hoisting")
     return {
         "xla_cpu_prefer_vector_width": 512,
