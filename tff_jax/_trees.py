@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from tff_jax_executor.modules.primitive import is_inexact
+
 Tree = Any
+
+
+def empty(*_: Any) -> tuple[()]:
+    """The default for a part that has no state or memory."""
+    return ()
 
 
 def add(a: Tree, b: Tree, scale: Any = 1) -> Tree:
@@ -51,7 +58,7 @@ def as_arrays(tree: Tree) -> Tree:
 
 
 def is_finite(tree: Tree) -> jax.Array:
-    inexact = [x for x in jax.tree.leaves(as_arrays(tree)) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    inexact = [x for x in jax.tree.leaves(as_arrays(tree)) if is_inexact(x)]
     return _across([jnp.isfinite(x).all() for x in inexact], jnp.all)
 
 

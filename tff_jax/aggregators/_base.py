@@ -16,6 +16,7 @@ from tff_jax._placed import apply
 from tff_jax._trees import Tree
 from tff_jax._values import to_value
 from tff_jax_executor import arithmetic
+from tff_jax_executor.modules.primitive import is_inexact
 from tff_jax_executor.values.types import to_type
 from tff_jax_proto import structs
 
@@ -48,17 +49,15 @@ class Privacy:
     restart_every: int | None = None
 
 
-def _nothing(*_: Any) -> tuple[()]:
-    return ()
-
-
 @dataclasses.dataclass(frozen=True)
 class Aggregator:
     """Turns clients' values into one at the server. Call it inside a federated computation."""
 
     next: Callable[[Any, Contributions], Aggregated]  # Written with intrinsics.
-    init: Callable[[Tree, jax.Array], Tree] = _nothing  # From a zero value and a key, the state.
-    memory: Callable[[Tree], Tree] = _nothing  # From a zero value, a new client's memory.
+    init: Callable[[Tree, jax.Array], Tree] = (
+        _trees.empty
+    )  # From a zero value and a key, the state.
+    memory: Callable[[Tree], Tree] = _trees.empty  # From a zero value, a new client's memory.
     capacity: int | None = None  # The largest cohort that it takes.
     privacy: Privacy | None = None
 
@@ -121,7 +120,7 @@ def restore_floats(result: Tree, clients: Contributions) -> Tree:
     """`result` in the dtypes of the clients' values, except that integers stay floats."""
 
     def cast(x: Any, like: Any) -> Any:
-        return x.astype(like.dtype) if jnp.issubdtype(like.dtype, jnp.inexact) else x
+        return x.astype(like.dtype) if is_inexact(like) else x
 
     return jax.tree.map(cast, result, zeros(clients.values.type_signature))
 

@@ -15,7 +15,7 @@ import safetensors
 import safetensors.numpy
 
 from tff_jax._trees import Tree
-from tff_jax_executor.values.pytrees import is_prng_dtype
+from tff_jax_executor.values.pytrees import is_prng_key
 from tff_jax_proto.files import write_atomically
 
 VERSION = 1
@@ -102,7 +102,7 @@ def _decode(content: bytes) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def to_array(leaf: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+    return np.asarray(jax.random.key_data(leaf) if is_prng_key(leaf) else leaf)
 
 
 def to_arrays(prefix: str, tree: Tree) -> dict[str, np.ndarray]:
@@ -110,10 +110,6 @@ def to_arrays(prefix: str, tree: Tree) -> dict[str, np.ndarray]:
 
 
 def from_array(array: Any, like: Any) -> Any:
-    if _is_key(like):
+    if is_prng_key(like):
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
     return array[()]
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and is_prng_dtype(leaf.dtype)

@@ -18,11 +18,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from tff_jax import _checks
 from tff_jax._trees import Tree
 from tff_jax.learning._model import Model
+from tff_jax_executor.values.pytrees import is_prng_key
 
 
 def from_jax(apply: Callable[..., Any], params: Tree, state: Tree = None, **options: Any) -> Model:
@@ -187,7 +187,7 @@ def _with_mask(mask: jax.Array, args: Any, kwargs: dict[str, Any]) -> dict[str, 
 
 
 def _reseed(leaf: jax.Array, key: jax.Array) -> jax.Array:
-    if isinstance(leaf.dtype, np.dtype):
+    if not is_prng_key(leaf):
         return leaf  # A stream's counter.
     return jax.random.split(key, leaf.shape)
 

@@ -11,7 +11,9 @@ import optax
 
 from tff_jax import _checks, _trees
 from tff_jax._trees import Tree
+from tff_jax_executor.modules.primitive import is_inexact
 from tff_jax_executor.values import arguments, results, types
+from tff_jax_executor.values.pytrees import is_prng_key
 
 # (params, state, x, mask, key, training) to (outputs, state).
 Forward = Callable[[Tree, Tree, Any, jax.Array, jax.Array, bool], tuple[Any, Tree]]
@@ -53,10 +55,10 @@ class Model:
         params, state = jax.tree.map(_as_array, (params, state))
         names = [*named_leaves(params), *named_leaves(state)]
         is_frozen, is_local = _predicate("frozen", frozen, names), _predicate("local", local, names)
-        fixed, trained = _partition(params, lambda name, x: is_frozen(name) or not _is_float(x))
+        fixed, trained = _partition(params, lambda name, x: is_frozen(name) or not is_inexact(x))
         local_params, shared_params = _partition(trained, lambda name, _: is_local(name))
         kept, averaged = _partition(
-            state, lambda name, x: local_state or is_local(name) or _is_key(x)
+            state, lambda name, x: local_state or is_local(name) or is_prng_key(x)
         )
         self._shared = Weights(shared_params, fixed, averaged)
         self._local = Weights(local_params, None, kept)  # As a client that is new has them.
@@ -107,7 +109,7 @@ def _name(path: Any) -> str:
 
 def _as_array(leaf: Any) -> Any:
     """NumPy's 64-bit values narrow, as they do in JAX."""
-    if _is_key(leaf):
+    if is_prng_key(leaf):
         return leaf
     return np.array(arguments.ingest(leaf, types.infer_type(leaf), "the model's weights"))
 
@@ -121,14 +123,6 @@ def _in_containers_of(like: Weights, weights: Any) -> Weights:
     """A loaded computation gives plain dicts and tuples."""
     type_spec = types.infer_type(like)
     return results.converter(type_spec)(arguments.ingest(weights, type_spec, "weights"))
-
-
-def _is_key(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x.dtype, np.dtype)
-
-
-def _is_float(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _predicate(option: str, selector: Selector, names: list[str]) -> Callable[[str], bool]:

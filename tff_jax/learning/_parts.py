@@ -55,23 +55,21 @@ class Totals(NamedTuple):
     survey: Tree
 
 
-def _nothing(*_: Any) -> tuple[()]:
-    return ()
-
-
 class Client(NamedTuple):
     """A fold over a client's batches. What it carries along has one shape throughout."""
 
     start: Callable[[Inputs], Tree]
     step: Callable[[Inputs, Tree, Step], tuple[Tree, Tree]]  # Gives the parameters and the carry.
     finish: Callable[[Inputs, Tree, Tree], Report]  # From the carry and the last parameters.
-    memory: Callable[[Tree], Tree] = _nothing  # From the parameters, a new client's memory.
+    memory: Callable[[Tree], Tree] = _trees.empty  # From the parameters, a new client's memory.
 
 
 class Server(NamedTuple):
     init: Callable[[Tree], Tree]  # From the parameters, its state.
     apply: Callable[[Tree, Tree, Totals], tuple[Tree, Tree]]  # From and to (parameters, state).
-    share: Callable[[Tree], Tree] = _nothing  # From its state, what clients get beside the model.
+    share: Callable[[Tree], Tree] = (
+        _trees.empty
+    )  # From its state, what clients get beside the model.
 
 
 def transformation(optimizer: Optimizer, round: Any) -> optax.GradientTransformationExtraArgs:

@@ -15,6 +15,7 @@ from tff_jax.learning import _local
 from tff_jax.learning._local import Context, Progress, Sums
 from tff_jax.learning._model import Model, Weights
 from tff_jax.learning._parts import Client, Inputs, Optimizer, Report, Server, Totals
+from tff_jax_executor.modules.primitive import is_inexact
 
 
 class State(NamedTuple):
@@ -169,4 +170,4 @@ class Parts:
 
 
 def _round_integers(mean: jax.Array, like: jax.Array) -> jax.Array:
-    return mean if jnp.issubdtype(like.dtype, jnp.inexact) else jnp.round(mean)
+    return mean if is_inexact(like) else jnp.round(mean)

@@ -146,7 +146,7 @@ def _leaves(values: Sequence[Any], type_spec: fl.Type, where: Where) -> list[Any
 
 def _split(values: Sequence[Any], type_spec: fl.StructType, where: Where) -> list[Sequence[Any]]:
     """For each field of `type_spec`, that field of every value."""
-    if isinstance(values, jax.Array) and pytrees.is_prng_dtype(values.dtype):
+    if pytrees.is_prng_key(values):
         return list(_fields(values, type_spec, where, 0))
     kinds = set(map(type, values))
     if kinds <= {dict, tuple, list} and set(map(len, values)) == {len(type_spec)}:

@@ -87,6 +87,10 @@ def is_prng_dtype(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def is_prng_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and is_prng_dtype(value.dtype)
+
+
 def prng_key_type(dtype: Any, shape: Sequence[int | None]) -> fl.StructType:
     """A typed key travels as a struct whose one field is named after its implementation."""
     nodes = []
