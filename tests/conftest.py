@@ -1,11 +1,31 @@
+import contextlib
+
 import hypothesis
 import jax
 import pytest
 
 import tff_jax as tff
+from helpers import pretending_gpu
 
 # Several devices, for the tests that spread a cohort. The default is still the first alone.
 jax.config.update("jax_num_cpu_devices", 3)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--thorough",
+        action="store_true",
+        help="run all of JAX's harnesses, and twenty times the generated programs",
+    )
+    parser.addoption("--gpu-path", action="store_true", help="take a GPU's path by default")
+
+
+def pytest_generate_tests(metafunc):
+    """A test marked `seeds(n)` runs for so many values of `seed`."""
+    if marker := metafunc.definition.get_closest_marker("seeds"):
+        factor = 20 if metafunc.config.getoption("thorough") else 1
+        metafunc.parametrize("seed", range(marker.args[0] * factor))
+
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -21,6 +41,12 @@ hypothesis.settings.load_profile("seeded")
 def cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TFF_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def gpu_path_if_asked(request):
+    with pretending_gpu() if request.config.getoption("gpu_path") else contextlib.nullcontext():
         yield
 
 

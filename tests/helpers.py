@@ -3,11 +3,14 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 
 import tff_jax as tff
+from tff_jax_executor import devices
+from tff_jax_proto.module import Module
 
 DATA = Path(__file__).parent / "data"
 
@@ -19,6 +22,49 @@ STRATEGIES = {
     "vectorized": {"group_size": 2},
     "devices": {"devices": "cpu"},
 }
+
+
+@contextlib.contextmanager
+def pretending_gpu(memory=1 << 36):
+    """Contexts made in here take a GPU's path on whatever device there is: its strategy, its
+    rewrites, and the half of each module that was lowered for CUDA, unless that calls a library."""
+
+    def target(device, deterministic=False):
+        return devices.Target(device, "cuda", memory, deterministic)
+
+    def platform_index(module, platform, original=Module.platform_index):
+        needs_cuda = any(
+            name in module.bytecode for name in (b"cusolver", b"cusparse", b"cuhybrid")
+        )
+        is_for_cpu = needs_cuda or module.platforms == ("cpu",)
+        return original(
+            module, "cpu" if is_for_cpu and jax.default_backend() == "cpu" else platform
+        )
+
+    with (
+        mock.patch.object(devices, "target", target),
+        mock.patch.object(Module, "platform_index", platform_index),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def gpu_path(memory=1 << 36, **options):
+    with pretending_gpu(memory), tff.create_local_execution_context(**options):
+        yield
+
+
+# The compiled engine's ways to run clients.
+WAYS = {
+    "looped": lambda: tff.create_local_execution_context(group_size=1),
+    "vectorized": lambda: tff.create_local_execution_context(group_size=2),
+    "gpu": gpu_path,
+}
+
+
+def at_clients(function, member):
+    local = tff.jax_computation(function, member)
+    return tff.federated_computation(lambda xs: tff.federated_map(local, xs), clients(member))
 
 
 def clients(member):

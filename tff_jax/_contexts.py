@@ -15,6 +15,7 @@ def create_local_execution_context(
     engine: str = "compiled",
     group_size: int | None = None,
     keep_on_device: bool = False,
+    deterministic: bool = False,
 ) -> contexts.LocalContext:
     """Makes a context that runs computations on this machine. Use it in a `with` statement.
 
@@ -23,12 +24,14 @@ def create_local_execution_context(
         devices: "cpu", "gpu", a `jax.Device`, or a list of devices to spread the cohort over. A
             name stands for all devices of that platform. The default is JAX's default device.
         engine: "compiled", or "reference" for the slow, plain interpreter.
-        group_size: How many clients to vectorize together; 1 runs them in a loop. By default it
+        group_size: The most clients to vectorize together; 1 runs them in a loop. By default it
             is chosen for each stage.
         keep_on_device: Return `jax.Array`s and `ClientArray`s instead of NumPy values and lists.
+        deterministic: On a GPU, give the same bits in every process, at some cost in speed. The
+            CPU always does.
     """
     return contexts.LocalContext(
-        Runtime(default_num_clients, devices, engine, group_size, keep_on_device)
+        Runtime(default_num_clients, devices, engine, group_size, keep_on_device, deterministic)
     )
 
 
@@ -39,10 +42,11 @@ def create_async_local_execution_context(
     engine: str = "compiled",
     group_size: int | None = None,
     keep_on_device: bool = False,
+    deterministic: bool = False,
 ) -> contexts.AsyncLocalContext:
     """As `create_local_execution_context`, but calling a computation in it gives an awaitable."""
     return contexts.AsyncLocalContext(
-        Runtime(default_num_clients, devices, engine, group_size, keep_on_device)
+        Runtime(default_num_clients, devices, engine, group_size, keep_on_device, deterministic)
     )
 
 
@@ -53,9 +57,12 @@ def set_local_execution_context(
     engine: str = "compiled",
     group_size: int | None = None,
     keep_on_device: bool = False,
+    deterministic: bool = False,
 ) -> None:
     """Makes a context as `create_local_execution_context` does the default of every thread."""
-    options = Runtime(default_num_clients, devices, engine, group_size, keep_on_device)
+    options = Runtime(
+        default_num_clients, devices, engine, group_size, keep_on_device, deterministic
+    )
     default_context.choose(contexts.LocalContext(options))
 
 

@@ -13,7 +13,8 @@ from tff_jax._contexts import (
     set_local_execution_context,
 )
 from tff_jax._decorators import federated_computation, jax_computation
-from tff_jax._files import load, save, to_hlo
+from tff_jax._export import to_hlo
+from tff_jax._files import load, save
 from tff_jax._intrinsics import (
     federated_aggregate,
     federated_broadcast,

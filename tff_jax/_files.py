@@ -1,14 +1,11 @@
-"""Saving and loading computations, and rewriting them for TFF."""
+"""Saving and loading computations."""
 
-import copy
 import os
 from typing import Any
 
-from tff_jax import xla_serialization
 from tff_jax._computation import Computation, concrete
 from tff_jax_executor import programs
-from tff_jax_proto import files, hlo, payloads
-from tff_jax_proto.programs import subcomputations
+from tff_jax_proto import files
 
 
 def save(computation: Any, path: str | os.PathLike[str]) -> None:
@@ -30,22 +27,3 @@ def load(path: str | os.PathLike[str]) -> Computation:
             raise
         raise ValueError(f"Can't load {path}. {error}") from error
     return computation
-
-
-def to_hlo(computation: Any) -> Computation:
-    """Rewrites `computation` with TFF's own payload, `xla.HloModuleProto`, lowered for the CPU.
-
-    Stored derivatives are dropped. Give TFF the bytes of `.to_proto().SerializeToString()`.
-    """
-    proto = copy.deepcopy(concrete(computation, "convert").to_proto())
-    for node in subcomputations(proto):
-        if node.HasField("xla") and node.xla.hlo_module.type_url != payloads.HLO_URL:
-            module = xla_serialization.unpack_xla_computation(node.xla.hlo_module)
-            payload = xla_serialization.pack_xla_computation(module)
-            if unsupported := hlo.unsupported_by_tff(payload.value):
-                raise ValueError(
-                    f"TFF's XLA can't run {' or '.join(unsupported)}. Rewrite the function "
-                    "without it, or keep tff-jax's own format with save()."
-                )
-            node.xla.hlo_module.CopyFrom(payload)
-    return Computation(proto, computation.type_signature)

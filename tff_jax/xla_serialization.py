@@ -11,6 +11,7 @@ from google.protobuf import any_pb2
 from tff_jax_executor.modules import primitive
 from tff_jax_executor.values import types
 from tff_jax_proto import bindings, hlo, local, payloads, structs
+from tff_jax_proto.module import Module
 from tff_jax_proto.xla_client import XlaComputation
 
 __all__ = ["create_xla_tff_computation", "pack_xla_computation", "unpack_xla_computation"]
@@ -32,7 +33,11 @@ def unpack_xla_computation(any_pb: any_pb2.Any) -> XlaComputation:
     """The module in either payload, lowered for the CPU. Its shapes must be static."""
     if any_pb.type_url == payloads.HLO_URL:
         return XlaComputation(any_pb.value)
-    module = payloads.unpack(any_pb)
+    return _for_tff(payloads.unpack(any_pb))
+
+
+def _for_tff(module: Module) -> XlaComputation:
+    """`module` as HLO that TFF's XLA reads, with an argument for each tensor."""
     if not module.is_static:
         taken = ", ".join(map(str, module.arguments))
         raise ValueError(

@@ -1,15 +1,18 @@
 """Execution contexts: where a call of a computation goes."""
 
-import asyncio
 import contextlib
+import functools
 import inspect
 import threading
+from collections.abc import Coroutine
 from typing import Any, Self
 
 from federated_language import framework
 
+from tff_jax_executor import snapshots
 from tff_jax_executor.default_context import DEFAULT
-from tff_jax_executor.runtime import Runtime
+from tff_jax_executor.runtime import Runtime, ingest
+from tff_jax_executor.values import columns
 
 
 class _Installable:
@@ -37,10 +40,16 @@ class LocalContext(_Installable, framework.SyncContext):
 
 
 class AsyncLocalContext(_Installable, framework.AsyncContext):
-    async def invoke(self, comp: Any, arg: Any) -> Any:
+    def invoke(self, comp: Any, arg: Any) -> Coroutine[Any, Any, Any]:
         if inspect.isawaitable(arg):
-            arg = await arg
-        return await asyncio.to_thread(self._runtime.invoke, comp, arg)
+            return self._invoke_later(comp, arg)
+        return snapshots.read_now(
+            lambda: columns.owned(ingest(arg, comp.type_signature)),
+            functools.partial(self._runtime.invoke_ingested, comp),
+        )
+
+    async def _invoke_later(self, comp: Any, arg: Any) -> Any:
+        return await self.invoke(comp, await arg)
 
 
 def current() -> Any:

@@ -1,8 +1,8 @@
-"""Turns the `devices` that a user names into JAX devices."""
+"""Turns the `devices` that a user names into JAX devices, and says how to compile for one."""
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
@@ -34,11 +34,38 @@ def resolve(spec: DeviceSpec) -> tuple[Device, ...]:
     return found
 
 
-def lowering_platform(device: Device) -> str:
-    """The name that modules are lowered under, which tells CUDA from other GPUs."""
-    if device.platform != "gpu":
-        return device.platform
-    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+class Target(NamedTuple):
+    """A device, with all that decides what is compiled for it."""
+
+    device: Device
+    platform: str  # The name that modules are lowered under, which tells CUDA from other GPUs.
+    memory: int = 0  # The bytes that JAX may use, on an accelerator.
+    deterministic: bool = False
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.platform == "cpu"
+
+    def jit(
+        self, function: Callable[..., Any], options: dict[str, Any] | None = None, **more: Any
+    ) -> Any:
+        """`jax.jit` for this device, with XLA's `options`."""
+        if self.deterministic and not self.is_cpu:  # No atomic sums, and no tuning by the clock.
+            options = {**(options or {}), "xla_gpu_deterministic_ops": True}
+        here = jax.sharding.make_single_device_sharding(self.device)
+        return jax.jit(
+            function, in_shardings=here, out_shardings=here, compiler_options=options, **more
+        )
+
+
+def target(device: Device, deterministic: bool = False) -> Target:
+    if device.platform == "cpu":
+        return Target(device, "cpu")
+    platform = device.platform
+    if platform == "gpu":
+        platform = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    memory = (device.memory_stats() or {}).get("bytes_limit", 4 << 30)
+    return Target(device, platform, memory, deterministic)
 
 
 def core_count() -> int:

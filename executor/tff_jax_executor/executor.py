@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import federated_language as fl
@@ -10,10 +10,12 @@ import jax
 from federated_language import framework
 from federated_language.proto import computation_pb2 as pb
 
-from tff_jax_executor import devices, programs, runtime
+from tff_jax_executor import devices, programs, runtime, snapshots
 from tff_jax_executor.programs import Program
 from tff_jax_executor.runtime import Runtime
 from tff_jax_executor.values import arguments, columns, pytrees, results, types
+
+_PROGRAMS = framework.ConcreteComputation, framework.ComputationBuildingBlock, pb.Computation
 
 
 class _Function:
@@ -65,8 +67,12 @@ class XlaExecutor(framework.Executor):
     def close(self) -> None:
         """Does nothing: values own their memory, and `federated_language` reuses an executor."""
 
-    async def create_value(self, value: Any, type_spec: Any = None) -> XlaValue:
-        return await asyncio.to_thread(_embed, value, type_spec, self._runner)
+    def create_value(self, value: Any, type_spec: Any = None) -> Coroutine[Any, Any, XlaValue]:
+        """Data is copied at once, so the caller is free to change its arrays."""
+        embed = functools.partial(_embed, value, type_spec, self._runner)
+        if isinstance(value, _PROGRAMS):
+            return asyncio.to_thread(embed)
+        return snapshots.read_now(embed, lambda embedded: embedded)
 
     async def create_struct(self, elements: Any) -> XlaValue:
         node = pytrees.open_node(elements)
@@ -76,10 +82,20 @@ class XlaExecutor(framework.Executor):
         type_spec = fl.StructType(list(zip(node.names, (c.type_signature for c in children))))
         return XlaValue(tuple(child._value for child in children), type_spec, self._runner)
 
-    async def create_selection(self, source: XlaValue, index: int) -> XlaValue:
+    async def create_selection(
+        self, source: XlaValue, index: int | None = None, name: str | None = None
+    ) -> XlaValue:
+        """Selects a field of a struct, by its `index` or by its `name`."""
         type_spec = _checked(source).type_signature
         if not isinstance(type_spec, fl.StructType):
             raise TypeError(f"Can select only from a struct, not from {type_spec}.")
+        if (index is None) == (name is None):
+            raise ValueError("Select a field by its index or by its name: give one of them.")
+        if index is None:
+            names = [each for each, _ in type_spec.items()]
+            if pytrees.field_name(name) not in names:
+                raise ValueError(f"{type_spec} has no field named {name!r}.")
+            index = names.index(pytrees.field_name(name))
         if not 0 <= index < len(type_spec):
             raise IndexError(f"Index {index} is out of range for {type_spec}.")
         return XlaValue(source._value[index], type_spec[index], self._runner)
@@ -134,7 +150,7 @@ def _embed(value: Any, type_spec: Any, runner: Runtime) -> XlaValue:
         embedded = value
     else:
         type_spec = types.infer_type(value) if type_spec is None else type_spec
-        return XlaValue(arguments.ingest(value, type_spec), type_spec, runner)
+        return XlaValue(columns.owned(arguments.ingest(value, type_spec)), type_spec, runner)
     if type_spec is not None and not type_spec.is_assignable_from(embedded.type_signature):
         raise TypeError(f"Expected a value of type {type_spec}, got {embedded.type_signature}.")
     return embedded

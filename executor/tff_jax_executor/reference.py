@@ -14,7 +14,7 @@ import numpy as np
 
 import tff_jax_proto.programs
 from tff_jax_executor import arithmetic, tracing
-from tff_jax_executor.devices import Device
+from tff_jax_executor.devices import Target
 from tff_jax_executor.interpreter import Interpreter, Rule
 from tff_jax_executor.modules import primitive
 from tff_jax_executor.values import columns
@@ -29,10 +29,14 @@ _num_clients: contextvars.ContextVar[int] = contextvars.ContextVar("num_clients"
 
 
 def run(
-    function: Any, type_spec: fl.FunctionType, argument: Any, num_clients: int, device: Device
+    function: Any,
+    type_spec: fl.FunctionType,
+    argument: Any,
+    num_clients: int,
+    target: Target | None,
 ) -> Any:
     """Calls a building block, or a function that an earlier call returned."""
-    engine = _Reference(device)
+    engine = _Reference(target)
     token = _num_clients.set(num_clients)
     try:
         with np.errstate(all="ignore"):
@@ -204,9 +208,9 @@ _RULES: dict[str, Rule] = {
 
 
 class _Reference(Interpreter):
-    def __init__(self, device: Device) -> None:
+    def __init__(self, target: Target | None) -> None:
         super().__init__(_RULES)
-        self._device = device
+        self._target = target
 
     def load(self, value: Any) -> Any:
         """Turns the computations in an argument into Python functions."""
@@ -227,5 +231,5 @@ class _Reference(Interpreter):
     def _call_module(self, module: Module, arguments: list[Any]) -> list[Any]:
         if tracing.is_tracing():
             return primitive.call_differentiably(module, arguments)
-        results = primitive.compiled(module, self._device)([np.asarray(a) for a in arguments])
+        results = primitive.compiled(module, self._target)([np.asarray(a) for a in arguments])
         return [np.asarray(result) for result in results]

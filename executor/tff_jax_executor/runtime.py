@@ -1,10 +1,12 @@
 """Runs programs with one choice of engine and devices. Contexts and executors are built on it."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 import federated_language as fl
@@ -12,16 +14,18 @@ import jax
 import numpy as np
 
 from tff_jax_executor import devices, programs, reference, tracing
-from tff_jax_executor.compiled import report
+from tff_jax_executor.compiled import feeds, report
 from tff_jax_executor.compiled.engine import Run
 from tff_jax_executor.compiled.graph import Unfusable
 from tff_jax_executor.compiled.plans import Plan
 from tff_jax_executor.compiled.report import StageRecord
+from tff_jax_executor.compiled.strategy import Grouping
 from tff_jax_executor.compiled.threads import Threads
 from tff_jax_executor.compiled.workers import Workers
 from tff_jax_executor.programs import Program
 from tff_jax_executor.values import arguments, pytrees, results
 from tff_jax_executor.values.client_array import ClientArray
+from tff_jax_executor.values.columns import Clients
 
 _log = logging.getLogger("tff_jax")
 ENGINES = ("compiled", "reference")
@@ -41,6 +45,7 @@ class Runtime:
         engine: str = "compiled",
         group_size: int | None = None,
         keep_on_device: bool = False,
+        deterministic: bool = False,
         workers: Workers | None = None,
     ) -> None:
         if engine not in ENGINES:
@@ -49,7 +54,9 @@ class Runtime:
         if group_size is not None:
             _require_integer("group_size", group_size, 1)
         self.default_num_clients, self.engine = int(default_num_clients), engine
-        self._group_size, self._keep_on_device = group_size and int(group_size), keep_on_device
+        self.keep_on_device, self._deterministic = keep_on_device, deterministic
+        self._grouping = Grouping(group_size and int(group_size))
+        self._keeps_tensors = keep_on_device  # Those at the server.
         # Looking up the default device starts JAX's backend, so that waits for the first call.
         self._devices = None if device_spec is None else devices.resolve(device_spec)
         self._given_workers = workers
@@ -58,20 +65,43 @@ class Runtime:
     def _workers(self) -> Workers:
         if self._given_workers:
             return self._given_workers
-        return Threads.filling(self._devices or devices.resolve(None), self._group_size)
+        given = self._devices or devices.resolve(None)
+        targets = [devices.target(device, self._deterministic) for device in given]
+        return Threads.filling(targets, self._grouping)
 
     @property
-    def device(self) -> devices.Device:
-        return self._workers.device
+    def target(self) -> devices.Target:
+        assert self._workers.target
+        return self._workers.target
+
+    def for_rounds(self, usual_cohort: int | None) -> "Runtime":
+        """The same, but the server's results stay on the device, to go into the next call.
+
+        Groups of clients are made for `usual_cohort`, so that other sizes compile nothing new.
+        """
+        runtime = copy.copy(self)
+        vars(runtime).pop("_workers", None)
+        runtime._grouping = self._grouping._replace(usual_cohort=usual_cohort)
+        runtime._keeps_tensors = True
+        return runtime
 
     def invoke(self, computation: fl.framework.ConcreteComputation, argument: Any) -> Any:
         """Calls `computation` on a Python value, and returns one."""
+        return self._invoke(computation, lambda: ingest(argument, computation.type_signature))
+
+    def invoke_ingested(self, computation: fl.framework.ConcreteComputation, value: Any) -> Any:
+        """As `invoke`, for an argument that is in an engine's form already."""
+        return self._invoke(computation, lambda: value)
+
+    def _invoke(
+        self, computation: fl.framework.ConcreteComputation, read: Callable[[], Any]
+    ) -> Any:
         type_spec = computation.type_signature
         program = programs.from_computation(computation)
         # Under the caller's trace, 64 bits are on only for a program that declares them.
         wide = tracing.is_tracing() and program.has_64_bit_types
         with jax.enable_x64(True) if wide else contextlib.nullcontext():
-            value = self.run(program, type_spec, ingest(argument, type_spec))
+            value = self.run(program, type_spec, read())
             return self._to_python(value, type_spec.result)
 
     def run(
@@ -105,7 +135,7 @@ class Runtime:
                     function.plan,
                     count,
                     workers,
-                    keep_on_device=self._keep_on_device,
+                    keep_on_device=self.keep_on_device,
                     records=profile.stages if profile else None,
                 )(argument)
             except Unfusable as reason:
@@ -113,25 +143,41 @@ class Runtime:
                 if profile:
                     profile.stages, profile.unfusable = [], str(reason)
         block = function.block if isinstance(function, Program) else function
-        return reference.run(block, type_spec, argument, count, workers.device)
+        return reference.run(block, type_spec, argument, count, workers.target)
 
     def _to_python(self, value: Any, type_spec: fl.Type) -> Any:
         if tracing.is_tracing():
             return results.converter(type_spec, tensor=lambda x: x, function=self._function)(value)
         with jax.enable_x64(True):
-            if not self._keep_on_device:
-                return results.converter(type_spec, function=self._function)(value)
+            if not self._keeps_tensors:
+                return results.converter(type_spec, function=self._function)(self._fetching(value))
             return results.converter(
                 type_spec,
                 tensor=self._to_device,
-                clients=lambda clients: ClientArray._of(clients, self.device),
+                clients=self._client_array if self.keep_on_device else self._client_list,
                 function=self._function,
             )(value)
+
+    def _fetching(self, value: Any) -> Any:
+        """Starts all copies to the host, so that reading them waits only once."""
+        if not self.target.is_cpu:
+            for leaf in jax.tree.leaves(value):
+                if isinstance(leaf, jax.Array):
+                    leaf.copy_to_host_async()
+        return value
 
     def _to_device(self, tensor: Any) -> jax.Array:
         # JAX may use a NumPy array in place, which the caller is free to change after the call.
         own = tensor if isinstance(tensor, jax.Array) else np.array(tensor)
-        return jax.device_put(own, self.device).block_until_ready()
+        device = self.target.device
+        placed = own if feeds.is_on(own, device) else jax.device_put(own, device)
+        return jax.block_until_ready(placed)
+
+    def _client_array(self, clients: Clients) -> ClientArray:
+        return ClientArray._of(clients, self.target.device)
+
+    def _client_list(self, clients: Clients) -> list[Any]:
+        return results.converter(fl.FederatedType(clients.member_type, fl.CLIENTS))(clients)
 
     def _function(self, function: Any, type_spec: fl.FunctionType) -> Any:
         """A function that a computation returned, as a Python function."""

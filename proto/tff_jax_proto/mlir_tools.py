@@ -55,6 +55,11 @@ def nested_operations(operation: Any) -> Iterator[Any]:
                 yield from nested_operations(inner)
 
 
+def made_by(value: Any, name: str) -> bool:
+    """Whether `value` is a result of an operation of this name."""
+    return not isinstance(value.owner, ir.Block) and value.owner.name == name
+
+
 def describe(tensor: ir.Type) -> tuple[np.dtype, tuple[int | None, ...]]:
     """The dtype and shape of an MLIR tensor type, with `None` for a dynamic dimension."""
     if not isinstance(tensor, ir.RankedTensorType) or str(tensor.element_type) not in _DTYPES:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tff_jax.data import _storage
 from tff_jax_executor.values import tensors
-from tff_jax_executor.values.examples import Examples, InFile, InMemory, aligned_empty
+from tff_jax_executor.values.examples import Examples, InFile, InMemory
 
 Features = dict[str, np.ndarray]  # Arrays whose first axis runs over the same examples.
 
@@ -172,13 +172,12 @@ class _Column:
     def finish(self) -> Examples:
         if self._file:
             return self._file
-        dtype = object if self._dtype == object else self._dtype
-        whole, end = aligned_empty((self.count, *self._shape), dtype), self.count
+        whole, end = InMemory((self.count, *self._shape), self._dtype), self.count
         while self._pending:  # Each piece is freed once it is copied.
             piece = self._pending.pop()
-            whole[end - len(piece) : end] = piece
+            whole.array[end - len(piece) : end] = piece
             end -= len(piece)
-        return InMemory(whole)
+        return whole
 
 
 class _TextInFile(Examples):

@@ -18,7 +18,7 @@ from tff_jax_executor.compiled.plans import Plan
 from tff_jax_executor.compiled.report import StageRecord
 from tff_jax_executor.compiled.stages import Stage
 from tff_jax_executor.compiled.values import Values
-from tff_jax_executor.devices import Device
+from tff_jax_executor.devices import Target
 from tff_jax_executor.values import columns
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.values.examples import InFile
@@ -36,8 +36,8 @@ class Cluster:
         self.residents = Residents(connection)
 
     @property
-    def device(self) -> Device:
-        return devices.resolve(None)[0]
+    def target(self) -> Target:
+        return devices.target(devices.resolve(None)[0])
 
     def divide(self, plan: Plan, values: Values) -> "ClusterShares":
         return ClusterShares(self, plan, values)
@@ -145,7 +145,7 @@ class ClusterShares:
             self._fetched[stage] = self._connection.results(self._stored[stage])
         sent = (parcel.content[self._numbers[var]] for parcel in self._fetched[stage])
         pieces = [(clients, wire.unpack(x, var, [])) for clients, x in zip(self._shares, sent)]
-        return feeds.join(pieces, self._cluster.device, np)
+        return feeds.join(pieces, self._cluster.target.device, np)
 
 
 def _unshared(value: Any) -> Any:

@@ -77,7 +77,8 @@ class _Stage:
         digest, serialized = program.content
         plan = programs.from_digest(digest, lambda: pb.Computation.FromString(serialized)).plan
         assert isinstance(plan, Plan)
-        self.plan, self.stage, self.device = plan, plan.stages[sent.stage], devices.resolve(None)[0]
+        self.plan, self.stage = plan, plan.stages[sent.stage]
+        self.target = devices.target(devices.resolve(None)[0])
         self.numbers = variables(plan)
         self._by_number = list(self.numbers)
         self.shared = self.unpack(sent.shared, [])
@@ -104,7 +105,7 @@ def run_share(
         for stored in earlier:
             columns |= job.unpack(stored.content, [])
         values = Values(len(own.numbers), job.shared, columns)
-        shares = LocalShares(Threads([job.device]), job.plan, values, own.numbers)
+        shares = LocalShares(Threads([job.target]), job.plan, values, own.numbers)
         (partial,) = shares.run(job.stage, None)
         outputs = {
             job.numbers[var]: wire.whole(shares.column(var, np)) for var in job.stage.outputs
@@ -119,8 +120,8 @@ def run_share_storing_nothing(*arguments: Any) -> Parcel:
 def merge(program: Parcel, broadcast: Parcel, partials: list[Parcel]) -> Parcel:
     with jax.enable_x64(True):
         job = _Stage(program, broadcast)
-        shared = Values(0, job.shared, {}).shared_inputs(job.stage, job.device)
-        kernels = job.plan.kernels(job.stage, job.device)
+        shared = Values(0, job.shared, {}).shared_inputs(job.stage, job.target)
+        kernels = job.plan.kernels(job.stage, job.target)
         return Parcel(
             jax.device_get(kernels.merge(Layout(), shared, [p.content for p in partials]))
         )

@@ -5,6 +5,7 @@ The division depends only on the arguments and the number of workers, so runs re
 
 import dataclasses
 import heapq
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -30,7 +31,13 @@ Share = list[Chunk]
 
 
 def divide(
-    inputs: Mapping[Var, Column], count: int, workers: int, chunk_bytes: int, *, static: bool
+    inputs: Mapping[Var, Column],
+    count: int,
+    workers: int,
+    chunk_bytes: int,
+    chunk_clients: int,
+    *,
+    static: bool,
 ) -> list[Share]:
     """If `static`, the sequences in a chunk also have the same lengths."""
     copied = np.zeros(count, np.int64)
@@ -41,10 +48,18 @@ def divide(
         [
             Chunk(clients, kinds)
             for alike, kinds in _group_alike(share, inputs, static)
-            for clients in ([alike] if static else _split(alike, copied, chunk_bytes))
+            for clients in (
+                [alike] if static else _split(alike, copied, chunk_bytes, chunk_clients)
+            )
         ]
         for share in balance(work(inputs.values(), count), min(workers, count))
     ]
+
+
+def even_chunk(count: int, workers: int) -> int:
+    """The clients in a chunk, if `count` are divided evenly into as few chunks as possible."""
+    share = max(math.ceil(count / workers), 1)
+    return math.ceil(share / math.ceil(share / MAX_CLIENTS))
 
 
 def work(inputs: Iterable[Column], count: int) -> np.ndarray:
@@ -93,13 +108,15 @@ def _group_alike(
         yield group, {var: kinds_of(column, group[0]) for var, column in inputs.items()}
 
 
-def _split(clients: np.ndarray, copied: np.ndarray, chunk_bytes: int) -> Iterator[np.ndarray]:
+def _split(
+    clients: np.ndarray, copied: np.ndarray, chunk_bytes: int, chunk_clients: int
+) -> Iterator[np.ndarray]:
     """Limits how much host data is staged at once, which keeps memory flat."""
     ends = np.cumsum(copied[clients])
     start = 0
     while start < len(clients):
         limit = chunk_bytes + (ends[start - 1] if start else 0)
         fitting = int(np.searchsorted(ends, limit, side="right"))
-        stop = min(max(fitting, start + 1), start + MAX_CLIENTS)
+        stop = min(max(fitting, start + 1), start + chunk_clients)
         yield clients[start:stop]
         start = stop

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_jax_executor import arithmetic
-from tff_jax_executor.compiled import feeds
+from tff_jax_executor.compiled import feeds, strategy
 from tff_jax_executor.compiled.graph import Var
 from tff_jax_executor.compiled.kernels import Layout, Partial
 from tff_jax_executor.compiled.plans import Plan
@@ -38,9 +38,11 @@ class Run:
         keep_on_device: bool = False,
         records: list[StageRecord] | None = None,
     ) -> None:
-        self._plan, self._workers, self._device = plan, workers, workers.device
+        self._plan, self._workers, self._target = plan, workers, workers.target
         self._keep_on_device, self._records = keep_on_device, records
-        self._values = Values(num_clients, dict(plan.graph.constants), {})
+        self._values = Values(
+            num_clients, dict(plan.graph.constants), {}, plan.placed_constants(self._target)
+        )
 
     def __call__(self, argument: Any) -> Any:
         graph, shared = self._plan.graph, self._values.shared
@@ -83,17 +85,16 @@ class Run:
         return self._workers.divide(self._plan, self._values)
 
     def _run_server(self, stage: Stage, partials: list[Partial]) -> None:
-        values, device = self._values, self._device
-        if partials:
-            partials = jax.tree.map(lambda x: feeds.on_device(x, device), partials)
-        layout, shared = Layout(values.max_length(stage, _ONE)), values.shared_inputs(stage, device)
-        outputs = self._plan.kernels(stage, device).run(layout, shared, partials)
-        for var, value in zip(stage.outputs, outputs):
-            if var.length is not None:
-                value = feeds.output_column(
-                    var.type_signature, value, 1, 0, values.lengths(var, _ONE)
-                )
-            values.shared[var] = value
+        values, target = self._values, self._target
+        if partials and target is not None:
+            partials = jax.tree.map(lambda x: feeds.on_device(x, target.device), partials)
+        lengths = {var: values.lengths(var, _ONE) for var in stage.sequences}
+        rows = [strategy.rows(var.type_signature, int(own[0])) for var, own in lengths.items()]
+        run = self._plan.kernels(stage, target).run
+        tensors, written = run(Layout(tuple(rows)), values.shared_inputs(stage, target), partials)
+        values.shared.update(zip(stage.tensors, tensors))
+        for (var, own), arrays in zip(lengths.items(), written):
+            values.shared[var] = feeds.sequence_column(var.type_signature, arrays, own)
 
     def _result(self, variables: Any, type_spec: fl.Type) -> Any:
         if structs.is_per_client(type_spec):
@@ -116,6 +117,6 @@ class Run:
             return columns.column_of([], type_spec)
         else:
             column = self._shares.column(
-                var, jnp if self._keep_on_device or self._device is None else np
+                var, jnp if self._keep_on_device or self._target is None else np
             )
         return dataclasses.replace(column, type_signature=type_spec)

@@ -12,33 +12,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tff_jax_executor.compiled import strategy
 from tff_jax_executor.compiled.rows import Feed
-from tff_jax_executor.devices import Device
+from tff_jax_executor.devices import Device, Target
+from tff_jax_executor.values.buffers import bucket
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.values.stores import ArrayStore, ListStore, Part
 from tff_jax_proto import structs
 
-# On the CPU, the part of a buffer that is never written costs nothing.
-SPARE_BYTES = 8 << 20
 _SPARE_ROWS = 1 << 16
 
 
-def bucket(size: int, spare: int = 1) -> int:
-    """`spare` if `size` fits in that, else the next power of two."""
-    return max(spare, 1) if size <= max(spare, 1) else 1 << (int(size) - 1).bit_length()
-
-
-def feed(column: Column, kinds: Sequence[int], capacity: int, device: Device | None) -> Feed:
-    """`column` for a chunk with room for `capacity` clients. Under a trace `device` is `None`."""
+def feed(column: Column, kinds: Sequence[int], capacity: int, target: Target | None) -> Feed:
+    """`column` for a chunk with room for `capacity` clients. Under a trace `target` is `None`."""
     store, starts, lengths = column.store, column.starts, column.lengths
+    device = target and target.device
     if isinstance(store, ListStore):
         rows = column.rows()
         if lengths is None:
-            room, starts = capacity, np.arange(len(starts))
-        else:
-            spare = min(SPARE_BYTES // max(store.copied_bytes(), 1), _SPARE_ROWS)
-            room, starts = bucket(len(rows), spare), np.cumsum(lengths) - lengths
-        packed = store.pack(rows, kinds, max(len(rows), 1) if device is None else room, device)
+            return Feed(store.pack(rows, kinds, capacity, device), None, None)
+        room, starts = max(len(rows), 1), np.cumsum(lengths) - lengths
+        if target is not None:
+            spare = strategy.spare_bytes(target) // max(store.copied_bytes(), 1)
+            room = bucket(len(rows), min(spare, _SPARE_ROWS))
+        packed = store.pack(rows, kinds, room, device)
     else:
         assert isinstance(store, ArrayStore)
         packed = store.packed(device)
@@ -46,31 +43,46 @@ def feed(column: Column, kinds: Sequence[int], capacity: int, device: Device | N
         if len(kinds) > 1:
             packed = packed._replace(part_kinds=np.array(kinds, np.int32))
     if lengths is None:
-        return Feed(packed, _padded(starts, capacity), None)
-    starts = _padded(np.where(lengths > 0, starts, 0), capacity)
-    return Feed(packed, starts, int(lengths[0]) if device is None else _padded(lengths, capacity))
+        return Feed(packed, padded(starts, capacity), None)
+    starts = padded(np.where(lengths > 0, starts, 0), capacity)
+    return Feed(packed, starts, int(lengths[0]) if target is None else padded(lengths, capacity))
 
 
-def _padded(values: np.ndarray, capacity: int) -> np.ndarray:
-    padded = np.zeros(capacity, np.int32)
-    padded[: len(values)] = values
-    return padded
+def padded(values: np.ndarray, capacity: int) -> np.ndarray:
+    result = np.zeros(capacity, np.int32)
+    result[: len(values)] = values
+    return result
+
+
+def is_on(value: Any, device: Device) -> bool:
+    return isinstance(value, jax.Array) and value.devices() == {device}
 
 
 def on_device(value: Any, device: Device | None) -> Any:
     """Moves what is on another device. NumPy arrays go faster as arguments of the call."""
-    if device is None or not isinstance(value, jax.Array) or value.devices() == {device}:
+    if device is None or not isinstance(value, jax.Array) or is_on(value, device):
         return value
     return jax.device_put(value, device)
 
 
-def output_column(
-    type_spec: fl.Type, part: Part, count: int, stride: int, lengths: np.ndarray | None
-) -> Column:
-    """The column of `count` clients whose rows start `stride` apart in `part`."""
-    types = structs.leaf_types(type_spec if lengths is None else type_spec.element)
-    store = ArrayStore(types, [tuple(array.shape[1:] for array in part)], [part], None, None)
-    return Column(type_spec, store, np.arange(count) * stride, lengths)
+def tensor_column(type_spec: fl.TensorType, array: Any, count: int) -> Column:
+    """The column of `count` clients that have a row of `array` each."""
+    return Column(type_spec, _store([type_spec], (array,)), np.arange(count), None)
+
+
+def sequence_column(type_spec: fl.SequenceType, arrays: Any, lengths: np.ndarray) -> Column:
+    """The column of clients whose rows follow one another in `arrays`."""
+    store = _store(structs.leaf_types(type_spec.element), tuple(arrays))
+    return Column(type_spec, store, np.cumsum(lengths) - lengths, lengths)
+
+
+def _store(types: list[fl.TensorType], part: Part) -> ArrayStore:
+    return ArrayStore(types, [tuple(array.shape[1:] for array in part)], [part], None, None)
+
+
+def _without_spare_rows(column: Column, store: ArrayStore) -> ArrayStore:
+    end = column.rows().max(initial=0) + 1
+    return _store(store.types, tuple(np.asarray(array)[:end] for array in store.parts[0]))
 
 
 def join(pieces: Sequence[tuple[np.ndarray, Column]], device: Device | None, xp: Any) -> Column:
@@ -88,6 +100,8 @@ def join(pieces: Sequence[tuple[np.ndarray, Column]], device: Device | None, xp:
     for clients, column in pieces:
         store = column.store
         assert isinstance(store, ArrayStore)
+        if xp is np and store.kinds is None:
+            store = _without_spare_rows(column, store)
         own = np.array([kind_of[shape] for shape in store.shapes], np.int32)
         counts = [len(part[0]) if part else 0 for part in store.parts]
         kinds.append(np.repeat(own, counts) if store.kinds is None else own[store.kinds])

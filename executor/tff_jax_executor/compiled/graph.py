@@ -4,6 +4,7 @@ A variable is one tensor or one sequence. Structs, placements and lambdas are go
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from jax import lax
 from tff_jax_executor import arithmetic
 from tff_jax_executor.compiled import rows
 from tff_jax_executor.compiled.rows import Rows
+from tff_jax_executor.modules import groups
+from tff_jax_executor.modules.groups import Active, Tensors
 from tff_jax_proto.module import Module
 
 
@@ -36,9 +39,9 @@ Env = dict[Var, Any]
 class Tracer(NamedTuple):
     """What differs between one trace of the graph and another."""
 
-    call_module: Callable[[Module, Sequence[Any]], list[Any]]
-    max_length: int = 0  # Of any sequence that is written out.
-    vectorized: bool = False
+    call_module: Callable[[Module, Sequence[Any], Active], Tensors]
+    active: Active = None  # Whether this client's result counts, where clients are vectorized.
+    ragged: bool = False  # Whether the sequences of vectorized clients differ in length.
     transposed: frozenset[tuple[int, ...]] = frozenset()  # The matrices that loops hold so.
 
 
@@ -96,7 +99,7 @@ class Call(Op):
     module: Module
 
     def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
-        return tracer.call_module(self.module, [env[var] for var in self.inputs])
+        return tracer.call_module(self.module, [env[var] for var in self.inputs], tracer.active)
 
 
 def modules(ops: Sequence[Op]) -> Iterator[Module]:
@@ -125,17 +128,33 @@ def repeat(count: Any, body: Callable[[Any, Any], Any], state: Any, tracer: Trac
     return release(lax.fori_loop(np.int32(0), count, step, hold(state)))
 
 
-def _loop(sequence: Rows, step: Callable[..., Any], state: Any, tracer: Tracer) -> Any:
-    """Folds `step(state, index, element)` over `sequence`."""
+Step = Callable[[Tensors, Any, Tensors, Tracer], Tensors]  # (state, index, element, tracer).
+
+
+def _loop(sequence: Rows, step: Step, state: Tensors, tracer: Tracer) -> Tensors:
+    """Folds `step` over `sequence`.
+
+    A group takes as many steps as its longest sequence has. A client that has finished is no
+    longer active, and sees its last element again; `step` must leave its state as it is.
+    """
     if sequence.is_empty:
         return state
 
-    def body(index: Any, state: Any) -> Any:
-        if tracer.vectorized:  # A client that has finished keeps step with its group, on real data.
+    def body(index: Any, state: Tensors) -> Tensors:
+        active = tracer.active
+        if tracer.ragged:
+            active = active & (index < sequence.length)
             index = lax.max(lax.min(index, sequence.length - np.int32(1)), np.int32(0))
-        return sequence.read(index, lambda element: step(state, index, element))
 
-    return repeat(sequence.length, body, state, tracer)
+        def at_element(element: Tensors, active: Active) -> Tensors:
+            return step(state, index, element, tracer._replace(active=active))
+
+        return sequence.read(index, at_element, state, active)
+
+    count = sequence.length
+    if tracer.active is not None and not isinstance(count, int):
+        count = groups.largest(jnp.where(tracer.active, count, np.int32(0)))
+    return repeat(count, body, state, tracer)
 
 
 @dataclasses.dataclass(eq=False)
@@ -145,36 +164,55 @@ class Reduce(Op):
     body: Body
 
     def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
-        def step(state: list[Any], _: Any, element: list[Any]) -> list[Any]:
-            return self.body.step(state, element, env, tracer)
+        def step(old: Tensors, _: Any, element: Tensors, tracer: Tracer) -> Tensors:
+            new = self.body.step(old, element, env, tracer)
+            if not tracer.ragged or tracer.active is None:
+                return new
+            return [lax.select(tracer.active, *pair) for pair in zip(new, old)]
 
         return _loop(env[self.sequence], step, [env[var] for var in self.initial], tracer)
 
 
 @dataclasses.dataclass(eq=False)
 class Map(Op):
-    """Writes out a mapped sequence. One that is only reduced is never written."""
+    """A mapped sequence that the program returns. One that is only reduced is never written."""
 
     sequence: Var
     body: Body
 
     def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
-        sequence: Rows = env[self.sequence]
-        if len(sequence.packed.parts) > 1:
+        if len(env[self.sequence].packed.parts) > 1:
             raise Unfusable("it returns a sequence_map over elements of different shapes")
+        return [Unwritten(env[self.sequence], self.body, env)]
 
-        def mapped(element: list[Any]) -> list[Any]:
-            return self.body.call(element, env, tracer)
 
-        def step(buffers: list[Any], index: Any, element: list[Any]) -> list[Any]:
-            return [rows.put(b, x[None], index) for b, x in zip(buffers, mapped(element))]
+class Unwritten(NamedTuple):
+    """A sequence that a stage gives out. All its clients write their rows to the same arrays."""
 
-        if sequence.is_empty:
-            element = [arithmetic.zeros(var.type_signature) for var in self.body.results]
-        else:
-            element = jax.eval_shape(lambda: sequence.read(0, mapped))
-        buffers = [jnp.zeros((tracer.max_length, *x.shape), x.dtype) for x in element]
-        return [Rows.of(tuple(_loop(sequence, step, buffers, tracer)), sequence.length)]
+    source: Rows
+    body: Body | None = None  # Maps the source's elements, in `env`.
+    env: Env | None = None
+
+    def _mapped(self, element: Tensors, tracer: Tracer) -> Tensors:
+        return element if self.body is None else self.body.call(element, self.env or {}, tracer)
+
+    def example(self, tracer: Tracer) -> Tensors:
+        """An element, to learn its shapes from."""
+        if self.source.is_empty and self.body is not None:
+            return [arithmetic.zeros(var.type_signature) for var in self.body.results]
+        return self._mapped(self.source.first(), tracer)
+
+    def write(self, arrays: Tensors, start: Any, tracer: Tracer) -> Tensors:
+        """`arrays`, with the elements in the rows from `start` on."""
+
+        def step(arrays: Tensors, index: Any, element: Tensors, tracer: Tracer) -> Tensors:
+            pairs = zip(arrays, self._mapped(element, tracer))
+            if tracer.active is None:
+                return [rows.put(array, x[None], start + index) for array, x in pairs]
+            row = jnp.where(tracer.active, start + index, np.iinfo(np.int32).max)
+            return [rows.put_shared(array, x, row) for array, x in pairs]
+
+        return _loop(self.source, step, arrays, tracer)
 
 
 @dataclasses.dataclass(eq=False)
@@ -201,7 +239,8 @@ class Aggregate(Op):
         def add(index: Any, state: list[Any]) -> list[Any]:
             return self.add(state, [rows.pick(x, index) for x in values], env, tracer)
 
-        return lax.fori_loop(np.int32(0), count, add, state)
+        loop = functools.partial(lax.fori_loop, np.int32(0), count, add, state)
+        return groups.marked_as_looped(f"the fold of {self.label}", loop)
 
     def merge(self, a: list[Any], b: list[Any], env: Env, tracer: Tracer) -> list[Any]:
         raise NotImplementedError

@@ -1,8 +1,6 @@
 """The JAX function for each stage, and its compiled form on each device."""
 
 import functools
-import logging
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,66 +8,76 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
-from tff_jax_executor import devices
-from tff_jax_executor.compiled import graph, rows
-from tff_jax_executor.compiled.graph import Env, Tracer
-from tff_jax_executor.compiled.rows import Feed, Rows
+from tff_jax_executor.compiled import footprints, graph, rows, transfers
+from tff_jax_executor.compiled.footprints import Footprint
+from tff_jax_executor.compiled.graph import Env, Tracer, Unwritten, Var
+from tff_jax_executor.compiled.rows import Feed
 from tff_jax_executor.compiled.stages import Stage
-from tff_jax_executor.devices import Device
+from tff_jax_executor.compiled.transfers import Bundle
+from tff_jax_executor.devices import Target
 from tff_jax_executor.modules import cpu_rewrites, primitive, translation
+from tff_jax_executor.modules.groups import Tensors
 
-_log = logging.getLogger("tff_jax")
-
-Partial = list[list[Any]]  # The state of each of a stage's aggregates.
+Partial = list[Tensors]  # The state of each of a stage's aggregates.
 
 
 class Layout(NamedTuple):
     """The static sizes of a stage. Each distinct one is compiled."""
 
-    max_length: int = 0  # Of any sequence that the stage writes out.
-    capacity: int = 1  # Room for clients in a chunk; a whole number of groups.
-    max_group: int = 1  # Clients to vectorize together,
-    group_bytes: int | None = None  # or fewer, to keep their working memory under this.
+    rows: tuple[int, ...] = ()  # Room for the elements of each sequence that the stage gives out.
+    capacity: int = 1  # Room for clients in a chunk.
+    group: int = 1  # Clients to vectorize together.
+    ragged: bool = False  # Whether their sequences differ in length.
+
+
+class ChunkInputs(NamedTuple):
+    feeds: list[Feed]  # For each input that differs by client.
+    starts: list[Any]  # For each sequence that the stage gives out, each client's first row.
+    count: Any  # Of clients.
 
 
 class Kernels:
-    """For a device, compiled functions. For `None`, ones to call under the user's own trace."""
+    """For a target, compiled functions. For `None`, ones to call under the user's own trace."""
 
-    def __init__(self, stage: Stage, device: Device | None) -> None:
+    def __init__(self, stage: Stage, target: Target | None) -> None:
         self._stage = stage
-        self._tracer = Tracer(primitive.call_differentiably)
-        self.run: Callable[..., Any] = self._clients if stage.at_clients else self._server
+        self._tracer = Tracer(lambda module, xs, _: primitive.call_differentiably(module, xs))
+        self._footprints: dict[Any, Footprint] = {}
+        self.run: Any = self._clients if stage.at_clients else self._server
         self.merge: Callable[..., Any] = self._merge
-        if device is not None:
-            platform = devices.lowering_platform(device)
-            self._tracer = Tracer(functools.partial(translation.call, platform=platform))
-            options = None
-            if platform == "cpu":
-                shapes = map(cpu_rewrites.narrow_weights, graph.modules(stage.ops))
-                self._tracer = self._tracer._replace(transposed=frozenset().union(*shapes))
-                options = cpu_rewrites.compiler_options(
-                    at_clients=stage.at_clients, tensors=len(stage.shared) + len(stage.per_client)
-                )
-            sharding = jax.sharding.make_single_device_sharding(device)
-            jit = functools.partial(
-                jax.jit,
-                static_argnums=0,
-                in_shardings=sharding,
-                out_shardings=sharding,
-                compiler_options=options,
+        self.largest_group: int | None = None  # Set once a larger one has run out of memory.
+        if target is None:
+            return
+        self._tracer = Tracer(functools.partial(translation.call, platform=target.platform))
+        options = None
+        if target.is_cpu:
+            shapes = map(cpu_rewrites.narrow_weights, graph.modules(stage.ops))
+            self._tracer = self._tracer._replace(transposed=frozenset().union(*shapes))
+            options = cpu_rewrites.compiler_options(
+                at_clients=stage.at_clients, tensors=len(stage.shared) + len(stage.per_client)
             )
-            self.run, self.merge = jit(self.run), jit(self.merge)
+        self.run = target.jit(self.run, options, static_argnums=0)
+        self.merge = target.jit(self.merge, options, static_argnums=0)
+
+    def footprint(
+        self, layout: Layout, shared: Sequence[Any], inputs: ChunkInputs | Bundle
+    ) -> Footprint:
+        """Traces a client stage without compiling it. A run with these arguments reuses that."""
+        leaves, structure = jax.tree.flatten((shared, inputs))
+        key = layout, structure, tuple(leaf.shape for leaf in leaves)
+        if key not in self._footprints:
+            try:
+                traced = self.run.trace(layout, shared, inputs)
+                found = footprints.of(traced.jaxpr.jaxpr, "client")
+            except NotImplementedError as error:
+                found = Footprint(refusal=str(error).partition("\n")[0])
+            self._footprints[key] = found
+        return self._footprints[key]
 
     def _env(self, shared: Sequence[Any]) -> Env:
         values = (value.at(np.int32(0)) if isinstance(value, Feed) else value for value in shared)
         return dict(zip(self._stage.shared, values))
-
-    def _outputs(self, env: Env) -> list[tuple[Any, ...]]:
-        """Each output as stacked rows: one for a tensor, and one for each element of a sequence."""
-        values = (env[var] for var in self._stage.outputs)
-        return [v.packed.parts[0] if isinstance(v, Rows) else (v[None],) for v in values]
 
     def _merge(self, layout: Layout, shared: Sequence[Any], partials: Sequence[Partial]) -> Partial:
         env, tracer = self._env(shared), self._tracer
@@ -80,85 +88,85 @@ class Kernels:
             merged.append(functools.reduce(merge, states))
         return merged
 
-    def _server(self, layout: Layout, shared: Sequence[Any], partials: Sequence[Partial]) -> Any:
-        """Returns each output: a tensor, or the stacked elements of a sequence."""
-        env = self._env(shared)
-        for aggregate, state in zip(self._stage.aggregates, self._merge(layout, shared, partials)):
+    def _server(
+        self, layout: Layout, shared: Sequence[Any], partials: Sequence[Partial]
+    ) -> tuple[Tensors, list[Tensors]]:
+        """Returns each tensor that the stage gives out, and the rows of each sequence."""
+        stage, env, tracer = self._stage, self._env(shared), self._tracer
+        for aggregate, state in zip(stage.aggregates, self._merge(layout, shared, partials)):
             env.update(zip(aggregate.outputs, state))
-        graph.trace(self._stage.ops, env, self._tracer._replace(max_length=layout.max_length))
-        values = (env[var] for var in self._stage.outputs)
-        return [value.packed.parts[0] if isinstance(value, Rows) else value for value in values]
+        graph.trace(stage.ops, env, tracer)
+        sequences = [_unwritten(env, var) for var in stage.sequences]
+        shapes = [jax.eval_shape(functools.partial(each.example, tracer)) for each in sequences]
+        rooms = map(_rooms, shapes, layout.rows)
+        written = [each.write(room, np.int32(0), tracer) for each, room in zip(sequences, rooms)]
+        return [env[var] for var in stage.tensors], written
 
     def _clients(
-        self, layout: Layout, shared: Sequence[Any], feeds: Sequence[Feed], count: Any
-    ) -> tuple[list[tuple[Any, ...]], Partial, Any]:
-        """Runs the first `count` clients of a chunk.
+        self, layout: Layout, shared: Sequence[Any], inputs: ChunkInputs | Bundle
+    ) -> tuple[Tensors, list[Tensors], Partial]:
+        """Runs the clients of a chunk.
 
-        Returns the rows of each output, the partial aggregates, and the size of group used.
+        Returns each tensor that the stage gives out, with a row for each client, the rows of each
+        sequence, and the partial aggregates.
         """
-        stage, env = self._stage, self._env(shared)
-        tracer = self._tracer._replace(
-            max_length=layout.max_length, vectorized=layout.max_group > 1
-        )
+        stage, env, group = self._stage, self._env(shared), layout.group
+        feeds, starts, count = transfers.unbundle(inputs)
+        tracer = self._tracer
+        if group > 1:
+            tracer = tracer._replace(active=np.True_, ragged=layout.ragged)
 
-        @jax.jit  # So that it is traced once, though called for its shapes first.
-        def client(index: Any) -> Any:
+        def evaluate(index: Any) -> Env:
             mine = env | {var: feed.at(index) for var, feed in zip(stage.per_client, feeds)}
             graph.trace(stage.ops, mine, tracer)
-            return self._outputs(mine), [[mine[v] for v in a.values] for a in stage.aggregates]
+            return mine
 
-        traced = client.trace(np.int32(0))
-        output_shapes, value_shapes = traced.out_info
-        group = _group_size(client, traced.jaxpr.jaxpr, layout)
+        def elements(index: Any) -> list[Tensors]:
+            mine = evaluate(index)
+            return [_unwritten(mine, var).example(tracer) for var in stage.sequences]
+
+        @jax.jit  # So that it is traced once, though called for its shapes first.
+        def client(index: Any, written: list[Tensors]) -> Any:
+            mine = evaluate(index)
+            written = [
+                _unwritten(mine, var).write(arrays, rows.pick(first_rows, index), tracer)
+                for var, arrays, first_rows in zip(stage.sequences, written, starts)
+            ]
+            values = [[mine[var] for var in each.values] for each in stage.aggregates]
+            return [mine[var] for var in stage.tensors], written, values
 
         def step(index: Any, carry: Any) -> Any:
-            buffers, partial = carry
-            first = index * np.int32(group)
+            stacked, written, partial = carry
+            first, folds = index * np.int32(group), zip(stage.aggregates, partial)
             if group == 1:
-                outputs, values = client(first)
-                partial = [
-                    a.add(state, x, env, tracer)
-                    for a, state, x in zip(stage.aggregates, partial, values)
-                ]
+                tensors, written, values = client(first, written)
+                tensors = [x[None] for x in tensors]
+                partial = [a.add(old, x, env, self._tracer) for (a, old), x in zip(folds, values)]
             else:
                 # The last group is filled up with copies of its last client, which don't count.
                 members = jnp.minimum(first + np.arange(group, dtype=np.int32), count - 1)
-                outputs, values = jax.vmap(client)(members)
-                outputs = jax.tree.map(lambda x: lax.collapse(x, 0, 2), outputs)
+                together = jax.vmap(client, (0, None), (0, None, 0))
+                tensors, written, values = together(members, written)
                 counted = jnp.minimum(count - first, group)
                 partial = [
-                    a.add_group(state, x, counted, env, tracer)
-                    for a, state, x in zip(stage.aggregates, partial, values)
+                    a.add_group(old, x, counted, env, self._tracer)
+                    for (a, old), x in zip(folds, values)
                 ]
-            write = lambda buffer, x: rows.put(buffer, x, index * np.int32(len(x)))  # noqa: E731
-            return jax.tree.map(write, buffers, outputs), partial
+            return [rows.put(*pair, first) for pair in zip(stacked, tensors)], written, partial
 
-        buffers = jax.tree.map(
-            lambda x: jnp.zeros((layout.capacity * x.shape[0], *x.shape[1:]), x.dtype),
-            output_shapes,
-        )
+        element_shapes = jax.eval_shape(elements, np.int32(0)) if stage.sequences else []
+        written = list(map(_rooms, element_shapes, layout.rows))
+        tensor_shapes, _, value_shapes = client.trace(np.int32(0), written).out_info
+        stacked = _rooms(tensor_shapes, -(-layout.capacity // group) * group)
         partial = [a.start(shapes, env) for a, shapes in zip(stage.aggregates, value_shapes)]
         groups = count if group == 1 else lax.div(count + np.int32(group - 1), np.int32(group))
-        buffers, partial = graph.repeat(groups, step, (buffers, partial), tracer)
-        return buffers, partial, np.int32(group)
+        return graph.repeat(groups, step, (stacked, written, partial), tracer)
 
 
-def _group_size(client: Callable[[Any], Any], jaxpr: core.Jaxpr, layout: Layout) -> int:
-    group = layout.max_group
-    if group > 1 and layout.group_bytes is not None:
-        fitting = max(layout.group_bytes // max(_working_bytes(jaxpr), 1), 1)
-        group = min(group, 1 << (fitting.bit_length() - 1))
-    if group > 1:
-        try:
-            jax.eval_shape(jax.vmap(client), jax.ShapeDtypeStruct((group,), np.int32))
-        except NotImplementedError as error:
-            _log.debug("Running clients in a loop: %s", error)
-            return 1
-    return group
+def _unwritten(env: Env, var: Var) -> Unwritten:
+    return env[var] if isinstance(env[var], Unwritten) else Unwritten(env[var])
 
 
-def _working_bytes(jaxpr: core.Jaxpr) -> int:
-    """An upper bound on one client's memory: as if XLA fused nothing and reused no buffer."""
-    avals: list[Any] = [var.aval for equation in jaxpr.eqns for var in equation.outvars]
-    own = sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)
-    return own + sum(map(_working_bytes, core.subjaxprs(jaxpr)))
+def _rooms(shapes: Sequence[Any], count: int) -> Tensors:
+    """For each of `shapes`, an array with `count` rows of it."""
+    return [jnp.zeros((count, *x.shape), x.dtype) for x in shapes]

@@ -4,16 +4,28 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import federated_language as fl
 import jax
 
+from tff_jax_executor.compiled.footprints import Footprint
 from tff_jax_executor.compiled.graph import Var
 from tff_jax_executor.compiled.stages import Stage
 from tff_jax_executor.devices import Device
 from tff_jax_executor.values.columns import Column
 from tff_jax_proto import structs
+
+
+class ChunkRecord(NamedTuple):
+    """What one launch of a client stage did."""
+
+    clients: int
+    group: int
+    footprint: Footprint
+    sent: list[int]  # The bytes of each array that came from the host.
+    staging: float  # Seconds.
+    running: float
 
 
 @dataclasses.dataclass
@@ -22,8 +34,7 @@ class StageRecord:
 
     stage: Stage
     seconds: float = 0.0
-    # For each chunk: the size of its groups, and the seconds spent staging and running it.
-    chunks: list[tuple[int, float, float]] = dataclasses.field(default_factory=list)
+    chunks: list[ChunkRecord] = dataclasses.field(default_factory=list)
     shares: list[tuple[int, Device]] = dataclasses.field(default_factory=list)  # With clients.
     broadcast_bytes: int = 0
     partial_bytes: int = 0
@@ -57,18 +68,36 @@ def describe(stage: Stage, number: int, record: StageRecord | None = None) -> li
         f"{_size(stage.outputs)} stored"
     )
     if record and record.chunks:
-        groups, staging, running = zip(*record.chunks)
-        how = "in a loop" if max(groups) == 1 else f"vectorized in groups of {max(groups)}"
-        shares = ", ".join(f"{count} on {device}" for count, device in record.shares)
-        lines += [
-            f"  clients run {how}, in {len(groups)} chunks; shares: {shares}",
-            f"  all workers together: {milliseconds(sum(staging))} staging data, "
-            f"{milliseconds(sum(running))} in XLA, {_bytes(record.partial_bytes)} sent back",
-        ]
+        lines += _describe_chunks(record)
     elif record and record.shares:
         sent = _bytes(record.partial_bytes)
         lines.append(f"  {len(record.shares)} shares on the cluster, {sent} sent back")
     return lines
+
+
+def _describe_chunks(record: StageRecord) -> list[str]:
+    chunks = record.chunks
+    sizes = sorted({chunk.group for chunk in chunks if chunk.group > 1})
+    ways = [f"vectorized in groups of {' and '.join(map(str, sizes))}"] * bool(sizes)
+    ways += ["in a loop"] * any(chunk.group == 1 for chunk in chunks)
+    shares = ", ".join(f"{count} on {device}" for count, device in record.shares)
+    lines = [f"  clients run {' or '.join(ways)}, in {len(chunks)} chunks; shares: {shares}"]
+    if sizes:
+        padding = sum(-chunk.clients % chunk.group for chunk in chunks)
+        memory = _bytes(max(chunk.footprint.bytes for chunk in chunks))
+        lines.append(f"  {padding} places of padding; a group needs at most about {memory}")
+    if looped := dict.fromkeys(name for chunk in chunks for name in chunk.footprint.looped):
+        lines.append(f"  in a loop over a group's clients: {', '.join(looped)}")
+    refusals = dict.fromkeys(chunk.footprint.refusal for chunk in chunks)
+    lines += [f"  not vectorized, because JAX says: {why}" for why in refusals if why]
+    sent = [size for chunk in chunks for size in chunk.sent]
+    staging = milliseconds(sum(chunk.staging for chunk in chunks))
+    running = milliseconds(sum(chunk.running for chunk in chunks))
+    return [
+        *lines,
+        f"  all workers together: {staging} staging {_bytes(sum(sent))} in {len(sent)} arrays, "
+        f"{running} in XLA, {_bytes(record.partial_bytes)} sent back",
+    ]
 
 
 def milliseconds(seconds: float) -> str:

@@ -1,12 +1,16 @@
-"""How a traced stage reads the rows of a column."""
+"""How a traced stage reads and writes the rows of a column."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 
+from tff_jax_executor.modules import groups
+from tff_jax_executor.modules.groups import Active, Tensors
 from tff_jax_executor.values.examples import Gather
 from tff_jax_executor.values.stores import Packed, Part
 
@@ -20,6 +24,20 @@ def pick(array: Any, index: Any) -> Any:
 def put(array: Any, rows: Any, index: Any) -> Any:
     """`array` with `rows` written from `index` on."""
     return lax.dynamic_update_slice_in_dim(array, rows, index, 0, allow_negative_indices=False)
+
+
+@custom_vmap
+def put_shared(array: Any, row: Any, index: Any) -> Any:
+    """`array` with `row` at `index`, unless that is past its end.
+
+    The clients of a group all write to the one array.
+    """
+    return array.at[index].set(row, mode="drop")
+
+
+@put_shared.def_vmap
+def _put_for_group(size: int, varies: Sequence[bool], array: Any, row: Any, index: Any) -> Any:
+    return array.at[jnp.broadcast_to(index, size)].set(row, mode="drop"), False
 
 
 class Rows(NamedTuple):
@@ -37,30 +55,50 @@ class Rows(NamedTuple):
     def is_empty(self) -> bool:
         return not self.packed.parts or (isinstance(self.length, int) and self.length == 0)
 
-    def read(self, index: Any, function: Callable[[list[Any]], Any]) -> Any:
-        """Calls `function` on the tensors of an element, tracing it for each kind of element."""
+    def first(self) -> Tensors:
+        """The first element, of a sequence whose elements are of one kind."""
+        positions = self.packed.positions
+        position = self.start if positions is None else pick(positions, self.start)
+        return _row(self.packed.parts[0], position)
+
+    def read(
+        self,
+        index: Any,
+        function: Callable[[Tensors, Active], Tensors],
+        like: Tensors,
+        active: Active,
+    ) -> Tensors:
+        """Calls `function` on the tensors of an element, tracing it for each kind of element.
+
+        `like` has the shapes of its results.
+        """
         parts, part_kinds, kinds, positions = self.packed
         row = self.start + index
         position = row if positions is None else pick(positions, row)
 
-        def branch(part: Part) -> Callable[[], Any]:
-            return lambda: function([None if a is None else pick(a, position) for a in part])
+        def branch(part: Part, active: Active) -> Tensors:
+            return function(_row(part, position), active)
 
         if len(parts) == 1:
-            return branch(parts[0])()
-        return lax.switch(jnp.argmax(part_kinds == pick(kinds, row)), list(map(branch, parts)))
+            return branch(parts[0], active)
+        branches = [functools.partial(branch, part) for part in parts]
+        return groups.switch(jnp.argmax(part_kinds == pick(kinds, row)), branches, like, active)
+
+
+def _row(part: Part, position: Any) -> Tensors:
+    return [None if array is None else pick(array, position) for array in part]
 
 
 class Feed(NamedTuple):
     """A column, for the clients of one chunk."""
 
     packed: Packed
-    starts: Any
+    starts: Any  # `None` if each client has the row at its own place.
     lengths: Any  # `None` for tensors, and an integer if it is static.
 
     def at(self, client: Any) -> Any:
-        start = pick(self.starts, client)
+        start = client if self.starts is None else pick(self.starts, client)
         if self.lengths is None:
-            return Rows(self.packed, start, 1).read(0, lambda tensors: tensors[0])
+            return Rows(self.packed, start, 1).first()[0]
         length = self.lengths if isinstance(self.lengths, int) else pick(self.lengths, client)
         return Rows(self.packed, start, length)

@@ -1,6 +1,7 @@
 """Cuts a graph at its aggregates, into stages that alternate between server and clients."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 from tff_jax_executor.compiled.builder import Graph
@@ -17,6 +18,16 @@ class Stage:
     shared: list[Var] = dataclasses.field(default_factory=list)  # Inputs that exist once.
     per_client: list[Var] = dataclasses.field(default_factory=list)  # Inputs that differ by client.
     outputs: list[Var] = dataclasses.field(default_factory=list)  # What a later stage reads.
+
+    @functools.cached_property
+    def tensors(self) -> list[Var]:
+        """Those among the outputs."""
+        return [var for var in self.outputs if var.length is None]
+
+    @functools.cached_property
+    def sequences(self) -> list[Var]:
+        """Those among the outputs."""
+        return [var for var in self.outputs if var.length is not None]
 
 
 def cut(graph: Graph) -> list[Stage]:

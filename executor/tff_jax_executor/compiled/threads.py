@@ -3,7 +3,6 @@
 import functools
 import os
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
@@ -13,32 +12,34 @@ import numpy as np
 
 from tff_jax_executor import devices
 from tff_jax_executor.compiled import cohort, feeds, strategy
-from tff_jax_executor.compiled.cohort import Chunk, Share
+from tff_jax_executor.compiled.chunks import ChunkRunner
+from tff_jax_executor.compiled.cohort import Share
 from tff_jax_executor.compiled.graph import Var
 from tff_jax_executor.compiled.kernels import Layout, Partial
 from tff_jax_executor.compiled.plans import Plan
 from tff_jax_executor.compiled.report import StageRecord
 from tff_jax_executor.compiled.stages import Stage
+from tff_jax_executor.compiled.strategy import Grouping
 from tff_jax_executor.compiled.values import Values
-from tff_jax_executor.devices import Device
+from tff_jax_executor.devices import Target
 from tff_jax_executor.values.columns import Column
 from tff_jax_proto.dimensions import ShapeError
 
-# Runs one share on a device. It should return early, with anything, once the event is set.
-Task = Callable[[Share, Device | None, threading.Event], Partial]
+# Runs one share on a target. It should return early, with anything, once the event is set.
+Task = Callable[[Share, Target | None, threading.Event], Partial]
 
 
 class Threads:
-    """The calling thread is the first. Under a trace it is the only one, with no device."""
+    """The calling thread is the first. Under a trace it is the only one, with no target."""
 
-    def __init__(self, each: Sequence[Device | None], group_size: int | None = None) -> None:
-        self.devices, self.device, self.group_size = list(each), each[0], group_size
+    def __init__(self, each: Sequence[Target | None], grouping: Grouping | None = None) -> None:
+        self.targets, self.target, self.grouping = list(each), each[0], grouping or Grouping()
 
     @classmethod
-    def filling(cls, given: Sequence[Device], group_size: int | None) -> "Threads":
+    def filling(cls, given: Sequence[Target], grouping: Grouping) -> "Threads":
         """A thread for each device, or for each core if the only device is the CPU."""
-        is_cpu = len(given) == 1 and given[0].platform == "cpu"
-        return cls([*given] * (devices.core_count() if is_cpu else 1), group_size)
+        is_cpu = len(given) == 1 and given[0].is_cpu
+        return cls([*given] * (devices.core_count() if is_cpu else 1), grouping)
 
     def divide(self, plan: Plan, values: Values) -> "LocalShares":
         return LocalShares(self, plan, values, np.arange(values.count))
@@ -47,18 +48,18 @@ class Threads:
         """The result of each share, in order."""
         stop = threading.Event()
 
-        def work(share: Share, device: Device) -> Partial:
+        def work(share: Share, target: Target | None) -> Partial:
             try:
                 with jax.enable_x64(True):  # The setting is per thread.
-                    return task(share, device, stop)
+                    return task(share, target, stop)
             except BaseException:
                 stop.set()
                 raise
 
-        pool = _pool(len(self.devices))
-        others = [pool.submit(work, *pair) for pair in zip(shares[1:], self.devices[1:])]
+        pool = _pool(len(self.targets))
+        others = [pool.submit(work, *pair) for pair in zip(shares[1:], self.targets[1:])]
         try:
-            mine = [task(share, self.device, stop) for share in shares[:1]]
+            mine = [task(share, self.target, stop) for share in shares[:1]]
             return mine + [future.result() for future in others]
         finally:
             stop.set()
@@ -73,72 +74,56 @@ class LocalShares:
             for var, column in values.columns.items()
             if any(var in stage.per_client for stage in plan.stages)
         }
-        size, static = strategy.chunk_bytes(threads.device), threads.device is None
+        target, workers, most = threads.target, len(threads.targets), cohort.MAX_CLIENTS
+        if strategy.vectorizes(target, threads.grouping) and values.count > most:
+            most = cohort.even_chunk(values.count, workers)  # A short one would be mostly padding.
         self._shares = cohort.divide(
-            inputs, values.count, len(threads.devices), size, static=static
+            inputs, values.count, workers, strategy.chunk_bytes(target), most, static=target is None
         )
-        self._largest = max((len(c.clients) for share in self._shares for c in share), default=0)
+
+    def _runner(self, stage: Stage, target: Target | None) -> ChunkRunner:
+        grouping, workers = self._threads.grouping, len(self._threads.targets)
+        largest = usual = max(len(chunk.clients) for share in self._shares for chunk in share)
+        if grouping.usual_cohort and all(len(share) == 1 for share in self._shares):
+            usual = cohort.even_chunk(grouping.usual_cohort, workers)
+        else:
+            grouping = grouping._replace(usual_cohort=None)
+        kernels, values = self._plan.kernels(stage, target), self._values
+        shared = values.shared_inputs(stage, target)
+        return ChunkRunner(
+            stage, kernels, target, grouping, values, shared, max(largest, usual), usual
+        )
 
     def run(self, stage: Stage, record: StageRecord | None) -> list[Partial]:
-        shared = {}
-        for device in dict.fromkeys(self._threads.devices[: len(self._shares)]):
-            inputs = self._values.shared_inputs(stage, device)
-            shared[device] = inputs if device is None else jax.device_put(inputs, device)
+        targets = self._threads.targets[: len(self._shares)]
+        runners = {target: self._runner(stage, target) for target in dict.fromkeys(targets)}
 
-        def run_share(share: Share, device: Device | None, stop: threading.Event) -> Partial:
-            merge = self._plan.kernels(stage, device).merge
+        def run_share(share: Share, target: Target | None, stop: threading.Event) -> Partial:
+            runner = runners[target]
             total: Partial = []
             for chunk in share:
                 if stop.is_set():
                     break
-                partial = self._run_chunk(stage, chunk, shared[device], device, record)
-                total = merge(Layout(), shared[device], [total, partial]) if total else partial
+                try:
+                    partial = runner.run(chunk, record.chunks if record else None)
+                except ShapeError as error:
+                    client = self._numbers[chunk.clients].min()
+                    raise ShapeError(f"At client {client}: {error}") from None
+                merge = runner.kernels.merge
+                total = merge(Layout(), runner.shared, [total, partial]) if total else partial
             return total
 
         if record:
             sizes = [sum(len(chunk.clients) for chunk in share) for share in self._shares]
-            record.shares = list(zip(sizes, self._threads.devices))
+            record.shares = [
+                (size, target and target.device) for size, target in zip(sizes, targets)
+            ]
         return self._threads.run(run_share, self._shares)
-
-    def _run_chunk(
-        self,
-        stage: Stage,
-        chunk: Chunk,
-        shared: Sequence[Any],
-        device: Device | None,
-        record: StageRecord | None,
-    ) -> Partial:
-        start, clients, values = time.perf_counter(), chunk.clients, self._values
-        inputs = [chunk.stored.get(v) or values.columns[v].take(clients) for v in stage.per_client]
-        max_length, group_size = values.max_length(stage, clients), self._threads.group_size
-        if device is None:
-            layout = Layout(max_length, len(clients))
-        else:
-            layout = strategy.choose(stage, inputs, self._largest, max_length, device, group_size)
-        fed = [
-            feeds.feed(column, chunk.kinds.get(var, (0,)), layout.capacity, device)
-            for var, column in zip(stage.per_client, inputs)
-        ]
-        packed = time.perf_counter()
-        try:
-            run = self._plan.kernels(stage, device).run
-            outputs, partial, group = run(layout, shared, fed, np.int32(len(clients)))
-        except ShapeError as error:
-            raise ShapeError(f"At client {self._numbers[clients].min()}: {error}") from None
-        if device is not None:
-            group.block_until_ready()  # Or every chunk's data would be staged at once.
-        for var, part in zip(stage.outputs, outputs):
-            stride = len(part[0]) // layout.capacity if part else 0
-            chunk.stored[var] = feeds.output_column(
-                var.type_signature, part, len(clients), stride, values.lengths(var, clients)
-            )
-        if record:
-            record.chunks.append((int(group), packed - start, time.perf_counter() - packed))
-        return partial
 
     def column(self, var: Var, xp: Any) -> Column:
         pieces = [(chunk.clients, chunk.stored[var]) for share in self._shares for chunk in share]
-        return feeds.join(pieces, self._threads.device, xp)
+        target = self._threads.target
+        return feeds.join(pieces, target and target.device, xp)
 
 
 @functools.cache

@@ -3,13 +3,16 @@
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 
 from tff_jax_executor.compiled import cohort, feeds
 from tff_jax_executor.compiled.graph import Var
 from tff_jax_executor.compiled.stages import Stage
-from tff_jax_executor.devices import Device
+from tff_jax_executor.devices import Device, Target
 from tff_jax_executor.values.columns import Column
+
+Placed = dict[tuple[Var, Device], Any]
 
 
 @dataclasses.dataclass
@@ -17,24 +20,32 @@ class Values:
     count: int  # Of clients.
     shared: dict[Var, Any]
     columns: dict[Var, Column]  # The inputs that differ by client.
+    placed: Placed = dataclasses.field(default_factory=dict)  # Copies of `shared` on devices.
 
-    def shared_inputs(self, stage: Stage, device: Device | None) -> list[Any]:
-        return [
-            feeds.feed(value, cohort.kinds_of(value, 0), 1, device)
-            if isinstance(value := self.shared[var], Column)
-            else feeds.on_device(value, device)
-            for var in stage.shared
-        ]
+    def shared_inputs(self, stage: Stage, target: Target | None) -> list[Any]:
+        """Each goes to a device once. For the CPU's server, NumPy arrays go faster as they are."""
+        inputs = [self._input(var, target) for var in stage.shared]
+        if target is None or (target.is_cpu and not stage.at_clients):
+            return inputs
+        away = [i for i, x in enumerate(inputs) if not feeds.is_on(x, target.device)]
+        for index, copy in zip(away, jax.device_put([inputs[i] for i in away], target.device)):
+            inputs[index] = self.placed[stage.shared[index], target.device] = copy
+        return inputs
 
-    def lengths(self, var: Var, clients: np.ndarray) -> np.ndarray | None:
-        """The lengths of a sequence that the program makes; `None` for a tensor."""
+    def _input(self, var: Var, target: Target | None) -> Any:
+        value, device = self.shared[var], target and target.device
+        if (var, device) in self.placed:
+            return self.placed[var, device]
+        if isinstance(value, Column):
+            return feeds.feed(value, cohort.kinds_of(value, 0), 1, target)
+        return feeds.on_device(value, device)
+
+    def lengths(self, var: Var, clients: np.ndarray) -> np.ndarray:
+        """Those of a sequence that the program makes."""
         if not isinstance(var.length, Var):
-            return None if var.length is None else np.full(len(clients), var.length)
+            return np.full(len(clients), var.length)
         if var.length in self.columns:
-            return self.columns[var.length].take(clients).lengths
+            lengths = self.columns[var.length].lengths
+            assert lengths is not None
+            return lengths[clients]
         return np.repeat(self.shared[var.length].lengths, len(clients))
-
-    def max_length(self, stage: Stage, clients: np.ndarray) -> int:
-        written = (self.lengths(var, clients) for var in stage.outputs)
-        longest = (int(each.max()) for each in written if each is not None)
-        return feeds.bucket(max(longest, default=0))

@@ -8,7 +8,7 @@ from tff_jax_executor.compiled.plans import Plan
 from tff_jax_executor.compiled.report import StageRecord
 from tff_jax_executor.compiled.stages import Stage
 from tff_jax_executor.compiled.values import Values
-from tff_jax_executor.devices import Device
+from tff_jax_executor.devices import Target
 from tff_jax_executor.values.columns import Column
 
 
@@ -24,7 +24,7 @@ class Shares(Protocol):
 
 class Workers(Protocol):
     @property
-    def device(self) -> Device | None:
+    def target(self) -> Target | None:
         """Where the server's stages run. `None` under a trace."""
 
     def divide(self, plan: Plan, values: Values) -> Shares: ...

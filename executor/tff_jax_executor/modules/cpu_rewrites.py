@@ -4,30 +4,29 @@ Each rule raises `NotImplementedError` for what it does not recognize, which is 
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.mlir import ir
 
-from tff_jax_executor.modules import operations
+from tff_jax_executor.modules import convolutions, operations, pooling
 from tff_jax_executor.modules.operations import Operation, Rule
 from tff_jax_proto import mlir_tools
 from tff_jax_proto.module import Module
 
-_MAX_WINDOW = 27  # Elements; each becomes a few operations.
 _MAX_OUTER_PRODUCTS = 20
 _VECTOR_LANES = 16
 _FUSED_WITH_AN_UPDATE = ("transpose", "multiply", "add", "subtract", "select")
 
 
 def compiler_options(*, at_clients: bool, tensors: int) -> dict[str, Any]:
-    """XLA's options for a stage that reads this many tensors."""
+    """XLA's options for a stage that reads this many tensors.
+
+    Never add `xla_cpu_copy_insertion_use_region_analysis`: it gives nested loops wrong results.
+    """
     # The rules below need their barriers to outlast fusion, and JAX 0.10 drops them before it.
     disabled = ["cse_barrier_expander"]
     if at_clients:  # Each core has its own clients, so splitting an operation only makes them wait.
@@ -39,18 +38,18 @@ def compiler_options(*, at_clients: bool, tensors: int) -> dict[str, Any]:
     return {
         "xla_cpu_prefer_vector_width": 512,
         "xla_disable_hlo_passes": ",".join(disabled),
-        # Lets weights be updated in place, but doubles the time to compile a very large model.
-        "xla_cpu_copy_insertion_use_region_analysis": tensors <= 256,
     }
 
 
 def _convolution(op: Operation, x: Any, kernel: Any) -> Any:
+    return convolve(x, kernel, **operations.convolution_options(op))
+
+
+def convolve(x: Any, kernel: Any, **options: Any) -> Any:
     """XLA's fast kernels need channels last. Outside loops it transposes the operands itself, but
     inside one it falls back to plain nested loops, as it does for every gradient there."""
-    options = operations.convolution_options(op)
-    x_axes, kernel_axes, out_axes = options["dimension_numbers"]
-    x = lax.transpose(x, (x_axes[0], *x_axes[2:], x_axes[1]))
-    kernel = lax.transpose(kernel, (*kernel_axes[2:], kernel_axes[1], kernel_axes[0]))
+    numbers = options["dimension_numbers"]
+    x, kernel = convolutions.channels_last(x, kernel, numbers)
     last, spatial = x.ndim - 1, range(1, x.ndim - 1)
     options["dimension_numbers"] = lax.ConvDimensionNumbers(
         (0, last, *spatial), (last, last - 1, *range(last - 1)), (0, last, *spatial)
@@ -59,7 +58,7 @@ def _convolution(op: Operation, x: Any, kernel: Any) -> Any:
         result = _thin_convolution(x, kernel, options)
     else:
         result = lax.conv_general_dilated(x, kernel, **options)
-    return lax.transpose(result, np.argsort((out_axes[0], *out_axes[2:], out_axes[1])).tolist())
+    return convolutions.from_channels_last(result, numbers)
 
 
 def _is_thin(x: Any, kernel: Any, options: dict[str, Any]) -> bool:
@@ -67,7 +66,7 @@ def _is_thin(x: Any, kernel: Any, options: dict[str, Any]) -> bool:
     groups = options["feature_group_count"]
     return (
         x.dtype == kernel.dtype == options["preferred_element_type"] == np.float32
-        and 0 < math.prod(kernel.shape[:-1]) <= _MAX_WINDOW
+        and 0 < math.prod(kernel.shape[:-1]) <= pooling.MAX_WINDOW
         and kernel.shape[-1] >= _VECTOR_LANES // 2
         and (groups == 1 or groups == x.shape[-1] == kernel.shape[-1])
         and options["batch_group_count"] == 1
@@ -82,76 +81,12 @@ def _thin_convolution(x: Any, kernel: Any, options: dict[str, Any]) -> Any:
     depth, channels = kernel.shape[-2:]
     window = (1, *kernel.shape[:-2], 1)
     strides, dilations = ((1, *options[name], 1) for name in ("window_strides", "rhs_dilation"))
-    shifted = _window_elements(x, window, strides, dilations)
+    shifted = pooling.window_elements(x, window, strides, dilations)
     if options["feature_group_count"] == 1:
         shifted = [lax.index_in_dim(part, i, -1) for part in shifted for i in range(depth)]
     taps = kernel.reshape(-1, channels)
     products = (part * lax.expand_dims(tap, range(x.ndim - 1)) for part, tap in zip(shifted, taps))
     return lax.optimization_barrier(functools.reduce(lax.add, products))
-
-
-def _window_elements(
-    x: Any, window: Sequence[int], strides: Sequence[int], dilations: Sequence[int] | None = None
-) -> list[Any]:
-    """For each place in the window, in row-major order, that element of every window."""
-    places = [range(0, size * gap, gap) for size, gap in zip(window, dilations or [1] * x.ndim)]
-    if not 0 < math.prod(window) <= _MAX_WINDOW:
-        raise NotImplementedError
-    spans = [
-        (n - 1 - p[-1]) // stride * stride + 1 for n, p, stride in zip(x.shape, places, strides)
-    ]
-    if min(spans) < 1:
-        raise NotImplementedError
-    return [
-        lax.slice(x, start, np.add(start, spans).tolist(), strides)
-        for start in itertools.product(*places)
-    ]
-
-
-def _pool(op: Operation, *operands: Any) -> Any:
-    combiner, ones = op.combiner(), (1,) * operands[0].ndim
-    dilations = op.integers("base_dilations", ones), op.integers("window_dilations", ones)
-    if combiner not in (lax.max, lax.min) or dilations != (ones, ones):
-        raise NotImplementedError
-    x, initial = operands
-    padded = lax.pad(x, initial, [(low, high, 0) for low, high in op.padding(x.ndim)])
-    window, strides = op.integers("window_dimensions"), op.integers("window_strides", ones)
-    pooled = functools.reduce(combiner, _window_elements(padded, window, strides), initial)
-    return lax.optimization_barrier(pooled)  # Fused with a reshape, it is not vectorized.
-
-
-def _pool_gradient(op: Operation, x: Any, source: Any, initial: Any) -> Any:
-    """Repeats `select_and_scatter`'s comparisons in its order, so ties and NaNs go the same way."""
-    options = operations.pool_gradient_options(op, initial)
-    window, strides = options["window_dimensions"], options["window_strides"]
-    if any(map(any, options["padding"])):
-        raise NotImplementedError
-    best, *others = _window_elements(x, window, strides)
-    winner = jnp.zeros(source.shape, np.int32)
-    for place, element in enumerate(others, 1):
-        keep = options["select_prim"].bind(best, element)
-        best, winner = lax.select(keep, best, element), jnp.where(keep, winner, np.int32(place))
-
-    zero = np.zeros((), source.dtype)
-    if window == strides:  # The windows tile the input, so one pass writes every element.
-        winner, source = lax.optimization_barrier((winner, source))
-        tiles = [size for pair in zip(source.shape, window) for size in pair]
-        outer, inner = range(0, len(tiles), 2), range(1, len(tiles), 2)
-        places = np.arange(math.prod(window), dtype=np.int32).reshape(window)
-        won = lax.broadcast_in_dim(winner, tiles, outer) == lax.broadcast_in_dim(
-            places, tiles, inner
-        )
-        tiled = jnp.where(won, lax.broadcast_in_dim(source, tiles, outer), zero)
-        joined = tiled.reshape([n * w for n, w in zip(source.shape, window)])
-        return lax.pad(joined, zero, [(0, a - b, 0) for a, b in zip(x.shape, joined.shape)])
-
-    def spread(place: int, start: tuple[int, ...]) -> Any:
-        axes = zip(start, x.shape, source.shape, strides)
-        padding = [(a, size - a - (n - 1) * s - 1, s - 1) for a, size, n, s in axes]
-        return lax.pad(jnp.where(winner == place, source, zero), zero, padding)
-
-    starts = itertools.product(*map(range, window))
-    return functools.reduce(lax.add, itertools.starmap(spread, enumerate(starts)))
 
 
 def _weight_gradient(op: Operation, a: Any, b: Any) -> Any:
@@ -195,7 +130,7 @@ def narrow_weights(module: Module) -> frozenset[tuple[int, ...]]:
     shapes = set()
 
     def visit(operation: ir.Operation) -> ir.WalkResult:
-        op = Operation(operation, [])
+        op = Operation(operation)
         if operation.name == "stablehlo.dot_general" and _is_weight_gradient(op):
             columns, rows = sorted(operation.results[0].type.shape)  # type: ignore[attr-defined]
             if 1 < columns < _VECTOR_LANES and rows >= 4 * _VECTOR_LANES:
@@ -210,6 +145,4 @@ def narrow_weights(module: Module) -> frozenset[tuple[int, ...]]:
 RULES: dict[str, Rule] = {
     "stablehlo.convolution": _convolution,
     "stablehlo.dot_general": _weight_gradient,
-    "stablehlo.reduce_window": _pool,
-    "stablehlo.select_and_scatter": _pool_gradient,
 }

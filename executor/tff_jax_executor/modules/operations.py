@@ -5,9 +5,11 @@ variant that it does not cover, and the operation then runs as it was stored.
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,7 +17,21 @@ from jax.extend.core import primitives
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from tff_jax_executor.modules import groups
+from tff_jax_executor.modules.groups import Active
 from tff_jax_proto import mlir_tools
+
+# All that the rules read, or may leave out without changing a result.
+_KNOWN_ATTRIBUTES = frozenset(
+    "base_dilations batch_group_count broadcast_dimensions compare_type comparison_direction "
+    "dimension dimension_numbers dimensions dot_dimension_numbers edge_padding_high "
+    "edge_padding_low feature_group_count indices_are_sorted interior_padding iota_dimension "
+    "is_associative is_reverse lhs_dilation limit_indices operandSegmentSizes padding permutation "
+    "precision_config resultSegmentSizes result_accuracy rhs_dilation scatter_dimension_numbers "
+    "sharding slice_sizes start_indices strides unique_indices value window_dilations "
+    "window_dimensions window_reversal window_strides".split()
+)
+_COSTLY = ("while", "dot", "dot_general", "convolution", "custom_call", "call", "composite")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,13 +39,18 @@ class Operation:
     """An MLIR operation, with its attributes as Python values."""
 
     mlir: Any
-    regions: list[Callable[..., list[Any]]]
+    regions: Sequence[Callable[[Sequence[Any], Active], list[Any]]] = ()
+    active: Active = None
 
     def __getitem__(self, name: str) -> Any:
         return self.mlir.attributes[name]
 
     def __contains__(self, name: str) -> bool:
         return name in self.mlir.attributes
+
+    def has_known_attributes(self) -> bool:
+        """A name with a dialect's prefix, such as `mhlo.sharding`, is only a hint."""
+        return all(name in _KNOWN_ATTRIBUTES or "." in name for name in self.mlir.attributes)
 
     @property
     def dtype(self) -> np.dtype:
@@ -59,17 +80,18 @@ class Operation:
         names = (stablehlo.PrecisionAttr(item).value for item in self["precision_config"])
         return tuple(lax.Precision[name] for name in names)
 
-    def sole_operation(self, region: int) -> Any:
-        """The operation of a region that only applies it to its two arguments, in order."""
+    def sole_operation(self, region: int, copies: int = 1) -> Any:
+        """The operation of a region that only applies it to its two arguments, in order, and
+        returns so many `copies` of its result."""
         block = self.mlir.regions[region].blocks[0]
         first, last = block.operations[0], block.operations[len(block.operations) - 1]
-        is_sole = len(block.operations) == 2 and list(last.operands) == list(first.results)
+        is_sole = len(block.operations) == 2 and list(last.operands) == list(first.results) * copies
         return (
             first.operation if is_sole and list(first.operands) == list(block.arguments) else None
         )
 
-    def combiner(self, region: int = 0) -> Callable[..., Any] | None:
-        sole = self.sole_operation(region)
+    def combiner(self, region: int = 0, copies: int = 1) -> Callable[..., Any] | None:
+        sole = self.sole_operation(region, copies)
         return _ELEMENTWISE.get(sole.name.removeprefix("stablehlo.")) if sole else None
 
 
@@ -153,7 +175,9 @@ def comparison(operation: Any) -> str:
 def _convert(op: Operation, x: Any) -> Any:
     if x.dtype.kind == "c":
         raise NotImplementedError
-    return lax.convert_element_type(x, op.dtype)
+    # JAX would convert a constant with NumPy, whose NaNs and overflows differ from XLA's.
+    traced = x if isinstance(x, jax.core.Tracer) else lax.copy_p.bind(x)
+    return lax.convert_element_type(traced, op.dtype)
 
 
 def _broadcast_in_dim(op: Operation, x: Any) -> Any:
@@ -180,8 +204,6 @@ def _pad(op: Operation, x: Any, value: Any) -> Any:
 
 
 def dot_dimensions(op: Operation) -> Any:
-    if "algorithm" in op:
-        raise NotImplementedError
     d = stablehlo.DotDimensionNumbers(op["dot_dimension_numbers"])
     return (
         (tuple(d.lhs_contracting_dimensions), tuple(d.rhs_contracting_dimensions)),
@@ -229,7 +251,7 @@ def _reducer(op: Operation, operands: tuple[Any, ...]) -> tuple[Any, Any, Callab
     count = len(operands) // 2
     if count == 1 and (combiner := op.combiner()):
         return *operands, combiner  # type: ignore[return-value]
-    return operands[:count], operands[count:], lambda a, b: tuple(op.regions[0](*a, *b))
+    return operands[:count], operands[count:], lambda a, b: tuple(op.regions[0]([*a, *b], None))
 
 
 def _reduce(op: Operation, *operands: Any) -> Any:
@@ -312,12 +334,42 @@ def _scatter(op: Operation, *operands: Any) -> Any:
 
 def _while(op: Operation, *state: Any) -> Any:
     condition, body = op.regions
-    return lax.while_loop(lambda s: condition(*s)[0], lambda s: body(*s), list(state))
+    return groups.while_loop(lambda *args: condition(*args)[0], body, list(state), op.active)
+
+
+def _branch(op: Operation, index: Any) -> Any:
+    names = (inner.name.partition(".")[2] for inner in mlir_tools.nested_operations(op.mlir))
+    types = (mlir_tools.describe(result.type) for result in op.mlir.results)
+    return groups.switch(
+        index,
+        [functools.partial(region, ()) for region in op.regions],
+        [jnp.zeros(shape, dtype) for dtype, shape in types],
+        op.active,
+        cheap=not any(name in _COSTLY for name in names),
+    )
 
 
 def _case(op: Operation, index: Any) -> Any:
     last = np.int32(len(op.regions) - 1)  # Runs for any index out of range.
-    return lax.switch(lax.select(lax.lt(index, np.int32(0)), last, index), op.regions)
+    return _branch(op, lax.select((index < 0) | (index > last), last, index))
+
+
+def _scan(op: Operation, *operands: Any) -> Any:
+    """The cumulative sums and the like that JAX writes for a GPU."""
+    scans: dict[Any, Callable[..., Any]] = {
+        lax.add: lax.cumsum,
+        lax.mul: lax.cumprod,
+        lax.max: lax.cummax,
+        lax.min: lax.cummin,
+    }
+    combine = op.combiner(copies=2)
+    if len(operands) != 2 or combine is None or combine not in scans:
+        raise NotImplementedError
+    (x, initial), axis, reverse = operands, op.integer("dimension"), op.flag("is_reverse")
+    initial = jnp.broadcast_to(jnp.expand_dims(initial, axis), x.shape)
+    totals = combine(scans[combine](x, axis, reverse), initial)
+    last = 0 if reverse else x.shape[axis] - 1
+    return totals, lax.index_in_dim(totals, last, axis, keepdims=False)
 
 
 _STABLEHLO: dict[str, Rule] = {
@@ -335,7 +387,7 @@ _STABLEHLO: dict[str, Rule] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "gather": _gather,
-    "if": lambda op, predicate: lax.cond(predicate, *op.regions),
+    "if": lambda op, predicate: _branch(op, jnp.where(predicate, np.int32(0), np.int32(1))),
     "iota": lambda op: lax.broadcasted_iota(op.dtype, op.shape, op.integer("iota_dimension")),
     "optimization_barrier": lambda op, *xs: lax.optimization_barrier(xs),
     "pad": _pad,
@@ -353,5 +405,6 @@ _STABLEHLO: dict[str, Rule] = {
 RULES: dict[str, Rule] = {
     **{f"stablehlo.{name}": rule for name, rule in _STABLEHLO.items()},
     **{f"chlo.{name}": _elementwise(getattr(lax, name)) for name in _CHLO},
-    "sdy.sharding_constraint": lambda op, x: x,
+    "chlo.scan": _scan,
+    "sdy.sharding_constraint": lambda op, *operands: operands,
 }

@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import batching, mlir
 
-from tff_jax_executor.devices import Device
+from tff_jax_executor.devices import Target
 from tff_jax_proto import mlir_tools
 from tff_jax_proto.module import Module
 
@@ -36,13 +36,10 @@ def _initialize_lapack() -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def compiled(module: Module, device: Device | None) -> Callable[[Sequence[Any]], list[Any]]:
+def compiled(module: Module, target: Target | None) -> Callable[[Sequence[Any]], list[Any]]:
     """The module as a function of a list of arrays, compiled once for each set of shapes."""
-    options: dict[str, Any] = {}
-    if device is not None:
-        sharding = jax.sharding.make_single_device_sharding(device)
-        options = {"in_shardings": sharding, "out_shardings": sharding}
-    return jax.jit(lambda arguments: call(module, arguments), **options)
+    jit = jax.jit if target is None else target.jit
+    return jit(lambda arguments: call(module, arguments))
 
 
 def call_differentiably(module: Module, arguments: Sequence[Any]) -> list[Any]:

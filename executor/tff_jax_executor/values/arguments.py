@@ -99,7 +99,14 @@ def _as_sequence(value: Any) -> Sequence[Any] | None:
     is_iterable = isinstance(value, Iterable) or (
         hasattr(value, "__getitem__") and hasattr(value, "__len__")
     )
-    return list(value) if is_iterable else None
+    if not is_iterable:
+        return None
+    return list(value) if isinstance(value, Sequence) else list(map(_with_own_arrays, value))
+
+
+def _with_own_arrays(element: Any) -> Any:
+    """A generator or a data loader may fill the same arrays again for its next element."""
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, element)
 
 
 def _tensor(value: Any, type_spec: fl.TensorType, where: Where, index: int) -> Any:

@@ -114,6 +114,18 @@ def from_rows(value: Any, type_spec: fl.Type, num_clients: int) -> Any:
     return column_of([value], type_spec) if isinstance(type_spec, fl.SequenceType) else value
 
 
+def owned(value: Any) -> Any:
+    """`value` with its own copy of each array on the host, which the caller may go on to change."""
+    if type(value) is tuple or type(value) is list:
+        return type(value)(map(owned, value))
+    if isinstance(value, Clients):
+        return dataclasses.replace(value, columns=owned(value.columns))
+    if isinstance(value, Column) and isinstance(value.store, ListStore):
+        store = ListStore(value.store.types, owned(value.store.leaves))
+        return dataclasses.replace(value, store=store)
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def spread(value: Any, type_spec: fl.Type, num_clients: int) -> Any:
     """Repeats a member that all clients share, wherever `type_spec` has one for each."""
     if isinstance(type_spec, fl.StructType):

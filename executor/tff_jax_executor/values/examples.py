@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from tff_jax_executor.devices import Device
+from tff_jax_executor.values import buffers
 
 
 class Examples:
@@ -31,19 +32,30 @@ class Examples:
 class InMemory(Examples):
     """Goes to each device once, when a round there first needs it."""
 
-    def __init__(self, array: np.ndarray) -> None:
-        self.array, self.dtype, self.shape = array, array.dtype, array.shape
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        """The caller fills `array`."""
+        self.dtype, self.shape = dtype, shape
+        rows = shape[0] if dtype == object else buffers.resident_rows(shape[0], self.row_bytes)
+        self._room = buffers.aligned_zeros((rows, *shape[1:]), dtype)
+        self.array = self._room[: shape[0]]
         self._placed: dict[Device, jax.Array] = {}
 
+    @classmethod
+    def of(cls, array: np.ndarray) -> "InMemory":
+        examples = cls(array.shape, array.dtype)
+        examples.array[...] = array
+        return examples
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return InMemory, (self.array,)
+        return InMemory.of, (self.array,)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self.array[rows]
 
     def on(self, device: Device) -> jax.Array:
+        """The examples, and then spare rows."""
         if device not in self._placed:
-            self._placed.setdefault(device, jax.device_put(self.array, device))
+            self._placed.setdefault(device, jax.device_put(self._room, device))
         return self._placed[device]
 
 
@@ -87,13 +99,3 @@ class Gather(NamedTuple):
 
     examples: Any
     indexes: Any
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """XLA's CPU backend uses an array in place, without a copy, if it is aligned to 64 bytes."""
-    if dtype is object:
-        return np.empty(shape, object)
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)

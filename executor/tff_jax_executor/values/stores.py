@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_jax_executor.devices import Device
-from tff_jax_executor.values.examples import Batches, Gather, InMemory, aligned_empty
+from tff_jax_executor.values import buffers
+from tff_jax_executor.values.examples import Batches, Gather, InMemory
 from tff_jax_proto import structs
 
 Shapes = tuple[tuple[int, ...], ...]  # The shape of each tensor in a row.
@@ -113,12 +114,16 @@ class ListStore(Store):
         device: Device | None = None,
         keep_strings: bool = False,
     ) -> Part:
+        indexes: dict[int, np.ndarray] = {}  # The features of a dataset share theirs.
+
         def stack(items: Any, shape: tuple[int, ...], type_spec: fl.TensorType) -> Any:
             if structs.is_string(type_spec):
                 return _stack(items, rows, shape, object, capacity) if keep_strings else None
             if device is not None and _is_resident(items):
-                indexes = _stack(items.indexes, rows, shape[:1], items.indexes.dtype, capacity)
-                return Gather(items.examples.on(device), indexes)
+                own = items.indexes
+                if id(own) not in indexes:
+                    indexes[id(own)] = _stack(own, rows, shape[:1], own.dtype, capacity)
+                return Gather(items.examples.on(device), indexes[id(own)])
             return _stack(items, rows, shape, type_spec.dtype, capacity)
 
         return tuple(map(stack, self.leaves, self.shapes[kind], self.types))
@@ -137,12 +142,16 @@ class ArrayStore(Store):
     ) -> None:
         self.types, self.shapes, self.parts = types, shapes, parts
         self.kinds, self.positions = kinds, None if kinds is None else positions
+        self._counts = [max(map(len, part), default=0) for part in parts]  # Without spare rows.
         self._placed: dict[Device, Packed] = {}
         self._reordered: dict[tuple[int, ...], ArrayStore] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a cluster: the rows alone, from the host."""
-        parts = jax.device_get(self.parts)
+        parts = [
+            tuple(array[:count] for array in part)
+            for part, count in zip(jax.device_get(self.parts), self._counts)
+        ]
         return ArrayStore, (self.types, self.shapes, parts, self.kinds, self.positions)
 
     def row(self, index: int) -> list[Any]:
@@ -170,7 +179,7 @@ class ArrayStore(Store):
         ]
 
     def packed(self, device: Device | None) -> Packed:
-        """All the parts, on `device`; under a trace, `None` leaves them where they are."""
+        """All the parts on `device`, with spare rows. Under a trace, `None` changes nothing."""
         if device in self._placed:
             return self._placed[device]
         numeric = [not structs.is_string(t) for t in self.types]
@@ -178,8 +187,14 @@ class ArrayStore(Store):
         packed = Packed(parts, None, self.kinds, self.positions)
         if device is None:
             return packed
+        row_bytes = self.row_bytes()
+
+        def place(array: Any) -> jax.Array:
+            rows = buffers.resident_rows(len(array), row_bytes)
+            return jax.device_put(buffers.with_rows(array, rows), device)
+
         with jax.enable_x64(True):
-            return self._placed.setdefault(device, jax.device_put(packed, device))
+            return self._placed.setdefault(device, jax.tree.map(place, packed))
 
 
 def _is_stacked(items: Sequence[Any]) -> bool:
@@ -194,7 +209,7 @@ def _stack(items: Any, rows: np.ndarray, shape: tuple[int, ...], dtype: Any, cap
     if isinstance(items, jax.core.Tracer):
         return items[rows]
     if _is_stacked(items):
-        stacked = aligned_empty((capacity, *shape), dtype)
+        stacked = buffers.aligned_empty((capacity, *shape), dtype)
         if isinstance(items, Batches):
             stacked[: len(rows)] = items[rows]
         else:
@@ -203,7 +218,7 @@ def _stack(items: Any, rows: np.ndarray, shape: tuple[int, ...], dtype: Any, cap
     chosen = [items[row] for row in rows.tolist()]
     if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, chosen))):
         return jnp.stack(chosen)
-    stacked = aligned_empty((capacity, *shape), dtype)
+    stacked = buffers.aligned_empty((capacity, *shape), dtype)
     if not shape:
         stacked[: len(rows)] = [item[()] for item in chosen] if dtype is object else chosen
     elif chosen:

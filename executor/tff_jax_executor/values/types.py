@@ -1,5 +1,6 @@
 """TFF types from the ways that JAX users describe values, and from values themselves."""
 
+import typing
 from typing import Any
 
 import federated_language as fl
@@ -16,7 +17,8 @@ def to_type(spec: Any) -> fl.Type:
     """Converts a description of a value into a TFF type.
 
     `spec` is a TFF type, a dtype, a pair `(dtype, shape)`, a `jax.ShapeDtypeStruct`, an example
-    value, or any pytree of these. Example values narrow to 32 bits as they do in JAX.
+    value, or any pytree of these. It may also be a pair `(name, type)`, or a `NamedTuple` class
+    whose fields are annotated with types. Example values narrow to 32 bits as they do in JAX.
     """
     return _to_type(spec, 0)
 
@@ -24,12 +26,16 @@ def to_type(spec: Any) -> fl.Type:
 def _to_type(spec: Any, depth: int) -> fl.Type:
     if isinstance(spec, fl.Type):
         return spec
+    if _is_named_tuple_class(spec):
+        return _to_type(_annotated(spec), depth)
     if _is_dtype(spec):
         return tensor_type(spec, ())
     if isinstance(spec, jax.ShapeDtypeStruct | jax.core.ShapedArray):
         return tensor_type(spec.dtype, spec.shape)
-    if type(spec) is tuple and len(spec) == 2 and _is_dtype(spec[0]) and _is_shape(spec[1]):
+    if _is_dtype_and_shape(spec):
         return tensor_type(*spec)
+    if is_named_field(spec) and _has_no_values(spec[1], depth):
+        return fl.StructType([(spec[0], _to_type(spec[1], deeper(depth)))])
     if type(spec) in (list, tuple) and any(map(is_named_field, spec)):
         fields = (item if is_named_field(item) else (None, item) for item in spec)
         return fl.StructType([(name, _to_type(field, deeper(depth))) for name, field in fields])
@@ -119,6 +125,38 @@ def _is_dtype(spec: Any) -> bool:
             issubclass(spec, np.generic) or spec in (*_PYTHON_DTYPES, str) or hasattr(spec, "dtype")
         )
     return isinstance(spec, np.dtype) or _is_prng(spec)
+
+
+def _is_named_tuple_class(spec: Any) -> bool:
+    return isinstance(spec, type) and issubclass(spec, tuple) and hasattr(spec, "_fields")
+
+
+def _annotated(kind: Any) -> Any:
+    """An instance of a named tuple class that holds its fields' annotations."""
+    hints = typing.get_type_hints(kind)
+    if missing := [field for field in kind._fields if field not in hints]:
+        raise TypeError(
+            f"{kind.__name__} gives no type for its field {missing[0]!r}. Annotate each field, or "
+            "pass an instance that holds the types."
+        )
+    return kind(*(hints[field] for field in kind._fields))
+
+
+def _has_no_values(spec: Any, depth: int) -> bool:
+    """Tells `("name", np.int32)` from an example value such as `("text", 3)`."""
+    if isinstance(spec, fl.Type | type | jax.ShapeDtypeStruct):
+        return True
+    if _is_dtype(spec) or _is_dtype_and_shape(spec):
+        return True
+    if is_named_field(spec):
+        return _has_no_values(spec[1], deeper(depth))
+    node = None if isinstance(spec, jax.Array) else pytrees.open_node(spec)
+    children = node.children if node else ()
+    return bool(children) and all(_has_no_values(child, deeper(depth)) for child in children)
+
+
+def _is_dtype_and_shape(spec: Any) -> bool:
+    return type(spec) is tuple and len(spec) == 2 and _is_dtype(spec[0]) and _is_shape(spec[1])
 
 
 def _is_shape(spec: Any) -> bool:

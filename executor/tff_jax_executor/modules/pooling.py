@@ -1,0 +1,88 @@
+"""Max and min pooling and their gradients, as elementwise operations on slices.
+
+Each rule raises `NotImplementedError` for what it does not recognize, which is left unchanged.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tff_jax_executor.modules import operations
+from tff_jax_executor.modules.operations import Operation, Rule
+
+MAX_WINDOW = 27  # Elements; each becomes a few operations.
+
+
+def window_elements(
+    x: Any, window: Sequence[int], strides: Sequence[int], dilations: Sequence[int] | None = None
+) -> list[Any]:
+    """For each place in the window, in row-major order, that element of every window."""
+    places = [range(0, size * gap, gap) for size, gap in zip(window, dilations or [1] * x.ndim)]
+    if not 0 < math.prod(window) <= MAX_WINDOW:
+        raise NotImplementedError
+    spans = [
+        (n - 1 - p[-1]) // stride * stride + 1 for n, p, stride in zip(x.shape, places, strides)
+    ]
+    if min(spans) < 1:
+        raise NotImplementedError
+    return [
+        lax.slice(x, start, np.add(start, spans).tolist(), strides)
+        for start in itertools.product(*places)
+    ]
+
+
+def _pool(op: Operation, *operands: Any) -> Any:
+    combiner, ones = op.combiner(), (1,) * operands[0].ndim
+    dilations = op.integers("base_dilations", ones), op.integers("window_dilations", ones)
+    if combiner not in (lax.max, lax.min) or dilations != (ones, ones):
+        raise NotImplementedError
+    x, initial = operands
+    padded = lax.pad(x, initial, [(low, high, 0) for low, high in op.padding(x.ndim)])
+    window, strides = op.integers("window_dimensions"), op.integers("window_strides", ones)
+    pooled = functools.reduce(combiner, window_elements(padded, window, strides), initial)
+    return lax.optimization_barrier(pooled)  # Fused with a reshape, it is not vectorized.
+
+
+def _pool_gradient(op: Operation, x: Any, source: Any, initial: Any) -> Any:
+    """Repeats `select_and_scatter`'s comparisons in its order, so ties and NaNs go the same way."""
+    options = operations.pool_gradient_options(op, initial)
+    window, strides = options["window_dimensions"], options["window_strides"]
+    if any(map(any, options["padding"])):
+        raise NotImplementedError
+    best, *others = window_elements(x, window, strides)
+    winner = jnp.zeros(source.shape, np.int32)
+    for place, element in enumerate(others, 1):
+        keep = options["select_prim"].bind(best, element)
+        best, winner = lax.select(keep, best, element), jnp.where(keep, winner, np.int32(place))
+
+    zero = np.zeros((), source.dtype)
+    if window == strides:  # The windows tile the input, so one pass writes every element.
+        winner, source = lax.optimization_barrier((winner, source))
+        tiles = [size for pair in zip(source.shape, window) for size in pair]
+        outer, inner = range(0, len(tiles), 2), range(1, len(tiles), 2)
+        places = np.arange(math.prod(window), dtype=np.int32).reshape(window)
+        won = lax.broadcast_in_dim(winner, tiles, outer) == lax.broadcast_in_dim(
+            places, tiles, inner
+        )
+        tiled = jnp.where(won, lax.broadcast_in_dim(source, tiles, outer), zero)
+        joined = tiled.reshape([n * w for n, w in zip(source.shape, window)])
+        return lax.pad(joined, zero, [(0, a - b, 0) for a, b in zip(x.shape, joined.shape)])
+
+    def spread(place: int, start: tuple[int, ...]) -> Any:
+        axes = zip(start, x.shape, source.shape, strides)
+        padding = [(a, size - a - (n - 1) * s - 1, s - 1) for a, size, n, s in axes]
+        return lax.pad(jnp.where(winner == place, source, zero), zero, padding)
+
+    starts = itertools.product(*map(range, window))
+    return functools.reduce(lax.add, itertools.starmap(spread, enumerate(starts)))
+
+
+# On a GPU, XLA pools well, but it makes the gradient a scatter with atomic additions.
+GRADIENT_RULES: dict[str, Rule] = {"stablehlo.select_and_scatter": _pool_gradient}
+RULES: dict[str, Rule] = {"stablehlo.reduce_window": _pool, **GRADIENT_RULES}
