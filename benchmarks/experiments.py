@@ -35,7 +35,7 @@ def api_overhead(name):
         state, _, _ = algorithm.next(state, data.cohort(cohort, work.batch))
         ratios.append((time.perf_counter() - middle) / (middle - start))
         if round == 2:
-            losses = [work.evaluate(each)[0] for each in (weights, state.weights.params)]
+            losses = [work.evaluate(each)[0] for each in (weights, state.weights.params["trained"])]
             assert abs(losses[0] - losses[1]) < 0.003, losses
     print(f"learning over intrinsics, {name}: {statistics.median(ratios):.3f}", flush=True)
 

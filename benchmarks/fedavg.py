@@ -2,7 +2,6 @@
 
 import numpy as np
 
-import jax_model
 import tff_jax as tff
 
 
@@ -38,8 +37,13 @@ def build_round(sgd_step, weights, batch, lr):
     return one_round
 
 
-def build_algorithm(work):
+def build_algorithm(work, **options):
     """The same round from `tff_jax.learning`, with the workload's data."""
     data = tff.data.from_clients(enumerate(work.clients))
-    model = tff.learning.from_jax(jax_model.logits, work.init)
+    model = tff.learning.from_jax(
+        lambda params, x: work.logits(params["trained"], params["frozen"], x),
+        {"trained": work.init, "frozen": work.frozen},
+        frozen=lambda name: name.startswith("frozen"),
+        **options,
+    )
     return tff.learning.fed_avg(model, data.batch_type(work.batch), work.lr), data

@@ -17,7 +17,7 @@ import timing
 import workloads
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("workload", choices=workloads.NAMES)
+parser.add_argument("workload", choices=workloads.FOR_THE_CPU)
 parser.add_argument("--threads", type=int, default=os.cpu_count())
 args = parser.parse_args()
 

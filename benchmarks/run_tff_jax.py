@@ -9,7 +9,7 @@ import timing
 import workloads
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("workload", choices=workloads.NAMES)
+parser.add_argument("workload", choices=workloads.FOR_THE_CPU)
 parser.add_argument("--lists", action="store_true", help="pass Python lists, not a ClientArray")
 parser.add_argument("--group-size", type=int, help="override the automatic strategy")
 parser.add_argument("--profile", action="store_true", help="print where a round's time went")

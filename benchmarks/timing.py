@@ -47,7 +47,7 @@ class Timer:
         self.last = time.perf_counter()
 
     def report(self, peer, version, config, import_seconds):
-        loss, accuracy = self.workload.evaluate(self.weights)
+        check, accuracy = self.workload.evaluate(self.weights)
         steady = self.seconds[1:]
         result = {
             "peer": peer,
@@ -60,7 +60,8 @@ class Timer:
             "steady_range_s": [round(min(steady), 4), round(max(steady), 4)],
             "steady_rounds": len(steady),
             "peak_rss_mb": round(self.rss),
-            "test_loss": round(loss, 6),
+            "check": round(check, 6),
+            "tolerance": self.workload.tolerance,
             "test_accuracy": round(accuracy, 4),
         }
         print(json.dumps(result), flush=True)

@@ -44,6 +44,8 @@ class Workload:
 
     lr = 0.05
     model = "layers"  # Its key in `jax_model.LOSSES`.
+    frozen = ()  # Weights that are not trained.
+    tolerance = 0.003  # Of the check. Rounding moves `mlp` and `cnn` by about 0.001.
 
     def __init__(self, name, shapes, count, size, cohort_size, batch):
         self.cohort_size, self.batch = cohort_size, batch
@@ -65,7 +67,13 @@ class Workload:
         order = np.resize(rng.permutation(len(labels)), self.sizes.sum())
         return np.divide(pixels[order], 255, dtype=np.float32), labels[order]
 
+    def logits(self, weights, frozen, x, **convolve):
+        import jax_model
+
+        return jax_model.logits(weights, x, **convolve)
+
     def evaluate(self, weights):
+        """What all runners must agree on after three rounds, here the test loss, and accuracy."""
         return _evaluate(weights)
 
     def cohort(self, round_index):
@@ -124,13 +132,19 @@ class Lstm(JaxOnly):
         return self.x[::10], self.y[::10]
 
 
-NAMES = [*SPECS, "lstm", "resnet"]
+FOR_THE_CPU = [*SPECS, "lstm", "resnet"]
+PAPERS = ["cifar_cnn", "resnet18", "transformer", "lora"]  # In `paper_workloads`.
+NAMES = [*FOR_THE_CPU, *PAPERS]
 
 
 def load(name):
-    return (
-        Workload(name, *SPECS[name]) if name in SPECS else {"lstm": Lstm, "resnet": ResNet}[name]()
-    )
+    if name in PAPERS:
+        from paper_workloads import Paper
+
+        return Paper(name, int(os.environ.get("PEER_SHRINK", 1)))
+    if name in SPECS:
+        return Workload(name, *SPECS[name])
+    return {"lstm": Lstm, "resnet": ResNet}[name]()
 
 
 def _logits(weights, x):

@@ -4,6 +4,7 @@ A function takes and gives a dict like `example`. All arithmetic is on integers,
 one must give exactly the same result.
 """
 
+import functools
 import random
 
 import jax.numpy as jnp
@@ -33,20 +34,15 @@ class Writer:
         return lambda values, depth: Writer(seed).block(dict(values), depth)
 
     def block(self, values, depth):
-        nested = [
-            self.fori,
-            self.fori,
-            self.scan,
-            self.while_,
-            self.cond,
-            self.switch,
-            self.guarded,
-        ]
-        for _ in range(self.random.randint(1, 3)):
-            if depth and self.random.random() < 0.6:
-                values |= self.random.choice(nested)(values, depth - 1)
-            else:
-                values |= self.assignment(values)
+        nested = [self.fori] * 3 + [self.scan, self.while_, self.cond, self.switch, self.guarded]
+        statements = [self.assignment] * self.random.randint(0, 2)
+        for kind in self.random.choices(nested, k=self.random.randint(1, 2) if depth else 0):
+            statements.append(
+                functools.partial(kind, depth=self.random.randint(depth // 2, depth - 1))
+            )
+        self.random.shuffle(statements)
+        for statement in statements:
+            values |= statement(values)
         return values
 
     def scalar(self, values):
@@ -78,21 +74,26 @@ class Writer:
 
     def carried(self, values):
         """A loop carries some of the variables, and closes over the others."""
-        return {name: values[name] for name in self.random.sample(sorted(values), 3)}
+        names = self.random.sample(sorted(values), self.random.randint(1, 4))
+        return {name: values[name] for name in names}
 
     def step(self, values, depth):
-        """A loop's body, which sees its counter as one of the variables."""
+        """A loop's body. It sees its counter as a variable, and each step changes what it carries.
+
+        So an inner loop reads values that the loop around it is about to overwrite.
+        """
         body, counter = self.fork(), self.random.choice(SCALARS)
+        addends = {name: self.random.choice([*SCALARS, None]) for name in values}
 
         def step(count, carry):
             seen = values | carry | ({} if counter in carry else {counter: count})
             result = body(seen, depth)
-            return {name: result[name] for name in carry}
+            return {name: result[name] + seen.get(addends[name], 1) for name in carry}
 
         return step
 
     def fori(self, values, depth):
-        end = self.random.choice([self.random.randint(0, 4), self.scalar(values) % 5])
+        end = self.random.choice([self.random.randint(2, 4), self.scalar(values) % 5])
         return lax.fori_loop(0, end, self.step(values, depth), self.carried(values))
 
     def scan(self, values, depth):

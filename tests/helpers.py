@@ -7,10 +7,13 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax.extend.mlir import ir
 
 import tff_jax as tff
 from tff_jax_executor import devices
+from tff_jax_proto import local, mlir_tools
 from tff_jax_proto.module import Module
+from tff_jax_proto.programs import subcomputations
 
 DATA = Path(__file__).parent / "data"
 
@@ -63,8 +66,8 @@ WAYS = {
 
 
 def at_clients(function, member):
-    local = tff.jax_computation(function, member)
-    return tff.federated_computation(lambda xs: tff.federated_map(local, xs), clients(member))
+    traced = tff.jax_computation(function, member)
+    return tff.federated_computation(lambda xs: tff.federated_map(traced, xs), clients(member))
 
 
 def clients(member):
@@ -94,6 +97,19 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
         else:
             wide = np.complex128 if want.dtype.kind == "c" else np.float64
             np.testing.assert_allclose(got.astype(wide), want.astype(wide), rtol, atol)
+
+
+def product_dtypes(computation):
+    """The element types of the operands of its matrix products and convolutions."""
+    found = set()
+    for node in subcomputations(computation.to_proto()):
+        if node.HasField("xla"):
+            with mlir_tools.context():
+                module = ir.Module.parse(local.read(node).module.bytecode)
+                for op in mlir_tools.nested_operations(module.operation):
+                    if op.name in ("stablehlo.dot_general", "stablehlo.convolution"):
+                        found.update(str(operand.type.element_type) for operand in op.operands)
+    return found
 
 
 def run_python(code, *args, **options):

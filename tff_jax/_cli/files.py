@@ -57,7 +57,7 @@ def run(
     values and sequences are lists. In an .npz, an array's name is its path, such as `model/bias`.
     A computation is code: run only what you trust.
     """
-    from tff_jax._cli import values
+    from tff_jax._cli import compile_cache, values
 
     computation = tff_jax.load(file)
     parameter = computation.type_signature.parameter
@@ -67,9 +67,10 @@ def run(
         )
         raise click.UsageError(f"{file} takes {takes}.")
     given = [] if arguments is None else [values.read(arguments, parameter)]
-    with tff_jax.create_local_execution_context(
+    context = tff_jax.create_local_execution_context(
         default_num_clients=clients, engine=engine, devices=device
-    ):
+    )
+    with compile_cache.enabled(), context:
         result = computation(*given)
     if out is None:
         click.echo(values.to_json(result))
@@ -85,7 +86,7 @@ def run(
     "-o", "--out", type=click.Path(path_type=Path), help="By default, FILE with the suffix .pb."
 )
 def export(file: Path, out: Path | None) -> None:
-    """Write a saved computation as TFF's own Computation proto."""
+    """Write a saved computation as a Computation proto that TFF 0.52 runs."""
     proto = tff_jax.to_hlo(tff_jax.load(file)).to_proto().SerializeToString(deterministic=True)
     target = out or file.with_suffix(".pb")
     if target.exists() and (target.samefile(file) or (not out and target.read_bytes() != proto)):

@@ -21,13 +21,21 @@ Network = tuple[Callable[[Params, jax.Array], jax.Array], Params]
 
 
 def create(
-    name: str | None, task: data.Task, seed: int, frozen: Sequence[str], local: Sequence[str]
+    name: str | None,
+    task: data.Task,
+    seed: int,
+    frozen: Sequence[str],
+    local: Sequence[str],
+    precision: str = "float32",
 ) -> learning.Model:
     name = name or ("lstm" if task.vocabulary else "mlp")
     if ":" in name:
         if frozen or local:
             raise click.UsageError("Give your own model its frozen= and local= where you make it.")
-        return _users(name, task)
+        model = _users(name, task)
+        if precision != "float32":
+            model._compute_in(precision)
+        return model
     if name.lower() not in _NETWORKS:
         raise click.UsageError(
             f"--model must be {', '.join(_NETWORKS)} or module:function; got {name!r}."
@@ -43,6 +51,7 @@ def create(
         loss=optax.squared_error if task.classes is None else None,
         frozen=frozen,
         local=local,
+        compute_dtype=precision,
     )
 
 
@@ -160,7 +169,7 @@ def _lstm(rng: np.random.Generator, task: data.Task, outputs: tuple[int, ...]) -
             return (hidden, kept), hidden
 
         x = params["embedding"]["table"][x] if task.vocabulary else x.reshape(*x.shape[:2], -1)
-        zeros = jnp.zeros((len(x), units))
+        zeros = jnp.zeros((len(x), units), params["lstm"]["kernel"].dtype)
         (last, _), hidden = jax.lax.scan(cell, (zeros, zeros), x.swapaxes(0, 1))
         return _dense(params["output"], hidden.swapaxes(0, 1) if each_step else last)
 

@@ -42,11 +42,17 @@ def check_flags(flags: Flags) -> None:
         "rotate": (flags["quantize"], "--quantize"),
         "shares": (flags["scheduler"], "--scheduler"),
         "device": (not flags["scheduler"], "a local run; a cluster's workers use their own"),
+        "deterministic": (
+            not flags["scheduler"],
+            "a local run; give a cluster's workers XLA_FLAGS",
+        ),
         **dict.fromkeys(["delta", "tree", "unnoised_metrics"], (_is_private(flags), noise)),
     }
     for name, (is_met, need) in needs.items():
         if flags[name] is not None and flags[name] is not False and not is_met:
             raise click.UsageError(f"--{name.replace('_', '-')} needs {need}.")
+    if algorithm == "kmeans" and flags["precision"] != "float32":
+        raise click.UsageError("--precision needs an algorithm other than kmeans.")
     if algorithm == "dp-fedavg" and not _is_private(flags):
         raise click.UsageError(f"--algorithm dp-fedavg needs {noise}.")
     if _is_private(flags) and (flags["aggregator"] != "mean" or algorithm == "kmeans"):
@@ -184,7 +190,9 @@ def make_algorithm(
     if flags["unweighted"] and name != "scaffold":  # SCAFFOLD always is.
         more["weighted"] = False
     server = [flags["server_lr"]] if flags["server_lr"] else []
-    model = models.create(flags["model"], task, flags["seed"], flags["freeze"], flags["local"])
+    model = models.create(
+        flags["model"], task, flags["seed"], flags["freeze"], flags["local"], flags["precision"]
+    )
     return make(
         model, batch, optimizer, *server, **own, **more, unnoised_metrics=flags["unnoised_metrics"]
     )

@@ -15,7 +15,9 @@ from tff_jax._cli.output import say
 from tff_jax_proto.files import write_atomically
 
 # What may change when a run is resumed. The data is compared by its content.
-_FREE = "rounds out checkpoint_every tensorboard device scheduler shares quiet test_data".split()
+_FREE = (
+    "rounds out checkpoint_every tensorboard device deterministic scheduler shares quiet test_data"
+).split()
 _OF_THE_LOOP = "rounds epochs steps seed eval_every delta checkpoint_every tensorboard".split()
 
 
@@ -26,14 +28,16 @@ def train(**flags: Any) -> None:
 
     With no options, it trains FedAvg on built-in handwritten digits.
     """
-    from tff_jax._cli import setup
+    from tff_jax._cli import compile_cache, setup
 
     tell = (lambda text: None) if flags["quiet"] else say
     setup.check_flags(flags)
     config = {name: x for name, x in sorted(flags.items()) if name not in _FREE}
     config["data"] = Path(flags["data"]).resolve().name
+    if flags["precision"] == "float32":  # So that a run from before this option keeps its folder.
+        del config["precision"]
     out = flags["out"] or _default_folder(config)
-    with _context(flags):
+    with compile_cache.enabled(), _context(flags):
         task, data = setup.load_data(flags)
         tested = task.test.sizes.sum()
         tell(f"{len(data):,} clients with {data.sizes.sum():,} examples; {tested:,} to test on")
@@ -74,7 +78,8 @@ def _default_folder(config: dict[str, Any]) -> Path:
 @contextlib.contextmanager
 def _context(flags: dict[str, Any]) -> Any:
     if not flags["scheduler"]:
-        with tff_jax.create_local_execution_context(devices=flags["device"]):
+        local = {"devices": flags["device"], "deterministic": flags["deterministic"]}
+        with tff_jax.create_local_execution_context(**local):
             yield
         return
     from tff_jax import _cluster

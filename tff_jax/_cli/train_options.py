@@ -58,6 +58,12 @@ SECTIONS = [
         option(
             "--local PATTERN", str, "Weights that stay on each client. Repeatable.", multiple=True
         ),
+        option(
+            "--precision",
+            click.Choice(["float32", "bfloat16"]),
+            "What the model computes in. Weights, updates and sums stay float32.",
+            "float32",
+        ),
     ),
     section(
         "Algorithm",
@@ -155,6 +161,7 @@ SECTIONS = [
         option("--tensorboard", bool, "Also write TensorBoard logs."),
         option("--quiet", bool, "Print only warnings and errors."),
         options.DEVICE,
+        option("--deterministic", bool, "On a GPU, repeat bit for bit, at some cost in speed."),
         option(
             "--scheduler ADDRESS",
             str,

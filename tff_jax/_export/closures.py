@@ -32,7 +32,8 @@ def close(uri: str, argument: Block) -> Block | None:
         fields = {path: bb.Selection(passed, index=index) for index, path in enumerate(found)}
 
         def replace(block: Block) -> tuple[Block, bool]:
-            return (fields[_path(block)], True) if _path(block) in fields else (block, False)
+            path = _path(block)
+            return (fields[path], True) if path in fields else (block, False)
 
         return bb.Call(bb.transform_preorder(function, replace)[0], value)
 
@@ -118,7 +119,8 @@ def _eval(placement: Any) -> Callable[..., Block]:
         types = [captured.type_signature]
         closed = _function(function, types, lambda passed: call(function, None, passed))
         placed = bb.create_federated_value(bb.Struct([captured]), placement)
-        return bb.create_federated_map_or_apply(closed, placed)
+        apply = bb.create_federated_apply if placement is fl.SERVER else bb.create_federated_map
+        return apply(closed, placed)
 
     return closer
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -86,3 +87,12 @@ class WeightedSampler(_Sampler):
 
     def _choose(self, rng: np.random.Generator, round: int) -> np.ndarray:
         return rng.choice(self.population, self.clients_per_round, replace=False, p=self._chances)
+
+
+def usual_size(sampler: Sampler) -> int | None:
+    """Two standard deviations above the mean size of its cohorts, if that is known."""
+    if not isinstance(sampler, _Sampler):
+        return None
+    most = sampler.population if isinstance(sampler, PoissonSampler) else sampler.clients_per_round
+    mean = sampler.clients_per_round * (1 - sampler.dropout)
+    return min(math.ceil(mean + 2 * math.sqrt(mean * (1 - mean / most))), most)

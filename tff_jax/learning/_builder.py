@@ -11,12 +11,13 @@ import numpy as np
 
 from tff_jax import _checks, _trees
 from tff_jax._computation import Computation
-from tff_jax._decorators import federated_computation, jax_computation
-from tff_jax._intrinsics import federated_eval, federated_value
+from tff_jax._decorators import federated_computation
+from tff_jax._intrinsics import federated_value
 from tff_jax.aggregators._base import Aggregator, nested
 from tff_jax.data._dataset import cohort_type
 from tff_jax.learning import _local
-from tff_jax.learning._model import Model
+from tff_jax.learning._initialize import Initialize
+from tff_jax.learning._model import Model, Weights
 from tff_jax.learning._parts import Client, Optimizer, Server
 from tff_jax.learning._round import Memory, Parts, State
 from tff_jax_executor.values.client_array import ClientArray
@@ -86,16 +87,14 @@ def build(
     def zero_update() -> Any:
         return jax.tree.map(jnp.zeros_like, report.update)
 
-    def first_state() -> State:
-        weights = _trees.as_arrays(model._shared)
+    def first_state(weights: Weights) -> State:
         own, other = jax.random.split(jax.random.PRNGKey(np.uint32(seed)))
         states = server.init(weights.params), aggregator.init(zero_update(), other)
         return State(jnp.int32(0), weights, *states, own)
 
     memories = client.memory(model._shared.params), aggregator.memory(zero_update())
     memory = Memory(model._local, *jax.device_get(_trees.as_arrays(memories)))
-    first = jax_computation(first_state)
-    initialize = federated_computation(lambda: federated_eval(first, fl.SERVER))
+    initialize = Initialize(first_state, model._shared)
     next = federated_computation(
         parts.next,
         initialize.type_signature.result,

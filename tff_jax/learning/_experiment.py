@@ -21,6 +21,7 @@ from tff_jax.learning._builder import Algorithm
 from tff_jax.learning._checkpoints import Checkpoint
 from tff_jax.learning._evaluation import evaluate
 from tff_jax.learning._logs import Row, flat_row
+from tff_jax.learning._residence import Residence
 
 _ALWAYS = ["round", "train_loss", "test_loss", "test_accuracy"]
 
@@ -78,6 +79,11 @@ class Experiment:
         self._has_memory = bool(jax.tree.leaves(self.algorithm.memory))
         self._reader = futures.ThreadPoolExecutor(1, "tff-jax-data")
         self._ahead: futures.Future[None] | None = None
+        self.residence = Residence(_samplers.usual_size(self.sampler))
+
+    def first_state(self) -> Any:
+        with self.residence.keeping:
+            return self.algorithm.initialize()
 
     def check(self, rounds: int) -> None:
         """Refuses now what would otherwise fail in some later round."""
@@ -124,9 +130,10 @@ class Experiment:
             following = self.data._positions(self.sampler(round + 1))
             self._ahead = self._reader.submit(self.data._read_ahead, following)
         known = [progress.memories.get(c) for c in clients.tolist()] if self._has_memory else None
-        state, metrics, memories = self.algorithm.next(
-            progress.state, self._cohort(round, clients), known
-        )
+        cohort = self._cohort(round, clients)
+        with self.residence.keeping:
+            state, metrics, memories = self.algorithm.next(progress.state, cohort, known)
+        metrics = dict(zip(metrics, jax.device_get(list(metrics.values()))))  # In one wait.
         changed = dict(zip(clients.tolist(), memories)) if self._has_memory else {}
         row = {"round": round + 1} | {self._column(n): x for n, x in flat_row(metrics).items()}
         if self.delta:
@@ -160,6 +167,7 @@ class Experiment:
             "steps": self.steps,
             "shuffle": self.shuffle,
             "eval_every": self.eval_every,
+            "compute_dtype": getattr(self.algorithm.model._compute_dtype, "name", None),
             "sampler": _describe(self.sampler),
             "data_digest": self.data._digest(),
             "test_digest": None if self.test is None else self.test._digest(),

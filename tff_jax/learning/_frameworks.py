@@ -9,6 +9,8 @@ All take these options:
         "*/bias", or a function of a parameter's name.
     local: Which weights stay on each client, in the same way.
     local_state: Whether all state, such as batch statistics, stays on each client.
+    compute_dtype: "bfloat16" for mixed precision. The model computes in it, and its weights, state,
+        updates, loss and sums are float32.
 """
 
 import functools

@@ -15,6 +15,7 @@ from tff_jax.learning._builder import Algorithm
 from tff_jax.learning._experiment import Experiment, Progress, default_sampler
 from tff_jax.learning._logs import Row
 from tff_jax.learning._recorder import Recorder
+from tff_jax.learning._residence import Residence
 
 Callback = Callable[[Any, Row], bool | None]
 
@@ -63,7 +64,7 @@ def train(
         checkpoint_every: In rounds. By default as often as costs about 3% of the time.
         tensorboard: Also write TensorBoard logs there.
         callbacks: Called after each round with the state and the row of metrics. One that returns
-            `True` ends the run.
+            `True` ends the run. On a GPU the state has `jax.Array`s, which stay there unless read.
         progress: Show a bar and some of the metrics.
     """
     if not isinstance(data, FederatedData):
@@ -95,7 +96,7 @@ def train(
     with contextlib.ExitStack() as stack:
         stack.callback(experiment.close)
         experiment.check(rounds)
-        current, recorder = Progress(algorithm.initialize()), None
+        current, recorder = Progress(experiment.first_state()), None
         if out is not None:
             folder = Path(out).expanduser()
             settings = {**(config or {}), **experiment.settings(current.state), "delta": delta}
@@ -112,11 +113,22 @@ def train(
         if recorder:
             recorder.finish(rows)
     memories = {data.ids[client]: memory for client, memory in current.memories.items()}
-    return Result(current.state, algorithm.model.weights(current.state), rows, memories)
+    state = experiment.residence.fetched(current.state)
+    return Result(state, algorithm.model.weights(state), rows, memories)
 
 
 def default_delta(population: int) -> float:
     return min(1e-5, 0.1 / max(population, 1))
+
+
+def _call_back(
+    callbacks: Sequence[Callback], residence: Residence, current: Progress, before: Any
+) -> bool:
+    """Whether one of them ends the run."""
+    lent = residence.lent(current.state, before)
+    answers = [callback(lent, dict(current.rows[-1])) for callback in callbacks]
+    current.state = residence.returned(lent, current.state)
+    return any(getattr(answer, "dtype", type(answer)) == bool and answer for answer in answers)
 
 
 def _run(
@@ -132,7 +144,7 @@ def _run(
         while len(current.rows) < rounds:
             state, changed, row = experiment.run_round(current)
             is_whole = False  # Ctrl-C may come between any two of the next lines.
-            current.state = state
+            before, current.state = current.state, state
             current.memories.update(changed)
             current.rows.append(row)
             is_whole = True
@@ -145,9 +157,9 @@ def _run(
                     "their updates were not finite. Lower the learning rate, or check the data.",
                     stacklevel=3,
                 )
-            answers = [callback(state, dict(row)) for callback in callbacks]
-            if any(getattr(answer, "dtype", type(answer)) == bool and answer for answer in answers):
+            if callbacks and _call_back(callbacks, experiment.residence, current, before):
                 break
+            del before  # Or the device would hold it through the next round.
             if row["round"] < rounds:
                 show(row)
     except BaseException:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from tff_jax import _checks, _trees
 from tff_jax._trees import Tree
+from tff_jax.learning import _precision
 from tff_jax_executor.modules.primitive import is_inexact
 from tff_jax_executor.values import arguments, results, types
 from tff_jax_executor.values.pytrees import is_prng_key
@@ -46,6 +46,7 @@ class Model:
         frozen: Selector = None,
         local: Selector = None,
         local_state: bool = False,
+        compute_dtype: Any = None,
     ) -> None:
         self._forward, self._export = forward, export
         self._loss, self._metrics = loss or _cross_entropy, dict(metrics or {})
@@ -62,6 +63,15 @@ class Model:
         )
         self._shared = Weights(shared_params, fixed, averaged)
         self._local = Weights(local_params, None, kept)  # As a client that is new has them.
+        self._compute_in(compute_dtype)
+
+    def _compute_in(self, compute_dtype: Any) -> None:
+        """In mixed precision, whatever is trained or averaged is held in float32."""
+        self._compute_dtype = _precision.checked(compute_dtype)
+        if self._compute_dtype is not None:
+            frozen, shared = self._shared.frozen, self._shared._replace(frozen=None)
+            self._shared = _precision.cast(shared, np.float32)._replace(frozen=frozen)
+            self._local = _precision.cast(self._local, np.float32)
 
     def weights(self, state: Any, memory: Any = None) -> Any:
         """The model in its framework's own form, from an algorithm's state.
@@ -84,7 +94,10 @@ class Model:
         """The sums of the loss and the metrics over a batch, and the weights with the new state."""
         params, state = self._whole(shared, local)
         mask, labels = batch["mask"], batch.get("y")
-        outputs, new_state = self._forward(params, state, batch["x"], mask, key, training)
+        forward = self._forward
+        if self._compute_dtype is not None:
+            forward = _precision.mixed(forward, self._compute_dtype)
+        outputs, new_state = forward(params, state, batch["x"], mask, key, training)
         functions = {"loss": self._loss, **_default_metrics(outputs, labels), **self._metrics}
         sums = {
             name: jnp.where(mask, _per_example(name, function, outputs, labels, len(mask)), 0).sum()
@@ -183,8 +196,22 @@ def _cross_entropy(logits: Any, labels: Any) -> jax.Array:
     # A label that has no logit gives NaN, where indexing would silently pick another.
     known = (labels >= 0) & (labels < logits.shape[-1])
     logits = _trees.widen(logits)
-    losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1]))
+    shifted = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+    losses = jnp.log(jnp.exp(shifted).sum(axis=-1)) - _picked(shifted, labels)
     return jnp.where(known, losses, jnp.nan)
+
+
+@jax.custom_jvp
+def _picked(scores: jax.Array, labels: jax.Array) -> jax.Array:
+    """Each label's score. Its gradient fuses with the softmax's, where a scatter would not."""
+    return jnp.take_along_axis(scores, labels[..., None].astype(jnp.int32), -1, mode="clip")[..., 0]
+
+
+@_picked.defjvp
+def _picked_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    scores, labels = primals
+    is_label = jnp.arange(scores.shape[-1]) == labels[..., None]
+    return _picked(scores, labels), jnp.where(is_label, tangents[0], 0).sum(axis=-1)
 
 
 def _default_metrics(outputs: Any, labels: Any) -> dict[str, Metric]:

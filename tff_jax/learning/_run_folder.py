@@ -18,6 +18,7 @@ from tff_jax_proto.files import write_atomically
 
 VERSION = 1
 _OUTPUTS = ["metrics.csv", "weights.safetensors", "checkpoints"]
+_BEFORE_THEY_WERE_STORED = {"compute_dtype": None}  # What older runs had for newer settings.
 
 
 @contextlib.contextmanager
@@ -76,8 +77,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _compare(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
-    """A setting that the old run did not know is new in this version, and can't conflict."""
-    was, now = old["settings"], new["settings"]
+    """Any other setting that the old run did not know is new, and can't conflict."""
+    was, now = _BEFORE_THEY_WERE_STORED | old["settings"], new["settings"]
     same_versions = old["program"].get("versions") == new["program"]["versions"]
     names = was | now if same_versions else was
     changes = [

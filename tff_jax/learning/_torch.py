@@ -43,8 +43,14 @@ def convert(module: Any, options: dict[str, Any]) -> Model:
                 f"torch.export can't trace the module on {dtype}{list(shape)}: {cause}"
             ) from error
 
+    dtypes = {name: jax.dtypes.canonicalize_dtype(array.dtype) for name, array in params.items()}
+
     def forward(params: Tree, state: Tree, x: Any, mask: Any, key: Any, training: bool) -> Any:
-        weights = params | (state or {})
+        # An exported graph has fixed dtypes, so in mixed precision only its products are narrow.
+        if x.dtype == jnp.bfloat16 and jnp.bfloat16 not in dtypes.values():
+            x = x.astype(jnp.float32)
+        own = {name: value.astype(dtypes[name]) for name, value in params.items()}
+        weights = own | (state or {})
         named = {name: weights[canonical[name]] for name in canonical}
         outputs, changed = _interpret(program(training, x.shape, x.dtype), named, x, mask, key)
         return outputs, state and state | {

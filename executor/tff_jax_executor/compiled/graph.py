@@ -168,9 +168,15 @@ class Reduce(Op):
             new = self.body.step(old, element, env, tracer)
             if not tracer.ragged or tracer.active is None:
                 return new
-            return [lax.select(tracer.active, *pair) for pair in zip(new, old)]
+            counts = lax.optimization_barrier(tracer.active)  # As in `gpu_rewrites`, to fuse.
+            return [lax.select(counts, *pair) for pair in zip(new, old)]
 
-        return _loop(env[self.sequence], step, [env[var] for var in self.initial], tracer)
+        initial = [env[var] for var in self.initial]
+        if (
+            tracer.active is not None
+        ):  # Or XLA keeps a second copy of a shared start for each client.
+            initial = lax.optimization_barrier(initial)
+        return _loop(env[self.sequence], step, initial, tracer)
 
 
 @dataclasses.dataclass(eq=False)

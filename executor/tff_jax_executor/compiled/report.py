@@ -85,7 +85,7 @@ def _describe_chunks(record: StageRecord) -> list[str]:
     if sizes:
         padding = sum(-chunk.clients % chunk.group for chunk in chunks)
         memory = _bytes(max(chunk.footprint.bytes for chunk in chunks))
-        lines.append(f"  {padding} places of padding; a group needs at most about {memory}")
+        lines.append(f"  {padding} places of padding; a group needs about {memory}")
     if looped := dict.fromkeys(name for chunk in chunks for name in chunk.footprint.looped):
         lines.append(f"  in a loop over a group's clients: {', '.join(looped)}")
     refusals = dict.fromkeys(chunk.footprint.refusal for chunk in chunks)

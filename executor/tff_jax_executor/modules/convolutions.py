@@ -20,7 +20,7 @@ from tff_jax_executor.modules import groups, operations
 from tff_jax_executor.modules.operations import Operation, Rule
 from tff_jax_proto import mlir_tools
 
-_MAX_SLICES = 128  # Of a convolution's input. More would take too long to compile.
+_MAX_SLICES = 256  # Of a convolution's input. More would take too long to compile.
 
 
 class _Axis(NamedTuple):
@@ -37,15 +37,16 @@ class _Axis(NamedTuple):
         """The same inputs, with the outputs and the taps in each other's roles."""
         return self._replace(outputs=self.taps, stride=self.gap, taps=self.outputs, gap=self.stride)
 
-    def shifts(self, x: Any, axis: int, taps: Sequence[int]) -> list[Any]:
-        """For each of `taps`, the input that it reads for every output."""
-        span, first = (self.outputs - 1) * self.stride + 1, max(-self.low, 0)
-        missing = span + (self.taps - 1) * self.gap - self.low - (x.shape[axis] - 1) * self.spacing
-        padding = [(0, 0, 0)] * x.ndim
-        padding[axis] = max(self.low, 0), max(missing - 1, 0), self.spacing - 1
-        padded = lax.pad(x, np.zeros((), x.dtype), padding)
-        starts = (first + tap * self.gap for tap in taps)
-        return [lax.slice_in_dim(padded, at, at + span, self.stride, axis) for at in starts]
+    def padding(self, inputs: int) -> tuple[int, int, int]:
+        """For `lax.pad`: the zeros that all taps need. It crops nothing."""
+        read = (self.outputs - 1) * self.stride + (self.taps - 1) * self.gap + 1
+        present = self.low + (inputs - 1) * self.spacing + 1
+        return max(self.low, 0), max(read - present, 0), self.spacing - 1
+
+    def window(self, tap: int) -> slice:
+        """Of the padded inputs, the one that `tap` reads for each output."""
+        start = max(-self.low, 0) + tap * self.gap
+        return slice(start, start + (self.outputs - 1) * self.stride + 1, self.stride)
 
 
 def rules_for_groups(shared: Callable[..., Any]) -> dict[str, Rule]:
@@ -81,12 +82,10 @@ def _convolution(shared: Callable[..., Any], op: Operation, x: Any, kernel: Any)
         )
     )
     is_reversed = mlir_tools.made_by(op.mlir.operands[1], "stablehlo.reverse")
-    if math.prod(axis.outputs for axis in axes) < math.prod(axis.taps for axis in axes):
-        form, slices = _with_few_outputs, sum(axis.outputs for axis in axes)
-    else:
-        is_transposed = is_reversed or any(axis.spacing > 1 for axis in axes)
-        form = _multiplied_first if is_transposed else _with_patches
-        slices = sum(axis.taps for axis in axes)
+    outputs, taps = math.prod(a.outputs for a in axes), math.prod(a.taps for a in axes)
+    form = _with_few_outputs if outputs < taps else _with_patches
+    if outputs >= taps and (is_reversed or any(axis.spacing > 1 for axis in axes)):
+        form = _multiplied_first
     plain = functools.partial(shared, **options)
     convolve = custom_vmap(lambda x, kernel: plain(x, kernel))
 
@@ -95,7 +94,7 @@ def _convolution(shared: Callable[..., Any], op: Operation, x: Any, kernel: Any)
         if not all(varies):
             in_axes = [0 if own else None for own in varies]
             return jax.vmap(plain, in_axes, axis_size=size)(x, kernel), True
-        if slices > _MAX_SLICES:
+        if min(outputs, taps) > _MAX_SLICES:
             name = "a convolution with a very large window"
             return groups.one_by_one(name, lambda *pair: [plain(*pair)], (x, kernel), varies)[
                 0
@@ -109,6 +108,8 @@ def _as_products(
     form: Callable[..., Any], axes: list[_Axis], options: dict[str, Any], x: Any, kernel: Any
 ) -> Any:
     """The model's own groups become one more batch axis of the product."""
+    if form is _multiplied_first:  # Done first, so that XLA cancels it against JAX's reversal.
+        kernel = lax.rev(kernel, sorted(options["dimension_numbers"].rhs_spec[2:]))
     x, kernel = channels_last(x, kernel, options["dimension_numbers"])
     dtype = options["preferred_element_type"]
     product = functools.partial(form, axes, options["precision"], dtype)
@@ -122,50 +123,52 @@ def _as_products(
     return from_channels_last(lax.collapse(result, result.ndim - 2), options["dimension_numbers"])
 
 
+def _shifted(x: Any, axes: list[_Axis], places: Sequence[Sequence[int]]) -> list[Any]:
+    """For each place in the window, what it reads of [batch, *space, channel] for each output."""
+    sides = [axis.padding(size) for axis, size in zip(axes, x.shape[1:])]
+    padded = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *sides, (0, 0, 0)])
+
+    def read(place: Sequence[int]) -> Any:
+        windows = [slice(0, len(x), 1), *map(_Axis.window, axes, place), slice(0, x.shape[-1], 1)]
+        return lax.slice(padded, *zip(*((each.start, each.stop, each.step) for each in windows)))
+
+    return list(map(read, places))
+
+
+def _places(axes: list[_Axis]) -> list[tuple[int, ...]]:
+    return list(np.ndindex(*(axis.taps for axis in axes)))
+
+
 def _patches(x: Any, axes: list[_Axis]) -> Any:
-    """From [batch, *space, channel] to [batch, *outputs, *taps, channel]."""
-    for number, axis in reversed(list(enumerate(axes, 1))):
-        x = jnp.stack(axis.shifts(x, number, range(axis.taps)), len(axes) + 1)
-    return x
+    """From [batch, *space, channel] to [batch, *outputs, taps * channel]."""
+    return jnp.concatenate(_shifted(x, axes, _places(axes)), axis=-1)
 
 
 def _with_patches(axes: list[_Axis], precision: Any, dtype: Any, x: Any, kernel: Any) -> Any:
     """The form of a forward pass."""
-    return jnp.tensordot(
-        _patches(x, axes), kernel, len(axes) + 1, precision=precision, preferred_element_type=dtype
-    )
+    matrix = kernel.reshape(-1, kernel.shape[-1])
+    return _product(_patches(x, axes), matrix, [x.ndim - 1], [0], precision, dtype)
 
 
 def _with_few_outputs(axes: list[_Axis], precision: Any, dtype: Any, x: Any, kernel: Any) -> Any:
     """The form of a kernel's gradient. Its patches are the forward pass's, so XLA shares them."""
     patches = _patches(x.swapaxes(0, -1), [axis.swapped() for axis in axes])
     summed = list(range(len(axes) + 1))
-    result = jnp.tensordot(
-        patches,
-        jnp.moveaxis(kernel, -2, 0),
-        (summed, summed),
-        precision=precision,
-        preferred_element_type=dtype,
-    )
-    return jnp.moveaxis(result, -2, 0)
+    flat = _product(patches, jnp.moveaxis(kernel, -2, 0), summed, summed, precision, dtype)
+    return jnp.moveaxis(flat.reshape(*(axis.outputs for axis in axes), len(x), -1), -2, 0)
 
 
 def _multiplied_first(axes: list[_Axis], precision: Any, dtype: Any, x: Any, kernel: Any) -> Any:
     """The form of an input's gradient, which multiplies none of the zeros between its inputs.
 
-    Such a kernel comes reversed. Reversing it again lets XLA read the weights where they are.
+    It takes the kernel reversed, which is how the forward pass holds it.
     """
-    rank = len(axes)
-    parts = jnp.tensordot(
-        x,
-        lax.rev(kernel, range(rank)),
-        ([rank + 1], [rank]),
-        precision=precision,
-        preferred_element_type=dtype,
-    )
-    parts = arithmetic.widen(parts)  # [batch, *space, *taps, channel]
-    for number, axis in enumerate(axes, 1):
-        each = reversed(jnp.unstack(parts, axis=rank + 1))
-        shifted = [axis.shifts(part, number, [tap])[0] for tap, part in enumerate(each)]
-        parts = functools.reduce(jnp.add, shifted)
-    return parts.astype(dtype)
+    places, rank = _places(axes), len(axes)
+    flat = kernel.swapaxes(-1, -2).reshape(-1, kernel.shape[-2])
+    parts = jnp.split(_product(x, flat, [rank + 1], [1], precision, dtype), len(places), axis=-1)
+    shifted = (_shifted(part, axes, [place])[0] for part, place in zip(parts, reversed(places)))
+    return functools.reduce(jnp.add, map(arithmetic.widen, shifted)).astype(dtype)
+
+
+def _product(a: Any, b: Any, of_a: list[int], of_b: list[int], precision: Any, dtype: Any) -> Any:
+    return lax.dot_general(a, b, ((of_a, of_b), ((), ())), precision, dtype)

@@ -145,4 +145,6 @@ def narrow_weights(module: Module) -> frozenset[tuple[int, ...]]:
 RULES: dict[str, Rule] = {
     "stablehlo.convolution": _convolution,
     "stablehlo.dot_general": _weight_gradient,
+    "stablehlo.reduce_window": pooling.pool,
+    "stablehlo.select_and_scatter": pooling.gradient,
 }

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from tff_jax_executor.modules import operations
-from tff_jax_executor.modules.operations import Operation, Rule
+from tff_jax_executor.modules.operations import Operation
 
 MAX_WINDOW = 27  # Elements; each becomes a few operations.
 
@@ -37,7 +37,7 @@ def window_elements(
     ]
 
 
-def _pool(op: Operation, *operands: Any) -> Any:
+def pool(op: Operation, *operands: Any) -> Any:
     combiner, ones = op.combiner(), (1,) * operands[0].ndim
     dilations = op.integers("base_dilations", ones), op.integers("window_dilations", ones)
     if combiner not in (lax.max, lax.min) or dilations != (ones, ones):
@@ -49,7 +49,7 @@ def _pool(op: Operation, *operands: Any) -> Any:
     return lax.optimization_barrier(pooled)  # Fused with a reshape, it is not vectorized.
 
 
-def _pool_gradient(op: Operation, x: Any, source: Any, initial: Any) -> Any:
+def gradient(op: Operation, x: Any, source: Any, initial: Any) -> Any:
     """Repeats `select_and_scatter`'s comparisons in its order, so ties and NaNs go the same way."""
     options = operations.pool_gradient_options(op, initial)
     window, strides = options["window_dimensions"], options["window_strides"]
@@ -81,8 +81,3 @@ def _pool_gradient(op: Operation, x: Any, source: Any, initial: Any) -> Any:
 
     starts = itertools.product(*map(range, window))
     return functools.reduce(lax.add, itertools.starmap(spread, enumerate(starts)))
-
-
-# On a GPU, XLA pools well, but it makes the gradient a scatter with atomic additions.
-GRADIENT_RULES: dict[str, Rule] = {"stablehlo.select_and_scatter": _pool_gradient}
-RULES: dict[str, Rule] = {"stablehlo.reduce_window": _pool, **GRADIENT_RULES}

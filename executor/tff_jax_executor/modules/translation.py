@@ -13,14 +13,14 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 
-from tff_jax_executor.modules import convolutions, cpu_rewrites, operations, pooling, stored
+from tff_jax_executor.modules import convolutions, cpu_rewrites, gpu_rewrites, operations, stored
 from tff_jax_executor.modules.groups import Active
 from tff_jax_executor.modules.operations import Operation, Rule
 from tff_jax_proto import mlir_tools
 from tff_jax_proto.module import Module
 
 _log = logging.getLogger("tff_jax")
-UNSUPPORTED = (NotImplementedError, TypeError, ValueError, ir.MLIRError)
+_UNSUPPORTED = (NotImplementedError, TypeError, ValueError, ir.MLIRError)
 
 
 def call(module: Module, arguments: Sequence[Any], active: Active, platform: str) -> list[Any]:
@@ -32,7 +32,7 @@ def call(module: Module, arguments: Sequence[Any], active: Active, platform: str
 def _tables(platform: str, vectorized: bool) -> list[Mapping[str, Rule]]:
     """Each operation gets the first rule that is sure of it."""
     is_cpu = platform == "cpu"
-    tables = [cpu_rewrites.RULES, pooling.RULES] if is_cpu else [pooling.GRADIENT_RULES]
+    tables = [cpu_rewrites.RULES if is_cpu else gpu_rewrites.RULES]
     if vectorized:
         shared = cpu_rewrites.convolve if is_cpu else jax.lax.conv_general_dilated
         tables.insert(0, convolutions.rules_for_groups(shared))
@@ -49,7 +49,7 @@ def _translate(module: Module, shapes: Any, platform: str) -> Callable[..., list
                 parsed = ir.Module.parse(bytecode)
                 translator = _Translator(parsed, _tables(platform, active is not None))
                 return translator.call("main", arguments, active)
-        except UNSUPPORTED as error:
+        except _UNSUPPORTED as error:
             _log.debug("Running a module as stored: %s", error)
             cause = str(error).partition("\n")[0]
             return stored.call_module(module, arguments, f"a whole module ({cause})", active)
@@ -88,7 +88,7 @@ class _Translator:
             if operation.name in table:
                 try:
                     results = table[operation.name](op, *operands)
-                except UNSUPPORTED:
+                except _UNSUPPORTED:
                     continue
                 results = results if isinstance(results, tuple | list) else [results]
                 if [(result.dtype, result.shape) for result in results] == expected:
