@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark schemas
+.PHONY: demo test thorough lint benchmark schemas
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed
@@ -12,6 +12,9 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+thorough:
+	$(MAKE) test ARGS="--thorough tests/test_harnesses.py $(wildcard tests/test_generated_*.py) $(ARGS)"
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -133,6 +133,17 @@ def test_results_are_the_callers_own(engine):
         assert given[0] == 1
 
 
+def test_a_generator_may_fill_the_same_array_again(engine):
+    def batches():
+        buffer = np.zeros(2, F32)
+        for n in range(4):
+            buffer[:] = n
+            yield {"x": buffer, "y": 0}
+
+    result = identity(tff.SequenceType(BATCH))(batches())
+    assert [batch["x"][0] for batch in result] == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("depth", [33, 50_000])
 def test_containers_nested_past_the_limit_are_refused(depth):
     def nest(depth):

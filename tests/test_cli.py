@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import tff_jax as tff
-from helpers import DATA, clients, run_python
+from helpers import DATA, clients, product_dtypes, run_python
 from tff_jax._cli import main, train
 
 RNG = np.random.default_rng(0)
@@ -161,6 +161,13 @@ def test_help_lists_every_flag_and_does_not_load_jax():
     """
     text = run_python(code)
     assert all(param.opts[0] in text and param.help for param in train.train.params)
+
+
+def test_precision_narrows_the_products_and_still_learns(cli):
+    cli(f"{SHORT} --precision bfloat16 --deterministic")
+    assert product_dtypes(tff.load("run/next.tffjax")) == {"bf16"}
+    assert float(metrics()[-1]["test_accuracy"]) > 0.9
+    assert "bfloat16" in cli(f"{SHORT} --rounds 13", 1)
 
 
 def test_plot_compares_runs(cli):

@@ -81,6 +81,32 @@ def test_changing_cohorts_seldom_compile(resident, group_size):
     assert 1 <= len(compiles) <= 3
 
 
+def test_a_new_client_array_seldom_compiles():
+    one_round = define_round(lambda w, batch: sgd(w, batch) / 3)
+    one_round(W, tff.ClientArray(population([2, 5]), DATASET))
+    with count_compiles() as compiles:
+        for length in range(6, 14):
+            data = population([2, length])
+            result = one_round(W, tff.ClientArray(data, DATASET))
+    assert_same(result, define_round(lambda w, batch: sgd(w, batch) / 3)(W, data))
+    assert not compiles
+
+
+@pytest.mark.parametrize("group_size", [1, 4])
+def test_a_returned_sequence_takes_room_in_proportion_to_its_rows(group_size):
+    row = np.ones(64, F32)
+    program = tff.federated_computation(
+        lambda data: tff.sequence_map(tff.jax_computation(jnp.negative), data),
+        clients(tff.SequenceType(row)),
+    )
+    data = [[row] * 3000] + [[2 * row]] * 500  # 0.9 MB, or 385 MB if padded to the longest.
+    with tff.create_local_execution_context(group_size=group_size, keep_on_device=True):
+        before = sum(array.nbytes for array in jax.live_arrays())
+        result = program(data)
+        assert sum(array.nbytes for array in jax.live_arrays()) - before < 8 << 20
+    assert_same([result[0][-1], result[-1]], [-row, [-2 * row]])
+
+
 def test_explain_shows_one_fused_stage_that_stores_nothing():
     assert tff.explain(define_round()) == (
         "Stage 1 at server: cast\n"
@@ -116,8 +142,19 @@ def test_a_fallback_to_the_reference_engine_is_reported():
     assert tff.explain(program).endswith("because it takes a function or a placement.")
 
 
-# A client's input and output take 4,000 bytes, and each device has 13 clients.
-@pytest.mark.parametrize(("budget", "sizes"), [(1, [1]), (40_000, [2, 4, 8]), (10**9, [16])])
+def test_profile_names_a_fold_that_a_group_does_one_client_at_a_time():
+    add = tff.jax_computation(lambda a, b: a + b, I32, I32)
+    report = tff.jax_computation(lambda total: total, I32)
+    program = tff.federated_computation(
+        lambda xs: tff.federated_aggregate(xs, I32(0), add, add, report), clients(I32)
+    )
+    with tff.create_local_execution_context(group_size=4):
+        assert "a group's clients: the fold of aggregate" in tff.profile(program, range(20))
+
+
+# A client's input and output take 4,000 bytes, and each device has 13 clients. Of the groups
+# that fit 40,000 bytes, 7 leaves the fewest places empty.
+@pytest.mark.parametrize(("budget", "sizes"), [(1, [1]), (40_000, [7]), (10**9, [16])])
 def test_groups_fit_the_memory_budget(budget, sizes, monkeypatch):
     monkeypatch.setattr(strategy, "group_bytes", lambda device: budget)  # As a GPU would give.
     square = tff.jax_computation(jnp.square)

@@ -38,6 +38,33 @@ async def test_values_structs_selections_and_calls():
     executor.close()
 
 
+async def test_a_selection_by_name():
+    executor = XlaExecutor()
+    pair = await executor.create_value({"a": 1, "b": 2})
+    assert await (await executor.create_selection(pair, name="b")).compute() == 2
+    with pytest.raises(ValueError, match="no field named 'c'"):
+        await executor.create_selection(pair, name="c")
+    with pytest.raises(ValueError, match="give one of them"):
+        await executor.create_selection(pair, 0, "a")
+
+
+async def test_a_value_keeps_what_it_was_given_though_the_caller_changes_it():
+    x = np.ones(64, F32)
+    pending = XlaExecutor().create_value([x, x], clients(x))
+    x[:] = 7
+    assert_same(await (await pending).compute(), [np.ones(64, F32)] * 2)
+
+
+async def test_an_async_call_keeps_what_it_was_given_though_the_caller_changes_it():
+    x, pending = np.zeros(64, F32), []
+    mean = tff.jax_computation(jnp.mean, x)
+    with tff.create_async_local_execution_context():
+        for n in range(4):
+            x[:] = n
+            pending.append(mean(x))
+        assert await asyncio.gather(*pending) == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("backend", [None, "cpu", "device", "client"])
 def test_to_representation_for_type(backend):
     backend = {"device": jax.devices()[1], "client": jax.devices()[0].client}.get(backend, backend)

@@ -9,13 +9,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
 import safetensors.numpy
 from tensorboardX.proto.event_pb2 import Event
 
-from helpers import assert_same
+import tff_jax as tff
+from helpers import assert_same, count_compiles
 from learning_helpers import CLIENTS, DATA, MODEL, START, TYPE, algorithm, run
 from tff_jax import aggregators, data, learning
 from tff_jax.learning import _checkpoints
@@ -70,6 +72,36 @@ def test_it_is_the_algorithm_on_the_samplers_cohorts_with_memories_kept(tmp_path
     assert json.loads((tmp_path / "config.json").read_text())["settings"]["note"] == "mine"
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert f"round 9  train loss {history[-1][1]['loss']:.4f}" in capsys.readouterr().out
+
+
+def test_on_the_cpu_a_callback_has_numpy_arrays_that_it_may_keep_or_change():
+    kept = []
+
+    def halve(state, row):
+        kept.append(state.weights.params)
+        state.weights.params[:] /= 2
+
+    built, cohort = algorithm("fed_avg"), DATA.cohort(range(6), 4)
+    with tff.create_local_execution_context(devices=jax.devices("cpu")[0]):
+        result = train(built, 3, clients_per_round=6, shuffle=False, callbacks=[halve])
+    state, expected = built.initialize(), []
+    for _ in range(3):
+        state = built.next(state, cohort).state
+        halve(state, None)
+        expected.append(state.weights.params)
+    assert {type(weights) for weights in kept} == {np.ndarray}
+    assert_same([*kept[:3], result.weights], [*expected, expected[-1]])
+
+
+def test_a_new_dataset_of_a_similar_size_compiles_nothing():
+    x, y = CLIENTS[3]
+    datasets = [data.from_clients({"a": (x[:n], y[:n]), "b": (x, y)}) for n in range(5, 12)]
+    options = {"clients_per_round": 2, "test": None}
+    train("fed_avg", 1, datasets[0], **options)
+    with count_compiles() as compiles:
+        rows = [train("fed_avg", 1, each, **options).metrics[0] for each in datasets[1:]]
+    assert [row["examples"] for row in rows] == list(range(20, 26))
+    assert not compiles
 
 
 def test_a_private_run_samples_by_poisson_and_reports_epsilon_alone():

@@ -249,6 +249,33 @@ def test_fine_tuning_uses_each_clients_own_training_data():
     assert each["stranger"]["loss"] == pytest.approx(entropy(X @ W["w"], Y), 1e-5)
 
 
+@pytest.mark.parametrize("scale", [1, 1e4])
+@pytest.mark.parametrize("shape", [(5, 4), (5, 3, 7)])
+def test_the_default_loss_and_its_gradient_are_optaxs(shape, scale):
+    rng = np.random.default_rng(0)
+    logits, labels = np.float32(scale * rng.normal(size=shape)), rng.integers(0, 4, shape[:-1])
+    model = learning.from_jax(lambda w, rows: w[rows], logits)
+    examples = data.from_arrays((np.arange(5), labels))
+    built = learning.fed_avg(model, examples.batch_type(5), scale)
+    state, metrics, _ = built.next(built.initialize(), examples.cohort([0], 5))
+    loss, gradient = jax.value_and_grad(lambda w: entropy(w, labels))(logits)
+    assert metrics["loss"] == pytest.approx(loss, 1e-5)
+    assert_same(state.weights.params, logits - scale * gradient, atol=1e-6 * scale)
+
+
+def test_initialize_gives_the_same_state_called_nested_or_saved(tmp_path):
+    initialize = learning.fed_adam(LINEAR, DATA.batch_type(4), 0.1, 0.1).initialize
+    tff.save(initialize, tmp_path / "initialize")
+    loaded, nested = (
+        tff.load(tmp_path / "initialize"),
+        tff.federated_computation(lambda: initialize()),
+    )
+    assert loaded.type_signature.is_equivalent_to(initialize.type_signature)
+    assert_same(initialize().weights.params, W)
+    assert_same(nested(), initialize(), rtol=0, atol=0)
+    assert_same(loaded()["weights"]["params"], W, rtol=0, atol=0)
+
+
 def test_a_label_without_a_logit_is_not_silently_another():
     assert np.isnan(learning.evaluate(LINEAR, None, (X, Y + 1))["loss"])
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import typing
 
 import equinox as eqx
 import flax.linen as nn
@@ -148,6 +149,19 @@ def test_every_way_to_give_a_type():
         tff.to_type(jnp.float8_e4m3fn)
     with pytest.raises(TypeError, match="Can't make a TFF type"):
         tff.to_type(object())
+
+
+def test_tffs_own_ways_to_give_a_struct():
+    class Point(typing.NamedTuple):
+        x: np.int32
+        y: tff.TensorType(F32, [2])
+
+    assert str(tff.to_type(("a", I32))) == "<a=int32>"
+    assert str(tff.to_type(("a", (F32, [2])))) == "<a=float32[2]>"
+    assert str(tff.to_type(Point)) == "<x=int32,y=float32[2]>"
+    assert tff.jax_computation(lambda p: p.x + p.y.sum(), Point)(Point(1, [0.5, 2])) == 3.5
+    with pytest.raises(TypeError, match="no type for its field 'a'"):
+        tff.to_type(collections.namedtuple("Bare", "a"))
 
 
 def test_dicts_in_another_order_fit_wherever_a_type_is_expected(engine):

@@ -30,6 +30,13 @@ def test_a_stored_run_continues_as_if_it_had_never_stopped(tmp_path):
     assert_same(*(safetensors.numpy.load_file(f / "weights.safetensors") for f in (old, new)), 1e-4)
 
 
+def test_a_stored_run_keeps_its_precision(tmp_path, capsys):
+    folder = shutil.copytree(SAMPLES / "v1", tmp_path / "old")
+    assert main([*COMMAND, "--rounds", "6", "--precision", "bfloat16", "--out", str(folder)]) == 1
+    assert "bfloat16" in capsys.readouterr().err
+    assert rows(folder) == rows(SAMPLES / "v1")
+
+
 def test_a_stored_runs_other_files_open(tmp_path):
     folder = SAMPLES / "v1"
     assert json.loads((folder / "task.json").read_text())["classes"] == ["no", "yes"]

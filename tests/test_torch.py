@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tff_jax as tff
-from helpers import run_python
+from helpers import product_dtypes, run_python
 from tff_jax import data, learning
 
 torch = pytest.importorskip("torch")
@@ -57,8 +57,8 @@ class Text(nn.Module):
         return self.head(self.conv(hidden.transpose(1, 2)).max(dim=2).values)
 
 
-def train(module, x):
-    clients, model = data.from_arrays((x, LABELS)), learning.from_torch(module)
+def train(module, x, **options):
+    clients, model = data.from_arrays((x, LABELS)), learning.from_torch(module, **options)
     built = learning.fed_avg(model, clients.batch_type(4), 0.1)
     return model, built, built.next(built.initialize(), clients.cohort([0], 4)).state
 
@@ -80,6 +80,21 @@ def test_training_and_evaluation_match_pytorch(make, x):
     copy.deepcopy(module).load_state_dict(model.weights(state))
     expected = nn.functional.cross_entropy(module.eval()(inputs), labels).item()
     assert learning.evaluate(model, state, (x, LABELS))["loss"] == pytest.approx(expected, 1e-4)
+
+
+@pytest.mark.parametrize(("make", "x"), [(cnn, IMAGES), (Text, TOKENS)])
+def test_mixed_precision_takes_nearly_the_same_step(make, x):
+    torch.manual_seed(0)
+    module = make()
+    model, built, state = train(module, x, compute_dtype=torch.bfloat16)
+    plain_model, _, plain_state = train(module, x)
+    assert product_dtypes(built.next) == {"bf16"}
+    start, narrow, wide = (
+        torch.cat([weights[name].flatten() for name, _ in module.named_parameters()])
+        for weights in (module.state_dict(), model.weights(state), plain_model.weights(plain_state))
+    )
+    assert narrow.dtype == torch.float32
+    assert 0 < (narrow - wide).norm() < 0.2 * (wide - start).norm()
 
 
 def test_a_saved_round_with_dropout_runs_without_pytorch(tmp_path):

@@ -1,4 +1,4 @@
-"""The translation of StableHLO to `lax`, and its CPU rewrites, against the unchanged module."""
+"""The translation of StableHLO to `lax`, and its rewrites, against the unchanged module."""
 
 import logging
 
@@ -13,23 +13,16 @@ from hypothesis import strategies as st
 from jax import lax
 
 import tff_jax as tff
-from helpers import assert_same, clients, server
+from helpers import WAYS, assert_same, at_clients, clients, server
 
 F32 = np.float32
-
-
-def mapped(function, example):
-    computation = tff.jax_computation(function)
-    return tff.federated_computation(
-        lambda xs: tff.federated_map(computation, xs), clients(example)
-    )
 
 
 def assert_engines_agree(program, *args, **tolerance):
     with tff.create_local_execution_context(engine="reference"):
         expected = program(*args)
-    for group_size in (1, 2):
-        with tff.create_local_execution_context(group_size=group_size):
+    for way in WAYS.values():
+        with way():
             assert_same(program(*args), expected, **tolerance)
     return expected
 
@@ -120,18 +113,48 @@ AS_STORED = {
 def test_translated_operations(name, caplog):
     values = [normal(seed, 4, 6) for seed in range(3)]
     with caplog.at_level(logging.DEBUG, "tff_jax"):
-        results = assert_engines_agree(mapped(TRANSLATED[name], values[0]), values)
+        results = assert_engines_agree(at_clients(TRANSLATED[name], values[0]), values)
     assert_same(results[0], jax.jit(TRANSLATED[name])(values[0]), atol=1e-5)
     assert not [record.message for record in caplog.records if record.name == "tff_jax"]
 
 
 @pytest.mark.parametrize("name", AS_STORED)
-def test_other_operations_run_in_a_loop(name, caplog):
+def test_other_operations_run_as_stored(name, caplog):
     values = [normal(seed, 4, 6) for seed in range(3)]
     with caplog.at_level(logging.DEBUG, "tff_jax"):
-        results = assert_engines_agree(mapped(AS_STORED[name], values[0]), values)
+        results = assert_engines_agree(at_clients(AS_STORED[name], values[0]), values)
     assert_same(results[0], jax.jit(AS_STORED[name])(values[0]))
     assert "as stored" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("function", "looped"),
+    [
+        (AS_STORED["sort"], None),
+        (AS_STORED["fft"], None),
+        (AS_STORED["rbg"], "rng_bit_generator"),
+        (lambda x: jnp.linalg.qr(x)[1], "geqrf"),
+        (lambda x: lax.approx_max_k(x, 2), "a whole module"),
+    ],
+    ids=["sort", "fft", "rbg", "qr", "approx_max_k"],
+)
+def test_profile_names_what_a_group_does_one_client_at_a_time(function, looped):
+    values = [normal(seed, 4, 6) for seed in range(4)]
+    with tff.create_local_execution_context(group_size=2):
+        report = tff.profile(at_clients(function, values[0]), values)
+    named = report.partition("in a loop over a group's clients: ")[2].partition("\n")[0]
+    assert looped in named if looped else not named
+
+
+def test_an_operation_with_an_attribute_that_its_rule_does_not_know_runs_as_stored():
+    def function(x):
+        return lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST)
+
+    values = [normal(seed, 4) for seed in range(4)]
+    program = at_clients(function, values[0])
+    with tff.create_local_execution_context(group_size=2):
+        assert "a group's clients: exponential" in tff.profile(program, values)
+        assert_same(program(values), list(np.exp(values)))
 
 
 class Everything(nn.Module):
@@ -157,7 +180,9 @@ def test_a_real_model_is_translated_throughout(caplog):
         return optimizer.update(jax.grad(loss)(params), optimizer.init(params))
 
     with caplog.at_level(logging.DEBUG, "tff_jax"):
-        assert_engines_agree(mapped(step, tokens), [tokens, tokens[::-1], tokens // 2], atol=1e-5)
+        assert_engines_agree(
+            at_clients(step, tokens), [tokens, tokens[::-1], tokens // 2], atol=1e-5
+        )
     assert not [record.message for record in caplog.records if record.name == "tff_jax"]
 
 
@@ -195,7 +220,7 @@ def test_convolutions_and_their_gradients(case):
         return y, pullback(jnp.cos(y))
 
     values = [(normal(seed, *x_shape), normal(seed + 9, *kernel_shape)) for seed in range(3)]
-    assert_engines_agree(mapped(function, values[0]), values, rtol=1e-3, atol=1e-3)
+    assert_engines_agree(at_clients(function, values[0]), values, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -227,7 +252,7 @@ def test_pooling_breaks_ties_as_the_original_does(
         np.zeros(shape, F32),
         choices(F32([0, -0.0, 1, np.nan, np.inf, -np.inf]), shape),
     ]
-    assert_engines_agree(mapped(function, values[0]), values, rtol=0, atol=0)
+    assert_engines_agree(at_clients(function, values[0]), values, rtol=0, atol=0)
 
 
 def test_dilated_and_average_pooling_are_left_as_they_are():
@@ -236,7 +261,7 @@ def test_dilated_and_average_pooling_are_left_as_they_are():
         return dilated, lax.reduce_window(x, 0.0, lax.add, (2, 2), (2, 2), "VALID")
 
     values = [normal(seed, 6, 6) for seed in range(3)]
-    assert_engines_agree(mapped(function, values[0]), values)
+    assert_engines_agree(at_clients(function, values[0]), values)
 
 
 @pytest.mark.parametrize("batch", [1, 10, 21, None])
