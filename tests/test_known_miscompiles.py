@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import tff_jax as tff
-from helpers import WAYS, assert_same, at_clients, clients
+from helpers import WAYS, assert_same, at_clients, clients, run_python
 
 I32, F32 = np.int32, np.float32
 
@@ -78,3 +78,30 @@ def test_a_constant_is_converted_by_xlas_rules_and_not_numpys(dtype, way):
 
     values = [np.zeros(7, dtype)] * 2
     assert_everywhere(function, values, list(map(jax.jit(function), values)))
+
+
+@pytest.mark.parametrize("library", ["linalg.cholesky", "fft.rfft2"])
+def test_a_library_that_waits_for_xlas_threads_on_every_core(library):
+    """In another process, which is ended if it hangs. The many sorts move it onto those threads."""
+    code = f"""
+        import faulthandler
+        import jax.numpy as jnp, numpy as np, tff_jax as tff
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        w = np.tile(np.eye(200, dtype=np.float32), (32, 1, 1))
+
+        def work(w, x, xp=jnp):
+            return abs(xp.{library}(w * sum(xp.sort(w[i, 0] * x)[-1] for i in range(32)))).sum()
+
+        @tff.federated_computation(
+            tff.FederatedType(w, tff.SERVER), tff.FederatedType(np.float32, tff.CLIENTS)
+        )
+        def program(w, xs):
+            each = tff.jax_computation(lambda w, x: work(w, x))
+            return tff.federated_map(each, (tff.federated_broadcast(w), xs))
+
+        xs = [1.0, 2.0, 3.0, 4.0]
+        expected = [work(w, x, np) for x in xs]
+        print(all(np.allclose(program(w, xs), expected, rtol=1e-3) for _ in range(10)))
+    """
+    assert run_python(code) == "True"

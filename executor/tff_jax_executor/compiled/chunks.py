@@ -91,9 +91,10 @@ class ChunkRunner:
                 plain, self.usual, kernels.largest_group, target, self.grouping, measure
             )
         try:
-            results = kernels.run(layout, shared, inputs)
-            # They all finish together. Without the wait, every chunk would be staged at once.
-            jax.block_until_ready(jax.tree.leaves(results)[:1])
+            with kernels.turn:
+                results = kernels.run(layout, shared, inputs)
+                # They all finish together. Without the wait, every chunk would be staged at once.
+                jax.block_until_ready(jax.tree.leaves(results)[:1])
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error) or layout.group == 1 or self.grouping.size:
                 raise

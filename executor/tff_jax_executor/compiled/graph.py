@@ -108,6 +108,8 @@ def modules(ops: Sequence[Op]) -> Iterator[Module]:
             yield op.module
         elif isinstance(op, Reduce | Map):
             yield from modules(op.body.ops)
+        elif isinstance(op, CustomAggregate):
+            yield from modules(op.accumulate.ops)
 
 
 def repeat(count: Any, body: Callable[[Any, Any], Any], state: Any, tracer: Tracer) -> Any:

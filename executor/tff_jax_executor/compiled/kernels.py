@@ -1,5 +1,6 @@
 """The JAX function for each stage, and its compiled form on each device."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_jax_executor.compiled import footprints, graph, rows, transfers
+from tff_jax_executor.compiled import footprints, graph, rows, transfers, xla_pool
 from tff_jax_executor.compiled.footprints import Footprint
 from tff_jax_executor.compiled.graph import Env, Tracer, Unwritten, Var
 from tff_jax_executor.compiled.rows import Feed
 from tff_jax_executor.compiled.stages import Stage
 from tff_jax_executor.compiled.transfers import Bundle
 from tff_jax_executor.devices import Target
-from tff_jax_executor.modules import cpu_rewrites, primitive, translation
+from tff_jax_executor.modules import cpu_rewrites, primitive, translation, updates
 from tff_jax_executor.modules.groups import Tensors
 
 Partial = list[Tensors]  # The state of each of a stage's aggregates.
@@ -47,12 +48,19 @@ class Kernels:
         self.run: Any = self._clients if stage.at_clients else self._server
         self.merge: Callable[..., Any] = self._merge
         self.largest_group: int | None = None  # Set once a larger one has run out of memory.
+        self.turn: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self._moves_onto_pool = False
         if target is None:
             return
         self._tracer = Tracer(functools.partial(translation.call, platform=target.platform))
         options = None
         if target.is_cpu:
-            shapes = map(cpu_rewrites.narrow_weights, graph.modules(stage.ops))
+            modules = list(graph.modules([*stage.ops, *stage.aggregates]))
+            if any(map(xla_pool.may_wait, modules)):
+                self.turn = xla_pool.turn()
+            else:
+                self._moves_onto_pool = True
+            shapes = map(updates.narrow_weights, modules)
             self._tracer = self._tracer._replace(transposed=frozenset().union(*shapes))
             options = cpu_rewrites.compiler_options(
                 at_clients=stage.at_clients, tensors=len(stage.shared) + len(stage.per_client)
@@ -112,6 +120,8 @@ class Kernels:
         """
         stage, env, group = self._stage, self._env(shared), layout.group
         feeds, starts, count = transfers.unbundle(inputs)
+        if self._moves_onto_pool:
+            count = xla_pool.move_onto(count, jax.tree.leaves(shared))
         tracer = self._tracer
         if group > 1:
             tracer = tracer._replace(active=np.True_, ragged=layout.ragged)

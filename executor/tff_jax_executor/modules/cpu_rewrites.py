@@ -10,16 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.mlir import ir
 
-from tff_jax_executor.modules import convolutions, operations, pooling
+from tff_jax_executor.modules import convolutions, operations, pooling, updates
 from tff_jax_executor.modules.operations import Operation, Rule
-from tff_jax_proto import mlir_tools
-from tff_jax_proto.module import Module
 
-_MAX_OUTER_PRODUCTS = 20
-_VECTOR_LANES = 16
-_FUSED_WITH_AN_UPDATE = ("transpose", "multiply", "add", "subtract", "select")
+_MAX_KERNEL_ROWS = 7
 
 
 def compiler_options(*, at_clients: bool, tensors: int) -> dict[str, Any]:
@@ -56,6 +51,8 @@ def convolve(x: Any, kernel: Any, **options: Any) -> Any:
     )
     if _is_thin(x, kernel, options):
         result = _thin_convolution(x, kernel, options)
+    elif _has_few_outputs(x, kernel, options):
+        result = _convolution_by_rows(x, kernel, options)
     else:
         result = lax.conv_general_dilated(x, kernel, **options)
     return convolutions.from_channels_last(result, numbers)
@@ -67,7 +64,7 @@ def _is_thin(x: Any, kernel: Any, options: dict[str, Any]) -> bool:
     return (
         x.dtype == kernel.dtype == options["preferred_element_type"] == np.float32
         and 0 < math.prod(kernel.shape[:-1]) <= pooling.MAX_WINDOW
-        and kernel.shape[-1] >= _VECTOR_LANES // 2
+        and kernel.shape[-1] >= updates.VECTOR_LANES // 2
         and (groups == 1 or groups == x.shape[-1] == kernel.shape[-1])
         and options["batch_group_count"] == 1
     )
@@ -89,62 +86,34 @@ def _thin_convolution(x: Any, kernel: Any, options: dict[str, Any]) -> Any:
     return lax.optimization_barrier(functools.reduce(lax.add, products))
 
 
-def _weight_gradient(op: Operation, a: Any, b: Any) -> Any:
-    """With a small batch, a dense layer's gradient costs more to store and read back than to
-    compute. As a sum of outer products, it fuses into the update of the weights."""
-    if not _is_weight_gradient(op):
-        raise NotImplementedError
-    a, b = lax.optimization_barrier((a, b))  # Or XLA would recompute them for every product.
-    return functools.reduce(lax.add, (a[i][:, None] * b[i][None] for i in range(len(a))))
+def _has_few_outputs(x: Any, kernel: Any, options: dict[str, Any]) -> bool:
+    """Whether the output channels fill at most one vector register, as for the gradient of a small
+    network's second layer."""
+    return (
+        x.dtype == kernel.dtype == options["preferred_element_type"] == np.float32
+        and x.ndim > 2
+        and 0 < kernel.shape[-1] <= updates.VECTOR_LANES
+        and 1 < len(kernel) <= min(_MAX_KERNEL_ROWS, x.shape[1] // 2)
+        and min(options["padding"][0]) >= 0
+        and options["window_strides"][0] == options["rhs_dilation"][0] == 1
+        and options["feature_group_count"] == options["batch_group_count"] == 1
+    )
 
 
-def _is_weight_gradient(op: Operation) -> bool:
-    if "algorithm" in op or operations.dot_dimensions(op) != (((0,), (0,)), ((), ())):
-        return False
-    values = *op.mlir.operands, *op.mlir.results
-    if not all(str(v.type.element_type) == "f32" and v.type.rank == 2 for v in values):
-        return False
-    batch = values[0].type.shape[0]  # Negative if it is symbolic.
-    return batch != 0 and batch <= _MAX_OUTER_PRODUCTS and _only_updates_a_result(values[2])
-
-
-def _only_updates_a_result(value: Any) -> bool:
-    """Whether `value` is just scaled and added to something that the module returns. With any
-    other use, XLA would compute it again for each."""
-    steps = []
-    while len(uses := list(value.uses)) == 1:
-        user = uses[0].owner.operation
-        if user.name == "func.return":
-            return "stablehlo.add" in steps or "stablehlo.subtract" in steps
-        steps.append(user.name)
-        if user.name.removeprefix("stablehlo.") not in _FUSED_WITH_AN_UPDATE:
-            break
-        value = user.results[0]
-    return False
-
-
-@functools.lru_cache(maxsize=256)
-def narrow_weights(module: Module) -> frozenset[tuple[int, ...]]:
-    """The shapes of the weights updated as above whose rows are too short to fill a vector
-    register, as a classifier's are. A loop is faster if it holds them transposed."""
-    shapes = set()
-
-    def visit(operation: ir.Operation) -> ir.WalkResult:
-        op = Operation(operation)
-        if operation.name == "stablehlo.dot_general" and _is_weight_gradient(op):
-            columns, rows = sorted(operation.results[0].type.shape)  # type: ignore[attr-defined]
-            if 1 < columns < _VECTOR_LANES and rows >= 4 * _VECTOR_LANES:
-                shapes.add((rows, columns))
-        return ir.WalkResult.ADVANCE
-
-    with mlir_tools.context():
-        ir.Module.parse(module.bytecode).operation.walk(visit)
-    return frozenset(shapes)
+def _convolution_by_rows(x: Any, kernel: Any, options: dict[str, Any]) -> Any:
+    """Gives each row of the kernel its own output channels, then adds them up, shifted. These are
+    the same products, in a shape for which XLA's kernels are up to three times faster."""
+    side_by_side = lax.concatenate(list(kernel[:, None]), kernel.ndim - 1)
+    partial = lax.optimization_barrier(lax.conv_general_dilated(x, side_by_side, **options))
+    height = partial.shape[1] - len(kernel) + 1
+    rows = lax.split(partial, [kernel.shape[-1]] * len(kernel), x.ndim - 1)
+    shifted = (lax.slice_in_dim(row, i, i + height, axis=1) for i, row in enumerate(rows))
+    return lax.optimization_barrier(functools.reduce(lax.add, shifted))
 
 
 RULES: dict[str, Rule] = {
     "stablehlo.convolution": _convolution,
-    "stablehlo.dot_general": _weight_gradient,
+    "stablehlo.dot_general": updates.weight_gradient,
     "stablehlo.reduce_window": pooling.pool,
     "stablehlo.select_and_scatter": pooling.gradient,
 }

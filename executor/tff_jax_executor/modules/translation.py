@@ -13,7 +13,14 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 
-from tff_jax_executor.modules import convolutions, cpu_rewrites, gpu_rewrites, operations, stored
+from tff_jax_executor.modules import (
+    convolutions,
+    cpu_rewrites,
+    gpu_rewrites,
+    operations,
+    stored,
+    updates,
+)
 from tff_jax_executor.modules.groups import Active
 from tff_jax_executor.modules.operations import Operation, Rule
 from tff_jax_proto import mlir_tools
@@ -47,6 +54,8 @@ def _translate(module: Module, shapes: Any, platform: str) -> Callable[..., list
         try:
             with mlir_tools.context():
                 parsed = ir.Module.parse(bytecode)
+                if platform == "cpu" and active is None:
+                    updates.order_after_reads(parsed)
                 translator = _Translator(parsed, _tables(platform, active is not None))
                 return translator.call("main", arguments, active)
         except _UNSUPPORTED as error:
