@@ -40,7 +40,7 @@ def _is_weight_gradient(op: Operation) -> bool:
 def _only_updates_a_result(value: Any) -> bool:
     """Whether `value` is just scaled and added to something that the module returns. With any
     other use, XLA would compute it again for each."""
-    steps = []
+    steps: list[str] = []
     while len(uses := list(value.uses)) == 1:
         user = uses[0].owner.operation
         if user.name == "func.return":
@@ -85,11 +85,11 @@ def order_after_reads(module: ir.Module) -> None:
     Nothing else orders the two, so in a loop XLA would copy the weights at every step. This only
     adds barriers, which change no value.
     """
-    for function in module.body.operations:
-        blocks = function.regions[0].blocks if function.regions else ()
-        for weight in blocks[0].arguments if blocks else ():
+    functions: Any = module.body.operations
+    for block in (block for each in functions for region in each.regions for block in region):
+        for weight in block.arguments:
             if getattr(weight.type, "rank", None) == 2 and not _is_narrow(weight.type.shape):
-                _order_after_reads(weight, blocks[0])
+                _order_after_reads(weight, block)
 
 
 def _order_after_reads(weight: Any, block: ir.Block) -> None:
