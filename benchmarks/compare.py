@@ -106,10 +106,8 @@ def main():
         "--shrink", type=int, default=1, help="divides the cohorts of the papers' workloads"
     )
     args, on_gpu = parser.parse_args(), has_gpu()
-    different, suited = (
-        [],
-        [*workloads.SPECS, *workloads.PAPERS] if on_gpu else workloads.FOR_THE_CPU,
-    )
+    suited = [*workloads.SPECS, *workloads.PAPERS] if on_gpu else workloads.FOR_THE_CPU
+    different = []
     for workload in args.workloads or suited:
         as_on_gpu = workload in workloads.PAPERS or (on_gpu and workload in workloads.SPECS)
         runners = commands(workload, args.peers, as_on_gpu)

@@ -174,9 +174,8 @@ class Reduce(Op):
             return [lax.select(counts, *pair) for pair in zip(new, old)]
 
         initial = [env[var] for var in self.initial]
-        if (
-            tracer.active is not None
-        ):  # Or XLA keeps a second copy of a shared start for each client.
+        if tracer.active is not None:
+            # Or XLA keeps a second copy of a shared start for each client.
             initial = lax.optimization_barrier(initial)
         return _loop(env[self.sequence], step, initial, tracer)
 

@@ -96,9 +96,8 @@ def _convolution(shared: Callable[..., Any], op: Operation, x: Any, kernel: Any)
             return jax.vmap(plain, in_axes, axis_size=size)(x, kernel), True
         if min(outputs, taps) > _MAX_SLICES:
             name = "a convolution with a very large window"
-            return groups.one_by_one(name, lambda *pair: [plain(*pair)], (x, kernel), varies)[
-                0
-            ], True
+            (result,) = groups.one_by_one(name, lambda *pair: [plain(*pair)], (x, kernel), varies)
+            return result, True
         return jax.vmap(functools.partial(_as_products, form, axes, options))(x, kernel), True
 
     return convolve(x, kernel)
