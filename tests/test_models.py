@@ -259,7 +259,7 @@ def test_the_default_loss_and_its_gradient_are_optaxs(shape, scale):
     built = learning.fed_avg(model, examples.batch_type(5), scale)
     state, metrics, _ = built.next(built.initialize(), examples.cohort([0], 5))
     loss, gradient = jax.value_and_grad(lambda w: entropy(w, labels))(logits)
-    assert metrics["loss"] == pytest.approx(loss, 1e-5)
+    assert metrics["loss"] == pytest.approx(float(loss), 1e-5)
     assert_same(state.weights.params, logits - scale * gradient, atol=1e-6 * scale)
 
 
