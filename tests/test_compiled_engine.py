@@ -2,6 +2,7 @@
 
 import os
 import re
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -191,6 +192,17 @@ def test_a_client_array_is_checked_and_matched_by_name(engine):
         define_round()(W, tff.ClientArray([1], I32))
     with pytest.raises(TypeError, match=r"values\[client 1\]"):
         tff.ClientArray([1, 2.5], I32)
+
+
+def test_a_client_array_makes_one_copy_of_its_data():
+    values = [np.ones(2**14, F32)] * 250
+    tracemalloc.start()
+    try:
+        tff.ClientArray(values, values[0])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * len(values) * values[0].nbytes
 
 
 def test_a_client_array_owns_its_data_and_a_round_sends_none_of_it():

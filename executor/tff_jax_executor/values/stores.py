@@ -96,15 +96,17 @@ class ListStore(Store):
         return Packed(tuple(parts), np.array(kinds, np.int32), row_kinds, positions)
 
     def stacked(self) -> "ArrayStore":
-        """Every row, in one array for each tensor and kind."""
+        """Every row, in one array for each tensor and kind, with the room that a device needs."""
         count = len(self.leaves[0]) if self.leaves else 0
         kinds = np.zeros(count, np.int32) if self.kinds is None else self.kinds
-        parts, positions = [], np.zeros(count, np.int32)
+        parts, counts, positions = [], [], np.zeros(count, np.int32)
         for kind in range(len(self.shapes)):
             (rows,) = np.nonzero(kinds == kind)
             positions[rows] = np.arange(len(rows))
-            parts.append(self._stack(rows, kind, max(len(rows), 1), keep_strings=True))
-        return ArrayStore(self.types, self.shapes, parts, self.kinds, positions)
+            counts.append(max(len(rows), 1))
+            room = buffers.resident_rows(counts[-1], self.row_bytes())
+            parts.append(self._stack(rows, kind, room, keep_strings=True))
+        return ArrayStore(self.types, self.shapes, parts, self.kinds, positions, counts)
 
     def _stack(
         self,
@@ -139,10 +141,12 @@ class ArrayStore(Store):
         parts: list[Part],
         kinds: np.ndarray | None,
         positions: np.ndarray | None,
+        counts: list[int] | None = None,
     ) -> None:
+        """`counts` are those of each part's rows, if it has spare ones."""
         self.types, self.shapes, self.parts = types, shapes, parts
         self.kinds, self.positions = kinds, None if kinds is None else positions
-        self._counts = [max(map(len, part), default=0) for part in parts]  # Without spare rows.
+        self._counts = counts or [max(map(len, part), default=0) for part in parts]
         self._placed: dict[Device, Packed] = {}
         self._reordered: dict[tuple[int, ...], ArrayStore] = {}
 
@@ -167,7 +171,9 @@ class ArrayStore(Store):
             types = [self.types[i] for i in order]
             shapes = [tuple(row[i] for i in order) for row in self.shapes]
             parts = [tuple(part[i] for i in order) for part in self.parts]
-            self._reordered[order] = ArrayStore(types, shapes, parts, self.kinds, self.positions)
+            self._reordered[order] = ArrayStore(
+                types, shapes, parts, self.kinds, self.positions, self._counts
+            )
         return self._reordered[order]
 
     def place(self, device: Device) -> None:
