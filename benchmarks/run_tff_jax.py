@@ -19,7 +19,7 @@ start = time.perf_counter()
 import fedavg
 import jax_model
 import tff_jax as tff
-import tff_jax._core
+import tff_jax._language.public
 
 import_seconds = time.perf_counter() - start
 work = workloads.load(args.workload)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.mlir import ir
 
 import tff_jax as tff
-from tff_jax_executor import devices
+from tff_jax_executor.values import devices
 from tff_jax_proto import local, mlir_tools
 from tff_jax_proto.module import Module
 from tff_jax_proto.programs import subcomputations

@@ -11,7 +11,7 @@ import pytest
 
 import tff_jax as tff
 from helpers import STRATEGIES, assert_same, clients, count_compiles, run_python, server
-from tff_jax_executor.compiled import strategy
+from tff_jax_executor.kernels import strategy
 
 I32, F32 = np.int32, np.float32
 BATCH = {"x": (F32, [4, 3]), "y": (F32, [4])}

@@ -11,8 +11,8 @@ from jax import lax
 import tff_jax as tff
 from helpers import assert_same, at_clients
 from tff_jax import data, learning
-from tff_jax_executor import devices
-from tff_jax_executor.compiled.kernels import Kernels
+from tff_jax_executor.kernels.kernels import Kernels
+from tff_jax_executor.values import devices
 
 F32 = np.float32
 

@@ -15,7 +15,8 @@ import pytest
 import tff_jax as tff
 from helpers import assert_same, clients, count_compiles, run_python, server
 from tff_jax.executor import XlaExecutor, XlaValue, to_representation_for_type
-from tff_jax_executor import programs, runtime
+from tff_jax_executor import runtime
+from tff_jax_executor.kernels import programs
 
 I32, F32 = np.int32, np.float32
 subtract = tff.jax_computation(lambda x, y: x - y, I32, I32)

@@ -15,9 +15,9 @@ import learning_helpers
 import tff_jax as tff
 from helpers import assert_same, at_clients, clients, count_compiles, gpu_path
 from tff_jax import data, learning
-from tff_jax_executor import devices
-from tff_jax_executor.compiled import strategy
-from tff_jax_executor.compiled.kernels import Kernels
+from tff_jax_executor.kernels import strategy
+from tff_jax_executor.kernels.kernels import Kernels
+from tff_jax_executor.values import devices
 
 F32 = np.float32
 

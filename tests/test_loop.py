@@ -20,7 +20,7 @@ import tff_jax as tff
 from helpers import assert_same, count_compiles
 from learning_helpers import CLIENTS, DATA, MODEL, START, TYPE, algorithm, run
 from tff_jax import aggregators, data, learning
-from tff_jax.learning import _checkpoints
+from tff_jax.learning.runs import checkpoints
 
 OUTPUTS = ["metrics.csv", "weights.safetensors"]
 
@@ -120,10 +120,10 @@ def test_a_private_run_samples_by_poisson_and_reports_epsilon_alone():
 KILLED = """
 import os, signal, sys
 import test_loop
-from tff_jax.learning import _logs
+from tff_jax.learning.runs import logs
 
 name, folder, place, count = *sys.argv[1:4], int(sys.argv[4])
-owner = _logs.Logs if place == "append" else os
+owner = logs.Logs if place == "append" else os
 original = getattr(owner, place)
 
 def deadly(*args):
@@ -149,7 +149,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(name, unbr
         command = [sys.executable, "-c", KILLED, name, str(tmp_path), place, str(count)]
         done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, timeout=300)
         assert done.returncode == -signal.SIGKILL, done.stderr
-        assert _checkpoints.Checkpoints(tmp_path / "checkpoints", None).numbers()[-1] == newest
+        assert checkpoints.Checkpoints(tmp_path / "checkpoints", None).numbers()[-1] == newest
     train(name, out=tmp_path)
     assert outputs(tmp_path) == unbroken[name]
     assert not list(tmp_path.rglob("*.tmp"))
@@ -200,7 +200,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, unbroken, tmp
 
 def test_a_checkpoint_from_a_newer_version_is_refused_and_kept(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_checkpoints, "VERSION", 2)
+        patch.setattr(checkpoints, "VERSION", 2)
         train(rounds=1, out=tmp_path)
     with pytest.raises(ValueError, match="Upgrade tff-jax"):
         train(out=tmp_path)

@@ -23,7 +23,7 @@ import pytest
 
 from helpers import DATA
 from tff_jax import data
-from tff_jax.data import _builtin
+from tff_jax.data.tasks import builtin
 
 SAMPLES = DATA / "datasets"  # Written by TFF 0.87.0 and FedJAX 0.0.17.
 CLIENTS = {
@@ -303,13 +303,13 @@ def test_a_download_happens_once_and_is_checked(tmp_path, monkeypatch):
     ) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         checksums = [hashlib.sha256(content).hexdigest() for content in IDX.values()]
-        download = _builtin.Download(f"http://127.0.0.1:{server.server_port}/", checksums)
+        download = builtin.Download(f"http://127.0.0.1:{server.server_port}/", checksums)
         try:
-            monkeypatch.setitem(_builtin.DOWNLOADS, "mnist", download._replace(checksums=["0"] * 4))
+            monkeypatch.setitem(builtin.DOWNLOADS, "mnist", download._replace(checksums=["0"] * 4))
             with pytest.raises(OSError, match="checksum is wrong"):
                 data.load("mnist")
             assert not (tmp_path / "cache" / "mnist").exists()
-            monkeypatch.setitem(_builtin.DOWNLOADS, "mnist", download)
+            monkeypatch.setitem(builtin.DOWNLOADS, "mnist", download)
             assert data.load("mnist").test.sizes.tolist() == [2]
         finally:
             server.shutdown()

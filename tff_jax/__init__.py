@@ -6,11 +6,11 @@ Each name is imported on its first use, so that `tff-jax --help` does not wait f
 import importlib as _importlib
 import typing as _typing
 
-from tff_jax_executor import default_context as _default_context
+from tff_jax._language import default_context as _default_context
 
 if _typing.TYPE_CHECKING:
     from tff_jax import aggregators, data, executor, learning, xla_serialization
-    from tff_jax._core import *  # noqa: F403
+    from tff_jax._language.public import *  # noqa: F403
 
 # ruff: noqa: F405
 __all__ = [
@@ -64,17 +64,18 @@ __all__ = [
 
 _MODULES = ("aggregators", "data", "executor", "learning", "xla_serialization")
 
-_default_context.install()
-
 
 def __getattr__(name: str) -> _typing.Any:
     if name not in __all__:
         raise AttributeError(f"module 'tff_jax' has no attribute {name!r}")
     if name in _MODULES:
         return _importlib.import_module(f"tff_jax.{name}")
-    globals()[name] = getattr(_importlib.import_module("tff_jax._core"), name)
+    globals()[name] = getattr(_importlib.import_module("tff_jax._language.public"), name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
     return sorted({*__all__, *globals()})
+
+
+_default_context.install(lambda: __getattr__("create_local_execution_context")())

@@ -10,10 +10,11 @@ import jax
 from federated_language import framework
 from federated_language.proto import computation_pb2 as pb
 
-from tff_jax_executor import devices, programs, runtime, snapshots
-from tff_jax_executor.programs import Program
+from tff_jax_executor import runtime, snapshots
+from tff_jax_executor.kernels import programs
+from tff_jax_executor.kernels.programs import Program
 from tff_jax_executor.runtime import Runtime
-from tff_jax_executor.values import arguments, columns, pytrees, results, types
+from tff_jax_executor.values import arguments, columns, devices, pytrees, results, types
 
 _PROGRAMS = framework.ConcreteComputation, framework.ComputationBuildingBlock, pb.Computation
 

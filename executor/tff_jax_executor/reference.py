@@ -13,12 +13,11 @@ import federated_language as fl
 import numpy as np
 
 import tff_jax_proto.programs
-from tff_jax_executor import arithmetic, tracing
-from tff_jax_executor.devices import Target
-from tff_jax_executor.interpreter import Interpreter, Rule
 from tff_jax_executor.modules import primitive
-from tff_jax_executor.values import columns
+from tff_jax_executor.plan.interpreter import Interpreter, Rule
+from tff_jax_executor.values import arithmetic, columns, tracing
 from tff_jax_executor.values.columns import PerClient
+from tff_jax_executor.values.devices import Target
 from tff_jax_proto import structs
 from tff_jax_proto.dimensions import ShapeError
 from tff_jax_proto.local import LocalComputation

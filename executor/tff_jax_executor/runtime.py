@@ -6,26 +6,27 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import federated_language as fl
 import jax
 import numpy as np
 
-from tff_jax_executor import devices, programs, reference, tracing
-from tff_jax_executor.compiled import feeds, report
-from tff_jax_executor.compiled.engine import Run
-from tff_jax_executor.compiled.graph import Unfusable
-from tff_jax_executor.compiled.plans import Plan
-from tff_jax_executor.compiled.report import StageRecord
-from tff_jax_executor.compiled.strategy import Grouping
-from tff_jax_executor.compiled.threads import Threads
-from tff_jax_executor.compiled.workers import Workers
-from tff_jax_executor.programs import Program
-from tff_jax_executor.values import arguments, pytrees, results
-from tff_jax_executor.values.client_array import ClientArray
-from tff_jax_executor.values.columns import Clients
+from tff_jax_executor import reference, snapshots
+from tff_jax_executor.engine import Run
+from tff_jax_executor.kernels import feeds, programs
+from tff_jax_executor.kernels.plans import Plan
+from tff_jax_executor.kernels.programs import Program
+from tff_jax_executor.kernels.strategy import Grouping
+from tff_jax_executor.plan.graph import Unfusable
+from tff_jax_executor.values import arguments, devices, pytrees, results, tracing
+from tff_jax_executor.values.client_array import ClientArray, client_array
+from tff_jax_executor.values.columns import Clients, owned
+from tff_jax_executor.workers import report
+from tff_jax_executor.workers.interface import Workers
+from tff_jax_executor.workers.report import StageRecord
+from tff_jax_executor.workers.threads import Threads
 
 _log = logging.getLogger("tff_jax")
 ENGINES = ("compiled", "reference")
@@ -89,9 +90,14 @@ class Runtime:
         """Calls `computation` on a Python value, and returns one."""
         return self._invoke(computation, lambda: ingest(argument, computation.type_signature))
 
-    def invoke_ingested(self, computation: fl.framework.ConcreteComputation, value: Any) -> Any:
-        """As `invoke`, for an argument that is in an engine's form already."""
-        return self._invoke(computation, lambda: value)
+    def invoke_later(
+        self, computation: fl.framework.ConcreteComputation, argument: Any
+    ) -> Coroutine[Any, Any, Any]:
+        """As `invoke`, on a thread once it is awaited. The argument is copied now."""
+        return snapshots.read_now(
+            lambda: owned(ingest(argument, computation.type_signature)),
+            lambda value: self._invoke(computation, lambda: value),
+        )
 
     def _invoke(
         self, computation: fl.framework.ConcreteComputation, read: Callable[[], Any]
@@ -174,7 +180,7 @@ class Runtime:
         return jax.block_until_ready(placed)
 
     def _client_array(self, clients: Clients) -> ClientArray:
-        return ClientArray._of(clients, self.target.device)
+        return client_array(clients, self.target.device)
 
     def _client_list(self, clients: Clients) -> list[Any]:
         return results.converter(fl.FederatedType(clients.member_type, fl.CLIENTS))(clients)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 import tff_jax
-from tff_jax.data import FederatedData, _table, _tasks
-from tff_jax.data._readers import base
+from tff_jax.data import FederatedData, _table
+from tff_jax.data.readers import base
+from tff_jax.data.tasks import loading
 from tff_jax_proto import files, local, payloads, programs
 
 _LISTED = 10
@@ -44,7 +45,7 @@ def computation(path: str) -> Iterator[str]:
 
 def dataset(source: str, reading: dict[str, Any]) -> Iterator[str]:
     split = reading.pop("split")
-    train, test = _tasks.read_splits(source, base.Options(**reading), split, 0)
+    train, test = loading.read_splits(source, base.Options(**reading), split, 0)
     sizes = train.sizes
     yield f"{len(train):,} clients, {sizes.sum():,} examples"
     if test is not None:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from tff_jax import _checks
 from tff_jax._cli.output import printable, say
+from tff_jax._support import checks
 
 
 @click.command()
@@ -23,7 +23,7 @@ from tff_jax._cli.output import printable, say
 )
 def plot(runs: tuple[Path, ...], metric: tuple[str, ...], out: Path) -> None:
     """Compare runs' curves. Give their folders, a folder of those, or metrics files."""
-    from tff_jax.learning import _logs, _plots
+    from tff_jax.learning.runs import logs, plots
 
     files = [file for run in runs for file in _metrics_files(run)]
     names = [
@@ -31,7 +31,7 @@ def plot(runs: tuple[Path, ...], metric: tuple[str, ...], out: Path) -> None:
     ]
     if len(set(names)) < len(names):
         names = [str(file).removesuffix("/metrics.csv") for file in files]
-    rows = {printable(name): _logs.read_csv(file) for name, file in zip(names, files)}
+    rows = {printable(name): logs.read_csv(file) for name, file in zip(names, files)}
     columns = {
         name: None
         for run in rows.values()
@@ -42,10 +42,10 @@ def plot(runs: tuple[Path, ...], metric: tuple[str, ...], out: Path) -> None:
     for name in metric:
         if name not in columns:
             raise click.UsageError(
-                f"No run has the metric {name!r}. {_checks.choices(name, columns)}"
+                f"No run has the metric {name!r}. {checks.choices(name, columns)}"
             )
     out.parent.mkdir(parents=True, exist_ok=True)
-    _plots.plot(rows, out, metric)
+    plots.plot(rows, out, metric)
     say(f"Wrote {out}")
 
 

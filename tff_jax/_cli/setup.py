@@ -9,7 +9,7 @@ import optax
 from tff_jax import aggregators, learning
 from tff_jax import data as datasets
 from tff_jax._cli import models, options
-from tff_jax.learning._loop import default_delta
+from tff_jax.learning.training.loop import default_delta
 
 Flags = dict[str, Any]
 

@@ -82,10 +82,10 @@ def _context(flags: dict[str, Any]) -> Any:
         with tff_jax.create_local_execution_context(**local):
             yield
         return
-    from tff_jax import _cluster
+    from tff_jax._language import cluster
 
     with (
-        _cluster.connect(flags["scheduler"]) as client,
+        cluster.connect(flags["scheduler"]) as client,
         tff_jax.create_dask_execution_context(client, shares=flags["shares"]),
     ):
         yield

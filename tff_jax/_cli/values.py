@@ -11,8 +11,8 @@ import federated_language as fl
 import jax.numpy as jnp
 import numpy as np
 
-from tff_jax.data._readers import text
-from tff_jax_executor.values import pytrees
+from tff_jax.data.readers import text
+from tff_jax_executor import api
 from tff_jax_proto import structs
 
 
@@ -54,7 +54,7 @@ def _unwrapped(value: Any, parameter: fl.Type) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    if node := pytrees.open_node(value):
+    if node := api.open_node(value):
         children = list(map(_plain, node.children))
         return dict(zip(node.names, children)) if children and all(node.names) else children
     array = np.asarray(value)

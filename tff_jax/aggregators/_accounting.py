@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_jax import _checks
+from tff_jax._support import checks
 from tff_jax.aggregators._base import Aggregator, Privacy
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
 
@@ -28,7 +28,7 @@ def noise_for_epsilon(
     make: Callable[[float], Aggregator], sampler: Sampler, rounds: int, delta: float, target: float
 ) -> float:
     """The least noise multiplier, to 0.1%, with which `make(multiplier)` stays within `target`."""
-    _checks.number("The target epsilon", target)
+    checks.number("The target epsilon", target)
     privacy = _mechanism(make(1e-3))
     low, high = 1e-2, 1e4
 
@@ -78,8 +78,8 @@ def check_sampling(privacy: Privacy, sampler: Any, rounds: int) -> None:
 
 def _epsilon(privacy: Privacy, sampler: Sampler, rounds: int, delta: float) -> float:
     dp = _library()
-    _checks.number("delta", delta, "(0, 1)")
-    check_sampling(privacy, sampler, _checks.integer("rounds", rounds, 0))
+    checks.number("delta", delta, "(0, 1)")
+    check_sampling(privacy, sampler, checks.integer("rounds", rounds, 0))
     if not rounds:
         return 0.0
     if not privacy.noise_multiplier:
@@ -128,4 +128,4 @@ def _curve(event: Any, relation: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _library() -> Any:
-    return _checks.extra("dp_accounting", "privacy", "Privacy accounting")
+    return checks.extra("dp_accounting", "privacy", "Privacy accounting")

@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_jax import _checks, _tracer, _trees
-from tff_jax._decorators import jax_computation
-from tff_jax._intrinsics import federated_eval, federated_sum, federated_value
-from tff_jax._placed import apply
-from tff_jax._trees import Tree
-from tff_jax._values import to_value
-from tff_jax_executor import arithmetic
-from tff_jax_executor.modules.primitive import is_inexact
-from tff_jax_executor.values.types import to_type
+from tff_jax._language import tracer
+from tff_jax._language.decorators import jax_computation
+from tff_jax._language.intrinsics import federated_eval, federated_sum, federated_value
+from tff_jax._language.placed import apply
+from tff_jax._language.values import to_value
+from tff_jax._support import checks, trees
+from tff_jax._support.trees import Tree
+from tff_jax_executor import api
 from tff_jax_proto import structs
 
 
@@ -54,16 +53,14 @@ class Aggregator:
     """Turns clients' values into one at the server. Call it inside a federated computation."""
 
     next: Callable[[Any, Contributions], Aggregated]  # Written with intrinsics.
-    init: Callable[[Tree, jax.Array], Tree] = (
-        _trees.empty
-    )  # From a zero value and a key, the state.
-    memory: Callable[[Tree], Tree] = _trees.empty  # From a zero value, a new client's memory.
+    init: Callable[[Tree, jax.Array], Tree] = trees.empty  # From a zero value and a key, the state.
+    memory: Callable[[Tree], Tree] = trees.empty  # From a zero value, a new client's memory.
     capacity: int | None = None  # The largest cohort that it takes.
     privacy: Privacy | None = None
 
     def initialize(self, value_type: Any, seed: int = 0) -> fl.Value:
         """The first state, at the server, for client values of `value_type`."""
-        zero, seed = zeros(to_type(value_type)), _checks.seed(seed)
+        zero, seed = zeros(api.to_type(value_type)), checks.seed(seed)
         first = jax_computation(lambda: self.init(zero, jax.random.PRNGKey(np.uint32(seed))))
         return federated_eval(first, fl.SERVER)
 
@@ -79,14 +76,14 @@ class Aggregator:
 def zeros(type_spec: fl.Type) -> Tree:
     """A zero of `type_spec`, in its Python containers."""
     member = structs.member(type_spec)
-    return _tracer.build(member, list(map(arithmetic.zeros, structs.leaf_types(member))))
+    return tracer.build(member, list(map(api.zeros, structs.leaf_types(member))))
 
 
 def sum() -> Aggregator:
     """The sum of the values, each times its weight. Half precision is summed as float32."""
 
     def weigh(value: Tree, weight: Any) -> Tree:
-        value = jax.tree.map(arithmetic.widen, _trees.keep(weight != 0, value))
+        value = jax.tree.map(api.widen, trees.keep(weight != 0, value))
         return jax.tree.map(lambda x: x * weight, value)
 
     def next(state: Any, clients: Contributions) -> Aggregated:
@@ -120,7 +117,7 @@ def restore_floats(result: Tree, clients: Contributions) -> Tree:
     """`result` in the dtypes of the clients' values, except that integers stay floats."""
 
     def cast(x: Any, like: Any) -> Any:
-        return x.astype(like.dtype) if is_inexact(like) else x
+        return x.astype(like.dtype) if api.is_inexact(like) else x
 
     return jax.tree.map(cast, result, zeros(clients.values.type_signature))
 

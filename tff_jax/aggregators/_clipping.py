@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tff_jax import _checks, _trees
-from tff_jax._intrinsics import federated_sum, federated_zip
-from tff_jax._placed import apply
-from tff_jax._trees import Tree
+from tff_jax._language.intrinsics import federated_sum, federated_zip
+from tff_jax._language.placed import apply
+from tff_jax._support import checks, trees
+from tff_jax._support.trees import Tree
 from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, nested, with_metrics
 
 
@@ -41,21 +41,21 @@ def quantile(
     Adaptive Clipping" (2021).
     """
     return Bound(
-        _checks.number("initial", initial),
-        _checks.number("target", target, "[0, 1]"),
-        _checks.number("learning_rate", learning_rate),
-        _checks.number("multiplier", multiplier),
+        checks.number("initial", initial),
+        checks.number("target", target, "[0, 1]"),
+        checks.number("learning_rate", learning_rate),
+        checks.number("multiplier", multiplier),
     )
 
 
 def as_bound(norm: float | Bound) -> Bound:
-    return norm if isinstance(norm, Bound) else Bound(_checks.number("The norm", norm))
+    return norm if isinstance(norm, Bound) else Bound(checks.number("The norm", norm))
 
 
 def clip(value: Tree, norm: Any, limit: Any) -> Tree:
     """`value`, whose norm is `norm`, scaled down to `limit`. What isn't finite becomes zero."""
     factor = limit / jnp.maximum(norm, limit)
-    return _trees.keep(jnp.isfinite(norm), _trees.scale(factor, value))
+    return trees.keep(jnp.isfinite(norm), trees.scale(factor, value))
 
 
 def clipping(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator:
@@ -67,7 +67,7 @@ def zeroing(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator:
     """Replaces with zero each value that is over `norm` or not finite. It keeps its weight."""
 
     def zero(value: Tree, norm: Any, limit: Any) -> Tree:
-        return _trees.keep(norm <= limit, value)
+        return trees.keep(norm <= limit, value)
 
     return _limiting(zero, "zeroing_norm", "zeroed", as_bound(norm), nested(inner, "zeroing"))
 
@@ -82,7 +82,7 @@ def _limiting(
         )
 
     def at_client(value: Tree, weight: Any, estimate: Any) -> Any:
-        norm, largest, present = _trees.norm(value), bound.multiplier * estimate, weight != 0
+        norm, largest, present = trees.norm(value), bound.multiplier * estimate, weight != 0
         counts = present, present & (norm <= estimate), present & ~(norm <= largest)
         return limit(value, norm, largest), jnp.array(counts, jnp.int32)
 

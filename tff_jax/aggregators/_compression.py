@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from tff_jax import _checks, _trees
-from tff_jax._intrinsics import federated_value, federated_zip
-from tff_jax._placed import apply
-from tff_jax._trees import Tree
+from tff_jax._language.intrinsics import federated_value, federated_zip
+from tff_jax._language.placed import apply
+from tff_jax._support import checks, trees
+from tff_jax._support.trees import Tree
 from tff_jax.aggregators._base import (
     Aggregated,
     Aggregator,
@@ -35,7 +35,7 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
     lessens the error (Suresh et al., 2017). A tensor costs `bits` for each coordinate, and eight
     bytes for its extremes.
     """
-    levels = 2 ** _checks.integer("bits", bits, 1, 16) - 1
+    levels = 2 ** checks.integer("bits", bits, 1, 16) - 1
     after = nested(inner, "quantization")
 
     def compress(x: jax.Array, key: jax.Array, shared_key: jax.Array) -> jax.Array:
@@ -51,8 +51,8 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
     def next(state: Any, clients: Contributions) -> Aggregated:
         def at_client(value: Tree, client: Any, key: jax.Array) -> Tree:
             own, shared = jax.random.split(key)
-            keys = [_trees.split_key(k, value) for k in (jax.random.fold_in(own, client), shared)]
-            return restore_floats(jax.tree.map(compress, _trees.widen(value), *keys), clients)
+            keys = [trees.split_key(k, value) for k in (jax.random.fold_in(own, client), shared)]
+            return restore_floats(jax.tree.map(compress, trees.widen(value), *keys), clients)
 
         if clients.ids is None:
             raise ValueError("quantization needs ids=, so that each client rounds differently.")
@@ -75,7 +75,7 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
 
     A client remembers what it left out and adds that to its next value (Stich et al., 2018).
     """
-    _checks.number("fraction", fraction, "(0, 1]")
+    checks.number("fraction", fraction, "(0, 1]")
     after = nested(inner, "top_k")
 
     def next(state: Any, clients: Contributions) -> Aggregated:
@@ -87,12 +87,12 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
         count = math.ceil(fraction * sum(_sizes(clients)) - 1e-9)
 
         def at_client(value: Tree, weight: Any, error: Tree) -> Any:
-            flat, unravel = ravel_pytree(_trees.add(error, value))
+            flat, unravel = ravel_pytree(trees.add(error, value))
             _, largest = jax.lax.top_k(jnp.abs(flat), count)
             left = flat.at[largest].set(0)
-            remembers = (weight != 0) & _trees.is_finite(flat)
+            remembers = (weight != 0) & trees.is_finite(flat)
             sent = restore_floats(unravel(flat - left), clients)
-            return sent, _trees.select(remembers, unravel(left), error)
+            return sent, trees.select(remembers, unravel(left), error)
 
         values, errors = apply(at_client, clients.values, clients.weights, clients.memories[0])
         result = after.next(state, clients._replace(values=values, memories=clients.memories[1]))
@@ -100,7 +100,7 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
         return _reporting(result, 8 * count)._replace(memories=memories)
 
     def memory(zero: Tree) -> Tree:
-        return _trees.widen(zero), after.memory(zero)
+        return trees.widen(zero), after.memory(zero)
 
     return dataclasses.replace(after, next=next, memory=memory)
 

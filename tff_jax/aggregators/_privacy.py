@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_jax import _checks, _trees
-from tff_jax._intrinsics import federated_sum
-from tff_jax._placed import apply
-from tff_jax._trees import Tree
+from tff_jax._language.intrinsics import federated_sum
+from tff_jax._language.placed import apply
+from tff_jax._support import checks, trees
+from tff_jax._support.trees import Tree
 from tff_jax.aggregators._base import (
     Aggregated,
     Aggregator,
@@ -51,7 +51,7 @@ def gaussian(
         return _private_mean(privacy, bound, total, 0.0, _independent_noise)
     if count_noise is None:
         count_noise = max(clients_per_round / 20, 2 * total)
-    if _checks.number("count_noise", count_noise) <= total / 2:
+    if checks.number("count_noise", count_noise) <= total / 2:
         raise ValueError(
             f"With count_noise={count_noise}, the count alone spends more privacy than the noise "
             f"multiplier {total} allows. Make it more than {total / 2}."
@@ -75,7 +75,7 @@ def tree_aggregation(
     """
     if isinstance(clip_norm, Bound):
         raise ValueError("The noise of a tree's nodes must cancel, so clip_norm must be a number.")
-    period = None if restart_every is None else _checks.integer("restart_every", restart_every)
+    period = None if restart_every is None else checks.integer("restart_every", restart_every)
     privacy = _mechanism(noise_multiplier, clients_per_round, tree=True, restart_every=period)
 
     def noise(key: jax.Array, round: Any, like: Tree) -> Tree:
@@ -88,7 +88,7 @@ def tree_aggregation(
 
         # Adding one to `before` clears its trailing ones, and sets the next bit.
         height = lax.population_count(before ^ (before + 1)) - 1
-        remove = lambda level, total: _trees.subtract(total, node(level, before))  # noqa: E731
+        remove = lambda level, total: trees.subtract(total, node(level, before))  # noqa: E731
         return lax.fori_loop(jnp.int32(0), height, remove, node(height, before + 1))
 
     return _private_mean(privacy, as_bound(clip_norm), privacy.noise_multiplier, 0.0, noise)
@@ -96,8 +96,8 @@ def tree_aggregation(
 
 def _mechanism(noise_multiplier: float, clients_per_round: float, **tree: Any) -> Privacy:
     return Privacy(
-        _checks.number("noise_multiplier", noise_multiplier, f"[0, {math.inf})"),
-        _checks.number("clients_per_round", clients_per_round),
+        checks.number("noise_multiplier", noise_multiplier, f"[0, {math.inf})"),
+        checks.number("clients_per_round", clients_per_round),
         **tree,
     )
 
@@ -106,7 +106,7 @@ def _normal(key: jax.Array, like: Tree) -> Tree:
     def draw(key: jax.Array, x: Any) -> Any:  # Each part of a complex number needs unit variance.
         return jax.random.normal(key, x.shape, x.dtype) * (2**0.5 if jnp.iscomplexobj(x) else 1)
 
-    return jax.tree.map(draw, _trees.split_key(key, like), like)
+    return jax.tree.map(draw, trees.split_key(key, like), like)
 
 
 def _independent_noise(key: jax.Array, round: Any, like: Tree) -> Tree:
@@ -119,20 +119,20 @@ def _private_mean(
     cohort = privacy.clients_per_round
 
     def at_client(value: Tree, weight: Any, estimate: Any) -> Any:
-        norm = _trees.norm(value)
-        clipped = clip(_trees.widen(value), norm, bound.multiplier * estimate)
+        norm = trees.norm(value)
+        clipped = clip(trees.widen(value), norm, bound.multiplier * estimate)
         below = jnp.where(norm <= estimate, 0.5, -0.5)  # Centred, which halves its sensitivity.
-        return _trees.keep(weight != 0, (clipped, below.astype(jnp.float32)))
+        return trees.keep(weight != 0, (clipped, below.astype(jnp.float32)))
 
     def next(state: Any, clients: Contributions) -> Aggregated:
         def at_server(state: Any, totals: Any) -> Any:
             (estimate, round, key), (total, below) = state, totals
             value_key, count_key = jax.random.split(key)
             norm = bound.multiplier * estimate
-            total = _trees.add(total, noise(value_key, round, total), on_values * norm)
+            total = trees.add(total, noise(value_key, round, total), on_values * norm)
             below += on_count * _independent_noise(count_key, round, below)
             state = bound.updated(estimate, below / cohort + 0.5), round + 1, key
-            return restore_floats(_trees.scale(1 / cohort, total), clients), state, norm
+            return restore_floats(trees.scale(1 / cohort, total), clients), state, norm
 
         totals = federated_sum(apply(at_client, clients.values, clients.weights, state[0]))
         value, state, norm = apply(at_server, state, totals)

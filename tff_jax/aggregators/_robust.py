@@ -14,9 +14,8 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from tff_jax import _checks, _trees
-from tff_jax._decorators import jax_computation
-from tff_jax._intrinsics import (
+from tff_jax._language.decorators import jax_computation
+from tff_jax._language.intrinsics import (
     federated_aggregate,
     federated_broadcast,
     federated_secure_sum,
@@ -24,8 +23,9 @@ from tff_jax._intrinsics import (
     federated_value,
     federated_zip,
 )
-from tff_jax._placed import apply
-from tff_jax._trees import Tree
+from tff_jax._language.placed import apply
+from tff_jax._support import checks, trees
+from tff_jax._support.trees import Tree
 from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, restore_floats, zeros
 
 Rule = Callable[[jax.Array, jax.Array], jax.Array]  # From the rows and how many count, one row.
@@ -38,8 +38,8 @@ def median(*, capacity: int) -> Aggregator:
 
 def trimmed_mean(fraction: float, *, capacity: int) -> Aggregator:
     """The mean of each coordinate, without its `floor(fraction * n)` largest and smallest."""
-    _checks.number("fraction", fraction, "[0, 0.5)")
-    sizes = np.arange(_checks.integer("capacity", capacity) + 1)
+    checks.number("fraction", fraction, "[0, 0.5)")
+    sizes = np.arange(checks.integer("capacity", capacity) + 1)
     trimmed = np.floor(fraction * sizes + 1e-9).astype(np.int32)
     return _stacking(lambda rows, n: _trimmed(rows, n, jnp.asarray(trimmed)[n]), capacity)
 
@@ -50,9 +50,9 @@ def krum(byzantine: int, *, capacity: int, select: int = 1) -> Aggregator:
     With `select` above one it is Multi-Krum: the mean of that many best values. The paper's
     guarantee needs `n > 2 * byzantine + 2`; in a smaller round, at least one neighbour counts.
     """
-    _checks.integer("byzantine", byzantine, 0)
-    _checks.integer(f"With {byzantine} byzantine clients, capacity", capacity, 2 * byzantine + 3)
-    _checks.integer("select", select, 1, capacity)
+    checks.integer("byzantine", byzantine, 0)
+    checks.integer(f"With {byzantine} byzantine clients, capacity", capacity, 2 * byzantine + 3)
+    checks.integer("select", select, 1, capacity)
 
     def rule(rows: jax.Array, count: jax.Array) -> jax.Array:
         ranks = jnp.arange(len(rows))
@@ -70,8 +70,8 @@ def krum(byzantine: int, *, capacity: int, select: int = 1) -> Aggregator:
 def geometric_median(*, capacity: int, iterations: int = 50, smoothing: float = 1e-6) -> Aggregator:
     """The point with the least total distance to the values, by the smoothed Weiszfeld algorithm
     (Pillutla et al., 2022). It starts from the median of each coordinate."""
-    _checks.integer("iterations", iterations)
-    _checks.number("smoothing", smoothing)
+    checks.integer("iterations", iterations)
+    checks.number("smoothing", smoothing)
 
     def rule(rows: jax.Array, count: jax.Array) -> jax.Array:
         def step(_: Any, point: jax.Array) -> jax.Array:
@@ -100,11 +100,11 @@ def _mean_of(rows: jax.Array, chosen: jax.Array) -> jax.Array:
 
 
 def _stacking(rule: Rule, capacity: int) -> Aggregator:
-    _checks.integer("capacity", capacity)
+    checks.integer("capacity", capacity)
 
     def flatten(value: Tree, weight: Any) -> Any:
-        counts = (weight != 0) & _trees.is_finite(value)
-        return ravel_pytree(_trees.keep(counts, _trees.widen(value)))[0], counts.astype(jnp.int32)
+        counts = (weight != 0) & trees.is_finite(value)
+        return ravel_pytree(trees.keep(counts, trees.widen(value)))[0], counts.astype(jnp.int32)
 
     def append(stack: Any, client: Any) -> Any:
         (rows, count), (row, counts) = stack, client
@@ -115,8 +115,8 @@ def _stacking(rule: Rule, capacity: int) -> Aggregator:
 
     def next(state: Any, clients: Contributions) -> Aggregated:
         def decide(stack: Any) -> Tree:
-            like = _trees.widen(zeros(clients.values.type_signature))
-            row = _trees.keep(stack[1] > 0, rule(*stack))
+            like = trees.widen(zeros(clients.values.type_signature))
+            row = trees.keep(stack[1] > 0, rule(*stack))
             return restore_floats(ravel_pytree(like)[1](row), clients)
 
         flat = apply(flatten, clients.values, clients.weights)

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_jax import _checks
-from tff_jax._intrinsics import federated_secure_sum_bitwidth
-from tff_jax._placed import apply
-from tff_jax._trees import Tree
+from tff_jax._language.intrinsics import federated_secure_sum_bitwidth
+from tff_jax._language.placed import apply
+from tff_jax._support import checks
+from tff_jax._support.trees import Tree
 from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, zeros
 
 _WEIGHT_BITS = 24
@@ -21,9 +21,9 @@ def secure_sum(bound: float, bits: int = 24) -> Aggregator:
     `mean(secure_sum(bound))` is a secure mean. Weights go from 0 to `2**24`. The metric `clamped`
     counts the clients that had a coordinate out of range; NaN counts as zero.
     """
-    _checks.number("bound", bound)
+    checks.number("bound", bound)
     # A 64-bit argument makes the functions trace in 64 bits, where no cohort overflows.
-    half = np.int64(2 ** (_checks.integer("bits", bits, 2, 32) - 1))
+    half = np.int64(2 ** (checks.integer("bits", bits, 2, 32) - 1))
 
     def encode(value: Tree, weight: Any, half: Any) -> Any:
         weight = weight.astype(jnp.float64)

@@ -1,7 +1,6 @@
 """Federated datasets: reading them, dividing them among clients, and sampling cohorts."""
 
 from tff_jax.data._dataset import FederatedData, from_arrays, from_clients
-from tff_jax.data._formats import read
 from tff_jax.data._partitions import (
     partition_by_column,
     partition_dirichlet,
@@ -10,7 +9,8 @@ from tff_jax.data._partitions import (
     partition_shards,
 )
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler, WeightedSampler
-from tff_jax.data._tasks import Task, load
+from tff_jax.data.readers.formats import read
+from tff_jax.data.tasks.loading import Task, load
 
 __all__ = [
     "CyclicSampler",

@@ -8,13 +8,10 @@ from typing import Any, NamedTuple
 import federated_language as fl
 import numpy as np
 
-from tff_jax import _checks
+from tff_jax._support import checks
 from tff_jax.data import _batching, _table
 from tff_jax.data._table import Features, Table
-from tff_jax_executor.values.client_array import ClientArray
-from tff_jax_executor.values.columns import Clients, Column
-from tff_jax_executor.values.examples import Batches, InFile
-from tff_jax_executor.values.types import to_type
+from tff_jax_executor import api
 
 ClientId = str | bytes | int
 
@@ -69,8 +66,8 @@ class FederatedData:
 
     def split_clients(self, fraction: float, seed: int = 0) -> "tuple[FederatedData, ...]":
         """Returns the rest, and a random `fraction` of the clients."""
-        count = round(len(self) * _checks.number("fraction", fraction, "[0, 1]"))
-        held = np.random.default_rng(_checks.seed(seed)).permutation(len(self)) < count
+        count = round(len(self) * checks.number("fraction", fraction, "[0, 1]"))
+        held = np.random.default_rng(checks.seed(seed)).permutation(len(self)) < count
         return self._subset(np.flatnonzero(~held)), self._subset(np.flatnonzero(held))
 
     def split_examples(self, fraction: float, seed: int = 0) -> "tuple[FederatedData, ...]":
@@ -78,9 +75,9 @@ class FederatedData:
 
         What rounding takes from one client is carried over to the next.
         """
-        _checks.number("fraction", fraction, "[0, 1]")
+        checks.number("fraction", fraction, "[0, 1]")
         counts = np.diff(np.floor(np.cumsum(self.sizes) * fraction + 0.5).astype(int), prepend=0)
-        shuffled = np.random.default_rng(_checks.seed(seed)).permutation(len(self._rows))
+        shuffled = np.random.default_rng(checks.seed(seed)).permutation(len(self._rows))
         order = shuffled[np.argsort(self._owners()[shuffled], kind="stable")]
         held = np.zeros(len(order), bool)
         held[order] = _batching.ranges(self.sizes) < np.repeat(counts, self.sizes)
@@ -91,7 +88,7 @@ class FederatedData:
 
     def batch_type(self, batch_size: int) -> fl.Type:
         """The type of a batch: each numeric feature in 32 bits at most, and a boolean `mask`."""
-        size = _checks.integer("batch_size", batch_size, 1, _batching.MAX_PLACES)
+        size = checks.integer("batch_size", batch_size, 1, _batching.MAX_PLACES)
         if "mask" in self.features:
             raise ValueError("Batches mark their padding with 'mask'. Rename the feature with map.")
         fields = {
@@ -99,7 +96,7 @@ class FederatedData:
             for name, (dtype, shape) in self.features.items()
             if dtype != object
         }
-        return to_type(dict(sorted({**fields, "mask": (np.bool_, [size])}.items())))
+        return api.to_type(dict(sorted({**fields, "mask": (np.bool_, [size])}.items())))
 
     def cohort(
         self,
@@ -109,7 +106,7 @@ class FederatedData:
         epochs: int | None = None,
         steps: int | None = None,
         seed: int | Sequence[int] | None = None,
-    ) -> ClientArray:
+    ) -> api.ClientArray:
         """A round's input for the clients at `indexes`, which are positions in `ids`.
 
         Each client has its `batches` for some `epochs` (one by default) or `steps`, its `index`
@@ -124,20 +121,20 @@ class FederatedData:
             clients,
             sizes,
             batch_size,
-            _checks.integer("epochs", 1 if epochs is None else epochs, 1, _batching.MAX_PLACES),
-            None if steps is None else _checks.integer("steps", steps, 1, _batching.MAX_PLACES),
+            checks.integer("epochs", 1 if epochs is None else epochs, 1, _batching.MAX_PLACES),
+            None if steps is None else checks.integer("steps", steps, 1, _batching.MAX_PLACES),
             None if seed is None else np.random.SeedSequence(seed),
         )
         starts = np.repeat(self._starts[clients], plan.steps)[:, None]
         rows = self._rows[starts + plan.positions].astype(np.int32)
         leaves: list[Any] = [
-            plan.mask if name == "mask" else Batches(self._table.narrowed(name), rows)
+            plan.mask if name == "mask" else api.Batches(self._table.narrowed(name), rows)
             for name in sorted([*self._numeric(), "mask"])
         ]
         numbers: Any = np.array([clients, sizes], np.int32)
-        columns = [Column.of_sequences(member[0], leaves, plan.steps)]
-        columns += [Column.of_tensors(_INT32, each) for each in numbers]
-        return ClientArray._of(Clients(member, len(clients), columns))
+        columns = [api.Column.of_sequences(member[0], leaves, plan.steps)]
+        columns += [api.Column.of_tensors(_INT32, each) for each in numbers]
+        return api.client_array(api.Clients(member, len(clients), columns))
 
     def _cohort_type(self, batch_size: int) -> fl.StructType:
         if batch_size not in self._cohort_types:
@@ -180,7 +177,7 @@ class FederatedData:
         for name in names:
             if name not in self._table.columns:
                 raise ValueError(
-                    f"The data has no feature {name!r}. {_checks.choices(name, self.features)}"
+                    f"The data has no feature {name!r}. {checks.choices(name, self.features)}"
                 )
         return self._table.pieces(self._rows, names)
 
@@ -188,7 +185,7 @@ class FederatedData:
         return np.concatenate([piece[name] for piece in self._pieces(name)])
 
     def _is_in_files(self) -> bool:
-        return any(isinstance(column, InFile) for column in self._table.columns.values())
+        return any(isinstance(column, api.InFile) for column in self._table.columns.values())
 
     def _read_ahead(self, indexes: np.ndarray) -> None:
         """Brings these clients' examples into the operating system's cache."""
@@ -206,7 +203,7 @@ class FederatedData:
 
 def cohort_type(batch_type: fl.Type) -> fl.StructType:
     """What each client brings to a round."""
-    return to_type({"batches": fl.SequenceType(batch_type), "index": _INT32, "size": _INT32})
+    return api.to_type({"batches": fl.SequenceType(batch_type), "index": _INT32, "size": _INT32})
 
 
 class Piece(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tff_jax import _checks
+from tff_jax._support import checks
 from tff_jax.data._dataset import FederatedData, as_id, group
 
 
@@ -16,7 +16,7 @@ def partition_shards(
     data: FederatedData, clients: int, shards: int = 2, *, label: str = "y", seed: int = 0
 ) -> FederatedData:
     """Sorts by label, cuts equal shards and gives each client some (McMahan et al., 2017)."""
-    pieces = _checks.integer("clients", clients) * _checks.integer("shards", shards)
+    pieces = checks.integer("clients", clients) * checks.integer("shards", shards)
     rng, count = _start(data, pieces, seed)
     order = rng.permutation(count)
     ranks = np.argsort(np.argsort(_codes(data, label)[1][order], kind="stable"))
@@ -30,7 +30,7 @@ def partition_dirichlet(
 
     Each client first gets one random example, so that none is empty.
     """
-    _checks.number("alpha", alpha)
+    checks.number("alpha", alpha)
     rng, count = _start(data, clients, seed)
     order, owners = rng.permutation(count), np.arange(count)
     labels = _codes(data, label)[1][order][clients:]
@@ -44,7 +44,7 @@ def partition_quantity(
     data: FederatedData, clients: int, sigma: float = 1.0, *, seed: int = 0
 ) -> FederatedData:
     """At random, in log-normal sizes whose logarithm has the deviation `sigma`. None is empty."""
-    _checks.number("sigma", sigma, "[0, 100]")
+    checks.number("sigma", sigma, "[0, 100]")
     rng, count = _start(data, clients, seed)
     logs = rng.normal(0, sigma, clients)
     shares = np.cumsum(np.exp(logs - logs.max()))
@@ -60,9 +60,9 @@ def partition_by_column(data: FederatedData, column: str) -> FederatedData:
 
 def _start(data: FederatedData, parts: int, seed: int) -> tuple[np.random.Generator, int]:
     count = int(data.sizes.sum())
-    if _checks.integer("clients", parts) > count:
+    if checks.integer("clients", parts) > count:
         raise ValueError(f"Can't cut {count:,} examples into {parts:,} parts. Use fewer clients.")
-    return np.random.default_rng([_checks.seed(seed), 3]), count
+    return np.random.default_rng([checks.seed(seed), 3]), count
 
 
 def _codes(data: FederatedData, name: str) -> tuple[np.ndarray, np.ndarray]:

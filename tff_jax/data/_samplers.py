@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_jax import _checks
+from tff_jax._support import checks
 
 Sampler = Callable[[int], Any]  # From a round, counted from 0, to positions in `data.ids`.
 
@@ -22,15 +22,15 @@ class _Sampler:
     dropout: float = 0.0  # The chance that a chosen client fails to take part.
 
     def __post_init__(self) -> None:
-        _checks.integer("The population", self.population)
+        checks.integer("The population", self.population)
         name = f"With {self.population:,} clients, clients_per_round"
-        _checks.integer(name, self.clients_per_round, 1, self.population)
-        _checks.seed(self.seed)
-        _checks.number("dropout", self.dropout, "[0, 1)")
+        checks.integer(name, self.clients_per_round, 1, self.population)
+        checks.seed(self.seed)
+        checks.number("dropout", self.dropout, "[0, 1)")
 
     def __call__(self, round: int) -> np.ndarray:
         """The positions of the cohort's clients, in ascending order."""
-        rng = np.random.default_rng([self.seed, _checks.integer("round", round, 0), 1])
+        rng = np.random.default_rng([self.seed, checks.integer("round", round, 0), 1])
         chosen = np.sort(self._choose(rng, round))
         return chosen[rng.random(len(chosen)) >= self.dropout]
 

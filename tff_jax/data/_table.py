@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 from tff_jax.data import _storage
-from tff_jax_executor.values import tensors
-from tff_jax_executor.values.examples import Examples, InFile, InMemory
+from tff_jax_executor import api
 
 Features = dict[str, np.ndarray]  # Arrays whose first axis runs over the same examples.
 
@@ -18,7 +17,7 @@ _TEXT_BYTES = 64  # What Python needs for a string, beside its characters.
 
 
 class Table:
-    def __init__(self, columns: dict[str, Examples], scratch: Any = None) -> None:
+    def __init__(self, columns: dict[str, api.Examples], scratch: Any = None) -> None:
         self.columns, self._scratch = columns, scratch
         self._narrowed: dict[str, Table] = {}
 
@@ -31,7 +30,7 @@ class Table:
         step = rows_in_a_piece(size)
         return (self.take(rows[i : i + step], names) for i in range(0, len(rows) or 1, step))
 
-    def narrowed(self, name: str) -> Examples:
+    def narrowed(self, name: str) -> api.Examples:
         """A column in 32 bits at most, as JAX takes it."""
         column = self.columns[name]
         dtype = narrow(column.dtype)
@@ -60,8 +59,8 @@ def narrow(dtype: np.dtype) -> np.dtype:
 
 def cast(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     try:
-        return tensors.cast(values, dtype)
-    except tensors.Mismatch as mismatch:
+        return api.cast(values, dtype)
+    except api.Mismatch as mismatch:
         raise ValueError(f"In the feature {name!r}: {mismatch}. Rescale or drop it.") from None
 
 
@@ -80,7 +79,7 @@ def as_column(name: str, values: Any) -> np.ndarray:
             if not isinstance(item, str | bytes):
                 raise ValueError(f"The feature {name!r} must be all numbers or all text: {item!r}.")
         return array
-    if tensors.kind(array.dtype) not in "bifc":
+    if api.kind(array.dtype) not in "bifc":
         raise ValueError(f"The feature {name!r} is {array.dtype}; convert it to numbers or text.")
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
@@ -136,7 +135,7 @@ class _Column:
     def __init__(self, name: str, first: np.ndarray) -> None:
         self._name, self._dtype, self._shape = name, first.dtype, first.shape[1:]
         self._pending: list[np.ndarray] = []
-        self._file: InFile | _TextInFile | None = None
+        self._file: api.InFile | _TextInFile | None = None
         self.count = 0
 
     def append(self, array: np.ndarray) -> int:
@@ -167,12 +166,12 @@ class _Column:
         with open(path, "ab") as file:
             for array in itertools.chain(earlier, pending):
                 file.write(array.astype(self._dtype, copy=False).tobytes())
-        self._file = InFile(path, self._dtype, (self.count, *self._shape))
+        self._file = api.InFile(path, self._dtype, (self.count, *self._shape))
 
-    def finish(self) -> Examples:
+    def finish(self) -> api.Examples:
         if self._file:
             return self._file
-        whole, end = InMemory((self.count, *self._shape), self._dtype), self.count
+        whole, end = api.InMemory((self.count, *self._shape), self._dtype), self.count
         while self._pending:  # Each piece is freed once it is copied.
             piece = self._pending.pop()
             whole.array[end - len(piece) : end] = piece
@@ -180,7 +179,7 @@ class _Column:
         return whole
 
 
-class _TextInFile(Examples):
+class _TextInFile(api.Examples):
     """Each item is a byte that tells `str` from `bytes`, then its content."""
 
     def __init__(self, path: Any, shape: tuple[int, ...]) -> None:

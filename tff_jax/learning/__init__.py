@@ -1,6 +1,7 @@
 """Models, federated learning algorithms, evaluation, and a training loop."""
 
-from tff_jax.learning._algorithms import (
+from tff_jax.learning.algorithms.builder import Algorithm, build
+from tff_jax.learning.algorithms.named import (
     dp_fed_avg,
     fed_adagrad,
     fed_adam,
@@ -15,13 +16,18 @@ from tff_jax.learning._algorithms import (
     mime_lite,
     scaffold,
 )
-from tff_jax.learning._builder import Algorithm, build
-from tff_jax.learning._evaluation import evaluate
-from tff_jax.learning._frameworks import from_equinox, from_flax, from_jax, from_torch
-from tff_jax.learning._loop import train
-from tff_jax.learning._model import Model
-from tff_jax.learning._parts import Client, Report, Server, optimizer_client, optimizer_server
-from tff_jax.learning._program import DataSource, ReleaseManager, StateManager
+from tff_jax.learning.algorithms.parts import (
+    Client,
+    Report,
+    Server,
+    optimizer_client,
+    optimizer_server,
+)
+from tff_jax.learning.models.frameworks import from_equinox, from_flax, from_jax, from_torch
+from tff_jax.learning.models.model import Model
+from tff_jax.learning.runs.managers import DataSource, ReleaseManager, StateManager
+from tff_jax.learning.training.evaluation import evaluate
+from tff_jax.learning.training.loop import train
 
 __all__ = [
     "Algorithm",

@@ -15,9 +15,9 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from tff_jax_executor import arithmetic
 from tff_jax_executor.modules import groups, operations
 from tff_jax_executor.modules.operations import Operation, Rule
+from tff_jax_executor.values import arithmetic
 from tff_jax_proto import mlir_tools
 
 _MAX_SLICES = 256  # Of a convolution's input. More would take too long to compile.

@@ -13,7 +13,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import batching, mlir
 
-from tff_jax_executor.devices import Target
+from tff_jax_executor.values.devices import Target
+from tff_jax_executor.values.tensors import is_inexact
 from tff_jax_proto import mlir_tools
 from tff_jax_proto.module import Module
 
@@ -69,10 +70,6 @@ def call_differentiably(module: Module, arguments: Sequence[Any]) -> list[Any]:
 
     function.defvjp(forward, backward, symbolic_zeros=True)
     return function(*arguments)
-
-
-def is_inexact(value: Any) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def _abstract_eval(*avals: Any, module: Module) -> list[jax.core.ShapedArray]:

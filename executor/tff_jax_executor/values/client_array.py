@@ -3,14 +3,13 @@
 import dataclasses
 import operator
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import federated_language as fl
 import jax
 import numpy as np
 
-from tff_jax_executor import devices, tracing
-from tff_jax_executor.values import arguments, results, types
+from tff_jax_executor.values import arguments, devices, results, tracing, types
 from tff_jax_executor.values.columns import Clients, Column
 from tff_jax_executor.values.stores import ArrayStore, ListStore
 
@@ -37,12 +36,6 @@ class ClientArray(arguments.HasClients):
         clients = arguments.ingest_clients(values, type_spec, "values")
         self._clients = _place(clients, devices.resolve(device)[0])
 
-    @classmethod
-    def _of(cls, clients: Clients, device: devices.Device | None = None) -> Self:
-        array = cls.__new__(cls)
-        array._clients = clients if device is None else _place(clients, device)
-        return array
-
     @property
     def type_signature(self) -> fl.FederatedType:
         return fl.FederatedType(self._clients.member_type, fl.CLIENTS)
@@ -52,13 +45,13 @@ class ClientArray(arguments.HasClients):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return self._of(self._clients.take(np.arange(*index.indices(len(self)))))
+            return client_array(self._clients.take(np.arange(*index.indices(len(self)))))
         if np.ndim(index) == 0:
             client = self._check(np.array([operator.index(index)]))[0]
             with jax.enable_x64(True):
                 member = self._clients.item(client)
             return results.converter(self._clients.member_type)(member)
-        return self._of(self._clients.take(self._check(np.asarray(index))))
+        return client_array(self._clients.take(self._check(np.asarray(index))))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[client] for client in range(len(self)))
@@ -78,6 +71,13 @@ class ClientArray(arguments.HasClients):
         if outside.size:
             raise IndexError(f"Client {outside[0]} is out of range for {len(self)} clients.")
         return clients.astype(np.int64)
+
+
+def client_array(clients: Clients, device: devices.Device | None = None) -> ClientArray:
+    """Wraps values that are in an engine's form. Without a `device`, they stay where they are."""
+    array = ClientArray.__new__(ClientArray)
+    array._clients = clients if device is None else _place(clients, device)
+    return array
 
 
 def _place(clients: Clients, device: devices.Device) -> Clients:

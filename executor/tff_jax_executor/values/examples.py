@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tff_jax_executor.devices import Device
 from tff_jax_executor.values import buffers
+from tff_jax_executor.values.devices import Device
 
 
 class Examples:

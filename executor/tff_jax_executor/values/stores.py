@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_jax_executor.devices import Device
 from tff_jax_executor.values import buffers
+from tff_jax_executor.values.devices import Device
 from tff_jax_executor.values.examples import Batches, Gather, InMemory
 from tff_jax_proto import structs
 

@@ -24,6 +24,10 @@ def kind(dtype: np.dtype) -> str:
     return "i" if dtype.kind == "u" else dtype.kind
 
 
+def is_inexact(value: Any) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.inexact)
+
+
 def describe(value: Any) -> str:
     if hasattr(value, "dtype") and hasattr(value, "shape"):
         return f"{value.dtype}" + f"[{','.join(map(str, value.shape))}]" * bool(len(value.shape))

@@ -1,0 +1,45 @@
+"""All that `tff_jax` may import from the executor."""
+
+# ruff: noqa: F401
+
+from typing import TYPE_CHECKING
+
+from tff_jax_executor.executor import XlaExecutor, XlaValue, to_representation_for_type
+from tff_jax_executor.kernels.programs import from_computation as load_program
+from tff_jax_executor.modules.primitive import call as call_module
+from tff_jax_executor.runtime import Runtime, pack
+from tff_jax_executor.values.arguments import ingest
+from tff_jax_executor.values.arithmetic import accumulator_dtype, divide, extreme, widen, zeros
+from tff_jax_executor.values.client_array import ClientArray, client_array
+from tff_jax_executor.values.columns import Clients, Column
+from tff_jax_executor.values.devices import DeviceSpec
+from tff_jax_executor.values.examples import Batches, Examples, InFile, InMemory
+from tff_jax_executor.values.pytrees import (
+    Node,
+    builder,
+    field_name,
+    is_prng_key,
+    open_node,
+    prng_impl,
+)
+from tff_jax_executor.values.results import converter
+from tff_jax_executor.values.tensors import Mismatch, cast, is_inexact, kind
+from tff_jax_executor.values.tracing import is_tracing
+from tff_jax_executor.values.types import (
+    deeper,
+    infer_type,
+    is_named_field,
+    tensor_type,
+    to_type,
+    with_plain_containers,
+)
+from tff_jax_executor.workers.interface import Workers
+
+if TYPE_CHECKING:
+    import distributed
+
+
+def dask_workers(client: "distributed.Client", shares: int | None, timeout: float) -> Workers:
+    from tff_jax_executor.workers.dask import connection, driver  # They need the `dask` extra.
+
+    return driver.Cluster(connection.Connection(client, timeout), shares)

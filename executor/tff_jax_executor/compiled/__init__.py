@@ -1,1 +1,0 @@
-"""The compiled engine: a program becomes a graph, then stages, then XLA executables."""

@@ -1,0 +1,1 @@
+"""From a stage to an XLA executable, and from columns to its arguments."""

@@ -1,0 +1,74 @@
+"""A proto made ready to run, in a bounded cache that is keyed by its content."""
+
+import collections
+import copy
+import functools
+import hashlib
+import threading
+import weakref
+from collections.abc import Callable
+
+import federated_language as fl
+from federated_language.proto import computation_pb2 as pb
+
+import tff_jax_proto.programs
+from tff_jax_executor.kernels.plans import Plan
+from tff_jax_executor.plan.graph import Unfusable
+from tff_jax_proto import structs
+
+MAX_PROGRAMS = 128
+
+
+class Program:
+    def __init__(self, proto: pb.Computation) -> None:
+        # A copy, since the caller can change a message.
+        self.block = tff_jax_proto.programs.read(copy.deepcopy(proto))
+        self.type_signature: fl.FunctionType = self.block.type_signature
+
+    @functools.cached_property
+    def plan(self) -> Plan | str:
+        """The compiled engine's plan, or the reason that there is none."""
+        try:
+            return Plan(self.block)
+        except Unfusable as reason:
+            return str(reason)
+
+    @functools.cached_property
+    def has_64_bit_types(self) -> bool:
+        types: set[fl.Type] = set()
+        fl.framework.visit_postorder(self.block, lambda block: types.add(block.type_signature))
+        return any(fl.framework.type_contains(t, structs.is_64_bit) for t in types)
+
+
+_lock = threading.Lock()
+_programs: collections.OrderedDict[bytes, Program] = collections.OrderedDict()
+_digests: dict[int, bytes] = {}  # By `id`, as hashing a computation serializes it.
+
+
+def from_proto(proto: pb.Computation) -> Program:
+    return from_digest(_digest(proto), lambda: proto)
+
+
+def from_digest(digest: bytes, proto: Callable[[], pb.Computation]) -> Program:
+    with _lock:
+        if digest in _programs:
+            _programs.move_to_end(digest)
+            return _programs[digest]
+    program = Program(proto())
+    with _lock:
+        program = _programs.setdefault(digest, program)
+        if len(_programs) > MAX_PROGRAMS:
+            _programs.popitem(last=False)
+    return program
+
+
+def from_computation(computation: fl.framework.ConcreteComputation) -> Program:
+    key = id(computation)
+    if key not in _digests:
+        _digests[key] = _digest(computation.to_proto())
+        weakref.finalize(computation, _digests.pop, key, None)
+    return from_digest(_digests[key], computation.to_proto)
+
+
+def _digest(proto: pb.Computation) -> bytes:
+    return hashlib.sha256(proto.SerializeToString(deterministic=True)).digest()

@@ -1,0 +1,51 @@
+"""The values that one call has so far."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from tff_jax_executor.kernels import cohort, feeds
+from tff_jax_executor.plan.graph import Var
+from tff_jax_executor.plan.stages import Stage
+from tff_jax_executor.values.columns import Column
+from tff_jax_executor.values.devices import Device, Target
+
+Placed = dict[tuple[Var, Device], Any]
+
+
+@dataclasses.dataclass
+class Values:
+    count: int  # Of clients.
+    shared: dict[Var, Any]
+    columns: dict[Var, Column]  # The inputs that differ by client.
+    placed: Placed = dataclasses.field(default_factory=dict)  # Copies of `shared` on devices.
+
+    def shared_inputs(self, stage: Stage, target: Target | None) -> list[Any]:
+        """Each goes to a device once. For the CPU's server, NumPy arrays go faster as they are."""
+        inputs = [self._input(var, target) for var in stage.shared]
+        if target is None or (target.is_cpu and not stage.at_clients):
+            return inputs
+        away = [i for i, x in enumerate(inputs) if not feeds.is_on(x, target.device)]
+        for index, copy in zip(away, jax.device_put([inputs[i] for i in away], target.device)):
+            inputs[index] = self.placed[stage.shared[index], target.device] = copy
+        return inputs
+
+    def _input(self, var: Var, target: Target | None) -> Any:
+        value, device = self.shared[var], target and target.device
+        if (var, device) in self.placed:
+            return self.placed[var, device]
+        if isinstance(value, Column):
+            return feeds.feed(value, cohort.kinds_of(value, 0), 1, target)
+        return feeds.on_device(value, device)
+
+    def lengths(self, var: Var, clients: np.ndarray) -> np.ndarray:
+        """Those of a sequence that the program makes."""
+        if not isinstance(var.length, Var):
+            return np.full(len(clients), var.length)
+        if var.length in self.columns:
+            lengths = self.columns[var.length].lengths
+            assert lengths is not None
+            return lengths[clients]
+        return np.repeat(self.shared[var.length].lengths, len(clients))

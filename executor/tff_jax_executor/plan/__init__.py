@@ -1,0 +1,1 @@
+"""From building blocks to a flat graph, cut into stages. Nothing here knows a device."""

@@ -1,0 +1,1 @@
+"""Tracing, the intrinsics, types, contexts and saved computations."""

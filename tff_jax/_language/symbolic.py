@@ -1,0 +1,84 @@
+"""Chooses the symbolic shapes that a function is traced with."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import federated_language as fl
+import jax
+
+from tff_jax_executor import api
+from tff_jax_proto import structs
+
+# A size, an expression from `polymorphic_shapes`, or `None` for a symbol that we choose.
+Dimensions = tuple[int | str | None, ...]
+
+
+def apply_spec(spec: Any, type_spec: fl.Type) -> tuple[fl.Type, list[Dimensions]]:
+    """Returns `type_spec` with `None` where `spec` is symbolic, and each tensor's dimensions."""
+    if isinstance(type_spec, fl.TensorType) and type_spec.shape is not None:
+        dimensions = _expand(spec, type_spec.shape)
+        shape = [size if isinstance(size, int) else None for size in dimensions]
+        return fl.TensorType(type_spec.dtype, shape), [dimensions]
+    if not isinstance(type_spec, fl.StructType):
+        return type_spec, []
+    if api.prng_impl(type_spec) and isinstance(spec, str) and "..." not in spec:
+        spec = ", ".join([*_split(spec), "..."])  # The spec is of the keys, not of their data.
+    names = [name for name, _ in type_spec.items()]
+    applied = list(map(apply_spec, _child_specs(spec, type_spec), type_spec))
+    node = api.Node(names, [], type_spec.python_container)
+    return node.struct_type([t for t, _ in applied]), [d for _, each in applied for d in each]
+
+
+def _child_specs(spec: Any, type_spec: fl.StructType) -> Sequence[Any]:
+    node = None if spec is None else api.open_node(spec)
+    if node is None:
+        return [spec] * len(type_spec)
+    given = node.struct_type([fl.StructType([])] * len(node.names))
+    positions = structs.match_fields(given, type_spec)
+    if positions is None:
+        raise ValueError(f"polymorphic_shapes has {spec!r} for an argument of type {type_spec}.")
+    return [node.children[position] for position in positions]
+
+
+def _split(spec: str) -> list[str]:
+    text = spec.strip()
+    if text[:1] + text[-1:] in ("()", "[]"):
+        text = text[1:-1]
+    return [part.strip() for part in re.split(r",(?![^()]*\))", text) if part.strip()]
+
+
+def _expand(spec: Any, shape: tuple[int | None, ...]) -> Dimensions:
+    if spec is None:
+        return shape
+    if not isinstance(spec, str):
+        raise ValueError(f"A shape spec must be a string such as 'b, 784', got {spec!r}.")
+    parts = _split(spec)
+    if parts[-1:] == ["..."]:
+        parts = parts[:-1] + ["_"] * (len(shape) - len(parts) + 1)
+    fixed = (int(p) == size for p, size in zip(parts, shape) if p.isdigit() and size is not None)
+    if len(parts) != len(shape) or not all(fixed):
+        raise ValueError(f"The spec {spec!r} in polymorphic_shapes does not fit the shape {shape}.")
+    return tuple(
+        size if p == "_" else int(p) if p.isdigit() else p for p, size in zip(parts, shape)
+    )
+
+
+def candidates(tensors: Sequence[Dimensions]) -> list[list[tuple[Any, ...]]]:
+    """The shapes to try: a new symbol for each `None`, then one for all leading `None`s."""
+    leading = sum(dimensions[:1] == (None,) for dimensions in tensors)
+    return [_symbolic(tensors, share) for share in [False, True][: 1 + (leading > 1)]]
+
+
+def _symbolic(tensors: Sequence[Dimensions], share_leading: bool) -> list[tuple[Any, ...]]:
+    scope, numbers = jax.export.SymbolicScope(), itertools.count(1)
+
+    def size(axis: int, dimension: int | str | None) -> Any:
+        if isinstance(dimension, int):
+            return dimension
+        if dimension is None:
+            dimension = "dim_0" if share_leading and axis == 0 else f"dim_{next(numbers)}"
+        return jax.export.symbolic_shape(dimension, scope=scope)[0]
+
+    return [tuple(itertools.starmap(size, enumerate(dimensions))) for dimensions in tensors]

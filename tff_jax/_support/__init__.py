@@ -1,0 +1,1 @@
+"""Checks of users' settings, and arithmetic on pytrees."""

@@ -1,0 +1,82 @@
+"""Arithmetic on pytrees, for the learning layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from tff_jax_executor import api
+
+Tree = Any
+
+
+def empty(*_: Any) -> tuple[()]:
+    """The default for a part that has no state or memory."""
+    return ()
+
+
+def add(a: Tree, b: Tree, scale: Any = 1) -> Tree:
+    """`a + scale * b`, in the dtypes of `a`."""
+    return jax.tree.map(lambda x, y: (x + scale * y).astype(x.dtype), a, b)
+
+
+def subtract(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(jnp.subtract, a, b)
+
+
+def scale(factor: Any, tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: (factor * x).astype(x.dtype), tree)
+
+
+def select(condition: Any, a: Tree, b: Tree) -> Tree:
+    """`a` if `condition`, else `b`, in the dtypes of `b`."""
+    return jax.tree.map(lambda x, y: jax.lax.select(condition, x, y), cast_like(a, b), as_arrays(b))
+
+
+def keep(condition: Any, tree: Tree) -> Tree:
+    """`tree` if `condition`, else zeros, even in place of NaN."""
+    return select(condition, tree, optax.tree.zeros_like(tree))
+
+
+def cast_like(tree: Tree, like: Tree) -> Tree:
+    def cast(x: Any, y: Any) -> Any:
+        dtype = jnp.asarray(y).dtype
+        return x if getattr(x, "dtype", None) == dtype else jnp.asarray(x).astype(dtype)
+
+    return jax.tree.map(cast, tree, like)
+
+
+def widen(tree: Tree) -> Tree:
+    """Integers and half-precision values as float32."""
+    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
+
+
+def as_arrays(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.asarray, tree)
+
+
+def is_finite(tree: Tree) -> jax.Array:
+    inexact = [x for x in jax.tree.leaves(as_arrays(tree)) if api.is_inexact(x)]
+    return _across([jnp.isfinite(x).all() for x in inexact], jnp.all)
+
+
+def norm(tree: Tree) -> jax.Array:
+    """The L2 norm of all leaves together. It is scaled, so that the squares don't overflow."""
+    sizes = [jnp.abs(x) for x in jax.tree.leaves(widen(tree))]
+    largest = _across([jnp.float32(0), *(x.max(initial=0) for x in sizes)], jnp.max)
+    unit = jnp.clip(largest, 1e-30, 1e30)  # Its reciprocal must not be subnormal.
+    squares = _across([jnp.square(x / unit).sum() for x in sizes], jnp.sum)
+    return (unit * jnp.sqrt(squares)).astype(jnp.float32)
+
+
+def _across(scalars: list[jax.Array], reduce: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Without the barrier XLA copies this into the code for each leaf, which is quadratic."""
+    return jax.lax.optimization_barrier(reduce(jnp.array(scalars)))
+
+
+def split_key(key: jax.Array, tree: Tree) -> Tree:
+    """A key for each leaf."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, jax.random.split(key, len(leaves)))

@@ -1,0 +1,245 @@
+"""Turns a source's features into a model's inputs `x` and labels `y`."""
+
+import unicodedata
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tff_jax._support import checks
+from tff_jax.data import _table
+from tff_jax.data._dataset import FederatedData
+from tff_jax.data._table import Features
+from tff_jax.data.readers import base
+
+MAX_CATEGORIES = 1000  # In a column of text that is an input.
+MAX_CLASSES = 100_000
+MAX_CHARACTERS = 4096  # In a text that is the input.
+
+
+class Encoder:
+    def __init__(
+        self,
+        train: FederatedData,
+        test: FederatedData,
+        label_column: str | None,
+        standardize: bool,
+        regression: bool,
+    ) -> None:
+        self._train, self._test = train, test
+        self._label = _label(train, label_column)
+        names = _input_names(train, self._label)
+        for name in [*names, self._label]:
+            if _form(test, name) != _form(train, name):
+                raise ValueError(
+                    f"The feature {name!r} is {_form(train, name)} in the training set and "
+                    f"{_form(test, name)} in the test set."
+                )
+        self.vocabulary: list[str] | None = None
+        self.classes: list[Any] | None = None
+        self.inputs: list[dict[str, Any]] = [{"column": name} for name in names]
+        self._label_length = 0
+        if len(names) == 1 and train.features[names[0]] == (object, ()):
+            self._learn_text(names[0])
+        else:
+            self._learn_columns(standardize)
+        if not self._label_length:
+            self._learn_labels(regression)
+
+    def _values(self, name: str) -> Iterator[np.ndarray]:
+        return (piece[name] for data in (self._train, self._test) for piece in data._pieces(name))
+
+    def _distinct(self, name: str, limit: int) -> list[Any] | None:
+        found: set[Any] = set()
+        for values in self._values(name):
+            found.update(_texts(values) if values.dtype == object else np.unique(values).tolist())
+            if len(found) > limit:
+                return None
+        _warn_of_look_alikes(name, found)
+        return sorted(found)
+
+    def _learn_text(self, name: str) -> None:
+        """The input is characters. If the labels are as long, each character has its own."""
+        characters, lengths = {""}, dict[str, set[int]]()  # The empty one pads short texts.
+        is_text = self._train.features[self._label][0] == object
+        for column in [name, self._label][: 1 + is_text]:
+            for texts in map(_texts, self._values(column)):
+                lengths.setdefault(column, set()).update(map(len, texts))
+                characters.update("".join(texts))
+        self.vocabulary, self._length = sorted(characters), max(lengths[name])
+        if self._length > MAX_CHARACTERS:
+            raise ValueError(
+                f"A text in {name!r} has {self._length:,} characters, and the limit is "
+                f"{MAX_CHARACTERS:,}. Cut it into several examples."
+            )
+        if lengths.get(self._label) == lengths[name] == {self._length} and self._length > 1:
+            self.classes, self._label_length = self.vocabulary, self._length
+
+    def _learn_columns(self, standardize: bool) -> None:
+        scalars = []
+        for entry in self.inputs:
+            dtype, shape = self._train.features[entry["column"]]
+            if dtype == object:
+                entry["categories"] = self._categories(entry["column"])
+            elif dtype == np.uint8 and shape:
+                entry["scale"] = 255.0
+            elif standardize and not shape:
+                scalars.append(entry)
+        if scalars:
+            means, deviations = _moments(self._train, [entry["column"] for entry in scalars])
+            for entry, mean, deviation in zip(scalars, means.tolist(), deviations.tolist()):
+                entry.update(mean=mean, scale=deviation if deviation > 1e-12 * abs(mean) else 1.0)
+
+    def _categories(self, name: str) -> list[str]:
+        count = int(self._train.sizes.sum() + self._test.sizes.sum())
+        found = self._distinct(name, min(MAX_CATEGORIES, max(count // 2, 10)))
+        if found is None:
+            raise ValueError(
+                f"The column {name!r} has too many different texts to be categories. Name it among "
+                "the columns to ignore, or as the client column."
+            )
+        return found
+
+    def _learn_labels(self, regression: bool) -> None:
+        dtype, shape = self._train.features[self._label]
+        is_text, is_vector = dtype == object, len(shape) == 1 and shape != (1,)
+        self._is_one_hot = (
+            is_vector
+            and not (is_text or regression)
+            and all(
+                np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all()
+                for y in self._values(self._label)
+            )
+        )
+        if self._is_one_hot:
+            self.classes = list(range(shape[0]))
+        elif is_text and regression:
+            raise ValueError(f"Regression needs numbers, but the column {self._label!r} is text.")
+        elif is_text or not (regression or any(map(_has_fractions, self._values(self._label)))):
+            self.classes = self._distinct(self._label, MAX_CLASSES)
+            if self.classes is None or len(self.classes) < 2:
+                raise ValueError(
+                    f"A classifier needs from 2 to {MAX_CLASSES:,} different labels in "
+                    f"{self._label!r}. Choose another label column, or ask for regression."
+                )
+            self.classes = self.classes if is_text else list(map(int, self.classes))
+
+    def apply(self, data: FederatedData) -> FederatedData:
+        writer, names = _table.Writer(), [entry["column"] for entry in self.inputs]
+        for piece in data._pieces(*names, self._label):
+            writer.append({"x": self._x(piece), "y": self._y(piece[self._label])})
+        return FederatedData(data.ids, data.sizes, writer.finish(), np.arange(data.sizes.sum()))
+
+    def _x(self, piece: Features) -> np.ndarray:
+        if self.vocabulary:
+            return self._characters(piece[self.inputs[0]["column"]], self._length)
+        parts = [_encode(entry, piece[entry["column"]]) for entry in self.inputs]
+        if len(parts) == 1 and parts[0].ndim > 1:
+            return parts[0]
+        return np.concatenate(
+            [p.reshape(len(p), np.prod(p.shape[1:], dtype=int)) for p in parts], 1
+        )
+
+    def _y(self, labels: np.ndarray) -> np.ndarray:
+        if self._label_length:
+            return self._characters(labels, self._label_length)
+        if self._is_one_hot:
+            return labels.argmax(axis=1).astype(np.int32)
+        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+        if self.classes is None:
+            return _encode({"column": self._label}, labels)
+        return _positions(self.classes, labels)
+
+    def _characters(self, texts: np.ndarray, length: int) -> np.ndarray:
+        joined = "".join(text.rjust(length, "\0") for text in _texts(texts))
+        points = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), "<u4")
+        known = [ord(character or "\0") for character in self.vocabulary or ()]
+        return np.searchsorted(known, points).astype(np.int32).reshape(len(texts), length)
+
+
+def _label(data: FederatedData, given: str | None) -> str:
+    names = data.features
+    found = base.label_column(given, names)
+    if found is None:
+        raise ValueError(f"Name its label column. {checks.choices('', names)}")
+    return found
+
+
+def _input_names(data: FederatedData, label: str) -> list[str]:
+    """The one array of numbers, such as an image, if there is just one; else all other columns."""
+    others = {name: form for name, form in data.features.items() if name != label}
+    arrays = [name for name, (dtype, shape) in others.items() if dtype != object and shape]
+    if not others:
+        raise ValueError(f"It has no column but its labels, {label!r}.")
+    if len(arrays) == 1:
+        return arrays
+    return ["x"] if others.get("x") == (object, ()) else sorted(others)
+
+
+def _form(data: FederatedData, name: str) -> str:
+    if name not in data.features:
+        return "missing"
+    dtype, shape = data.features[name]
+    return f"{'text' if dtype == object else 'numbers'} of the shape {list(shape)}"
+
+
+def _texts(values: np.ndarray) -> list[str]:
+    return [x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.flat]
+
+
+def _warn_of_look_alikes(name: str, values: set[Any]) -> None:
+    words = sorted(value for value in values if isinstance(value, str) and len(value) > 1)
+    seen: dict[str, str] = {}
+    for word in words:
+        other = seen.setdefault(unicodedata.normalize("NFKC", word).casefold().strip(" ."), word)
+        if other != word:
+            message = f"The column {name!r} has both {other!r} and {word!r}, which count as two."
+            return warnings.warn(message, stacklevel=2)
+
+
+def _has_fractions(values: np.ndarray) -> bool:
+    return (
+        values.dtype.kind not in "biu"
+        and not (np.isfinite(values) & (np.round(values) == values)).all()
+    )
+
+
+def _positions(known: Sequence[Any], values: np.ndarray) -> np.ndarray:
+    if values.dtype != object:
+        return np.searchsorted(known, values).astype(np.int32)
+    places = {text: place for place, text in enumerate(known)}
+    return np.array([places[text] for text in _texts(values)], np.int32).reshape(values.shape)
+
+
+def _moments(data: FederatedData, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the deviation of each column. Sums are about the first row, for precision."""
+    origin: Any = None
+    sums, squares = np.zeros((2, len(names)))
+    for piece in data._pieces(*names):
+        rows = np.stack([_finite(name, piece[name]) for name in names], axis=1).astype(np.float64)
+        origin = rows[0] if origin is None else origin
+        sums, squares = sums + (rows - origin).sum(0), squares + np.square(rows - origin).sum(0)
+    count = data.sizes.sum()
+    return origin + sums / count, np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0))
+
+
+def _finite(name: str, values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise ValueError(
+            f"The feature {name!r} has NaN or infinity. Fill in or remove those examples."
+        )
+    return values
+
+
+def _encode(entry: dict[str, Any], values: np.ndarray) -> np.ndarray:
+    if "categories" in entry:
+        places = _positions(entry["categories"], values)
+        return (places[..., None] == np.arange(len(entry["categories"]))).astype(np.float32)
+    values = _finite(entry["column"], values)
+    if "mean" in entry:
+        values = (values.astype(np.float64) - entry["mean"]) / entry["scale"]
+    elif "scale" in entry:
+        values = values / np.float32(entry["scale"])
+    values = values.astype(np.float32) if values.dtype == bool else values
+    return _table.cast(entry["column"], values, np.dtype(np.float32))

@@ -1,0 +1,98 @@
+"""Loads a dataset ready for supervised training."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tff_jax._support import checks
+from tff_jax.data._dataset import FederatedData
+from tff_jax.data.readers.base import Options
+from tff_jax.data.readers.formats import Files
+from tff_jax.data.tasks import builtin, encoders
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Two datasets with the features `x` and `y`, and how these were made from the source's."""
+
+    train: FederatedData
+    test: FederatedData
+    classes: list[Any] | None  # What each value of `y` stands for; `None` for regression.
+    vocabulary: list[str] | None  # What each value of `x` stands for, if that is text.
+    inputs: list[dict[str, Any]]  # The columns that make up `x`, with their scales or categories.
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    client_column: str | None = None,
+    label_column: str | None = None,
+    ignore_columns: Sequence[str] = (),
+    text_columns: Sequence[str] = (),
+    encoding: str | None = None,
+    decimal: str | None = None,
+    split: str | None = None,
+    test_source: str | os.PathLike[str] | None = None,
+    test_fraction: float = 0.2,
+    standardize: bool = True,
+    regression: bool = False,
+    seed: int = 0,
+) -> Task:
+    """Loads a path as `read` does, or one of digits, synthetic, mnist and fashion-mnist.
+
+    Labels become 0, 1, ... in sorted order, bytes are scaled to 0..1, and a table's columns are
+    joined into one vector, in which text is one-hot. Clients without examples are left out.
+
+    Args:
+        label_column: By default, one with a name such as `label`, `target` or `y`.
+        split: The training split, where there are several.
+        test_source: The test set, if `source` has none.
+        test_fraction: Of each client's examples, to hold out if there is no test set at all.
+        standardize: Give a table's columns the mean 0 and the variance 1 over the training set.
+        regression: Treat whole-number labels as quantities. Fractions always are.
+    """
+    checks.number("test_fraction", test_fraction, "[0, 1)")
+    options = Options(client_column, label_column, ignore_columns, text_columns, encoding, decimal)
+    train, test = read_splits(source, options, split, checks.seed(seed))
+    if test_source is not None:
+        files = Files(test_source, options)
+        test = files.read("test" if "test" in files.splits else None)
+    if test is None:
+        train, test = train.split_examples(test_fraction, seed)
+    if not train.sizes.any():
+        raise ValueError(f"No examples of {source} are left to train on. Lower the test fraction.")
+    try:
+        encoder = encoders.Encoder(train, test, label_column, standardize, regression)
+        train, test = (_without_empty(encoder.apply(data)) for data in (train, test))
+    except ValueError as error:
+        raise ValueError(f"Can't train on {source}. {error}") from None
+    return Task(train, test, encoder.classes, encoder.vocabulary, encoder.inputs)
+
+
+def read_splits(
+    source: Any, options: Options, split: str | None, seed: int
+) -> tuple[FederatedData, FederatedData | None]:
+    name = source.lower().replace("_", "-") if isinstance(source, str) else ""
+    if name.partition(":")[0] in builtin.NAMES and not Path(source).exists():
+        if name == "digits":
+            return builtin.digits(), None
+        if name.startswith("synthetic"):
+            return builtin.synthetic(name, seed), None
+        source = builtin.fetch(name) if name in builtin.DOWNLOADS else source
+    if not Path(source).expanduser().exists():
+        raise FileNotFoundError(
+            f"There is no file or folder {str(source)!r}, and the built-in datasets are "
+            f"{', '.join(builtin.NAMES)}."
+        )
+    files = Files(source, options)
+    training = files.training_split() if split is None else split
+    train, testing = files.read(training), files.test_split(training)
+    return train, None if testing is None else files.read(testing)
+
+
+def _without_empty(data: FederatedData) -> FederatedData:
+    return data if data.sizes.all() else data._subset(np.flatnonzero(data.sizes))

@@ -1,0 +1,1 @@
+"""Many rounds: the schedule, the loop and evaluation. Nothing here writes a file."""
