@@ -11,6 +11,7 @@ import tff_jax as tff
 from helpers import STRATEGIES, assert_same, clients
 from tff_jax import data
 from tff_jax.data import _storage
+from tff_jax.data._dataset import rows_of
 
 POOL = data.from_arrays({"row": np.arange(3000), "y": np.arange(3000) % 10})
 
@@ -36,7 +37,7 @@ def test_ids_are_opaque_and_examples_keep_their_order(storage):
     ids = ["007", 7, b"7\0", "007", "7", 7]
     texts = ["a", "", "é\0", "d", "e", "f"]
     dataset = data.from_arrays({"row": np.arange(6), "text": texts}, ids)
-    assert dataset._is_in_files() == (storage == "files")
+    assert rows_of(dataset).table.is_in_files == (storage == "files")
     assert dataset.ids == ("007", 7, b"7\0", "7")
     assert rows(dataset) == [[0, 3], [1, 5], [2], [4]]
     assert dataset[b"7\0"]["text"].tolist() == ["é\0"]

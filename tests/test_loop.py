@@ -21,6 +21,7 @@ from helpers import assert_same, count_compiles
 from learning_helpers import CLIENTS, DATA, MODEL, START, TYPE, algorithm, run
 from tff_jax import aggregators, data, learning
 from tff_jax.learning.runs import checkpoints
+from tff_jax.learning.training import schedule
 
 OUTPUTS = ["metrics.csv", "weights.safetensors"]
 
@@ -267,7 +268,7 @@ def test_tensorboard_has_each_round_once(tmp_path):
 def test_data_in_files_is_read_ahead_and_trains_the_same(unbroken, tmp_path, monkeypatch):
     monkeypatch.setenv("TFF_JAX_DATA_MEMORY", "0")
     dataset, ahead = data.from_clients(enumerate(CLIENTS)), []
-    monkeypatch.setattr(dataset, "_read_ahead", ahead.append)
+    monkeypatch.setattr(schedule, "_read", lambda _, clients: ahead.append(clients))
     train(dataset=dataset, test=dataset, out=tmp_path)
     assert outputs(tmp_path) == unbroken["scaffold"]
     assert ahead[0].tolist() == data.UniformSampler(6, 3)(1).tolist()

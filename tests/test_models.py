@@ -13,6 +13,7 @@ import tff_jax as tff
 from helpers import assert_same
 from learning_helpers import run
 from tff_jax import data, learning
+from tff_jax.learning.models.model import network_of
 
 RNG = np.random.default_rng(0)
 CLIENTS = {
@@ -217,7 +218,7 @@ def test_dropout_differs_between_equal_clients_and_is_off_in_evaluation(make):
 
 
 LINEAR = learning.from_jax(lambda p, x: x @ p["w"], {"w": RNG.normal(size=(3, 2))})
-W = LINEAR._shared.params
+W = network_of(LINEAR).shared.params
 
 
 @pytest.mark.parametrize("size", [None, 1, 5])

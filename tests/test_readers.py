@@ -302,13 +302,16 @@ def test_a_download_happens_once_and_is_checked(tmp_path, monkeypatch):
         ("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path / "site")
     ) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        checksums = [hashlib.sha256(content).hexdigest() for content in IDX.values()]
+        served = [(tmp_path / "site" / f"{name}.gz").read_bytes() for name in IDX]
+        checksums = [hashlib.sha256(content).hexdigest() for content in served]
         download = builtin.Download(f"http://127.0.0.1:{server.server_port}/", checksums)
         try:
-            monkeypatch.setitem(builtin.DOWNLOADS, "mnist", download._replace(checksums=["0"] * 4))
+            monkeypatch.setitem(
+                builtin.DOWNLOADS, "mnist", download._replace(checksums=["0" * 64] * 4)
+            )
             with pytest.raises(OSError, match="checksum is wrong"):
                 data.load("mnist")
-            assert not (tmp_path / "cache" / "mnist").exists()
+            assert not list((tmp_path / "cache").rglob("*ubyte*"))
             monkeypatch.setitem(builtin.DOWNLOADS, "mnist", download)
             assert data.load("mnist").test.sizes.tolist() == [2]
         finally:

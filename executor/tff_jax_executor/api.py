@@ -4,13 +4,15 @@
 
 from typing import TYPE_CHECKING
 
+import federated_language as fl
+
 from tff_jax_executor.executor import XlaExecutor, XlaValue, to_representation_for_type
 from tff_jax_executor.kernels.programs import from_computation as load_program
 from tff_jax_executor.modules.primitive import call as call_module
 from tff_jax_executor.runtime import Runtime, pack
 from tff_jax_executor.values.arguments import ingest
 from tff_jax_executor.values.arithmetic import accumulator_dtype, divide, extreme, widen, zeros
-from tff_jax_executor.values.client_array import ClientArray, client_array
+from tff_jax_executor.values.client_array import ClientArray, of_clients
 from tff_jax_executor.values.columns import Clients, Column
 from tff_jax_executor.values.devices import DeviceSpec
 from tff_jax_executor.values.examples import Batches, Examples, InFile, InMemory
@@ -37,6 +39,11 @@ from tff_jax_executor.workers.interface import Workers
 
 if TYPE_CHECKING:
     import distributed
+
+
+def client_array(member: fl.Type, count: int, columns: list[Column]) -> ClientArray:
+    """From a column for each tensor or sequence of `member`, which stays where it is."""
+    return of_clients(Clients(member, count, columns))
 
 
 def dask_workers(client: "distributed.Client", shares: int | None, timeout: float) -> Workers:

@@ -40,6 +40,7 @@ class XlaValue(framework.ExecutorValue):
 
     @property
     def type_signature(self) -> fl.Type:
+        """Its TFF type."""
         return self._type_signature
 
     @functools.cached_property
@@ -49,17 +50,22 @@ class XlaValue(framework.ExecutorValue):
 
     @property
     def reference(self) -> Any:
+        """The `internal_representation`, under `federated_language`'s name for it."""
         return self.internal_representation
 
     async def compute(self) -> Any:
+        """Fetches it as `internal_representation` does, off the event loop."""
         return await asyncio.to_thread(_represent, self._value, self._type_signature, self._runner)
 
 
 class XlaExecutor(framework.Executor):
-    """Runs local and federated computations on `device`: "cpu", "gpu" or a `jax.Device`.
+    """Runs local and federated computations, as an asynchronous `Executor` of TFF's.
 
-    All work happens on threads, so the event loop stays free and calls overlap. A call's number of
-    clients comes from its argument, or else from `default_num_clients`.
+    All work happens on threads, so the event loop stays free and calls overlap.
+
+    Args:
+        device: "cpu", "gpu" or a `jax.Device`. By default, JAX's.
+        default_num_clients: The size of the cohort when a call's argument doesn't show it.
     """
 
     def __init__(self, device: devices.DeviceSpec = None, *, default_num_clients: int = 0) -> None:
@@ -69,13 +75,17 @@ class XlaExecutor(framework.Executor):
         """Does nothing: values own their memory, and `federated_language` reuses an executor."""
 
     def create_value(self, value: Any, type_spec: Any = None) -> Coroutine[Any, Any, XlaValue]:
-        """Data is copied at once, so the caller is free to change its arrays."""
+        """Embeds `value`, which is data or a computation, as `type_spec` or the type that it has.
+
+        Data is copied at once, so the caller is free to change its arrays.
+        """
         embed = functools.partial(_embed, value, type_spec, self._runner)
         if isinstance(value, _PROGRAMS):
             return asyncio.to_thread(embed)
         return snapshots.read_now(embed, lambda embedded: embedded)
 
     async def create_struct(self, elements: Any) -> XlaValue:
+        """Joins `elements`, a `Struct`, tuple or dict of `XlaValue`s, into one."""
         node = pytrees.open_node(elements)
         if node is None:
             raise TypeError(f"Expected a Struct, tuple or dict of XlaValues, got {elements!r}.")
@@ -86,7 +96,7 @@ class XlaExecutor(framework.Executor):
     async def create_selection(
         self, source: XlaValue, index: int | None = None, name: str | None = None
     ) -> XlaValue:
-        """Selects a field of a struct, by its `index` or by its `name`."""
+        """Selects a field of the struct `source`, by its `index` or by its `name`."""
         type_spec = _checked(source).type_signature
         if not isinstance(type_spec, fl.StructType):
             raise TypeError(f"Can select only from a struct, not from {type_spec}.")
@@ -102,6 +112,7 @@ class XlaExecutor(framework.Executor):
         return XlaValue(source._value[index], type_spec[index], self._runner)
 
     async def create_call(self, comp: XlaValue, arg: XlaValue | None = None) -> XlaValue:
+        """Runs the function `comp` on `arg`, if it takes one, and gives the result."""
         type_spec = _checked(comp).type_signature
         if not isinstance(type_spec, fl.FunctionType):
             raise TypeError(f"Can call only a function, not a value of type {type_spec}.")
@@ -127,9 +138,15 @@ class XlaExecutor(framework.Executor):
 
 
 def to_representation_for_type(value: Any, type_spec: Any = None, backend: Any = None) -> Any:
-    """What an executor holds for `value`: a callable for a computation, else NumPy values.
+    """What an executor would hold for a value.
 
-    `backend` is "cpu", "gpu", a `jax.Device` or a JAX backend; the default is JAX's.
+    Args:
+        value: Data, a computation or its proto.
+        type_spec: Its type. By default, the one that it has.
+        backend: "cpu", "gpu", a `jax.Device` or a JAX backend. By default, JAX's.
+
+    Returns:
+        A callable for a computation, and otherwise NumPy values in `Struct`s and lists.
     """
     device = backend.local_devices()[0] if hasattr(backend, "local_devices") else backend
     return _embed(value, type_spec, Runtime(device_spec=device)).internal_representation

@@ -21,7 +21,7 @@ from tff_jax_executor.kernels.programs import Program
 from tff_jax_executor.kernels.strategy import Grouping
 from tff_jax_executor.plan.graph import Unfusable
 from tff_jax_executor.values import arguments, devices, pytrees, results, tracing
-from tff_jax_executor.values.client_array import ClientArray, client_array
+from tff_jax_executor.values.client_array import ClientArray, of_clients
 from tff_jax_executor.values.columns import Clients, owned
 from tff_jax_executor.workers import report
 from tff_jax_executor.workers.interface import Workers
@@ -180,7 +180,7 @@ class Runtime:
         return jax.block_until_ready(placed)
 
     def _client_array(self, clients: Clients) -> ClientArray:
-        return client_array(clients, self.target.device)
+        return of_clients(clients, self.target.device)
 
     def _client_list(self, clients: Clients) -> list[Any]:
         return results.converter(fl.FederatedType(clients.member_type, fl.CLIENTS))(clients)

@@ -4,16 +4,16 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import click
 
-from tff_jax._cli import files, plot, train
+from tff_jax._cli import files, train
 from tff_jax._cli.output import one_line
+from tff_jax._support.checks import Unsuitable
 
 
 @click.group(
-    commands=[train.train, plot.plot, files.inspect, files.run, files.export],
+    commands=[train.train, files.plot, files.inspect, files.run, files.export],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tff-jax")
@@ -25,7 +25,7 @@ def command() -> None:
 
 
 def main(args: Sequence[str] | None = None) -> int:
-    def show_warning(message: Any, *_: Any) -> None:
+    def show_warning(message: object, *_: object) -> None:
         click.echo(f"Warning: {one_line(message)}", err=True)
 
     with warnings.catch_warnings():
@@ -42,13 +42,13 @@ def main(args: Sequence[str] | None = None) -> int:
         except Exception as error:
             if os.environ.get("TFF_JAX_TRACEBACK"):
                 raise
-            problem, status = _describe(error), 1
+            problem, status = _describe(error), 2 if isinstance(error, Unsuitable) else 1
     print(f"Error: {one_line(problem)}", file=sys.stderr)
     return status
 
 
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
-        return error.strerror + f": {error.filename}" * bool(error.filename)
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
     is_ours = isinstance(error, ValueError | TypeError | OSError | ImportError | RuntimeError)
     return str(error) if is_ours else f"{type(error).__name__}: {error}"

@@ -1,4 +1,4 @@
-"""`tff-jax inspect`, `run` and `export`."""
+"""The subcommands that take files: `inspect`, `run`, `export` and `plot`."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ import click
 
 import tff_jax
 from tff_jax._cli import options
-from tff_jax._cli.options import option, section
+from tff_jax._cli.options import PATH, option, section
 from tff_jax._cli.output import say
 from tff_jax_proto.files import write_atomically
 
@@ -24,13 +24,10 @@ def inspect(file: str, **flags: Any) -> None:
     """
     from tff_jax._cli import describe
 
-    is_computation = describe.is_computation(Path(file))
-    lines = (
-        describe.computation(file)
-        if is_computation
-        else describe.dataset(file, options.reading(flags))
-    )
-    say("\n".join(lines))
+    if describe.is_computation(Path(file)):
+        say("\n".join(describe.computation(file)))
+    else:
+        say(describe.dataset(file, options.reading(flags)))
 
 
 @click.command(cls=options.Sections)
@@ -38,7 +35,7 @@ def inspect(file: str, **flags: Any) -> None:
 @click.argument("arguments", type=_FILE, required=False)
 @section(
     "Options",
-    option("--out FILE", click.Path(path_type=Path), "Write the result to a .json or .npz file."),
+    option("--out FILE", PATH, "Write the result to a .json or .npz file."),
     option("--clients N", click.IntRange(0), "The cohort's size, if no argument shows it.", 0),
     option("--engine", click.Choice(["compiled", "reference"]), "", "compiled"),
     options.DEVICE,
@@ -61,11 +58,10 @@ def run(
 
     computation = tff_jax.load(file)
     parameter = computation.type_signature.parameter
-    if (parameter is None) != (arguments is None):
-        takes = (
-            "no arguments" if parameter is None else f"a file with an argument of type {parameter}"
-        )
-        raise click.UsageError(f"{file} takes {takes}.")
+    if parameter is None and arguments is not None:
+        raise click.UsageError(f"{file} takes no arguments.")
+    if parameter is not None and arguments is None:
+        raise click.UsageError(f"{file} takes a file with an argument of type {parameter}.")
     given = [] if arguments is None else [values.read(arguments, parameter)]
     context = tff_jax.create_local_execution_context(
         default_num_clients=clients, engine=engine, devices=device
@@ -74,17 +70,15 @@ def run(
         result = computation(*given)
     if out is None:
         click.echo(values.to_json(result))
+    elif out.suffix == ".npz":
+        write_atomically(out, values.to_npz(result))
     else:
-        write_atomically(
-            out, values.to_npz(result) if out.suffix == ".npz" else values.to_json(result).encode()
-        )
+        write_atomically(out, values.to_json(result).encode())
 
 
 @click.command()
 @click.argument("file", type=_FILE)
-@click.option(
-    "-o", "--out", type=click.Path(path_type=Path), help="By default, FILE with the suffix .pb."
-)
+@click.option("-o", "--out", type=PATH, help="By default, FILE with the suffix .pb.")
 def export(file: Path, out: Path | None) -> None:
     """Write a saved computation as a Computation proto that TFF 0.52 runs."""
     proto = tff_jax.to_hlo(tff_jax.load(file)).to_proto().SerializeToString(deterministic=True)
@@ -93,3 +87,17 @@ def export(file: Path, out: Path | None) -> None:
         raise click.UsageError(f"That would overwrite {target}. Choose a name with --out.")
     write_atomically(target, proto)
     say(f"Wrote {target}")
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option(
+    "--metric", multiple=True, metavar="NAME", help="A column of metrics.csv. Repeatable."
+)
+@click.option(
+    "-o", "--out", type=PATH, default="curves.png", show_default=True, help="A .png, .svg or .pdf."
+)
+def plot(runs: tuple[Path, ...], metric: tuple[str, ...], out: Path) -> None:
+    """Compare runs' curves. Give their folders, a folder of those, or metrics files."""
+    tff_jax.learning.plot(runs, out, metric)
+    say(f"Wrote {out}")

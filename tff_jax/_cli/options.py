@@ -1,11 +1,15 @@
 """What the subcommands' options have in common."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
+
+Flags = dict[str, Any]  # The options' values, by their names in Python.
 
 
 class Number(click.FloatRange):
@@ -17,7 +21,9 @@ class Number(click.FloatRange):
 
 
 POSITIVE = Number(0, min_open=True)
+BELOW_ONE, UP_TO_ONE = Number(0, 1, max_open=True), Number(0, 1, min_open=True)
 COUNT = click.IntRange(1)
+PATH = click.Path(path_type=Path)
 
 
 class Sections(click.Command):
@@ -42,37 +48,36 @@ class _Option(click.Option):
         return {key: x for key, x in super().get_help_extra(ctx).items() if key != "range"}
 
 
-def option(
-    flags: str, kind: Any, help: str, default: Any = None, **more: Any
-) -> Callable[[str], Any]:
-    """`flags` is such as `--data PATH`. The result takes the heading that it goes under."""
+Decorator = Callable[[Any], Any]
+Option = Callable[[str], Decorator]  # From the heading that it goes under.
+
+
+def option(flags: str, kind: Any, help: str, default: object = None, **more: Any) -> Option:
+    """`flags` is such as `--data PATH`, and `kind` is a type of click's or Python's."""
     flag, _, metavar = flags.partition(" ")
     more |= {"is_flag": True} if kind is bool else {"type": kind, "metavar": metavar or None}
     more |= {} if default is None else {"default": default, "show_default": True}
     return lambda title: click.option(flag, cls=_Option, section=title, help=help, **more)
 
 
-def section(title: str, *options: Callable[[str], Any]) -> Callable[[Any], Any]:
+def section(title: str, *options: Option) -> Decorator:
     return stacked([each(title) for each in options])
 
 
-def stacked(decorators: Sequence[Callable[[Any], Any]]) -> Callable[[Any], Any]:
+def stacked(decorators: Sequence[Decorator]) -> Decorator:
     return lambda function: functools.reduce(lambda f, each: each(f), decorators[::-1], function)
 
 
 def parse(flag: str, spec: str, forms: Sequence[str]) -> tuple[str, list[Any]]:
     """Reads such as `shards:2` by one of `forms`, such as `shards:N`. N and M are integers."""
     name, _, rest = spec.lower().partition(":")
+    values = rest.split(",") if rest else []
     for form in forms:
-        kinds = [
-            int if part in "NM" else float for part in form.partition(":")[2].split(",") if part
-        ]
-        values = rest.split(",") if rest else []
-        if form.partition(":")[0] == name.strip() and len(kinds) == len(values):
-            try:
-                return name.strip(), [kind(value) for kind, value in zip(kinds, values)]
-            except ValueError:
-                break
+        known, _, letters = form.partition(":")
+        kinds = [int if part in "NM" else float for part in letters.split(",") if part]
+        if known == name.strip() and len(kinds) == len(values):
+            with contextlib.suppress(ValueError):
+                return known, [kind(value) for kind, value in zip(kinds, values)]
     raise click.UsageError(f"{flag} must be one of {', '.join(forms)}; got {spec!r}.")
 
 
@@ -88,10 +93,8 @@ READING = [
 DEVICE = option("--device", click.Choice(["cpu", "gpu"]), "By default, a GPU if JAX finds one.")
 
 
-def reading(flags: dict[str, Any]) -> dict[str, Any]:
+def reading(flags: Flags) -> dict[str, Any]:
     """The keywords of `data.load` for the `READING` options."""
-    same = {
-        name: flags[name]
-        for name in ["client_column", "label_column", "split", "encoding", "decimal"]
-    }
+    names = ["client_column", "label_column", "split", "encoding", "decimal"]
+    same = {name: flags[name] for name in names}
     return same | {"ignore_columns": flags["ignore_column"], "text_columns": flags["text_column"]}

@@ -1,5 +1,9 @@
 """Turns the options of `tff-jax train` into data, a sampler, an aggregator and an algorithm."""
 
+import importlib
+import inspect
+import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -8,15 +12,17 @@ import optax
 
 from tff_jax import aggregators, learning
 from tff_jax import data as datasets
-from tff_jax._cli import models, options
-from tff_jax.learning.training.loop import default_delta
-
-Flags = dict[str, Any]
+from tff_jax._cli import options
+from tff_jax._cli.options import Flags
+from tff_jax.aggregators._clipping import Bound
+from tff_jax.data._samplers import SeededSampler, largest_size
+from tff_jax.learning.models.builtin import BUILTIN
+from tff_jax.learning.models.model import in_precision
 
 _PARTITIONS = ["iid", "shards:N", "dirichlet:ALPHA", "quantity:SIGMA"]
 _AGGREGATORS = (
     "mean median trimmed-mean:FRACTION krum:N multi-krum:N,M geometric-median secure:BOUND"
-)
+).split()
 _ALWAYS_WEIGHTED = ["fednova", "mime", "mimelite", "kmeans"]
 
 
@@ -27,25 +33,21 @@ def _is_private(flags: Flags) -> bool:
 def check_flags(flags: Flags) -> None:
     """Refuses an option that would have no effect, or that contradicts another."""
     algorithm, noise = flags["algorithm"], "--noise-multiplier or --epsilon"
+    has_momentum = algorithm == "fedavgm" or flags["optimizer"] == "momentum"
+    is_local = not flags["scheduler"]
     needs = {
         "mu": (algorithm == "fedprox", "--algorithm fedprox"),
         "clusters": (algorithm == "kmeans", "--algorithm kmeans"),
         "model": (algorithm != "kmeans", "an algorithm other than kmeans"),
-        "momentum": (
-            algorithm == "fedavgm" or flags["optimizer"] == "momentum",
-            "fedavgm or --optimizer momentum",
-        ),
+        "momentum": (has_momentum, "fedavgm or --optimizer momentum"),
         "server_lr": (algorithm not in ("fedsgd", "kmeans"), "an algorithm with local steps"),
         "unweighted": (algorithm not in _ALWAYS_WEIGHTED, f"an algorithm other than {algorithm}"),
         "steps": (not flags["epochs"], "to be given without --epochs"),
         "epsilon": (flags["noise_multiplier"] is None, "to be given without --noise-multiplier"),
         "rotate": (flags["quantize"], "--quantize"),
         "shares": (flags["scheduler"], "--scheduler"),
-        "device": (not flags["scheduler"], "a local run; a cluster's workers use their own"),
-        "deterministic": (
-            not flags["scheduler"],
-            "a local run; give a cluster's workers XLA_FLAGS",
-        ),
+        "device": (is_local, "a local run; a cluster's workers use their own"),
+        "deterministic": (is_local, "a local run; give a cluster's workers XLA_FLAGS"),
         **dict.fromkeys(["delta", "tree", "unnoised_metrics"], (_is_private(flags), noise)),
     }
     for name, (is_met, need) in needs.items():
@@ -58,7 +60,7 @@ def check_flags(flags: Flags) -> None:
     if _is_private(flags) and (flags["aggregator"] != "mean" or algorithm == "kmeans"):
         raise click.UsageError("The privacy guarantee holds only for the mean of model updates.")
     options.parse("--partition", flags["partition"] or "iid", _PARTITIONS)
-    options.parse("--aggregator", flags["aggregator"], _AGGREGATORS.split())
+    options.parse("--aggregator", flags["aggregator"], _AGGREGATORS)
 
 
 def load_data(flags: Flags) -> tuple[datasets.Task, datasets.FederatedData]:
@@ -67,7 +69,6 @@ def load_data(flags: Flags) -> tuple[datasets.Task, datasets.FederatedData]:
         **options.reading(flags),
         test_source=flags["test_data"],
         test_fraction=flags["test_fraction"],
-        # The columns' true means and deviations would leak, outside the guarantee.
         standardize=not (flags["no_standardize"] or _is_private(flags)),
         regression=flags["regression"],
         seed=flags["seed"],
@@ -89,7 +90,7 @@ def load_data(flags: Flags) -> tuple[datasets.Task, datasets.FederatedData]:
     return task, getattr(datasets, f"partition_{name}")(data, clients, *values, seed=flags["seed"])
 
 
-def make_sampler(flags: Flags, data: datasets.FederatedData) -> Any:
+def make_sampler(flags: Flags, data: datasets.FederatedData) -> SeededSampler:
     private = "cyclic" if flags["tree"] else "poisson"
     name = flags["sampler"] or (private if _is_private(flags) else "uniform")
     count = flags["clients_per_round"] or min(len(data), 10)
@@ -102,10 +103,15 @@ def make_sampler(flags: Flags, data: datasets.FederatedData) -> Any:
     return kind(population, count, seed=flags["seed"], dropout=flags["dropout"])
 
 
-def make_aggregator(flags: Flags, sampler: Any) -> aggregators.Aggregator:
+def make_aggregator(flags: Flags, sampler: SeededSampler) -> aggregators.Aggregator:
     """Zeroing comes first, then clipping, top-k, quantization and the mean or its stand-in.
     Private clipping comes last, so that nothing stands between it and the noise."""
-    aggregator = _private(flags, sampler) if _is_private(flags) else _center(flags, sampler)
+    if _is_private(flags):
+        same = {name: flags[name] for name in "noise_multiplier epsilon rounds delta tree".split()}
+        norm = _norm("--clip", flags["clip"] or "1")
+        aggregator = aggregators.private_mean(sampler, clip_norm=norm, **same)
+    else:
+        aggregator = _center(flags, sampler)
     if flags["quantize"]:
         aggregator = aggregators.quantization(flags["quantize"], aggregator, rotate=flags["rotate"])
     if flags["top_k"]:
@@ -118,7 +124,7 @@ def make_aggregator(flags: Flags, sampler: Any) -> aggregators.Aggregator:
     return aggregator
 
 
-def _norm(flag: str, spec: str, **adaptive: float) -> Any:
+def _norm(flag: str, spec: str, **adaptive: float) -> float | Bound:
     try:
         return float(spec)
     except ValueError:
@@ -126,47 +132,27 @@ def _norm(flag: str, spec: str, **adaptive: float) -> Any:
         return aggregators.quantile(target, **adaptive)
 
 
-def _center(flags: Flags, sampler: Any) -> aggregators.Aggregator:
-    name, values = options.parse("--aggregator", flags["aggregator"], _AGGREGATORS.split())
+def _center(flags: Flags, sampler: SeededSampler) -> aggregators.Aggregator:
+    name, values = options.parse("--aggregator", flags["aggregator"], _AGGREGATORS)
     if name in ("mean", "secure"):
         return aggregators.mean(aggregators.secure_sum(*values) if values else None)
-    capacity = sampler.clients_per_round
-    if isinstance(sampler, datasets.PoissonSampler):  # Eight deviations, and more for small ones.
-        capacity = min(int(capacity + 8 * capacity**0.5 + 12), sampler.population)
+    capacity = largest_size(sampler)
     if name == "multi-krum":
         return aggregators.krum(values[0], select=values[1], capacity=capacity)
     return getattr(aggregators, name.replace("-", "_"))(*values, capacity=capacity)
 
 
-def _private(flags: Flags, sampler: Any) -> aggregators.Aggregator:
-    norm = _norm("--clip", flags["clip"] or "1")
-    cohort = sampler.clients_per_round * (1 - sampler.dropout)
-
-    def make(noise: float) -> aggregators.Aggregator:
-        if not flags["tree"]:
-            return aggregators.gaussian(noise, norm, cohort)
-        period = getattr(sampler, "period", None)
-        return aggregators.tree_aggregation(noise, norm, cohort, restart_every=period)
-
-    if flags["epsilon"] is None:
-        return make(flags["noise_multiplier"])
-    delta = flags["delta"] or default_delta(sampler.population)
-    return make(
-        aggregators.noise_for_epsilon(make, sampler, flags["rounds"], delta, flags["epsilon"])
-    )
-
-
 def make_algorithm(
-    flags: Flags, task: datasets.Task, data: datasets.FederatedData, sampler: Any
+    flags: Flags, task: datasets.Task, data: datasets.FederatedData, sampler: SeededSampler
 ) -> learning.Algorithm:
     name, batch = flags["algorithm"], data.batch_type(flags["batch_size"])
     momentum = 0.9 if flags["momentum"] is None else flags["momentum"]
     more = {"aggregator": make_aggregator(flags, sampler), "seed": flags["seed"]}
     if name == "kmeans":
         count = flags["clusters"] or len(task.classes or range(10))
-        return learning.k_means(models.centroids(data, count, flags["seed"]), batch, **more)
+        return learning.k_means(count, batch, drawn_from=data, **more)
 
-    def optimizer(round: Any) -> Any:
+    def optimizer(round: int) -> optax.GradientTransformation:
         rate = flags["lr"] * flags["lr_decay"] ** round if flags["lr_decay"] else flags["lr"]
         if flags["optimizer"] == "adam":
             return optax.adam(rate)
@@ -190,9 +176,32 @@ def make_algorithm(
     if flags["unweighted"] and name != "scaffold":  # SCAFFOLD always is.
         more["weighted"] = False
     server = [flags["server_lr"]] if flags["server_lr"] else []
-    model = models.create(
-        flags["model"], task, flags["seed"], flags["freeze"], flags["local"], flags["precision"]
-    )
-    return make(
-        model, batch, optimizer, *server, **own, **more, unnoised_metrics=flags["unnoised_metrics"]
-    )
+    more["unnoised_metrics"] = flags["unnoised_metrics"]
+    model = in_precision(_model(flags, task), flags["precision"])
+    return make(model, batch, optimizer, *server, **own, **more)
+
+
+def _model(flags: Flags, task: datasets.Task) -> learning.Model:
+    name = flags["model"] or ("lstm" if task.vocabulary else "mlp")
+    if name.lower() in BUILTIN:
+        roles = {"frozen": flags["freeze"], "local": flags["local"]}
+        return learning.builtin_model(name, task, seed=flags["seed"], **roles)
+    if ":" not in name:
+        known = ", ".join(BUILTIN)
+        raise click.UsageError(f"--model must be {known} or module:function; got {name!r}.")
+    if flags["freeze"] or flags["local"]:
+        raise click.UsageError("Give your own model its frozen= and local= where you make it.")
+    location, _, attribute = name.rpartition(":")
+    folder = Path(location).parent if location.endswith(".py") else Path()
+    sys.path.insert(0, str(folder.absolute()))
+    module = importlib.import_module(Path(location).stem if location.endswith(".py") else location)
+    function = getattr(module, attribute, None)
+    if not callable(function):
+        raise click.UsageError(f"{location} has no function {attribute!r}.")
+    model = function(task) if inspect.signature(function).parameters else function()
+    if not isinstance(model, learning.Model):
+        raise click.UsageError(
+            f"{name} returned a {type(model).__name__}. Wrap it with tff_jax.learning.from_jax, "
+            "from_flax, from_equinox or from_torch."
+        )
+    return model

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ import click
 import tff_jax
 from tff_jax._cli import options, train_options
 from tff_jax._cli.output import say
-from tff_jax_proto.files import write_atomically
 
 # What may change when a run is resumed. The data is compared by its content.
 _FREE = (
@@ -44,7 +44,6 @@ def train(**flags: Any) -> None:
         sampler = setup.make_sampler(flags, data)
         algorithm = setup.make_algorithm(flags, task, data, sampler)
         if privacy := algorithm.aggregator.privacy:
-            config["noise_multiplier"] = privacy.noise_multiplier
             tell(f"The noise multiplier is {privacy.noise_multiplier:.4g}")
         tff_jax.learning.train(
             algorithm,
@@ -54,21 +53,14 @@ def train(**flags: Any) -> None:
             out=out,
             config=config,
             progress=not flags["quiet"],
+            task=task,
+            save_computations=True,
             **{name: flags[name] for name in _OF_THE_LOOP},
         )
-    encoding = {
-        "version": 1,
-        "classes": task.classes,
-        "vocabulary": task.vocabulary,
-        "inputs": task.inputs,
-    }
-    write_atomically(out / "task.json", json.dumps(encoding, indent=2).encode())
-    tff_jax.save(algorithm.initialize, out / "initialize.tffjax")
-    tff_jax.save(algorithm.next, out / "next.tffjax")
     tell(f"Wrote metrics.csv, curves.png and weights.safetensors to {out}")
 
 
-def _default_folder(config: dict[str, Any]) -> Path:
+def _default_folder(config: options.Flags) -> Path:
     given = {name: value for name, value in config.items() if value}  # New options change nothing.
     digest = hashlib.sha256(json.dumps(given).encode()).hexdigest()[:6]
     data = re.sub(r"\W+", "-", config["data"]).strip("-")
@@ -76,7 +68,7 @@ def _default_folder(config: dict[str, Any]) -> Path:
 
 
 @contextlib.contextmanager
-def _context(flags: dict[str, Any]) -> Any:
+def _context(flags: options.Flags) -> Iterator[None]:
     if not flags["scheduler"]:
         local = {"devices": flags["device"], "deterministic": flags["deterministic"]}
         with tff_jax.create_local_execution_context(**local):

@@ -1,11 +1,18 @@
 """The options of `tff-jax train`."""
 
-from pathlib import Path
-
 import click
 
 from tff_jax._cli import options
-from tff_jax._cli.options import COUNT, POSITIVE, Number, option, section
+from tff_jax._cli.options import (
+    BELOW_ONE,
+    COUNT,
+    PATH,
+    POSITIVE,
+    UP_TO_ONE,
+    Number,
+    option,
+    section,
+)
 
 _ALGORITHMS = (
     "fedavg fedsgd fedprox fedavgm fedadam fedyogi fedadagrad scaffold fednova mime mimelite "
@@ -23,12 +30,7 @@ SECTIONS = [
         ),
         *options.READING,
         option("--test-data PATH", str, "The test set, if --data has none."),
-        option(
-            "--test-fraction F",
-            Number(0, 1, max_open=True),
-            "To hold out if there is no test set.",
-            0.2,
-        ),
+        option("--test-fraction F", BELOW_ONE, "To hold out if there is no test set.", 0.2),
         option("--no-standardize", bool, "Leave a table's columns in their own scales."),
         option("--regression", bool, "Treat whole-number labels as quantities."),
         option(
@@ -78,7 +80,7 @@ SECTIONS = [
         option("--steps N", COUNT, "Batches in a round, instead of epochs."),
         option("--batch-size N", COUNT, "Examples in a local step.", 10),
         option("--lr RATE", POSITIVE, "The clients' learning rate; for fedsgd, the server's.", 0.1),
-        option("--lr-decay F", Number(0, 1, min_open=True), "Multiplies it each round."),
+        option("--lr-decay F", UP_TO_ONE, "Multiplies it each round."),
         option(
             "--optimizer",
             click.Choice(["sgd", "momentum", "adam"]),
@@ -90,11 +92,7 @@ SECTIONS = [
             POSITIVE,
             "[default: 1, or 0.01 for fedadam, fedyogi and fedadagrad]",
         ),
-        option(
-            "--momentum F",
-            Number(0, 1, max_open=True),
-            "Of fedavgm or --optimizer momentum.  [default: 0.9]",
-        ),
+        option("--momentum F", BELOW_ONE, "Of fedavgm or --optimizer momentum.  [default: 0.9]"),
         option("--mu F", Number(0), "The strength of fedprox's proximal term.  [default: 0.01]"),
         option("--clusters N", COUNT, "For kmeans.  [default: the number of classes]"),
         option("--unweighted", bool, "Count each client once, not by its number of examples."),
@@ -108,12 +106,7 @@ SECTIONS = [
             "uniform, weighted (by size), poisson or cyclic.  [default: uniform; with noise "
             "poisson, or cyclic for --tree]",
         ),
-        option(
-            "--dropout P",
-            Number(0, 1, max_open=True),
-            "The chance that a chosen client takes no part.",
-            0.0,
-        ),
+        option("--dropout P", BELOW_ONE, "The chance that a chosen client takes no part.", 0.0),
         option("--seed N", click.IntRange(0, 2**32 - 1), "Of everything random.", 0),
     ),
     section(
@@ -131,11 +124,7 @@ SECTIONS = [
         option("--zero NORM", str, "Zero the updates above a number, or above twice quantile:Q."),
         option("--quantize BITS", click.IntRange(1, 16), "Round updates at random."),
         option("--rotate", bool, "Rotate them at random before that."),
-        option(
-            "--top-k FRACTION",
-            Number(0, 1, min_open=True),
-            "Send the largest coordinates, with error feedback.",
-        ),
+        option("--top-k FRACTION", UP_TO_ONE, "Send the largest coordinates, with error feedback."),
     ),
     section(
         "Privacy",
@@ -151,11 +140,7 @@ SECTIONS = [
     ),
     section(
         "Output and hardware",
-        option(
-            "--out FOLDER",
-            click.Path(path_type=Path),
-            "[default: under runs/, named after the options]",
-        ),
+        option("--out FOLDER", PATH, "[default: under runs/, named after the options]"),
         option("--eval-every N", COUNT, "Rounds between evaluations.", 1),
         option("--checkpoint-every N", COUNT, "In rounds.  [default: as often as costs about 3%]"),
         option("--tensorboard", bool, "Also write TensorBoard logs."),

@@ -1,5 +1,6 @@
 """The context that runs clients on a Dask cluster."""
 
+from types import ModuleType
 from typing import Any
 
 from tff_jax._language import contexts
@@ -16,7 +17,7 @@ def create_dask_execution_context(
     shares: int | None = None,
     timeout: float = 30.0,
 ) -> contexts.LocalContext:
-    """Makes a context that runs client stages on a Dask cluster. Use it in a `with` statement.
+    """Makes a context that runs client stages on a Dask cluster. It needs the extra `dask`.
 
     Args:
         client: A `distributed.Client`.
@@ -24,6 +25,9 @@ def create_dask_execution_context(
         shares: How many tasks a cohort is divided into. By default from 8 to 256, by its work. It
             never depends on the workers, so that they don't change the result.
         timeout: The seconds to wait with no worker, or with no answer from the scheduler.
+
+    Returns:
+        The context, for a `with` statement.
     """
     distributed = _library()
     if not isinstance(client, distributed.Client) or client.asynchronous:
@@ -43,5 +47,5 @@ def connect(address: str) -> Any:
         ) from error
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     return checks.extra("distributed", "dask", "Running on a cluster")

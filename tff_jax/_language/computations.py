@@ -12,6 +12,7 @@ from google.protobuf import message
 
 from tff_jax._language import contexts, values
 from tff_jax._language.signatures import Signature
+from tff_jax._support.aliases import Traced, TypeSpec
 from tff_jax_executor import api
 from tff_jax_proto import files
 
@@ -50,9 +51,8 @@ class Computation(framework.ConcreteComputation):
     def _with_plain_results(self) -> "Computation":
         """`federated_language.program` can hold references only in dicts and tuples."""
         parameter, result = self.type_signature.parameter, self.type_signature.result
-        return Computation(
-            self.to_proto(), fl.FunctionType(parameter, api.with_plain_containers(result))
-        )
+        plain = fl.FunctionType(parameter, api.with_plain_containers(result))
+        return Computation(self.to_proto(), plain)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._invoke(self._bind(args, kwargs)[1])
@@ -71,13 +71,13 @@ class Polymorphic(framework.PolymorphicComputation):
         self,
         signature: Signature,
         trace: Callable[[fl.Type | None, bool], Computation],
-        generalize: Callable[[Any, bool], Any] = lambda type_spec, spread: type_spec,
+        generalize: Callable[[fl.Type, bool], fl.Type] = lambda type_spec, spread: type_spec,
     ) -> None:
         self._signature, self._trace, self._generalize = signature, trace, generalize
         self._traces: dict[tuple[fl.Type | None, bool], Computation] = {}
         self._lock = threading.RLock()
 
-    def fn_for_argument_type(self, arg_type: Any, unpack: bool | None = None) -> Computation:
+    def fn_for_argument_type(self, arg_type: TypeSpec, unpack: bool | None = None) -> Computation:
         """The trace for `arg_type`. With `unpack`, its fields are the function's arguments."""
         type_spec = None if arg_type is None else api.to_type(arg_type)
         parameter, spread = self._signature.matched(type_spec, unpack)
@@ -104,7 +104,16 @@ class Polymorphic(framework.PolymorphicComputation):
         return f"<polymorphic computation {self._signature.name}>"
 
 
-def concrete(computation: Any, action: str) -> framework.ConcreteComputation:
+def bind(
+    computation: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[framework.ConcreteComputation, Any]:
+    """The computation that a call with these arguments would run, and its one argument."""
+    if isinstance(computation, Computation | Polymorphic):
+        return computation._bind(args, kwargs)
+    return computation, api.pack(concrete(computation, "call").type_signature, args, kwargs)
+
+
+def concrete(computation: Traced, action: str) -> framework.ConcreteComputation:
     """Refuses what has no single proto."""
     if isinstance(computation, framework.ConcreteComputation):
         return computation

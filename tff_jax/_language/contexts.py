@@ -32,21 +32,21 @@ class _Installable:
 class LocalContext(_Installable, framework.SyncContext):
     """Runs on the calling thread, so it needs no event loop and disturbs none."""
 
-    def invoke(self, comp: Any, arg: Any) -> Any:
+    def invoke(self, comp: framework.ConcreteComputation, arg: Any) -> Any:
         return self._runtime.invoke(comp, arg)
 
 
 class AsyncLocalContext(_Installable, framework.AsyncContext):
-    def invoke(self, comp: Any, arg: Any) -> Coroutine[Any, Any, Any]:
+    def invoke(self, comp: framework.ConcreteComputation, arg: Any) -> Coroutine[Any, Any, Any]:
         if inspect.isawaitable(arg):
             return self._invoke_later(comp, arg)
         return self._runtime.invoke_later(comp, arg)
 
-    async def _invoke_later(self, comp: Any, arg: Any) -> Any:
+    async def _invoke_later(self, comp: framework.ConcreteComputation, arg: Any) -> Any:
         return await self.invoke(comp, await arg)
 
 
-def current() -> Any:
+def current() -> framework.SyncContext | framework.AsyncContext:
     context = framework.get_context_stack().current
     if context is DEFAULT or isinstance(context, framework.RuntimeErrorContext):
         return DEFAULT.context

@@ -11,13 +11,17 @@ from federated_language import framework
 from tff_jax._language import symbolic, tracer, values
 from tff_jax._language.computations import Computation, Polymorphic
 from tff_jax._language.signatures import Signature
+from tff_jax._language.symbolic import ShapeSpec
+from tff_jax._support.aliases import Traced, TypeSpec
 from tff_jax_executor import api
+
+Define = Callable[[Callable[..., Any], Signature], Polymorphic]
 
 
 def jax_computation(
-    *args: Any, polymorphic_shapes: Any = None, differentiable: bool = False
-) -> Any:
-    """Traces a JAX function into a computation that holds a StableHLO module.
+    *args: Any, polymorphic_shapes: ShapeSpec = None, differentiable: bool = False
+) -> Traced:
+    """Traces a JAX function into a computation, which holds it as a StableHLO module.
 
     Use it bare, with `()`, or with a type for each parameter: anything that `to_type` takes.
     Without types, the function is traced once for each type of argument that it meets.
@@ -27,16 +31,27 @@ def jax_computation(
         polymorphic_shapes: A JAX shape spec such as `"b, 784"` or `"2*b"` for each argument,
             or `None`. A spec may be a container of specs, or one for all of an argument's tensors.
         differentiable: Also store the VJP, so that `jax.grad` can flow through the computation.
+
+    Returns:
+        The computation, to call, save or give to an intrinsic; or, given no function, a decorator.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> @tff.jax_computation((np.float32, [None]))
+        ... def total(x):
+        ...     return x.sum()
+        >>> print(total.type_signature, total([1, 2, 3]))
+        (float32[?] -> float32) 6.0
     """
 
     def define(function: Callable[..., Any], signature: Signature) -> Polymorphic:
-        def with_shapes(parameter: Any, spread: bool) -> tuple[Any, Any]:
+        def with_shapes(parameter: fl.Type, spread: bool) -> tuple[Any, Any]:
             if polymorphic_shapes is None:
                 return parameter, None
             spec = _spec_for(polymorphic_shapes, signature, parameter, spread)
             return symbolic.apply_spec(spec, parameter)
 
-        def trace(parameter: Any, spread: bool) -> Computation:
+        def trace(parameter: fl.Type, spread: bool) -> Computation:
             proto, type_spec = tracer.trace(
                 function,
                 lambda value: signature.arguments(value, parameter, spread),
@@ -52,15 +67,31 @@ def jax_computation(
     return _decorate(args, define)
 
 
-def federated_computation(*args: Any) -> Any:
-    """Records a Python function of federated intrinsics and computations as a computation.
+def federated_computation(*args: Any) -> Traced:
+    """Records a Python function of intrinsics and other computations as one computation.
 
-    Use it bare, with `()`, or with a type for each parameter, as `jax_computation`.
+    The function runs once, on stand-ins. Arithmetic belongs in a `jax_computation`. In a call, a
+    value at the clients is a list.
+
+    Args:
+        *args: The function, the types, or the function followed by the types, as for
+            `jax_computation`.
+
+    Returns:
+        The computation, to call, save or nest; or, given no function, a decorator.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def average(values):
+        ...     return tff.federated_mean(values)
+        >>> print(average([1, 2, 6]))
+        3.0
     """
 
     def define(function: Callable[..., Any], signature: Signature) -> Polymorphic:
-        def trace(parameter: Any, spread: bool) -> Computation:
-            def body(value: Any) -> fl.Value:
+        def trace(parameter: fl.Type, spread: bool) -> Computation:
+            def body(value: fl.Value) -> fl.Value:
                 positional, keywords = signature.arguments(value, parameter, spread)
                 result = function(*positional, **keywords)
                 if result is None:
@@ -78,19 +109,17 @@ def federated_computation(*args: Any) -> Any:
     return _decorate(args, define)
 
 
-def _decorate(args: Sequence[Any], define: Callable[[Any, Signature], Polymorphic]) -> Any:
+def _decorate(args: Sequence[Any], define: Define) -> Traced:
     if not args or not _is_function(args[0]):
         return lambda function: _define(function, args, define)
     return _define(args[0], args[1:], define)
 
 
-def _define(
-    function: Any, specs: Sequence[Any], define: Callable[[Any, Signature], Polymorphic]
-) -> Any:
+def _define(function: Any, specs: Sequence[TypeSpec], define: Define) -> Traced:
     if not callable(function):
         raise TypeError(f"Expected a function to decorate, got {function!r}.")
     signature = Signature(function)
-    computation: Any = define(function, signature)
+    computation: Traced = define(function, signature)
     if not signature.takes_arguments and len(specs) == 1 and specs[0] is None:
         specs = []  # TFF's way to say that there is no parameter.
     if specs or not signature.takes_arguments:
@@ -100,7 +129,7 @@ def _define(
     return computation
 
 
-def _is_function(value: Any) -> bool:
+def _is_function(value: object) -> bool:
     """Dtypes and Equinox modules are callable too, and here they are types."""
     if isinstance(value, type) or not callable(value):
         return False
@@ -109,7 +138,9 @@ def _is_function(value: Any) -> bool:
     )
 
 
-def _spec_for(specs: Any, signature: Signature, parameter: Any, spread: bool) -> Any:
+def _spec_for(
+    specs: ShapeSpec, signature: Signature, parameter: fl.Type, spread: bool
+) -> ShapeSpec:
     """Arranges `polymorphic_shapes` as the parameter is arranged."""
     if isinstance(specs, str):
         return specs

@@ -14,55 +14,123 @@ from federated_language import framework
 from tff_jax._language import tracer
 from tff_jax._language.decorators import jax_computation
 from tff_jax._language.values import to_value, widen
+from tff_jax._support.aliases import Traced, Tree, ValueLike
 from tff_jax_executor import api
 from tff_jax_proto import structs
 
 _INT32 = fl.TensorType(np.int32)
 
 
-def federated_broadcast(value: Any) -> fl.Value:
-    """Gives every client the server's `value`."""
+def federated_broadcast(value: ValueLike) -> fl.Value:
+    """Gives every client the server's value.
+
+    Args:
+        value: At the server.
+
+    Returns:
+        The same value, at the clients.
+    """
     return fl.federated_broadcast(to_value(value))
 
 
-def federated_value(value: Any, placement: Any) -> fl.Value:
-    """Places a constant at the `SERVER`, or at all `CLIENTS`."""
+def federated_value(value: ValueLike, placement: framework.PlacementLiteral) -> fl.Value:
+    """Places a value that has no placement.
+
+    Args:
+        value: A constant, or any value that isn't placed.
+        placement: `SERVER` or `CLIENTS`.
+
+    Returns:
+        It at the server, or at every client.
+    """
     return fl.federated_value(to_value(value).comp, placement)
 
 
-def federated_eval(fn: Any, placement: Any) -> fl.Value:
-    """Places the result of `fn()`. It is pure, so all clients get the same one."""
+def federated_eval(fn: Traced, placement: framework.PlacementLiteral) -> fl.Value:
+    """Places the result of a computation. It is pure, so all clients get the same one.
+
+    Args:
+        fn: A computation without a parameter.
+        placement: `SERVER` or `CLIENTS`.
+
+    Returns:
+        `fn()` at that placement.
+    """
     return fl.federated_eval(_function(fn, None), placement)
 
 
-def federated_zip(value: Any) -> fl.Value:
-    """Turns a struct of placed values into a placed struct."""
+def federated_zip(value: ValueLike) -> fl.Value:
+    """Turns a struct of placed values into a placed struct.
+
+    Args:
+        value: A pytree whose leaves are all at the server, or all at the clients.
+
+    Returns:
+        The struct, in the same containers, at that placement.
+    """
     return fl.federated_zip(to_value(value))
 
 
-def federated_map(fn: Any, arg: Any) -> fl.Value:
-    """Applies `fn` to each member of `arg`, where that member is."""
+def federated_map(fn: Traced, arg: ValueLike) -> fl.Value:
+    """Applies a computation to each member of a value, where that member is.
+
+    Args:
+        fn: One without types is traced for the members.
+        arg: A placed value. A struct of several is zipped, and gives `fn` its arguments.
+
+    Returns:
+        The results, at the placement of `arg`.
+    """
     value = _placed(arg, _parameter(fn))
     return fl.federated_map(_function(fn, value.type_signature.member), value)
 
 
-def federated_sum(value: Any) -> fl.Value:
-    """The sum over clients, at the server. Integers wrap around."""
+def federated_sum(value: ValueLike) -> fl.Value:
+    """Adds up the clients' values. Integers wrap around, and half precision is summed as float32.
+
+    Args:
+        value: A tensor or a struct of numbers, at the clients.
+
+    Returns:
+        The sum, at the server; zeros if there are no clients.
+    """
     return fl.federated_sum(to_value(value))
 
 
-def federated_min(value: Any) -> fl.Value:
-    """The elementwise minimum over clients, at the server."""
+def federated_min(value: ValueLike) -> fl.Value:
+    """The elementwise minimum over the clients.
+
+    Args:
+        value: A tensor or a struct of numbers, at the clients.
+
+    Returns:
+        The minimum, at the server; of no clients, the dtype's largest finite value.
+    """
     return fl.federated_min(to_value(value))
 
 
-def federated_max(value: Any) -> fl.Value:
-    """The elementwise maximum over clients, at the server."""
+def federated_max(value: ValueLike) -> fl.Value:
+    """The elementwise maximum over the clients.
+
+    Args:
+        value: A tensor or a struct of numbers, at the clients.
+
+    Returns:
+        The maximum, at the server; of no clients, the dtype's smallest finite value.
+    """
     return fl.federated_max(to_value(value))
 
 
-def federated_mean(value: Any, weight: Any = None) -> fl.Value:
-    """The mean over clients, at the server, weighted if each client has a scalar `weight`."""
+def federated_mean(value: ValueLike, weight: ValueLike = None) -> fl.Value:
+    """Averages the clients' values.
+
+    Args:
+        value: A tensor or a struct of floats, at the clients.
+        weight: A scalar at the clients. By default all count the same.
+
+    Returns:
+        `sum(weight * value) / sum(weight)` at the server, which is NaN if there is no weight.
+    """
     placed = _placed(value)
     weights = None if weight is None else _without_bfloat16(_placed(weight))
     mean = fl.federated_mean(_without_bfloat16(placed), weights)
@@ -70,12 +138,19 @@ def federated_mean(value: Any, weight: Any = None) -> fl.Value:
 
 
 def federated_aggregate(
-    value: Any, zero: Any, accumulate: Any, merge: Any, report: Any
+    value: ValueLike, zero: ValueLike, accumulate: Traced, merge: Traced, report: Traced
 ) -> fl.Value:
-    """Folds the clients' values with `accumulate`, and gives `report` of that at the server.
+    """Combines the clients' values by a rule of your own, in a repeatable but unspecified order.
 
-    Several accumulators may start from `zero` and be joined by `merge`, so `zero` must be the
-    identity of `merge`. The order of the clients is repeatable but unspecified.
+    Args:
+        value: At the clients.
+        zero: The first state. Several may start from it, so it must be the identity of `merge`.
+        accumulate: A computation from a state and one client's value to a state.
+        merge: A computation from two states to one.
+        report: A computation from the last state to the result.
+
+    Returns:
+        The report, at the server.
     """
     placed = _placed(value)
     start, step, state = _reduction(zero, accumulate, placed.type_signature.member, "accumulate")
@@ -83,30 +158,78 @@ def federated_aggregate(
     return fl.federated_aggregate(placed, start, step, combine, _function(report, state))
 
 
-def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any) -> fl.Value:
-    """Gives each client the sequence of `select_fn(server_val, key)` for its own keys."""
+def federated_select(
+    client_keys: ValueLike, max_key: ValueLike, server_val: ValueLike, select_fn: Traced
+) -> fl.Value:
+    """Gives each client only the parts of the server's value that it asks for.
+
+    Args:
+        client_keys: An int32 vector at the clients.
+        max_key: The largest key. One above it, or a negative one, is an error.
+        server_val: What to select from, at the server.
+        select_fn: A computation from that value and one key to an element.
+
+    Returns:
+        At each client, a sequence with an element for each of its keys.
+    """
     return fl.federated_select(*_selection(client_keys, max_key, server_val, select_fn))
 
 
 def federated_secure_select(
-    client_keys: Any, max_key: Any, server_val: Any, select_fn: Any
+    client_keys: ValueLike, max_key: ValueLike, server_val: ValueLike, select_fn: Traced
 ) -> fl.Value:
-    """Simulates the result of a private `federated_select`. It uses no cryptography."""
+    """Simulates a `federated_select` whose keys the server can't see. It uses no cryptography.
+
+    Args:
+        client_keys: An int32 vector at the clients.
+        max_key: The largest key. One above it, or a negative one, is an error.
+        server_val: What to select from, at the server.
+        select_fn: A computation from that value and one key to an element.
+
+    Returns:
+        At each client, a sequence with an element for each of its keys.
+    """
     return fl.federated_secure_select(*_selection(client_keys, max_key, server_val, select_fn))
 
 
-def federated_secure_sum(value: Any, max_input: Any) -> fl.Value:
-    """Simulates a secure sum of integers from 0 to `max_input`. It uses no cryptography."""
+def federated_secure_sum(value: ValueLike, max_input: ValueLike) -> fl.Value:
+    """Simulates a secure sum of bounded integers. It uses no cryptography.
+
+    Args:
+        value: A tensor or a struct of integers, at the clients.
+        max_input: An input above it, or a negative one, is an error.
+            It is one integer, or a struct like `value`.
+
+    Returns:
+        The sum, at the server.
+    """
     return fl.federated_secure_sum(*_bounded(value, max_input))
 
 
-def federated_secure_sum_bitwidth(value: Any, bitwidth: Any) -> fl.Value:
-    """Simulates a secure sum of integers below `2**bitwidth`. It uses no cryptography."""
+def federated_secure_sum_bitwidth(value: ValueLike, bitwidth: ValueLike) -> fl.Value:
+    """Simulates a secure sum of integers of so many bits. It uses no cryptography.
+
+    Args:
+        value: A tensor or a struct of integers, at the clients.
+        bitwidth: An input of `2**bitwidth` or more, or a negative one, is an error.
+            It is one integer, or a struct like `value`.
+
+    Returns:
+        The sum, at the server.
+    """
     return fl.federated_secure_sum_bitwidth(*_bounded(value, bitwidth))
 
 
-def federated_secure_modular_sum(value: Any, modulus: Any) -> fl.Value:
-    """Simulates a secure sum of integers modulo `modulus`. It uses no cryptography."""
+def federated_secure_modular_sum(value: ValueLike, modulus: ValueLike) -> fl.Value:
+    """Simulates a secure sum in modular arithmetic. It uses no cryptography.
+
+    Args:
+        value: A tensor or a struct of integers, at the clients.
+        modulus: One positive integer, or a struct of them like `value`.
+
+    Returns:
+        The sum at the server, from 0 to `modulus - 1`.
+    """
     placed, moduli = _bounded(value, modulus)
     member = placed.type_signature.member
     framework.check_is_structure_of_integers(member)
@@ -120,14 +243,31 @@ def federated_secure_modular_sum(value: Any, modulus: Any) -> fl.Value:
     return fl.Value(framework.Intrinsic("federated_secure_modular_sum", type_spec))(placed, moduli)
 
 
-def sequence_map(fn: Any, arg: Any) -> fl.Value:
-    """Applies `fn` to each element of a sequence, which may be placed."""
+def sequence_map(fn: Traced, arg: ValueLike) -> fl.Value:
+    """Applies a computation to each element of a sequence.
+
+    Args:
+        fn: One without types is traced for the elements.
+        arg: A sequence, which may be placed.
+
+    Returns:
+        The sequence of results, at the same placement.
+    """
     sequence = to_value(arg)
     return fl.sequence_map(_function(fn, _element(sequence)), sequence)
 
 
-def sequence_reduce(value: Any, zero: Any, op: Any) -> fl.Value:
-    """Folds `op(state, element)` over a sequence, which may be placed, starting from `zero`."""
+def sequence_reduce(value: ValueLike, zero: ValueLike, op: Traced) -> fl.Value:
+    """Folds a computation over a sequence, as a client does over its batches.
+
+    Args:
+        value: A sequence, which may be placed.
+        zero: The first state: a constant, or a value at the same placement.
+        op: A computation from a state and an element to the next state.
+
+    Returns:
+        The last state, at the sequence's placement.
+    """
     sequence = to_value(value)
     start, step, _ = _reduction(zero, op, _element(sequence), "op")
     placed = sequence.type_signature
@@ -136,8 +276,15 @@ def sequence_reduce(value: Any, zero: Any, op: Any) -> fl.Value:
     return fl.sequence_reduce(sequence, start, step)
 
 
-def sequence_sum(value: Any) -> fl.Value:
-    """The sum of the elements of a sequence, which may be placed."""
+def sequence_sum(value: ValueLike) -> fl.Value:
+    """Adds up the elements of a sequence.
+
+    Args:
+        value: A sequence, which may be placed.
+
+    Returns:
+        The sum, at the same placement.
+    """
     return fl.sequence_sum(to_value(value))
 
 
@@ -145,7 +292,7 @@ def _is_placed(value: fl.Value) -> bool:
     return framework.contains_federated_types(value.type_signature)
 
 
-def _placed(value: Any, member: fl.Type | None = None) -> fl.Value:
+def _placed(value: ValueLike, member: fl.Type | None = None) -> fl.Value:
     return framework.ensure_federated_value(to_value(value, member))
 
 
@@ -156,11 +303,11 @@ def _element(sequence: fl.Value) -> fl.Type:
     return type_spec.element
 
 
-def _parameter(fn: Any) -> fl.Type | None:
+def _parameter(fn: Traced) -> fl.Type | None:
     return getattr(getattr(fn, "type_signature", None), "parameter", None)
 
 
-def _function(fn: Any, parameter: fl.Type | None, result: fl.Type | None = None) -> fl.Value:
+def _function(fn: Traced, parameter: fl.Type | None, result: fl.Type | None = None) -> fl.Value:
     """`fn` as a function of `parameter`, traced for it if it is polymorphic."""
     if isinstance(fn, framework.PolymorphicComputation):
         fn = fn.fn_for_argument_type(parameter)
@@ -174,7 +321,7 @@ def _function(fn: Any, parameter: fl.Type | None, result: fl.Type | None = None)
 
 
 def _reduction(
-    zero: Any, op: Any, element: fl.Type, role: str
+    zero: ValueLike, op: Traced, element: fl.Type, role: str
 ) -> tuple[fl.Value, fl.Value, fl.Type]:
     """Brings `zero` and `op` to one type of state, and returns it with them."""
     declared = _parameter(op)
@@ -194,7 +341,9 @@ def _reduction(
     return widen(start, state), step, state
 
 
-def _selection(keys: Any, max_key: Any, server_val: Any, select_fn: Any) -> tuple[fl.Value, ...]:
+def _selection(
+    keys: ValueLike, max_key: ValueLike, server_val: ValueLike, select_fn: Traced
+) -> tuple[fl.Value, ...]:
     limit, table = to_value(max_key, _INT32), _placed(server_val)
     if not _is_placed(limit):
         limit = fl.federated_value(limit.comp, fl.SERVER)
@@ -202,7 +351,7 @@ def _selection(keys: Any, max_key: Any, server_val: Any, select_fn: Any) -> tupl
     return to_value(keys), limit, table, select
 
 
-def _bounded(value: Any, bound: Any) -> tuple[fl.Value, fl.Value]:
+def _bounded(value: ValueLike, bound: ValueLike) -> tuple[fl.Value, fl.Value]:
     placed = framework.ensure_federated_value(to_value(value), fl.CLIENTS, "value to be summed")
     return placed, to_value(to_value(bound), placed.type_signature.member)
 
@@ -219,7 +368,7 @@ def _cast(value: fl.Value, dtypes: list[Any]) -> fl.Value:
     if [getattr(leaf, "dtype", None) for leaf in structs.leaf_types(member)] == dtypes:
         return value
 
-    def cast(x: Any) -> Any:
+    def cast(x: Tree) -> Tree:
         leaves = structs.flatten(api.ingest(x, member))
         return tracer.build(member, [leaf.astype(dtype) for leaf, dtype in zip(leaves, dtypes)])
 

@@ -1,15 +1,18 @@
 """Shorthands for writing federated computations out of plain JAX functions."""
 
 from collections.abc import Callable
-from typing import Any
 
 import federated_language as fl
 
+from tff_jax._language import tracer
 from tff_jax._language.decorators import jax_computation
 from tff_jax._language.intrinsics import federated_broadcast, federated_map, federated_value
+from tff_jax._support.aliases import Placed, Tree
+from tff_jax_executor import api
+from tff_jax_proto import structs
 
 
-def apply(function: Callable[..., Any], first: Any, *others: Any) -> fl.Value:
+def apply(function: Callable[..., Tree], first: Placed, *others: Placed | Tree) -> Placed:
     """`function` of placed values, where `first` is. Values from the server are broadcast."""
     if not others:
         return federated_map(jax_computation(function), first)
@@ -17,7 +20,13 @@ def apply(function: Callable[..., Any], first: Any, *others: Any) -> fl.Value:
     return federated_map(jax_computation(function), (first, *(_at(place, x) for x in others)))
 
 
-def _at(place: Any, value: Any) -> fl.Value:
+def _at(place: fl.framework.PlacementLiteral, value: Placed | Tree) -> Placed:
     if not isinstance(value, fl.Value):
         return federated_value(value, place)
     return value if value.type_signature.placement is place else federated_broadcast(value)
+
+
+def zeros(type_spec: fl.Type) -> Tree:
+    """A zero of `type_spec`, or of its member, in its Python containers."""
+    member = structs.member(type_spec)
+    return tracer.build(member, list(map(api.zeros, structs.leaf_types(member))))

@@ -48,7 +48,9 @@ class Signature:
         together = fl.StructType([(None, type_spec) for type_spec in types])
         return self.matched(together, spread=self._accepts(*types) or None)
 
-    def matched(self, type_spec: Any, spread: bool | None = None) -> tuple[fl.Type | None, bool]:
+    def matched(
+        self, type_spec: fl.Type, spread: bool | None = None
+    ) -> tuple[fl.Type | None, bool]:
         """The parameter for an argument of `type_spec`, and whether it is spread."""
         if type_spec is None:
             if self._accepts():
@@ -81,7 +83,7 @@ class Signature:
         return [field for name, field in pairs if not name], kwargs
 
     def arguments(
-        self, value: Any, type_spec: Any, spread: bool
+        self, value: Any, type_spec: fl.Type, spread: bool
     ) -> tuple[list[Any], dict[str, Any]]:
         """The arguments to call the function with, for a parameter's `value`."""
         if not spread:

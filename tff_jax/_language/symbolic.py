@@ -13,9 +13,10 @@ from tff_jax_proto import structs
 
 # A size, an expression from `polymorphic_shapes`, or `None` for a symbol that we choose.
 Dimensions = tuple[int | str | None, ...]
+ShapeSpec = Any  # Such as "b, 784", or `None`, or a pytree of those.
 
 
-def apply_spec(spec: Any, type_spec: fl.Type) -> tuple[fl.Type, list[Dimensions]]:
+def apply_spec(spec: ShapeSpec, type_spec: fl.Type) -> tuple[fl.Type, list[Dimensions]]:
     """Returns `type_spec` with `None` where `spec` is symbolic, and each tensor's dimensions."""
     if isinstance(type_spec, fl.TensorType) and type_spec.shape is not None:
         dimensions = _expand(spec, type_spec.shape)
@@ -31,7 +32,7 @@ def apply_spec(spec: Any, type_spec: fl.Type) -> tuple[fl.Type, list[Dimensions]
     return node.struct_type([t for t, _ in applied]), [d for _, each in applied for d in each]
 
 
-def _child_specs(spec: Any, type_spec: fl.StructType) -> Sequence[Any]:
+def _child_specs(spec: ShapeSpec, type_spec: fl.StructType) -> Sequence[Any]:
     node = None if spec is None else api.open_node(spec)
     if node is None:
         return [spec] * len(type_spec)
@@ -49,7 +50,7 @@ def _split(spec: str) -> list[str]:
     return [part.strip() for part in re.split(r",(?![^()]*\))", text) if part.strip()]
 
 
-def _expand(spec: Any, shape: tuple[int | None, ...]) -> Dimensions:
+def _expand(spec: ShapeSpec, shape: tuple[int | None, ...]) -> Dimensions:
     if spec is None:
         return shape
     if not isinstance(spec, str):
@@ -68,7 +69,7 @@ def _expand(spec: Any, shape: tuple[int | None, ...]) -> Dimensions:
 def candidates(tensors: Sequence[Dimensions]) -> list[list[tuple[Any, ...]]]:
     """The shapes to try: a new symbol for each `None`, then one for all leading `None`s."""
     leading = sum(dimensions[:1] == (None,) for dimensions in tensors)
-    return [_symbolic(tensors, share) for share in [False, True][: 1 + (leading > 1)]]
+    return [_symbolic(tensors, share) for share in ([False, True] if leading > 1 else [False])]
 
 
 def _symbolic(tensors: Sequence[Dimensions], share_leading: bool) -> list[tuple[Any, ...]]:

@@ -11,10 +11,12 @@ import numpy as np
 from federated_language.proto import computation_pb2 as pb
 
 from tff_jax._language import contexts, symbolic
+from tff_jax._support.aliases import TypeSpec
 from tff_jax_executor import api
 from tff_jax_proto import bindings, local, payloads, structs
 
 ArgFn = Callable[[Any], tuple[Sequence[Any], dict[str, Any]]]
+Specs = list[jax.ShapeDtypeStruct]
 
 _SHAPE_ERRORS = (
     TypeError,
@@ -25,12 +27,21 @@ _SHAPE_ERRORS = (
 
 
 def serialize_jax_computation(
-    traced_fn: Callable[..., Any], arg_fn: ArgFn, parameter_type: Any, context_stack: Any
+    traced_fn: Callable[..., Any],
+    arg_fn: ArgFn,
+    parameter_type: TypeSpec,
+    context_stack: fl.framework.ContextStack,
 ) -> pb.Computation:
-    """Traces `traced_fn`, and returns a proto whose `xla` field has the module and its bindings.
+    """Traces a JAX function into a proto. It is TFF's low-level form of `jax_computation`.
 
-    `arg_fn` takes the parameter's value, in Python containers, and returns `(args, kwargs)` for
-    `traced_fn`. `parameter_type` is `None` if there is no parameter.
+    Args:
+        traced_fn: The function.
+        arg_fn: From the parameter's value, in Python containers, `(args, kwargs)` for `traced_fn`.
+        parameter_type: Anything that `to_type` takes; `None` if there is no parameter.
+        context_stack: Such as `federated_language.framework.get_context_stack()`.
+
+    Returns:
+        A `Computation` proto whose `xla` field has the module and its bindings.
     """
     parameter = None if parameter_type is None else api.to_type(parameter_type)
     return trace(traced_fn, arg_fn, parameter, context_stack)[0]
@@ -40,7 +51,7 @@ def trace(
     function: Callable[..., Any],
     arg_fn: ArgFn,
     parameter: fl.Type | None,
-    context_stack: Any,
+    context_stack: fl.framework.ContextStack,
     dimensions: Sequence[symbolic.Dimensions] | None = None,
     differentiable: bool = False,
 ) -> tuple[pb.Computation, fl.FunctionType]:
@@ -51,7 +62,7 @@ def trace(
     dict_orders = _dict_orders(parameter)
     result_types = []
 
-    def flat_function(*flat: Any) -> list[Any]:
+    def flat_function(*flat: jax.Array) -> list[Any]:
         args, kwargs = arg_fn(build(parameter, [flat[index] for index in parameter_indexes]))
         result = function(*args, **kwargs)
         if result is None:
@@ -61,9 +72,7 @@ def trace(
         return structs.flatten(api.ingest(result, result_types[-1], "result"))
 
     jitted = jax.jit(flat_function, keep_unused=True)
-    candidates = symbolic.candidates(
-        [t.shape for t in tensors] if dimensions is None else dimensions
-    )
+    candidates = symbolic.candidates(dimensions or [tensor.shape for tensor in tensors])
     specs = [[jax.ShapeDtypeStruct(c[i], tensors[i].dtype) for i in order] for c in candidates]
     inline = contexts.LocalContext(contexts.current_runtime())
     with context_stack.install(inline), jax.enable_x64(any(map(structs.is_64_bit, tensors))):
@@ -94,9 +103,9 @@ def _argument_order(arg_fn: ArgFn, parameter: fl.Type | None, count: int) -> lis
             yield value
         elif node := api.open_node(value):
             pairs = list(zip(node.names, node.children))
-            for _, child in (
-                sorted(pairs, key=lambda p: str(p[0])) if type(value) is dict else pairs
-            ):
+            if type(value) is dict:
+                pairs.sort(key=lambda pair: str(pair[0]))
+            for _, child in pairs:
                 yield from numbers(child)
 
     args, kwargs = arg_fn(build(parameter, list(map(_Number, range(count))), builder))
@@ -132,8 +141,8 @@ def _restore_order(type_spec: fl.Type, orders: dict[frozenset[str], fl.StructTyp
 
 
 def _export_first(
-    jitted: Any, candidates: list[list[Any]]
-) -> tuple[jax.export.Exported, list[Any]]:
+    jitted: jax.stages.Wrapped, candidates: list[Specs]
+) -> tuple[jax.export.Exported, Specs]:
     """Exports with the first of the candidate shapes that the function can be traced with."""
     if not any(jax.export.is_symbolic_dim(size) for spec in candidates[0] for size in spec.shape):
         return _export(jitted, candidates[0]), candidates[0]
@@ -156,7 +165,7 @@ class _Unserializable(TypeError):
     """Other shapes would not help."""
 
 
-def _export(jitted: Any, specs: Sequence[Any]) -> jax.export.Exported:
+def _export(jitted: jax.stages.Wrapped, specs: Specs) -> jax.export.Exported:
     with _explaining_device_errors():
         traced = jitted.trace(*specs)
     if traced.jaxpr.effects:
@@ -193,17 +202,16 @@ def _explaining_device_errors() -> Iterator[None]:
 
 
 def _export_vjp(
-    jitted: Any, specs: Sequence[Any], exported: jax.export.Exported
+    jitted: jax.stages.Wrapped, specs: Specs, exported: jax.export.Exported
 ) -> jax.export.Exported:
     varied = [index for index, spec in enumerate(specs) if api.is_inexact(spec)]
-    cotangents = [
-        jax.ShapeDtypeStruct(a.shape, a.dtype) for a in exported.out_avals if api.is_inexact(a)
-    ]
+    results = filter(api.is_inexact, exported.out_avals)
+    cotangents = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
 
-    def vjp(*flat: Any) -> Any:
+    def vjp(*flat: jax.Array) -> Any:
         primals = flat[: len(specs)]
 
-        def inexact_part(*values: Any) -> list[Any]:
+        def inexact_part(*values: jax.Array) -> list[Any]:
             given = dict(zip(varied, values))
             outputs = jitted(*(given.get(index, primal) for index, primal in enumerate(primals)))
             return [jnp.asarray(output) for output in outputs if api.is_inexact(output)]

@@ -1,10 +1,12 @@
 """`federated_language`'s type classes, with constructors that take all that `to_type` does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import federated_language as fl
+from jax.typing import DTypeLike
 
+from tff_jax._support.aliases import TypeSpec
 from tff_jax_executor import api
 
 
@@ -30,38 +32,69 @@ def _standing_for(original: type) -> Callable[[Callable[..., fl.Type]], Any]:
 
 
 @_standing_for(fl.TensorType)
-def TensorType(dtype: Any, shape: Any = ()) -> fl.Type:
-    """A tensor. `None` in `shape` is a dimension that may vary."""
+def TensorType(dtype: DTypeLike, shape: Sequence[int | None] | None = ()) -> fl.Type:
+    """The type of an array.
+
+    Args:
+        dtype: A NumPy, JAX or Python dtype.
+        shape: Its sizes, with `None` for one that may vary.
+    """
     return api.tensor_type(dtype, shape)
 
 
 @_standing_for(fl.StructType)
 def StructType(elements: Any) -> fl.Type:
-    """A struct, from a dict or from a list of types and `(name, type)` pairs."""
+    """The type of a fixed number of fields.
+
+    Args:
+        elements: A dict of types, or a list of types and `(name, type)` pairs.
+    """
     return fl.StructType(_fields(elements))
 
 
 @_standing_for(fl.StructWithPythonType)
 def StructWithPythonType(elements: Any, container_type: type) -> fl.Type:
-    """A struct whose values come in `container_type`."""
+    """The type of a struct whose values come in a Python container.
+
+    Args:
+        elements: A dict of types, or a list of types and `(name, type)` pairs.
+        container_type: Such as `dict` or a named tuple's class.
+    """
     return fl.StructWithPythonType(_fields(elements), container_type)
 
 
 @_standing_for(fl.SequenceType)
-def SequenceType(element: Any) -> fl.Type:
-    """Any number of elements of one type, such as a client's batches."""
+def SequenceType(element: TypeSpec) -> fl.Type:
+    """The type of any number of like elements, such as a client's batches.
+
+    Args:
+        element: The type of one.
+    """
     return fl.SequenceType(api.to_type(element))
 
 
 @_standing_for(fl.FederatedType)
-def FederatedType(member: Any, placement: Any, all_equal: bool | None = None) -> fl.Type:
-    """A value at the `SERVER`, or one at each of the `CLIENTS`."""
+def FederatedType(
+    member: TypeSpec, placement: fl.framework.PlacementLiteral, all_equal: bool | None = None
+) -> fl.Type:
+    """The type of a value at the server, or of one at each client.
+
+    Args:
+        member: The type of the server's value, or of one client's.
+        placement: `SERVER` or `CLIENTS`.
+        all_equal: Whether all clients have the same member. By default they don't.
+    """
     return fl.FederatedType(api.to_type(member), placement, all_equal)
 
 
 @_standing_for(fl.FunctionType)
-def FunctionType(parameter: Any, result: Any) -> fl.Type:
-    """A function. `parameter` is `None` if it takes nothing."""
+def FunctionType(parameter: TypeSpec, result: TypeSpec) -> fl.Type:
+    """The type of a computation.
+
+    Args:
+        parameter: The type of its argument; `None` if it takes nothing.
+        result: The type of what it returns.
+    """
     return fl.FunctionType(
         None if parameter is None else api.to_type(parameter), api.to_type(result)
     )

@@ -4,25 +4,26 @@ To TFF, dicts with the same keys in another order are different types, and JAX r
 freely. So wherever a type is expected, fields are rearranged to match it by name.
 """
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import federated_language as fl
 import jax
 import numpy as np
 from federated_language import framework as bb
 
+from tff_jax._support.aliases import ValueLike
 from tff_jax_executor import api
 from tff_jax_proto import structs
 
 Block: TypeAlias = bb.ComputationBuildingBlock
 
 
-def to_value(value: Any, expected: fl.Type | None = None) -> fl.Value:
+def to_value(value: ValueLike, expected: fl.Type | None = None) -> fl.Value:
     """A constant takes its dtype from `expected`. Without one, a NumPy value keeps its own."""
     return fl.Value(_to_block(value, expected))
 
 
-def _to_block(value: Any, expected: fl.Type | None, depth: int = 0) -> Block:
+def _to_block(value: ValueLike, expected: fl.Type | None, depth: int = 0) -> Block:
     if isinstance(value, bb.PolymorphicComputation):
         if not isinstance(expected, fl.FunctionType):
             raise TypeError("This computation needs types to be used as a value; declare them.")
@@ -45,7 +46,7 @@ def _to_block(value: Any, expected: fl.Type | None, depth: int = 0) -> Block:
     return block if member is None else reorder(block, member)
 
 
-def _literal(value: Any, expected: fl.Type | None) -> Block:
+def _literal(value: ValueLike, expected: fl.Type | None) -> Block:
     if isinstance(value, jax.core.Tracer):
         raise TypeError("A federated computation can't capture a traced value; pass it in.")
     if not isinstance(expected, fl.TensorType):

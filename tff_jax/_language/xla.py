@@ -1,7 +1,6 @@
 """TFF's low-level functions between XLA modules and `Computation` protos."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import federated_language as fl
 import jax
@@ -15,7 +14,14 @@ from tff_jax_proto.xla_client import XlaComputation
 
 
 def pack_xla_computation(xla_computation: XlaComputation | jax.stages.Lowered) -> any_pb2.Any:
-    """The value for `Xla.hlo_module`: TFF's payload for an `XlaComputation`, else ours."""
+    """Packs a module as the payload of a local computation.
+
+    Args:
+        xla_computation: An `XlaComputation`, or what `jax.jit(f).lower(...)` gives.
+
+    Returns:
+        The value for `Xla.hlo_module`: TFF's payload for an `XlaComputation`, else ours.
+    """
     if isinstance(xla_computation, jax.stages.Lowered):
         return payloads.pack_lowered(xla_computation)
     if not isinstance(xla_computation, XlaComputation):
@@ -27,7 +33,14 @@ def pack_xla_computation(xla_computation: XlaComputation | jax.stages.Lowered) -
 
 
 def unpack_xla_computation(any_pb: any_pb2.Any) -> XlaComputation:
-    """The module in either payload, lowered for the CPU. Its shapes must be static."""
+    """Takes the module out of a local computation's payload.
+
+    Args:
+        any_pb: The value of `Xla.hlo_module`, in either payload. Its shapes must be static.
+
+    Returns:
+        The module as HLO, lowered for the CPU.
+    """
     if any_pb.type_url == payloads.HLO_URL:
         return XlaComputation(any_pb.value)
     return for_tff(payloads.unpack(any_pb))
@@ -44,7 +57,7 @@ def for_tff(module: Module) -> XlaComputation:
     module = hlo.in_older_operations(module)
     specs = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in module.arguments]
 
-    def computation(*arguments: Any) -> list[Any]:
+    def computation(*arguments: jax.Array) -> list[jax.Array]:
         return api.call_module(module, arguments)
 
     with jax.enable_x64(True):
@@ -65,6 +78,9 @@ def create_xla_tff_computation(
             module's arguments. Left out, as in `(xla_computation, type_spec)`, they are in order.
         type_spec: The function type. Results are taken in order, except that the dicts which a
             `Lowered` returns are matched by name.
+
+    Returns:
+        The proto, which an `XlaExecutor` can run.
     """
     if type_spec is None and isinstance(tensor_indexes, fl.Type):
         tensor_indexes, type_spec = None, tensor_indexes
@@ -81,9 +97,7 @@ def create_xla_tff_computation(
         )
     result_indexes: Sequence[int] | None = None
     if isinstance(xla_computation, jax.stages.Lowered):
-        returned = jax.tree.map(
-            lambda _: fl.TensorType(jax.numpy.dtype(bool)), xla_computation.out_info
-        )
+        returned = jax.tree.map(lambda _: bool, xla_computation.out_info)
         result_indexes = structs.leaf_order(api.to_type(returned), type_spec.result)
     if result_indexes is None:
         result_indexes = range(len(bindings.tensor_types(type_spec.result, "result")))

@@ -5,7 +5,12 @@ import importlib
 import math
 import numbers
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
+
+
+class Unsuitable(ValueError):
+    """A choice that doesn't fit the data or the files. To the command, it is a mistake of usage."""
 
 
 def integer(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
@@ -30,15 +35,22 @@ def seed(value: Any) -> int:
     return integer("seed", value, 0, 2**32 - 1)
 
 
-def choices(wanted: str, available: Iterable[Any]) -> str:
+def printable(text: object) -> str:
+    """Users' text as text: a terminal would obey the control characters in it."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def choices(wanted: str, available: Iterable[object]) -> str:
     """Ends a message about a name that was not found."""
     names = [str(name) for name in available]
-    listed = ", ".join(map(repr, names[:12])) + f" and {len(names) - 12} more" * (len(names) > 12)
+    listed = ", ".join(map(repr, names[:12]))
+    if len(names) > 12:
+        listed += f" and {len(names) - 12} more"
     close = difflib.get_close_matches(wanted, names[:10_000], 1)
     return f"It has {listed or 'none'}." + "".join(f" Did you mean {name!r}?" for name in close)
 
 
-def extra(module: str, name: str, purpose: str) -> Any:
+def extra(module: str, name: str, purpose: str) -> ModuleType:
     """Imports `module`, which comes with the extra `name`."""
     try:
         return importlib.import_module(module)

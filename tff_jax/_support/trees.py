@@ -1,23 +1,24 @@
 """Arithmetic on pytrees, for the learning layer."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
+from tff_jax._support.aliases import Tree
 from tff_jax_executor import api
 
-Tree = Any
+Scalar = jax.Array | float
 
 
-def empty(*_: Any) -> tuple[()]:
+def empty(*_: object) -> tuple[()]:
     """The default for a part that has no state or memory."""
     return ()
 
 
-def add(a: Tree, b: Tree, scale: Any = 1) -> Tree:
+def add(a: Tree, b: Tree, scale: Scalar = 1) -> Tree:
     """`a + scale * b`, in the dtypes of `a`."""
     return jax.tree.map(lambda x, y: (x + scale * y).astype(x.dtype), a, b)
 
@@ -26,22 +27,22 @@ def subtract(a: Tree, b: Tree) -> Tree:
     return jax.tree.map(jnp.subtract, a, b)
 
 
-def scale(factor: Any, tree: Tree) -> Tree:
+def scale(factor: Scalar, tree: Tree) -> Tree:
     return jax.tree.map(lambda x: (factor * x).astype(x.dtype), tree)
 
 
-def select(condition: Any, a: Tree, b: Tree) -> Tree:
+def select(condition: ArrayLike, a: Tree, b: Tree) -> Tree:
     """`a` if `condition`, else `b`, in the dtypes of `b`."""
     return jax.tree.map(lambda x, y: jax.lax.select(condition, x, y), cast_like(a, b), as_arrays(b))
 
 
-def keep(condition: Any, tree: Tree) -> Tree:
+def keep(condition: ArrayLike, tree: Tree) -> Tree:
     """`tree` if `condition`, else zeros, even in place of NaN."""
     return select(condition, tree, optax.tree.zeros_like(tree))
 
 
 def cast_like(tree: Tree, like: Tree) -> Tree:
-    def cast(x: Any, y: Any) -> Any:
+    def cast(x: Tree, y: ArrayLike) -> jax.Array:
         dtype = jnp.asarray(y).dtype
         return x if getattr(x, "dtype", None) == dtype else jnp.asarray(x).astype(dtype)
 

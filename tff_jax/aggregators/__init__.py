@@ -7,7 +7,7 @@ from tff_jax.aggregators._accounting import epsilon, noise_for_epsilon
 from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, mean, sum
 from tff_jax.aggregators._clipping import clipping, quantile, zeroing
 from tff_jax.aggregators._compression import quantization, top_k
-from tff_jax.aggregators._privacy import gaussian, tree_aggregation
+from tff_jax.aggregators._privacy import gaussian, private_mean, tree_aggregation
 from tff_jax.aggregators._robust import geometric_median, krum, median, trimmed_mean
 from tff_jax.aggregators._secure import secure_sum
 
@@ -23,6 +23,7 @@ __all__ = [
     "mean",
     "median",
     "noise_for_epsilon",
+    "private_mean",
     "quantile",
     "quantization",
     "secure_sum",

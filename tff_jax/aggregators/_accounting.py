@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,28 @@ from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, Unifo
 
 
 def epsilon(aggregator: Aggregator, sampler: Sampler, rounds: int, delta: float) -> float:
-    """The epsilon after `rounds` rounds of a private `aggregator` on the cohorts of `sampler`.
+    """The privacy that a run spends, by Rényi accounting. It needs the extra `privacy`.
 
     Neighbouring datasets differ by adding or removing a client under a `PoissonSampler`, by
     replacing one under a `UniformSampler`, and by emptying one under a `CyclicSampler`. Dropout
     earns no credit, since who drops out is no secret in practice.
+
+    Mironov, "Rényi Differential Privacy" (2017).
+
+    Args:
+        aggregator: A private one, or one that nests it.
+        sampler: One of those three, which draws the run's cohorts.
+        rounds: How many are run.
+        delta: The chance that the guarantee fails. Keep it well below one over the population.
+
+    Returns:
+        Epsilon, with one client as the unit of privacy.
+
+    Example:
+        >>> from tff_jax import aggregators, data
+        >>> private, sampler = aggregators.gaussian(1.0, 1.0, 100), data.PoissonSampler(10_000, 100)
+        >>> round(aggregators.epsilon(private, sampler, 1000, 1e-5), 1)
+        2.1
     """
     return _epsilon(_mechanism(aggregator), sampler, rounds, delta)
 
@@ -27,7 +45,26 @@ def epsilon(aggregator: Aggregator, sampler: Sampler, rounds: int, delta: float)
 def noise_for_epsilon(
     make: Callable[[float], Aggregator], sampler: Sampler, rounds: int, delta: float, target: float
 ) -> float:
-    """The least noise multiplier, to 0.1%, with which `make(multiplier)` stays within `target`."""
+    """Finds the least noise with which a run stays within an epsilon. It needs the extra `privacy`.
+
+    Args:
+        make: From a noise multiplier, the private aggregator.
+        sampler: Draws the run's cohorts, as for `epsilon`.
+        rounds: How many are run.
+        delta: The chance that the guarantee fails.
+        target: The epsilon to spend.
+
+    Returns:
+        The noise multiplier, to 0.1%.
+
+    Example:
+        >>> from tff_jax import aggregators, data
+        >>> def make(noise):
+        ...     return aggregators.gaussian(noise, 1.0, 100)
+        >>> sampler = data.PoissonSampler(10_000, 100)
+        >>> round(aggregators.noise_for_epsilon(make, sampler, 1000, 1e-5, target=2.1), 1)
+        1.0
+    """
     checks.number("The target epsilon", target)
     privacy = _mechanism(make(1e-3))
     low, high = 1e-2, 1e4
@@ -56,6 +93,18 @@ def _mechanism(aggregator: Aggregator) -> Privacy:
     return aggregator.privacy
 
 
+def default_delta(population: int) -> float:
+    return min(1e-5, 0.1 / max(population, 1))
+
+
+def accountable(sampler: Sampler) -> None:
+    if type(sampler) not in (PoissonSampler, UniformSampler, CyclicSampler):
+        raise ValueError(
+            f"There is no privacy accounting for {type(sampler).__name__}. Use a PoissonSampler, "
+            "a UniformSampler or a CyclicSampler."
+        )
+
+
 def check_sampling(privacy: Privacy, sampler: Any, rounds: int) -> None:
     """Refuses a sampler for which the accounting does not hold."""
     if privacy.tree and type(sampler) is not CyclicSampler:
@@ -63,11 +112,7 @@ def check_sampling(privacy: Privacy, sampler: Any, rounds: int) -> None:
             "Tree aggregation lets each client take part only once in a tree, which "
             f"{type(sampler).__name__} does not ensure. Use a CyclicSampler."
         )
-    if type(sampler) not in (PoissonSampler, UniformSampler, CyclicSampler):
-        raise ValueError(
-            f"There is no privacy accounting for {type(sampler).__name__}. Use a PoissonSampler, "
-            "a UniformSampler or a CyclicSampler."
-        )
+    accountable(sampler)
     period, restart = sampler.period if privacy.tree else None, privacy.restart_every
     if period and restart != period and rounds > min(period, restart or period):
         raise ValueError(
@@ -127,5 +172,5 @@ def _curve(event: Any, relation: Any) -> tuple[np.ndarray, np.ndarray]:
     return accountant.orders, accountant.rdp
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     return checks.extra("dp_accounting", "privacy", "Privacy accounting")

@@ -2,40 +2,52 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_jax._language import tracer
 from tff_jax._language.decorators import jax_computation
 from tff_jax._language.intrinsics import federated_eval, federated_sum, federated_value
-from tff_jax._language.placed import apply
+from tff_jax._language.placed import apply, zeros
 from tff_jax._language.values import to_value
 from tff_jax._support import checks, trees
-from tff_jax._support.trees import Tree
+from tff_jax._support.aliases import Placed, Tree, TypeSpec
 from tff_jax_executor import api
-from tff_jax_proto import structs
 
 
 class Contributions(NamedTuple):
-    """What an aggregator gets. Each field is a value at the clients."""
+    """What an aggregator's `next` gets. Each field is a value at the clients.
 
-    values: Any
-    weights: Any  # A client of weight zero takes no part.
-    ids: Any  # Integers that tell the clients apart, for their random keys; or `None`.
-    memories: Any  # What each client kept for this aggregator; or `None`.
+    Attributes:
+        values: What to combine: any struct of tensors.
+        weights: Scalars. A client of weight zero must take no part.
+        ids: Integers that tell the clients apart, for their random keys; or `None`.
+        memories: What each client kept for this aggregator; or `None`.
+    """
+
+    values: Placed
+    weights: Placed
+    ids: Placed
+    memories: Placed
 
 
 class Aggregated(NamedTuple):
-    """What an aggregator gives. All but the memories are at the server."""
+    """What an aggregator gives.
 
-    value: Any
-    state: Any
-    metrics: dict[str, Any]
-    memories: Any
+    Attributes:
+        value: At the server, shaped like one client's.
+        state: At the server, for the next call.
+        metrics: Scalars at the server, by name. A run logs them.
+        memories: At the clients, for each one's next call.
+    """
+
+    value: Placed
+    state: Placed
+    metrics: dict[str, Placed]
+    memories: Placed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,43 +62,88 @@ class Privacy:
 
 @dataclasses.dataclass(frozen=True)
 class Aggregator:
-    """Turns clients' values into one at the server. Call it inside a federated computation."""
+    """Turns clients' values into one at the server.
 
-    next: Callable[[Any, Contributions], Aggregated]  # Written with intrinsics.
-    init: Callable[[Tree, jax.Array], Tree] = trees.empty  # From a zero value and a key, the state.
-    memory: Callable[[Tree], Tree] = trees.empty  # From a zero value, a new client's memory.
-    capacity: int | None = None  # The largest cohort that it takes.
+    Give it to an algorithm as `aggregator=`, or call it inside a federated computation.
+
+    Attributes:
+        next: From the state and the `Contributions`, an `Aggregated`. It uses intrinsics.
+        init: From a zero value and a random key, the first state, in JAX. By default there is none.
+        memory: From a zero value, a new client's memory, in JAX. By default there is none.
+        capacity: The largest cohort that it takes.
+        privacy: The mechanism that a private one is, for accounting.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> def largest(state, clients):
+        ...     value = tff.federated_max(clients.values)
+        ...     return tff.aggregators.Aggregated(value, state, {}, clients.memories)
+        >>> aggregator = tff.aggregators.Aggregator(largest)
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> print(combine([1, 5, 3]))
+        5.0
+    """
+
+    next: Callable[[Placed, Contributions], Aggregated]
+    init: Callable[[Tree, jax.Array], Tree] = trees.empty
+    memory: Callable[[Tree], Tree] = trees.empty
+    capacity: int | None = None
     privacy: Privacy | None = None
 
-    def initialize(self, value_type: Any, seed: int = 0) -> fl.Value:
-        """The first state, at the server, for client values of `value_type`."""
+    def initialize(self, value_type: TypeSpec, seed: int = 0) -> Placed:
+        """Makes the first state. Call it inside a federated computation.
+
+        Args:
+            value_type: The type of one client's value.
+            seed: Of the aggregator's noise or rounding.
+
+        Returns:
+            The state, at the server.
+        """
         zero, seed = zeros(api.to_type(value_type)), checks.seed(seed)
         first = jax_computation(lambda: self.init(zero, jax.random.PRNGKey(np.uint32(seed))))
         return federated_eval(first, fl.SERVER)
 
     def __call__(
-        self, state: Any, values: Any, weights: Any = None, ids: Any = None, memories: Any = None
+        self,
+        state: Placed,
+        values: Placed,
+        weights: Placed = None,
+        ids: Placed = None,
+        memories: Placed = None,
     ) -> Aggregated:
+        """Gives an `Aggregated`. The arguments after `state` are as in `Contributions`."""
         if weights is None:
             weights = federated_value(np.int32(1), fl.CLIENTS)
         values = fl.framework.ensure_federated_value(to_value(values), fl.CLIENTS)
         return self.next(state, Contributions(values, weights, ids, memories))
 
 
-def zeros(type_spec: fl.Type) -> Tree:
-    """A zero of `type_spec`, in its Python containers."""
-    member = structs.member(type_spec)
-    return tracer.build(member, list(map(api.zeros, structs.leaf_types(member))))
-
-
 def sum() -> Aggregator:
-    """The sum of the values, each times its weight. Half precision is summed as float32."""
+    """The weighted sum: `sum(weight * value)`.
 
-    def weigh(value: Tree, weight: Any) -> Tree:
+    A client of weight zero adds nothing, even NaN. Half precision is summed as float32.
+
+    Returns:
+        The aggregator.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.sum()
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> print(combine([1, 2, 6]))
+        9.0
+    """
+
+    def weigh(value: Tree, weight: jax.Array) -> Tree:
         value = jax.tree.map(api.widen, trees.keep(weight != 0, value))
         return jax.tree.map(lambda x: x * weight, value)
 
-    def next(state: Any, clients: Contributions) -> Aggregated:
+    def next(state: Placed, clients: Contributions) -> Aggregated:
         total = federated_sum(apply(weigh, clients.values, clients.weights))
         return Aggregated(total, state, {}, clients.memories)
 
@@ -94,7 +151,23 @@ def sum() -> Aggregator:
 
 
 def mean(total: Aggregator | None = None) -> Aggregator:
-    """The weighted mean, which is zero if there is no weight. `total` does the summing."""
+    """The weighted mean: `sum(weight * value) / sum(weight)`, or zero if there is no weight.
+
+    Args:
+        total: Does the summing, such as `secure_sum(bound)`. By default, `sum()`.
+
+    Returns:
+        The aggregator, which algorithms use by default.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.mean()
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> print(combine([1, 2, 6]))
+        3.0
+    """
     inner = nested(total or sum(), "mean")
     if inner.privacy:
         raise ValueError(
@@ -102,8 +175,8 @@ def mean(total: Aggregator | None = None) -> Aggregator:
             "weight would void its guarantee. Use it without mean()."
         )
 
-    def next(state: Any, clients: Contributions) -> Aggregated:
-        def divide(value: Tree, weight: Any) -> Tree:
+    def next(state: Placed, clients: Contributions) -> Aggregated:
+        def divide(value: Tree, weight: jax.Array) -> Tree:
             divisor = jnp.where(weight == 0, 1, weight)
             return restore_floats(jax.tree.map(lambda x: x / divisor, value), clients)
 
@@ -116,20 +189,20 @@ def mean(total: Aggregator | None = None) -> Aggregator:
 def restore_floats(result: Tree, clients: Contributions) -> Tree:
     """`result` in the dtypes of the clients' values, except that integers stay floats."""
 
-    def cast(x: Any, like: Any) -> Any:
+    def cast(x: jax.Array, like: jax.Array) -> jax.Array:
         return x.astype(like.dtype) if api.is_inexact(like) else x
 
     return jax.tree.map(cast, result, zeros(clients.values.type_signature))
 
 
-def nested(inner: Any, name: str) -> Aggregator:
+def nested(inner: Aggregator | None, name: str) -> Aggregator:
     """The aggregator that `name` hands its values to."""
     if not isinstance(inner, Aggregator | None):
         raise TypeError(f"{name} takes an aggregator, such as aggregators.mean(), got {inner!r}.")
     return inner or mean()
 
 
-def with_metrics(result: Aggregated, **metrics: Any) -> Aggregated:
+def with_metrics(result: Aggregated, **metrics: Placed) -> Aggregated:
     """Adds an outer aggregator's metrics. A name that is taken gets the prefix `outer_`."""
     merged = dict(result.metrics)
     for name, value in metrics.items():

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from tff_jax._language.intrinsics import federated_sum, federated_zip
 from tff_jax._language.placed import apply
 from tff_jax._support import checks, trees
-from tff_jax._support.trees import Tree
+from tff_jax._support.aliases import Placed, Tree
 from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, nested, with_metrics
 
 
@@ -23,7 +22,7 @@ class Bound:
     learning_rate: float = 0.0
     multiplier: float = 1.0
 
-    def updated(self, estimate: Any, fraction_below: Any) -> jax.Array:
+    def updated(self, estimate: jax.Array, fraction_below: jax.Array) -> jax.Array:
         step = jnp.exp(-self.learning_rate * (fraction_below - self.target))
         return jnp.clip(estimate * step, 1e-20, 1e20).astype(jnp.float32)
 
@@ -35,10 +34,33 @@ def quantile(
     learning_rate: float = 0.2,
     multiplier: float = 1.0,
 ) -> Bound:
-    """A bound of `multiplier` times a running estimate of a quantile of the clients' norms.
+    """A norm that adapts, to give `clipping`, `zeroing` or `gaussian` in place of a number.
 
-    The estimate moves geometrically, as in Andrew et al., "Differentially Private Learning with
-    Adaptive Clipping" (2021).
+    It follows a quantile of the clients' norms. With `below` the fraction that are within the
+    estimate in a round:
+
+        bound = multiplier * estimate
+        estimate = estimate * exp(-learning_rate * (below - target))
+
+    Andrew et al., "Differentially Private Learning with Adaptive Clipping" (2021).
+
+    Args:
+        target: The quantile, from 0 to 1.
+        initial: The first estimate.
+        learning_rate: How fast it moves.
+        multiplier: The bound over the estimate.
+
+    Returns:
+        The bound.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.clipping(tff.aggregators.quantile(0.8, initial=2.0))
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> print(combine([1, 8]))
+        1.5
     """
     return Bound(
         checks.number("initial", initial),
@@ -52,21 +74,65 @@ def as_bound(norm: float | Bound) -> Bound:
     return norm if isinstance(norm, Bound) else Bound(checks.number("The norm", norm))
 
 
-def clip(value: Tree, norm: Any, limit: Any) -> Tree:
+def clip(value: Tree, norm: jax.Array, limit: jax.Array) -> Tree:
     """`value`, whose norm is `norm`, scaled down to `limit`. What isn't finite becomes zero."""
     factor = limit / jnp.maximum(norm, limit)
     return trees.keep(jnp.isfinite(norm), trees.scale(factor, value))
 
 
 def clipping(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator:
-    """Scales each value down to at most `norm`, then hands them to `inner`: by default, a mean."""
+    """Scales each value down to a bound, which limits how far one client can move the result.
+
+        value * min(1, bound / norm(value))
+
+    What isn't finite becomes zero.
+
+    Sun et al., "Can You Really Backdoor Federated Learning?" (2019).
+
+    Args:
+        norm: The bound on the L2 norm of a client's whole value: a number, or a `quantile`.
+        inner: Takes the values next. By default, the weighted mean.
+
+    Returns:
+        The aggregator, with the metrics `clipping_norm` and `clipped`, a number of clients.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.clipping(5.0)
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> print(combine([1, 3, 80]))
+        3.0
+    """
     return _limiting(clip, "clipping_norm", "clipped", as_bound(norm), nested(inner, "clipping"))
 
 
 def zeroing(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator:
-    """Replaces with zero each value that is over `norm` or not finite. It keeps its weight."""
+    """Replaces with zero each value that is over a bound or not finite, as corrupt data gives.
 
-    def zero(value: Tree, norm: Any, limit: Any) -> Tree:
+        value if norm(value) <= bound else 0
+
+    The client keeps its weight.
+
+    Args:
+        norm: The bound on the L2 norm of a client's whole value: a number, or a `quantile`.
+        inner: Takes the values next. By default, the weighted mean.
+
+    Returns:
+        The aggregator, with the metrics `zeroing_norm` and `zeroed`, a number of clients.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.zeroing(10.0)
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> print(combine([1, 5, 80]))
+        2.0
+    """
+
+    def zero(value: Tree, norm: jax.Array, limit: jax.Array) -> Tree:
         return trees.keep(norm <= limit, value)
 
     return _limiting(zero, "zeroing_norm", "zeroed", as_bound(norm), nested(inner, "zeroing"))
@@ -81,24 +147,24 @@ def _limiting(
             "the guarantee. Use a fixed norm here, or give the quantile to aggregators.gaussian."
         )
 
-    def at_client(value: Tree, weight: Any, estimate: Any) -> Any:
+    def at_client(value: Tree, weight: jax.Array, estimate: jax.Array) -> tuple[Tree, jax.Array]:
         norm, largest, present = trees.norm(value), bound.multiplier * estimate, weight != 0
         counts = present, present & (norm <= estimate), present & ~(norm <= largest)
         return limit(value, norm, largest), jnp.array(counts, jnp.int32)
 
-    def at_server(estimate: Any, counts: Any) -> Any:
+    def at_server(estimate: jax.Array, counts: jax.Array) -> tuple[jax.Array, ...]:
         present, below, over = counts
         updated = jnp.where(present > 0, bound.updated(estimate, below / present), estimate)
         return updated, bound.multiplier * estimate, over
 
-    def next(state: Any, clients: Contributions) -> Aggregated:
-        values, counts = apply(at_client, clients.values, clients.weights, state[0])
-        result = inner.next(state[1], clients._replace(values=values))
-        estimate, used, over = apply(at_server, state[0], federated_sum(counts))
+    def next(state: Placed, clients: Contributions) -> Aggregated:
+        estimate, inner_state = state
+        values, counts = apply(at_client, clients.values, clients.weights, estimate)
+        result = inner.next(inner_state, clients._replace(values=values))
+        estimate, used, over = apply(at_server, estimate, federated_sum(counts))
         metrics = {norm_name: used} | ({} if inner.privacy else {count_name: over})
-        return with_metrics(result, **metrics)._replace(
-            state=federated_zip((estimate, result.state))
-        )
+        state = federated_zip((estimate, result.state))
+        return with_metrics(result._replace(state=state), **metrics)
 
     def init(zero: Tree, key: jax.Array) -> Tree:
         return jnp.float32(bound.initial), inner.init(zero, key)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import federated_language as fl
 import jax
@@ -12,9 +11,9 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from tff_jax._language.intrinsics import federated_value, federated_zip
-from tff_jax._language.placed import apply
+from tff_jax._language.placed import apply, zeros
 from tff_jax._support import checks, trees
-from tff_jax._support.trees import Tree
+from tff_jax._support.aliases import Placed, Tree
 from tff_jax.aggregators._base import (
     Aggregated,
     Aggregator,
@@ -22,18 +21,36 @@ from tff_jax.aggregators._base import (
     nested,
     restore_floats,
     with_metrics,
-    zeros,
 )
 
 _BLOCK = 256  # Coordinates that are rotated together.
 
 
 def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = False) -> Aggregator:
-    """Rounds each tensor at random to `2**bits` levels between its extremes, without bias.
+    """Rounds each tensor at random to `2**bits` even levels between its extremes.
 
-    `rotate` first applies a randomized Hadamard transform, which evens out the coordinates and so
-    lessens the error (Suresh et al., 2017). A tensor costs `bits` for each coordinate, and eight
-    bytes for its extremes.
+    A coordinate goes up to the next level with a chance that is its fraction of the way there, so
+    there is no bias. A tensor costs `bits` for each coordinate, and eight bytes for its extremes.
+
+    Suresh et al., "Distributed Mean Estimation with Limited Communication" (2017).
+
+    Args:
+        bits: From 1 to 16.
+        inner: Takes the values next. By default, the weighted mean.
+        rotate: First apply a randomized Hadamard transform, which evens out the coordinates and so
+            lessens the error.
+
+    Returns:
+        The aggregator, with the metric `bytes_per_client`. A direct call needs `ids=`.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator, vector = tff.aggregators.quantization(2), (np.float32, [4])
+        >>> @tff.federated_computation(tff.FederatedType((vector, np.int32), tff.CLIENTS))
+        ... def combine(clients):
+        ...     return aggregator(aggregator.initialize(vector), clients[0], ids=clients[1]).value
+        >>> combine([([0, 1, 1.5, 3], 7)]).tolist() in ([0, 1, 1, 3], [0, 1, 2, 3])
+        True
     """
     levels = 2 ** checks.integer("bits", bits, 1, 16) - 1
     after = nested(inner, "quantization")
@@ -48,17 +65,18 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
         rounded = _round_at_random(turn(padded * signs, _hadamard(size)), levels, key)
         return (turn(rounded, _hadamard(size)) * signs).ravel()[: x.size].reshape(x.shape)
 
-    def next(state: Any, clients: Contributions) -> Aggregated:
-        def at_client(value: Tree, client: Any, key: jax.Array) -> Tree:
+    def next(state: Placed, clients: Contributions) -> Aggregated:
+        def at_client(value: Tree, client: jax.Array, key: jax.Array) -> Tree:
             own, shared = jax.random.split(key)
             keys = [trees.split_key(k, value) for k in (jax.random.fold_in(own, client), shared)]
             return restore_floats(jax.tree.map(compress, trees.widen(value), *keys), clients)
 
         if clients.ids is None:
             raise ValueError("quantization needs ids=, so that each client rounds differently.")
-        key, round_key = apply(lambda key: tuple(jax.random.split(key)), state[0])
+        key, inner_state = state
+        key, round_key = apply(lambda key: tuple(jax.random.split(key)), key)
         values = apply(at_client, clients.values, clients.ids, round_key)
-        result = after.next(state[1], clients._replace(values=values))
+        result = after.next(inner_state, clients._replace(values=values))
         sizes = [math.prod(_blocks(n)) if rotate else n for n in _sizes(clients) if n]
         result = _reporting(result, sum(math.ceil(size * bits / 8) + 8 for size in sizes))
         return result._replace(state=federated_zip((key, result.state)))
@@ -71,14 +89,36 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
 
 
 def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
-    """Sends the `fraction` of all coordinates that are largest in size, at eight bytes each.
+    """Sends only the coordinates that are largest in size, at eight bytes each.
 
-    A client remembers what it left out and adds that to its next value (Stich et al., 2018).
+    A client remembers what it left out, and adds that to its next value:
+
+        sent = largest(value + memory)
+        memory = value + memory - sent
+
+    Stich et al., "Sparsified SGD with Memory" (2018).
+
+    Args:
+        fraction: Of all the value's coordinates together, above 0 and up to 1.
+        inner: Takes the values next. By default, the weighted mean.
+
+    Returns:
+        The aggregator, with the metric `bytes_per_client`. A direct call needs `memories=`.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator, zero = tff.aggregators.top_k(0.5), np.zeros(4, np.float32)
+        >>> @tff.federated_computation(tff.FederatedType(zero, tff.CLIENTS))
+        ... def combine(values):
+        ...     new = tff.federated_value(aggregator.memory(zero), tff.CLIENTS)
+        ...     return aggregator(aggregator.initialize(zero), values, memories=new).value
+        >>> combine([[1, -8, 2, 5]]).tolist()
+        [0.0, -8.0, 0.0, 5.0]
     """
     checks.number("fraction", fraction, "(0, 1]")
     after = nested(inner, "top_k")
 
-    def next(state: Any, clients: Contributions) -> Aggregated:
+    def next(state: Placed, clients: Contributions) -> Aggregated:
         if clients.memories is None:
             raise ValueError(
                 "top_k needs memories= for its error feedback. A new client's is "
@@ -86,7 +126,7 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
             )
         count = math.ceil(fraction * sum(_sizes(clients)) - 1e-9)
 
-        def at_client(value: Tree, weight: Any, error: Tree) -> Any:
+        def at_client(value: Tree, weight: jax.Array, error: Tree) -> tuple[Tree, Tree]:
             flat, unravel = ravel_pytree(trees.add(error, value))
             _, largest = jax.lax.top_k(jnp.abs(flat), count)
             left = flat.at[largest].set(0)
@@ -94,8 +134,9 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
             sent = restore_floats(unravel(flat - left), clients)
             return sent, trees.select(remembers, unravel(left), error)
 
-        values, errors = apply(at_client, clients.values, clients.weights, clients.memories[0])
-        result = after.next(state, clients._replace(values=values, memories=clients.memories[1]))
+        errors, inner_memories = clients.memories
+        values, errors = apply(at_client, clients.values, clients.weights, errors)
+        result = after.next(state, clients._replace(values=values, memories=inner_memories))
         memories = federated_zip((errors, result.memories))
         return _reporting(result, 8 * count)._replace(memories=memories)
 

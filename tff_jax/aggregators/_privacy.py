@@ -4,7 +4,6 @@ They take no inner aggregator: anything between the clipping and the noise could
 one client counts.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,8 @@ from jax import lax
 from tff_jax._language.intrinsics import federated_sum
 from tff_jax._language.placed import apply
 from tff_jax._support import checks, trees
-from tff_jax._support.trees import Tree
+from tff_jax._support.aliases import Placed, Tree
+from tff_jax.aggregators import _accounting
 from tff_jax.aggregators._base import (
     Aggregated,
     Aggregator,
@@ -24,6 +24,7 @@ from tff_jax.aggregators._base import (
     restore_floats,
 )
 from tff_jax.aggregators._clipping import Bound, as_bound, clip
+from tff_jax.data._samplers import SeededSampler
 
 
 def gaussian(
@@ -33,9 +34,15 @@ def gaussian(
     *,
     count_noise: float | None = None,
 ) -> Aggregator:
-    """Clips each value, sums them, adds Gaussian noise and divides by `clients_per_round`.
+    """A mean with differential privacy for each client, by the Gaussian mechanism.
 
-    Every client of nonzero weight counts once, whatever its weight.
+    Every client of nonzero weight counts once, whatever its weight:
+
+        noise = normal(0, noise_multiplier * clip_norm)
+        (sum(clip(value, clip_norm)) + noise) / clients_per_round
+
+    McMahan et al., "Learning Differentially Private Recurrent Language Models" (2018).
+    Andrew et al., "Differentially Private Learning with Adaptive Clipping" (2021).
 
     Args:
         noise_multiplier: The standard deviation of the noise over `clip_norm`.
@@ -44,11 +51,23 @@ def gaussian(
         clients_per_round: The expected size of a cohort.
         count_noise: The standard deviation on a quantile's count of unclipped clients. By default
             it is `clients_per_round / 20`, and at least twice the noise multiplier.
+
+    Returns:
+        The aggregator, with the metric `clipping_norm`. `epsilon` says what it spends.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.gaussian(1.0, clip_norm=2.0, clients_per_round=1000)
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> round(float(combine([1, 50] * 500)), 1)
+        1.5
     """
     privacy, bound = _mechanism(noise_multiplier, clients_per_round), as_bound(clip_norm)
     total = privacy.noise_multiplier
     if not bound.learning_rate or not total:
-        return _private_mean(privacy, bound, total, 0.0, _independent_noise)
+        return _noisy_mean(privacy, bound, total, 0.0, _independent_noise)
     if count_noise is None:
         count_noise = max(clients_per_round / 20, 2 * total)
     if checks.number("count_noise", count_noise) <= total / 2:
@@ -57,75 +76,150 @@ def gaussian(
             f"multiplier {total} allows. Make it more than {total / 2}."
         )
     on_values = (total**-2 - (2 * count_noise) ** -2) ** -0.5  # Andrew et al. (2021), theorem 1.
-    return _private_mean(privacy, bound, on_values, count_noise, _independent_noise)
+    return _noisy_mean(privacy, bound, on_values, count_noise, _independent_noise)
 
 
 def tree_aggregation(
     noise_multiplier: float,
-    clip_norm: float,
+    clip_norm: float | Bound,
     clients_per_round: float,
     *,
     restart_every: int | None = None,
 ) -> Aggregator:
-    """As `gaussian`, with the correlated noise of DP-FTRL (Kairouz et al., 2021).
+    """As `gaussian`, with the correlated noise of DP-FTRL, which needs no random sampling.
 
-    The sum of the first t results has the noise of one node for each set bit of t. The guarantee
-    needs no random sampling, but a client may take part only once in a tree: use a
-    `data.CyclicSampler`, and give its `period` as `restart_every`.
+    Rounds are the leaves of a binary tree, and each node has its own noise. The sum of the first t
+    results has the noise of one node for each set bit of t, and not of t rounds. A client may take
+    part only once in a tree, so use a `data.CyclicSampler`.
+
+    Kairouz et al., "Practical and Private (Deep) Learning without Sampling or Shuffling" (2021).
+
+    Args:
+        noise_multiplier: The standard deviation of a node's noise over `clip_norm`.
+        clip_norm: The largest L2 norm of a client's value. It must be a number.
+        clients_per_round: The size of a cohort.
+        restart_every: The rounds in a tree: the sampler's `period`. By default it never restarts.
+
+    Returns:
+        The aggregator, with the metric `clipping_norm`. `epsilon` says what it spends.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.tree_aggregation(1.0, 2.0, clients_per_round=1000)
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> round(float(combine([1, 50] * 500)), 1)
+        1.5
     """
     if isinstance(clip_norm, Bound):
         raise ValueError("The noise of a tree's nodes must cancel, so clip_norm must be a number.")
     period = None if restart_every is None else checks.integer("restart_every", restart_every)
     privacy = _mechanism(noise_multiplier, clients_per_round, tree=True, restart_every=period)
 
-    def noise(key: jax.Array, round: Any, like: Tree) -> Tree:
+    def noise(key: jax.Array, round: jax.Array, like: Tree) -> Tree:
         tree, before = jnp.divmod(round, period or 2**31 - 1)
 
-        def node(level: Any, leaves: Any) -> Tree:
+        def node(level: jax.Array, leaves: jax.Array) -> Tree:
             """The noise of the node on `level` that ends the first `leaves` leaves."""
             by_level = jax.random.fold_in(jax.random.fold_in(key, tree), level)
             return _normal(jax.random.fold_in(by_level, leaves >> level), like)
 
+        def remove(level: jax.Array, total: Tree) -> Tree:
+            return trees.subtract(total, node(level, before))
+
         # Adding one to `before` clears its trailing ones, and sets the next bit.
         height = lax.population_count(before ^ (before + 1)) - 1
-        remove = lambda level, total: trees.subtract(total, node(level, before))  # noqa: E731
         return lax.fori_loop(jnp.int32(0), height, remove, node(height, before + 1))
 
-    return _private_mean(privacy, as_bound(clip_norm), privacy.noise_multiplier, 0.0, noise)
+    return _noisy_mean(privacy, as_bound(clip_norm), privacy.noise_multiplier, 0.0, noise)
+
+
+def private_mean(
+    sampler: SeededSampler,
+    *,
+    clip_norm: float | Bound = 1.0,
+    noise_multiplier: float | None = None,
+    epsilon: float | None = None,
+    rounds: int = 0,
+    delta: float | None = None,
+    tree: bool = False,
+) -> Aggregator:
+    """`gaussian` or `tree_aggregation`, set up for a sampler as `tff-jax train` does it.
+
+    It divides by the sampler's mean cohort after dropout, and restarts a tree at its `period`.
+
+    Args:
+        sampler: The one to give `train` too: Poisson, uniform or cyclic; for a tree, cyclic.
+        clip_norm: The largest L2 norm of a client's value: a number, or a `quantile`.
+        noise_multiplier: The standard deviation of the noise over `clip_norm`.
+        epsilon: Instead, take the least noise that spends at most this. It needs `rounds`.
+        rounds: Those of the whole run. More would spend more.
+        delta: For `epsilon`. By default that of `train`: 1e-5, or less for a large population.
+        tree: Use the correlated noise of `tree_aggregation`.
+
+    Returns:
+        The aggregator. Nest compression or `zeroing` outside it, so that its clipping comes last.
+
+    Example:
+        >>> from tff_jax import aggregators, data
+        >>> sampler = data.PoissonSampler(10_000, 100)
+        >>> private = aggregators.private_mean(sampler, epsilon=3.0, rounds=500)
+        >>> round(aggregators.epsilon(private, sampler, 500, 1e-5), 1)
+        3.0
+    """
+    if (noise_multiplier is None) == (epsilon is None):
+        raise ValueError("Give either noise_multiplier=, or epsilon= and rounds=.")
+    _accounting.accountable(sampler)
+    cohort = sampler.clients_per_round * (1 - sampler.dropout)
+    period = getattr(sampler, "period", None)
+
+    def make(noise: Any) -> Aggregator:
+        if tree:
+            return tree_aggregation(noise, clip_norm, cohort, restart_every=period)
+        return gaussian(noise, clip_norm, cohort)
+
+    if epsilon is None:
+        return make(noise_multiplier)
+    delta = _accounting.default_delta(sampler.population) if delta is None else delta
+    rounds = checks.integer("With epsilon, rounds", rounds)
+    return make(_accounting.noise_for_epsilon(make, sampler, rounds, delta, epsilon))
 
 
 def _mechanism(noise_multiplier: float, clients_per_round: float, **tree: Any) -> Privacy:
     return Privacy(
-        checks.number("noise_multiplier", noise_multiplier, f"[0, {math.inf})"),
+        checks.number("noise_multiplier", noise_multiplier, "[0, inf)"),
         checks.number("clients_per_round", clients_per_round),
         **tree,
     )
 
 
 def _normal(key: jax.Array, like: Tree) -> Tree:
-    def draw(key: jax.Array, x: Any) -> Any:  # Each part of a complex number needs unit variance.
+    def draw(
+        key: jax.Array, x: jax.Array
+    ) -> Any:  # Each part of a complex number needs unit variance.
         return jax.random.normal(key, x.shape, x.dtype) * (2**0.5 if jnp.iscomplexobj(x) else 1)
 
     return jax.tree.map(draw, trees.split_key(key, like), like)
 
 
-def _independent_noise(key: jax.Array, round: Any, like: Tree) -> Tree:
+def _independent_noise(key: jax.Array, round: jax.Array, like: Tree) -> Tree:
     return _normal(jax.random.fold_in(key, round), like)
 
 
-def _private_mean(
+def _noisy_mean(
     privacy: Privacy, bound: Bound, on_values: float, on_count: float, noise: Callable[..., Tree]
 ) -> Aggregator:
     cohort = privacy.clients_per_round
 
-    def at_client(value: Tree, weight: Any, estimate: Any) -> Any:
+    def at_client(value: Tree, weight: jax.Array, estimate: jax.Array) -> Tree:
         norm = trees.norm(value)
         clipped = clip(trees.widen(value), norm, bound.multiplier * estimate)
         below = jnp.where(norm <= estimate, 0.5, -0.5)  # Centred, which halves its sensitivity.
         return trees.keep(weight != 0, (clipped, below.astype(jnp.float32)))
 
-    def next(state: Any, clients: Contributions) -> Aggregated:
-        def at_server(state: Any, totals: Any) -> Any:
+    def next(state: Placed, clients: Contributions) -> Aggregated:
+        def at_server(state: Tree, totals: Tree) -> Tree:
             (estimate, round, key), (total, below) = state, totals
             value_key, count_key = jax.random.split(key)
             norm = bound.multiplier * estimate

@@ -5,7 +5,6 @@ weight counts once, since a bad one could claim any weight, and one that isn't f
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import federated_language as fl
 import jax
@@ -23,21 +22,63 @@ from tff_jax._language.intrinsics import (
     federated_value,
     federated_zip,
 )
-from tff_jax._language.placed import apply
+from tff_jax._language.placed import apply, zeros
 from tff_jax._support import checks, trees
-from tff_jax._support.trees import Tree
-from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, restore_floats, zeros
+from tff_jax._support.aliases import Placed, Tree
+from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, restore_floats
 
 Rule = Callable[[jax.Array, jax.Array], jax.Array]  # From the rows and how many count, one row.
+_Stack = tuple[jax.Array, jax.Array]  # Rows, and how many count. The others are zero.
 
 
 def median(*, capacity: int) -> Aggregator:
-    """The median of each coordinate."""
+    """The median of each coordinate over the clients, which fewer than half can't move far.
+
+    Each client counts once, whatever its weight, and one that isn't finite is left out.
+
+    Yin et al., "Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates" (2018).
+
+    Args:
+        capacity: The largest cohort, for which the server keeps room. A larger one is an error.
+
+    Returns:
+        The aggregator.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.median(capacity=10)
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> print(combine([1, 2, 1000]))
+        2.0
+    """
     return _stacking(_median, capacity)
 
 
 def trimmed_mean(fraction: float, *, capacity: int) -> Aggregator:
-    """The mean of each coordinate, without its `floor(fraction * n)` largest and smallest."""
+    """The mean of each coordinate, without its `floor(fraction * n)` largest and smallest.
+
+    Each client counts once, whatever its weight, and one that isn't finite is left out.
+
+    Yin et al., "Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates" (2018).
+
+    Args:
+        fraction: Of the `n` clients, to drop at each end; below 0.5.
+        capacity: The largest cohort, for which the server keeps room. A larger one is an error.
+
+    Returns:
+        The aggregator.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.trimmed_mean(0.25, capacity=10)
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> print(combine([-50, 2, 4, 1000]))
+        3.0
+    """
     checks.number("fraction", fraction, "[0, 0.5)")
     sizes = np.arange(checks.integer("capacity", capacity) + 1)
     trimmed = np.floor(fraction * sizes + 1e-9).astype(np.int32)
@@ -45,10 +86,33 @@ def trimmed_mean(fraction: float, *, capacity: int) -> Aggregator:
 
 
 def krum(byzantine: int, *, capacity: int, select: int = 1) -> Aggregator:
-    """The value nearest its `n - byzantine - 2` closest neighbours (Blanchard et al., 2017).
+    """The value that lies nearest to the others.
 
-    With `select` above one it is Multi-Krum: the mean of that many best values. The paper's
-    guarantee needs `n > 2 * byzantine + 2`; in a smaller round, at least one neighbour counts.
+    A value's score is the sum of its squared distances to its `n - byzantine - 2` closest
+    neighbours, and the least wins. The guarantee needs `n > 2 * byzantine + 2`; in a smaller round,
+    at least one neighbour counts.
+
+    Each client counts once, whatever its weight, and one that isn't finite is left out.
+
+    Blanchard et al., "Machine Learning with Adversaries: Byzantine Tolerant Gradient Descent"
+    (2017).
+
+    Args:
+        byzantine: The most clients of a cohort that may be bad.
+        capacity: The largest cohort, for which the server keeps room. A larger one is an error.
+        select: Above one it is Multi-Krum: the mean of that many best values.
+
+    Returns:
+        The aggregator.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.krum(1, capacity=10)
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> print(combine([1, 2, 3, 7, 1000]))
+        2.0
     """
     checks.integer("byzantine", byzantine, 0)
     checks.integer(f"With {byzantine} byzantine clients, capacity", capacity, 2 * byzantine + 3)
@@ -68,13 +132,39 @@ def krum(byzantine: int, *, capacity: int, select: int = 1) -> Aggregator:
 
 
 def geometric_median(*, capacity: int, iterations: int = 50, smoothing: float = 1e-6) -> Aggregator:
-    """The point with the least total distance to the values, by the smoothed Weiszfeld algorithm
-    (Pillutla et al., 2022). It starts from the median of each coordinate."""
+    """The point with the least total distance to the values, by Weiszfeld's algorithm, smoothed.
+
+    It starts from the median of each coordinate, and repeats:
+
+        w_i = 1 / max(smoothing, norm(value_i - point))
+        point = sum(w_i * value_i) / sum(w_i)
+
+    Each client counts once, whatever its weight, and one that isn't finite is left out.
+
+    Pillutla et al., "Robust Aggregation for Federated Learning" (2022).
+
+    Args:
+        capacity: The largest cohort, for which the server keeps room. A larger one is an error.
+        iterations: Of that step.
+        smoothing: The least distance, which keeps the weights finite.
+
+    Returns:
+        The aggregator.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.geometric_median(capacity=10)
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> round(float(combine([1, 2, 1000])), 2)
+        2.0
+    """
     checks.integer("iterations", iterations)
     checks.number("smoothing", smoothing)
 
     def rule(rows: jax.Array, count: jax.Array) -> jax.Array:
-        def step(_: Any, point: jax.Array) -> jax.Array:
+        def step(_: int, point: jax.Array) -> jax.Array:
             distances = jnp.maximum(jnp.linalg.norm(rows - point, axis=1), smoothing)
             weights = jnp.where(jnp.arange(len(rows)) < count, 1 / distances, 0)
             moved = jnp.matmul(weights / weights.sum(), rows, precision="highest")
@@ -102,19 +192,20 @@ def _mean_of(rows: jax.Array, chosen: jax.Array) -> jax.Array:
 def _stacking(rule: Rule, capacity: int) -> Aggregator:
     checks.integer("capacity", capacity)
 
-    def flatten(value: Tree, weight: Any) -> Any:
+    def flatten(value: Tree, weight: jax.Array) -> _Stack:
         counts = (weight != 0) & trees.is_finite(value)
         return ravel_pytree(trees.keep(counts, trees.widen(value)))[0], counts.astype(jnp.int32)
 
-    def append(stack: Any, client: Any) -> Any:
+    def append(stack: _Stack, client: _Stack) -> _Stack:
         (rows, count), (row, counts) = stack, client
         return rows.at[count].set(row, mode="drop"), count + counts
 
-    def join(first: Any, second: Any) -> Any:  # Unused rows are zero.
-        return first[0] + jnp.roll(second[0], first[1], axis=0), first[1] + second[1]
+    def join(first: _Stack, second: _Stack) -> _Stack:
+        (rows, count), (other_rows, other_count) = first, second
+        return rows + jnp.roll(other_rows, count, axis=0), count + other_count
 
-    def next(state: Any, clients: Contributions) -> Aggregated:
-        def decide(stack: Any) -> Tree:
+    def next(state: Placed, clients: Contributions) -> Aggregated:
+        def decide(stack: _Stack) -> Tree:
             like = trees.widen(zeros(clients.values.type_signature))
             row = trees.keep(stack[1] > 0, rule(*stack))
             return restore_floats(ravel_pytree(like)[1](row), clients)

@@ -1,31 +1,48 @@
 """A sum of real values on top of the secure sum of integers. It uses no cryptography."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tff_jax._language.intrinsics import federated_secure_sum_bitwidth
-from tff_jax._language.placed import apply
+from tff_jax._language.placed import apply, zeros
 from tff_jax._support import checks
-from tff_jax._support.trees import Tree
-from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, zeros
+from tff_jax._support.aliases import Placed, Tree
+from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions
 
 _WEIGHT_BITS = 24
 
 
 def secure_sum(bound: float, bits: int = 24) -> Aggregator:
-    """As `sum`, with each coordinate clamped to `±bound` and rounded to `2**bits` steps.
+    """As `sum`, through the integers that a secure protocol would add. It uses no cryptography.
 
-    `mean(secure_sum(bound))` is a secure mean. Weights go from 0 to `2**24`. The metric `clamped`
-    counts the clients that had a coordinate out of range; NaN counts as zero.
+    A client sends `round(clamp(value / bound, -1, 1) * weight * 2**(bits - 1))` for each
+    coordinate, with NaN as zero. Weights go from 0 to `2**24`. `mean(secure_sum(bound))` is a
+    secure mean.
+
+    Bonawitz et al., "Practical Secure Aggregation for Privacy-Preserving Machine Learning" (2017).
+
+    Args:
+        bound: The largest size of a coordinate.
+        bits: From 2 to 32. The range `±bound` has `2**bits` steps.
+
+    Returns:
+        The aggregator, with the metric `clamped`: the clients with a coordinate out of range.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> aggregator = tff.aggregators.secure_sum(4.0)
+        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
+        ... def combine(values):
+        ...     return aggregator(aggregator.initialize(np.float32), values).value
+        >>> print(combine([1, 2, 1000]))
+        7.0
     """
     checks.number("bound", bound)
     # A 64-bit argument makes the functions trace in 64 bits, where no cohort overflows.
     half = np.int64(2 ** (checks.integer("bits", bits, 2, 32) - 1))
 
-    def encode(value: Tree, weight: Any, half: Any) -> Any:
+    def encode(value: Tree, weight: jax.Array, half: jax.Array) -> Tree:
         weight = weight.astype(jnp.float64)
         offset = jnp.ceil(weight).astype(jnp.int64) * half  # Inputs may not be negative.
 
@@ -36,8 +53,8 @@ def secure_sum(bound: float, bits: int = 24) -> Aggregator:
         inside = jnp.array([(jnp.abs(x) <= bound).all() for x in jax.tree.leaves(value)]).all()
         return jax.tree.map(integers, value), offset, (~inside & (weight != 0)).astype(jnp.int64)
 
-    def next(state: Any, clients: Contributions) -> Aggregated:
-        def decode(totals: Any) -> Any:
+    def next(state: Placed, clients: Contributions) -> Aggregated:
+        def decode(totals: Tree) -> tuple[Tree, jax.Array]:
             integers, offset, clamped = totals
 
             def real(x: jax.Array, like: np.ndarray) -> jax.Array:

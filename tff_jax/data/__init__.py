@@ -10,6 +10,7 @@ from tff_jax.data._partitions import (
 )
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler, WeightedSampler
 from tff_jax.data.readers.formats import read
+from tff_jax.data.tasks.description import describe
 from tff_jax.data.tasks.loading import Task, load
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Task",
     "UniformSampler",
     "WeightedSampler",
+    "describe",
     "from_arrays",
     "from_clients",
     "load",
@@ -29,3 +31,7 @@ __all__ = [
     "partition_shards",
     "read",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__  # The folders inside are not public.

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import federated_language as fl
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tff_jax._support import checks
 from tff_jax.data import _batching, _table
-from tff_jax.data._table import Features, Table
+from tff_jax.data._table import Features, Rows
 from tff_jax_executor import api
 
 ClientId = str | bytes | int
+Examples = Any  # A dict of arrays, or a pair that becomes the features `x` and `y`.
 
 _INT32 = fl.TensorType(np.int32)
 
@@ -23,19 +25,23 @@ class FederatedData:
 
     It reads like a dict from a client's id to that client's examples, which are a dict of arrays.
     Make one with `from_arrays`, `from_clients`, `read` or `load`.
+
+    Attributes:
+        ids: The clients' ids: text, bytes or integers. A position in it is a client's index.
+        sizes: The number of examples of each client.
     """
 
-    def __init__(self, ids: Sequence[Any], sizes: Any, table: Table, rows: np.ndarray) -> None:
+    def __init__(self, ids: Sequence[ClientId], sizes: np.ndarray, rows: Rows) -> None:
         self.ids: Sequence[ClientId] = ids if isinstance(ids, range) else tuple(ids)
-        self.sizes = np.array(sizes, np.int64)  # The number of examples of each client.
+        self.sizes = np.array(sizes, np.int64)
         self.sizes.flags.writeable = False
-        self._table, self._rows, self._starts = table, rows, np.cumsum(self.sizes) - self.sizes
-        self._cohort_types: dict[Any, fl.StructType] = {}
+        self._rows, self._starts = rows, np.cumsum(self.sizes) - self.sizes
+        self._cohort_types: dict[int, fl.StructType] = {}
 
     @functools.cached_property
     def features(self) -> Mapping[str, tuple[np.dtype, tuple[int, ...]]]:
         """The dtype and the shape of each feature in one example. Text has the dtype `object`."""
-        return {name: (c.dtype, c.shape[1:]) for name, c in self._table.columns.items()}
+        return {name: (c.dtype, c.shape[1:]) for name, c in self._rows.table.columns.items()}
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -47,47 +53,83 @@ class FederatedData:
         return client in self._indexes
 
     def __getitem__(self, client: ClientId) -> Features:
-        return self._table.take(self._rows_of(np.array([self._index(client)])))
+        return self._rows_of(np.array([self._index(client)])).read()
 
     def __repr__(self) -> str:
         features = ", ".join(f"{name} {_table.form(*each)}" for name, each in self.features.items())
-        return f"FederatedData({len(self):,} clients, {len(self._rows):,} examples of {features})"
+        return f"FederatedData({len(self):,} clients, {self.sizes.sum():,} examples of {features})"
 
     def select(self, clients: Iterable[ClientId]) -> "FederatedData":
-        """The clients with these ids, in this order."""
+        """A dataset of some of the clients.
+
+        Args:
+            clients: Their ids, each once.
+
+        Returns:
+            Those clients, in that order.
+        """
         indexes = np.array([self._index(client) for client in clients], np.int64)
         if len(np.unique(indexes)) < len(indexes):
             raise ValueError("A client is selected twice; a dataset holds each client once.")
         return self._subset(indexes)
 
-    def map(self, function: Callable[[Features], Mapping[str, Any]]) -> "FederatedData":
-        """Preprocesses each client's examples, once and now. Their number may change."""
-        return from_clients((client, function(self[client])) for client in self.ids)
+    def map(self, function: Callable[[Features], Examples]) -> "FederatedData":
+        """Preprocesses each client's examples, once and now.
+
+        Args:
+            function: From a client's dict of arrays to another. The number of examples may change.
+
+        Returns:
+            A dataset of the same clients, with storage of its own.
+        """
+        mapped = from_clients((client, function(self[client])) for client in self.ids)
+        mapped._rows.table.is_standardized = self._rows.table.is_standardized
+        return mapped
 
     def split_clients(self, fraction: float, seed: int = 0) -> "tuple[FederatedData, ...]":
-        """Returns the rest, and a random `fraction` of the clients."""
+        """Holds out whole clients, to test on those that training never saw.
+
+        Args:
+            fraction: Of the clients, from 0 to 1.
+            seed: Chooses them.
+
+        Returns:
+            The rest, and the clients held out.
+        """
         count = round(len(self) * checks.number("fraction", fraction, "[0, 1]"))
         held = np.random.default_rng(checks.seed(seed)).permutation(len(self)) < count
         return self._subset(np.flatnonzero(~held)), self._subset(np.flatnonzero(held))
 
     def split_examples(self, fraction: float, seed: int = 0) -> "tuple[FederatedData, ...]":
-        """Returns the rest, and a random `fraction` of each client's examples.
+        """Holds out part of each client's examples.
 
-        What rounding takes from one client is carried over to the next.
+        Args:
+            fraction: From 0 to 1. What rounding takes from one client carries over to the next.
+            seed: Chooses them.
+
+        Returns:
+            The rest, and the examples held out. Both have all the clients, if only as empty ones.
         """
         checks.number("fraction", fraction, "[0, 1]")
         counts = np.diff(np.floor(np.cumsum(self.sizes) * fraction + 0.5).astype(int), prepend=0)
-        shuffled = np.random.default_rng(checks.seed(seed)).permutation(len(self._rows))
-        order = shuffled[np.argsort(self._owners()[shuffled], kind="stable")]
+        shuffled = np.random.default_rng(checks.seed(seed)).permutation(self.sizes.sum())
+        order = shuffled[np.argsort(owners(self)[shuffled], kind="stable")]
         held = np.zeros(len(order), bool)
         held[order] = _batching.ranges(self.sizes) < np.repeat(counts, self.sizes)
         return (
-            FederatedData(self.ids, self.sizes - counts, self._table, self._rows[~held]),
-            FederatedData(self.ids, counts, self._table, self._rows[held]),
+            FederatedData(self.ids, self.sizes - counts, self._rows.at(~held)),
+            FederatedData(self.ids, counts, self._rows.at(held)),
         )
 
     def batch_type(self, batch_size: int) -> fl.Type:
-        """The type of a batch: each numeric feature in 32 bits at most, and a boolean `mask`."""
+        """The type of a batch, which an algorithm is built for.
+
+        Args:
+            batch_size: The examples in a local step. A short batch is padded to it.
+
+        Returns:
+            A struct of each numeric feature, in 32 bits at most, and a boolean `mask`.
+        """
         size = checks.integer("batch_size", batch_size, 1, _batching.MAX_PLACES)
         if "mask" in self.features:
             raise ValueError("Batches mark their padding with 'mask'. Rename the feature with map.")
@@ -100,22 +142,28 @@ class FederatedData:
 
     def cohort(
         self,
-        indexes: Any,
+        indexes: ArrayLike,
         batch_size: int,
         *,
         epochs: int | None = None,
         steps: int | None = None,
         seed: int | Sequence[int] | None = None,
     ) -> api.ClientArray:
-        """A round's input for the clients at `indexes`, which are positions in `ids`.
+        """A round's input. No example is copied: batches are indexes into the dataset.
 
-        Each client has its `batches` for some `epochs` (one by default) or `steps`, its `index`
-        and its `size`. With a `seed`, such as `(run_seed, round)`, each epoch is shuffled. No
-        example is copied: batches are indexes into the dataset.
+        Args:
+            indexes: The clients, as positions in `ids`.
+            batch_size: That of the algorithm.
+            epochs: The passes over each client's examples; by default one.
+            steps: Instead, each client's number of batches.
+            seed: Such as `(run_seed, round)`, to shuffle each epoch. Without it, none is.
+
+        Returns:
+            For each client its `batches`, its `index` and its `size`.
         """
         if epochs is not None and steps is not None:
             raise ValueError("Count local work in epochs or in steps, not in both.")
-        member, clients = self._cohort_type(batch_size), self._positions(indexes)
+        member, clients = self._cohort_type(batch_size), positions(self, indexes)
         sizes = self.sizes[clients]
         plan = _batching.plan(
             clients,
@@ -126,34 +174,23 @@ class FederatedData:
             None if seed is None else np.random.SeedSequence(seed),
         )
         starts = np.repeat(self._starts[clients], plan.steps)[:, None]
-        rows = self._rows[starts + plan.positions].astype(np.int32)
+        table, rows = self._rows.table, self._rows.numbers[starts + plan.positions].astype(np.int32)
         leaves: list[Any] = [
-            plan.mask if name == "mask" else api.Batches(self._table.narrowed(name), rows)
-            for name in sorted([*self._numeric(), "mask"])
+            plan.mask if name == "mask" else api.Batches(table.narrowed(name), rows)
+            for name in sorted([*table.numeric, "mask"])
         ]
         numbers: Any = np.array([clients, sizes], np.int32)
         columns = [api.Column.of_sequences(member[0], leaves, plan.steps)]
         columns += [api.Column.of_tensors(_INT32, each) for each in numbers]
-        return api.client_array(api.Clients(member, len(clients), columns))
+        return api.client_array(member, len(clients), columns)
 
     def _cohort_type(self, batch_size: int) -> fl.StructType:
         if batch_size not in self._cohort_types:
             self._cohort_types[batch_size] = cohort_type(self.batch_type(batch_size))
         return self._cohort_types[batch_size]
 
-    def _numeric(self) -> list[str]:
-        return [name for name, column in self._table.columns.items() if column.dtype != object]
-
-    def _positions(self, indexes: Any) -> np.ndarray:
-        array = np.asarray(indexes)
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise TypeError("Choose a cohort by a list of positions in data.ids, not by ids.")
-        if array.size and not 0 <= array.min() <= array.max() < len(self):
-            raise IndexError(f"A cohort's positions must be from 0 to {len(self) - 1}.")
-        return array.astype(np.int64)
-
     @functools.cached_property
-    def _indexes(self) -> dict[Any, int]:
+    def _indexes(self) -> dict[ClientId, int]:
         return {client: index for index, client in enumerate(self.ids)}
 
     def _index(self, client: ClientId) -> int:
@@ -161,44 +198,47 @@ class FederatedData:
             raise KeyError(f"No client has the id {client!r}; the first are {list(self.ids[:3])}.")
         return self._indexes[client]
 
-    def _owners(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self)), self.sizes)
-
-    def _rows_of(self, indexes: np.ndarray) -> np.ndarray:
+    def _rows_of(self, indexes: np.ndarray) -> Rows:
         sizes = self.sizes[indexes]
-        return self._rows[np.repeat(self._starts[indexes], sizes) + _batching.ranges(sizes)]
+        return self._rows.at(np.repeat(self._starts[indexes], sizes) + _batching.ranges(sizes))
 
     def _subset(self, indexes: np.ndarray) -> "FederatedData":
         ids = [self.ids[index] for index in indexes.tolist()]
-        return FederatedData(ids, self.sizes[indexes], self._table, self._rows_of(indexes))
+        return FederatedData(ids, self.sizes[indexes], self._rows_of(indexes))
 
-    def _pieces(self, *names: str) -> Iterator[Features]:
-        """All examples, client after client, a few megabytes at a time."""
-        for name in names:
-            if name not in self._table.columns:
-                raise ValueError(
-                    f"The data has no feature {name!r}. {checks.choices(name, self.features)}"
-                )
-        return self._table.pieces(self._rows, names)
 
-    def _column(self, name: str) -> np.ndarray:
-        return np.concatenate([piece[name] for piece in self._pieces(name)])
+def rows_of(data: FederatedData, indexes: np.ndarray | None = None) -> Rows:
+    """The examples of the clients at `indexes`, or of all, client after client."""
+    return data._rows if indexes is None else data._rows_of(indexes)
 
-    def _is_in_files(self) -> bool:
-        return any(isinstance(column, api.InFile) for column in self._table.columns.values())
 
-    def _read_ahead(self, indexes: np.ndarray) -> None:
-        """Brings these clients' examples into the operating system's cache."""
-        for _ in self._table.pieces(np.sort(self._rows_of(indexes)), self._numeric()):
-            pass
+def owners(data: FederatedData) -> np.ndarray:
+    """For each example, its client's position."""
+    return np.repeat(np.arange(len(data)), data.sizes)
 
-    def _digest(self) -> str:
-        """Changes with the clients' sizes, or with any numeric value."""
-        digests = {name: hashlib.sha256(self.sizes.tobytes()) for name in sorted(self._numeric())}
-        for piece in self._pieces(*digests):
-            for name, digest in digests.items():
-                digest.update(piece[name].tobytes())
-        return hashlib.sha256(b"".join(d.digest() for d in digests.values())).hexdigest()[:16]
+
+def positions(data: FederatedData, indexes: ArrayLike) -> np.ndarray:
+    array = np.asarray(indexes)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError("Choose a cohort by a list of positions in data.ids, not by ids.")
+    if array.size and not 0 <= array.min() <= array.max() < len(data):
+        raise IndexError(f"A cohort's positions must be from 0 to {len(data) - 1}.")
+    return array.astype(np.int64)
+
+
+def without_empty(data: FederatedData) -> FederatedData:
+    return data if data.sizes.all() else data._subset(np.flatnonzero(data.sizes))
+
+
+def digest(data: FederatedData) -> str:
+    """Changes with the clients' sizes, or with any numeric value."""
+    hashes = {
+        name: hashlib.sha256(data.sizes.tobytes()) for name in sorted(data._rows.table.numeric)
+    }
+    for piece in data._rows.pieces(*hashes):
+        for name, each in hashes.items():
+            each.update(piece[name].tobytes())
+    return hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest()[:16]
 
 
 def cohort_type(batch_type: fl.Type) -> fl.StructType:
@@ -234,16 +274,16 @@ def collect(pieces: Iterable[Piece]) -> FederatedData:
         else:
             raise ValueError(f"There are {len(numbers)} client ids for {count} examples.")
     flush()
-    return group(list(map(as_id, codes)), np.concatenate(owners), writer.finish())
+    joined = np.concatenate(owners)
+    return group(list(map(as_id, codes)), joined, Rows(writer.finish(), np.arange(len(joined))))
 
 
-def group(ids: Sequence[Any], owners: np.ndarray, table: Table, rows: Any = None) -> FederatedData:
-    """Gives each of `rows`, by default the whole table, to the client at its place in `owners`."""
+def group(ids: Sequence[ClientId], owners: np.ndarray, rows: Rows) -> FederatedData:
+    """Gives each of `rows` to the client at its place in `owners`."""
     if len(owners) >= 2**31:
         raise ValueError("A dataset can have at most 2**31 - 1 examples.")
-    order = np.argsort(owners, kind="stable")
     sizes = np.bincount(owners, minlength=len(ids))
-    return FederatedData(ids, sizes, table, order if rows is None else rows[order])
+    return FederatedData(ids, sizes, rows.at(np.argsort(owners, kind="stable")))
 
 
 def as_id(value: Any) -> ClientId:
@@ -255,7 +295,7 @@ def as_id(value: Any) -> ClientId:
     return value
 
 
-def _as_features(examples: Any) -> dict[str, Any]:
+def _as_features(examples: Examples) -> dict[str, Any]:
     if isinstance(examples, tuple) and len(examples) == 2:
         return dict(zip("xy", examples))
     if not hasattr(examples, "keys"):
@@ -265,36 +305,55 @@ def _as_features(examples: Any) -> dict[str, Any]:
     return {name: examples[name] for name in examples.keys()}  # noqa: SIM118, for a DataFrame.
 
 
-def from_arrays(examples: Any, client_ids: Any = None) -> FederatedData:
-    """A dataset from a dict of arrays, or from a pair that becomes the features `x` and `y`.
+def from_arrays(examples: Examples, client_ids: Any = None) -> FederatedData:
+    """A dataset from arrays that have a row for each example.
 
-    `client_ids` has an id for each example. Without it there is one client, 0, to partition.
+    Args:
+        examples: A dict of arrays, or a pair that becomes the features `x` and `y`.
+        client_ids: An id for each example. Without it there is one client, 0, to partition.
+
+    Returns:
+        A copy of the examples, with the clients in the order in which they first appear.
+
+    Example:
+        >>> from tff_jax import data
+        >>> data.from_arrays(([0.5, 1.5, 2.5], [0, 1, 1]), ["east", "west", "east"])["east"]["y"]
+        array([0, 1])
     """
-    arrays = {
-        name: values
-        if isinstance(values, np.ndarray) and values.ndim
-        else _table.as_column(name, values)
-        for name, values in _as_features(examples).items()
-    }
+    arrays = _as_features(examples)
+    for name, values in arrays.items():
+        if not isinstance(values, np.ndarray) or not values.ndim:
+            arrays[name] = _table.as_column(name, values)
     ids = client_ids.tolist() if hasattr(client_ids, "tolist") else client_ids
     lengths = {name: len(array) for name, array in arrays.items()}
     lengths |= {} if ids is None else {"client_ids": len(ids)}
     if len(set(lengths.values())) != 1:
         raise ValueError(f"Expected arrays with one number of examples, got {lengths}.")
     step = _table.rows_in_a_piece(sum(array[:1].nbytes for array in arrays.values()))
-    slices = (slice(i, i + step) for i in range(0, max(lengths.values()) or 1, step))
-    return collect(
-        Piece(
-            {name: array[part] for name, array in arrays.items()}, [0] if ids is None else ids[part]
-        )
-        for part in slices
-    )
+
+    def piece(start: int) -> Piece:
+        features = {name: array[start : start + step] for name, array in arrays.items()}
+        return Piece(features, [0] if ids is None else ids[start : start + step])
+
+    return collect(map(piece, range(0, max(lengths.values()) or 1, step)))
 
 
-def from_clients(clients: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> FederatedData:
-    """A dataset from `{id: examples}`, or from an iterable of such pairs, which is read once.
+def from_clients(
+    clients: Mapping[Any, Examples] | Iterable[tuple[ClientId, Examples]],
+) -> FederatedData:
+    """A dataset from each client's own examples.
 
-    A client's examples are a dict of arrays or a pair `(x, y)`.
+    Args:
+        clients: `{id: examples}`, or an iterable of such pairs, which is read once. A client's
+            examples are a dict of arrays or a pair `(x, y)`.
+
+    Returns:
+        A copy of the examples, which goes to scratch files if it is too large for memory.
+
+    Example:
+        >>> from tff_jax import data
+        >>> data.from_clients({"east": {"x": [0.5, 2.5]}, "west": {"x": [1.5]}})
+        FederatedData(2 clients, 3 examples of x float64)
     """
     pairs = clients.items() if isinstance(clients, Mapping) else clients
     return collect(Piece(_as_features(examples), [client]) for client, examples in pairs)

@@ -3,11 +3,20 @@
 import numpy as np
 
 from tff_jax._support import checks
-from tff_jax.data._dataset import FederatedData, as_id, group
+from tff_jax.data._dataset import FederatedData, as_id, group, rows_of
 
 
 def partition_iid(data: FederatedData, clients: int, *, seed: int = 0) -> FederatedData:
-    """At random, in sizes that differ by one at most."""
+    """Deals the examples out at random, in sizes that differ by one at most.
+
+    Args:
+        data: All its examples are dealt out, whoever had them.
+        clients: How many to make.
+        seed: Of all that is random.
+
+    Returns:
+        The clients 0, 1, ..., which share the storage of `data`.
+    """
     rng, count = _start(data, clients, seed)
     return _deal(data, clients, np.arange(count) % clients, rng.permutation(count))
 
@@ -15,7 +24,18 @@ def partition_iid(data: FederatedData, clients: int, *, seed: int = 0) -> Federa
 def partition_shards(
     data: FederatedData, clients: int, shards: int = 2, *, label: str = "y", seed: int = 0
 ) -> FederatedData:
-    """Sorts by label, cuts equal shards and gives each client some (McMahan et al., 2017)."""
+    """Sorts by label, cuts equal shards and gives each client some (McMahan et al., 2017).
+
+    Args:
+        data: All its examples are dealt out, whoever had them.
+        clients: How many to make.
+        shards: For each client, which then has about that many labels.
+        label: The feature that holds the labels.
+        seed: Of all that is random.
+
+    Returns:
+        The clients 0, 1, ..., which share the storage of `data`.
+    """
     pieces = checks.integer("clients", clients) * checks.integer("shards", shards)
     rng, count = _start(data, pieces, seed)
     order = rng.permutation(count)
@@ -26,9 +46,19 @@ def partition_shards(
 def partition_dirichlet(
     data: FederatedData, clients: int, alpha: float, *, label: str = "y", seed: int = 0
 ) -> FederatedData:
-    """Shares each label out in Dirichlet(`alpha`) proportions; a smaller `alpha` is more skewed.
+    """Shares each label out among the clients in Dirichlet proportions.
 
     Each client first gets one random example, so that none is empty.
+
+    Args:
+        data: All its examples are dealt out, whoever had them.
+        clients: How many to make.
+        alpha: The concentration. At 0.1 a client has few labels, and at 100 nearly an IID mix.
+        label: The feature that holds the labels.
+        seed: Of all that is random.
+
+    Returns:
+        The clients 0, 1, ..., which share the storage of `data`.
     """
     checks.number("alpha", alpha)
     rng, count = _start(data, clients, seed)
@@ -43,7 +73,17 @@ def partition_dirichlet(
 def partition_quantity(
     data: FederatedData, clients: int, sigma: float = 1.0, *, seed: int = 0
 ) -> FederatedData:
-    """At random, in log-normal sizes whose logarithm has the deviation `sigma`. None is empty."""
+    """Deals the examples out at random, in log-normal sizes. No client is empty.
+
+    Args:
+        data: All its examples are dealt out, whoever had them.
+        clients: How many to make.
+        sigma: The standard deviation of a size's logarithm.
+        seed: Of all that is random.
+
+    Returns:
+        The clients 0, 1, ..., which share the storage of `data`.
+    """
     checks.number("sigma", sigma, "[0, 100]")
     rng, count = _start(data, clients, seed)
     logs = rng.normal(0, sigma, clients)
@@ -53,9 +93,17 @@ def partition_quantity(
 
 
 def partition_by_column(data: FederatedData, column: str) -> FederatedData:
-    """A client for each value of a feature, with that value as its id."""
+    """Makes a client for each value of a feature.
+
+    Args:
+        data: All its examples are dealt out, whoever had them.
+        column: A feature with one text or integer for each example.
+
+    Returns:
+        Clients with those values as their ids, in sorted order.
+    """
     values, owners = _codes(data, column)
-    return group([as_id(value) for value in values], owners, data._table, data._rows)
+    return group([as_id(value) for value in values], owners, rows_of(data))
 
 
 def _start(data: FederatedData, parts: int, seed: int) -> tuple[np.random.Generator, int]:
@@ -66,7 +114,7 @@ def _start(data: FederatedData, parts: int, seed: int) -> tuple[np.random.Genera
 
 
 def _codes(data: FederatedData, name: str) -> tuple[np.ndarray, np.ndarray]:
-    values = data._column(name)
+    values = rows_of(data).column(name)
     if values.size != len(values):
         raise ValueError(
             f"Partitioning by {name!r} needs one value for each example, but it has the shape "
@@ -78,4 +126,4 @@ def _codes(data: FederatedData, name: str) -> tuple[np.ndarray, np.ndarray]:
 def _deal(
     data: FederatedData, clients: int, owners: np.ndarray, order: np.ndarray
 ) -> FederatedData:
-    return group(range(clients), owners, data._table, data._rows[order])
+    return group(range(clients), owners, rows_of(data).at(order))

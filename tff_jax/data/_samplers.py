@@ -4,22 +4,22 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tff_jax._support import checks
 
-Sampler = Callable[[int], Any]  # From a round, counted from 0, to positions in `data.ids`.
+Sampler = Callable[[int], ArrayLike]  # From a round, counted from 0, to positions in `data.ids`.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sampler:
+class SeededSampler:
     population: int
     clients_per_round: int
     _: dataclasses.KW_ONLY
     seed: int = 0
-    dropout: float = 0.0  # The chance that a chosen client fails to take part.
+    dropout: float = 0.0
 
     def __post_init__(self) -> None:
         checks.integer("The population", self.population)
@@ -38,26 +38,54 @@ class _Sampler:
         raise NotImplementedError
 
 
-class UniformSampler(_Sampler):
-    """Exactly `clients_per_round` different clients, all equally likely."""
+class UniformSampler(SeededSampler):
+    """Chooses different clients, all equally likely.
+
+    Calling it with a round, counted from 0, gives the cohort's positions in `data.ids`.
+
+    Args:
+        population: The number of all clients.
+        clients_per_round: Exactly so many are chosen.
+        seed: With the round, all that a cohort depends on.
+        dropout: The chance that a chosen client fails to take part.
+    """
 
     def _choose(self, rng: np.random.Generator, round: int) -> np.ndarray:
         return rng.choice(self.population, self.clients_per_round, replace=False)
 
 
-class PoissonSampler(_Sampler):
-    """Takes each client independently, `clients_per_round` on average. A cohort may be empty."""
+class PoissonSampler(SeededSampler):
+    """Takes each client independently, as privacy accounting likes best.
+
+    Calling it with a round, counted from 0, gives the cohort's positions in `data.ids`.
+
+    Args:
+        population: The number of all clients.
+        clients_per_round: The mean size of a cohort. One may be empty.
+        seed: With the round, all that a cohort depends on.
+        dropout: The chance that a chosen client fails to take part.
+    """
 
     def _choose(self, rng: np.random.Generator, round: int) -> np.ndarray:
         count = rng.binomial(self.population, self.clients_per_round / self.population)
         return rng.choice(self.population, count, replace=False)
 
 
-class CyclicSampler(_Sampler):
-    """Goes through the clients in a new order every `period` rounds, taking none twice in that."""
+class CyclicSampler(SeededSampler):
+    """Goes through the clients in a new order every `period` rounds, taking none twice in that.
+
+    Calling it with a round, counted from 0, gives the cohort's positions in `data.ids`.
+
+    Args:
+        population: The number of all clients.
+        clients_per_round: Exactly so many are chosen.
+        seed: With the round, all that a cohort depends on.
+        dropout: The chance that a chosen client fails to take part.
+    """
 
     @property
     def period(self) -> int:
+        """The rounds in one pass over the clients."""
         return self.population // self.clients_per_round
 
     def _choose(self, rng: np.random.Generator, round: int) -> np.ndarray:
@@ -71,11 +99,20 @@ def _order(population: int, seed: int, cycle: int) -> np.ndarray:
     return np.random.default_rng([seed, cycle, 2]).permutation(population)
 
 
-class WeightedSampler(_Sampler):
-    """Draws different clients one after another, each in proportion to its weight."""
+class WeightedSampler(SeededSampler):
+    """Draws different clients one after another, each in proportion to its weight.
+
+    Calling it with a round, counted from 0, gives the cohort's positions in `data.ids`.
+
+    Args:
+        weights: One for each client, such as `data.sizes`.
+        clients_per_round: Exactly so many are chosen.
+        seed: With the round, all that a cohort depends on.
+        dropout: The chance that a chosen client fails to take part.
+    """
 
     def __init__(
-        self, weights: Any, clients_per_round: int, *, seed: int = 0, dropout: float = 0.0
+        self, weights: ArrayLike, clients_per_round: int, *, seed: int = 0, dropout: float = 0.0
     ) -> None:
         weights = np.asarray(weights, float)
         if weights.ndim != 1 or not (np.isfinite(weights) & (weights >= 0)).all():
@@ -91,8 +128,16 @@ class WeightedSampler(_Sampler):
 
 def usual_size(sampler: Sampler) -> int | None:
     """Two standard deviations above the mean size of its cohorts, if that is known."""
-    if not isinstance(sampler, _Sampler):
+    if not isinstance(sampler, SeededSampler):
         return None
     most = sampler.population if isinstance(sampler, PoissonSampler) else sampler.clients_per_round
     mean = sampler.clients_per_round * (1 - sampler.dropout)
     return min(math.ceil(mean + 2 * math.sqrt(mean * (1 - mean / most))), most)
+
+
+def largest_size(sampler: SeededSampler) -> int:
+    """A size that its cohorts all but never pass: eight deviations, and more for small ones."""
+    mean = sampler.clients_per_round
+    if isinstance(sampler, PoissonSampler):
+        return min(int(mean + 8 * mean**0.5 + 12), sampler.population)
+    return mean

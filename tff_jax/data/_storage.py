@@ -11,14 +11,14 @@ import weakref
 from pathlib import Path
 
 import filelock
+import platformdirs
 
 _CGROUP_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
 
 
 def cache_folder() -> Path:
-    if given := os.environ.get("TFF_JAX_CACHE"):
-        return Path(given).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tff-jax"
+    given = os.environ.get("TFF_JAX_CACHE")
+    return Path(given).expanduser().absolute() if given else platformdirs.user_cache_path("tff-jax")
 
 
 def memory_limit() -> float:

@@ -1,13 +1,15 @@
 """The examples of a dataset, as one column for each feature, in memory or in scratch files."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from tff_jax.data import _storage
+from tff_jax._support import checks
+from tff_jax.data._storage import Scratch, memory_limit
 from tff_jax_executor import api
 
 Features = dict[str, np.ndarray]  # Arrays whose first axis runs over the same examples.
@@ -17,18 +19,16 @@ _TEXT_BYTES = 64  # What Python needs for a string, beside its characters.
 
 
 class Table:
-    def __init__(self, columns: dict[str, api.Examples], scratch: Any = None) -> None:
+    is_standardized = False  # By statistics of all clients' examples, which a private run leaks.
+
+    def __init__(self, columns: dict[str, api.Examples], scratch: Scratch | None = None) -> None:
         self.columns, self._scratch = columns, scratch
+        self.numeric = [name for name, column in columns.items() if column.dtype != object]
         self._narrowed: dict[str, Table] = {}
 
-    def take(self, rows: np.ndarray, names: Any = None) -> Features:
-        return {name: self.columns[name].take(rows) for name in names or self.columns}
-
-    def pieces(self, rows: np.ndarray, names: Any = None) -> Iterator[Features]:
-        """`rows` in order, a few megabytes at a time; always at least one piece."""
-        size = sum(self.columns[name].row_bytes for name in names or self.columns)
-        step = rows_in_a_piece(size)
-        return (self.take(rows[i : i + step], names) for i in range(0, len(rows) or 1, step))
+    @property
+    def is_in_files(self) -> bool:
+        return any(isinstance(column, api.InFile) for column in self.columns.values())
 
     def narrowed(self, name: str) -> api.Examples:
         """A column in 32 bits at most, as JAX takes it."""
@@ -38,10 +38,40 @@ class Table:
             return column
         if name not in self._narrowed:
             writer = Writer()
-            for piece in self.pieces(np.arange(column.shape[0]), [name]):
+            for piece in Rows(self, np.arange(column.shape[0])).pieces(name):
                 writer.append({name: cast(name, piece[name], dtype)})
             self._narrowed[name] = writer.finish()
         return self._narrowed[name].columns[name]
+
+
+class Rows(NamedTuple):
+    """Some of a table's examples, in an order of their own."""
+
+    table: Table
+    numbers: np.ndarray
+
+    def at(self, places: np.ndarray | slice) -> "Rows":
+        return Rows(self.table, self.numbers[places])
+
+    def read(self, *names: str) -> Features:
+        """These features, or all if none is named."""
+        columns = self.table.columns
+        return {name: columns[name].take(self.numbers) for name in names or columns}
+
+    def pieces(self, *names: str) -> Iterator[Features]:
+        """As `read`, a few megabytes at a time; always at least one piece."""
+        columns = self.table.columns
+        for name in names:
+            if name not in columns:
+                raise ValueError(
+                    f"The data has no feature {name!r}. {checks.choices(name, columns)}"
+                )
+        step = rows_in_a_piece(sum(columns[name].row_bytes for name in names or columns))
+        for start in range(0, len(self.numbers) or 1, step):
+            yield self.at(slice(start, start + step)).read(*names)
+
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([piece[name] for piece in self.pieces(name)])
 
 
 def rows_in_a_piece(row_bytes: int) -> int:
@@ -89,8 +119,8 @@ class Writer:
 
     def __init__(self) -> None:
         self._columns: dict[str, _Column] = {}
-        self._room = _storage.memory_limit()
-        self._scratch: _storage.Scratch | None = None
+        self._room = memory_limit()
+        self._scratch: Scratch | None = None
 
     def append(self, features: Mapping[str, Any]) -> int:
         """Returns the number of examples."""
@@ -111,11 +141,11 @@ class Writer:
         self._room -= sum(self._columns[name].append(array) for name, array in arrays.items())
         if self._room < 0:
             self._spill()
-            self._room = min(PIECE_BYTES, _storage.memory_limit())
+            self._room = min(PIECE_BYTES, memory_limit())
         return count
 
     def _spill(self) -> None:
-        self._scratch = self._scratch or _storage.Scratch()
+        self._scratch = self._scratch or Scratch()
         try:
             for number, column in enumerate(self._columns.values()):
                 column.spill(self._scratch.path / str(number))
@@ -152,7 +182,7 @@ class _Column:
             return sum(map(len, array.flat)) + _TEXT_BYTES * array.size
         return array.nbytes + 2 * _TEXT_BYTES
 
-    def spill(self, path: Any) -> None:
+    def spill(self, path: Path) -> None:
         pending, self._pending = self._pending, []
         if self._dtype == object:
             self._file = self._file or _TextInFile(path, self._shape)
@@ -160,9 +190,9 @@ class _Column:
             self._file.extend(pending)
             return
         old, path = self._file, path.with_suffix(f".{self._dtype.name}")
-        earlier: Any = []
+        earlier: Iterable[np.ndarray] = []
         if old and old.dtype != self._dtype:  # Such as integers that floats have followed.
-            earlier = (p[""] for p in Table({"": old}).pieces(np.arange(old.shape[0])))
+            earlier = (p[""] for p in Rows(Table({"": old}), np.arange(old.shape[0])).pieces())
         with open(path, "ab") as file:
             for array in itertools.chain(earlier, pending):
                 file.write(array.astype(self._dtype, copy=False).tobytes())
@@ -182,7 +212,7 @@ class _Column:
 class _TextInFile(api.Examples):
     """Each item is a byte that tells `str` from `bytes`, then its content."""
 
-    def __init__(self, path: Any, shape: tuple[int, ...]) -> None:
+    def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
         self._path, self.dtype, self.shape = path, np.dtype(object), (0, *shape)
         self._ends = [np.zeros(1, np.int64)]
 

@@ -1,44 +1,55 @@
 """Models, federated learning algorithms, evaluation, and a training loop."""
 
-from tff_jax.learning.algorithms.builder import Algorithm, build
-from tff_jax.learning.algorithms.named import (
+from tff_jax.learning.algorithms.averaging import (
     dp_fed_avg,
     fed_adagrad,
     fed_adam,
     fed_avg,
     fed_avgm,
-    fed_nova,
     fed_prox,
     fed_sgd,
     fed_yogi,
-    k_means,
-    mime,
-    mime_lite,
-    scaffold,
 )
+from tff_jax.learning.algorithms.builder import Algorithm, build
+from tff_jax.learning.algorithms.clustering import k_means
+from tff_jax.learning.algorithms.corrections import fed_nova, mime, mime_lite, scaffold
 from tff_jax.learning.algorithms.parts import (
     Client,
+    Inputs,
     Report,
     Server,
+    Step,
+    Totals,
     optimizer_client,
     optimizer_server,
 )
-from tff_jax.learning.models.frameworks import from_equinox, from_flax, from_jax, from_torch
+from tff_jax.learning.models.builtin import builtin_model
+from tff_jax.learning.models.equinox_adapter import from_equinox
+from tff_jax.learning.models.flax_adapter import from_flax
+from tff_jax.learning.models.jax_adapter import from_jax
 from tff_jax.learning.models.model import Model
-from tff_jax.learning.runs.managers import DataSource, ReleaseManager, StateManager
+from tff_jax.learning.models.torch_adapter import from_torch
+from tff_jax.learning.runs.managers import ReleaseManager, StateManager
+from tff_jax.learning.runs.plots import plot
+from tff_jax.learning.runs.run import Result, train
 from tff_jax.learning.training.evaluation import evaluate
-from tff_jax.learning.training.loop import train
+from tff_jax.learning.training.source import DataSource
 
 __all__ = [
     "Algorithm",
     "Client",
     "DataSource",
+    "Inputs",
     "Model",
     "ReleaseManager",
     "Report",
+    "Result",
     "Server",
     "StateManager",
+    "Step",
+    "Totals",
     "build",
+    "builtin_model",
     "dp_fed_avg",
     "evaluate",
     "fed_adagrad",
@@ -58,6 +69,11 @@ __all__ = [
     "mime_lite",
     "optimizer_client",
     "optimizer_server",
+    "plot",
     "scaffold",
     "train",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__  # The folders inside are not public.

@@ -15,19 +15,24 @@ from tff_jax_executor.values.stores import ArrayStore, ListStore
 
 
 class ClientArray(arguments.HasClients):
-    """A value for each client, copied to a device once.
+    """A value for each client, copied to a device once. Pass it wherever a list of those goes.
 
-    Pass it wherever a list of client values goes. Indexing it with a list, an array or a slice
-    gives a cohort that shares its memory, so that a round sends only indexes:
+    Indexing it with a list, an array or a slice gives a cohort that shares its memory, so that a
+    round sends only indexes. An integer index gives that client's value, in NumPy.
 
-        data = ClientArray(datasets, SequenceType(batch_type))
-        model = one_round(model, data[[3, 14, 15]])
+    Args:
+        values: One for each client.
+        member_type: The type of one.
+        device: "cpu", "gpu" or a `jax.Device`. By default, JAX's.
 
-    An integer index gives that client's value, in NumPy.
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> values = tff.ClientArray([10, 20, 30], np.int32)
+        >>> print(tff.federated_computation(tff.federated_sum)(values[[0, 2]]))
+        40
     """
 
     def __init__(self, values: Any, member_type: Any, *, device: devices.DeviceSpec = None) -> None:
-        """`member_type` is the type of one client's value. `device` defaults to JAX's."""
         if tracing.is_tracing():
             raise TypeError("A ClientArray can't be made inside jax.jit or jax.grad; pass a list.")
         type_spec = types.to_type(member_type)
@@ -38,6 +43,7 @@ class ClientArray(arguments.HasClients):
 
     @property
     def type_signature(self) -> fl.FederatedType:
+        """The member's type, at the clients."""
         return fl.FederatedType(self._clients.member_type, fl.CLIENTS)
 
     def __len__(self) -> int:
@@ -45,13 +51,13 @@ class ClientArray(arguments.HasClients):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return client_array(self._clients.take(np.arange(*index.indices(len(self)))))
+            return of_clients(self._clients.take(np.arange(*index.indices(len(self)))))
         if np.ndim(index) == 0:
             client = self._check(np.array([operator.index(index)]))[0]
             with jax.enable_x64(True):
                 member = self._clients.item(client)
             return results.converter(self._clients.member_type)(member)
-        return client_array(self._clients.take(self._check(np.asarray(index))))
+        return of_clients(self._clients.take(self._check(np.asarray(index))))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[client] for client in range(len(self)))
@@ -73,7 +79,7 @@ class ClientArray(arguments.HasClients):
         return clients.astype(np.int64)
 
 
-def client_array(clients: Clients, device: devices.Device | None = None) -> ClientArray:
+def of_clients(clients: Clients, device: devices.Device | None = None) -> ClientArray:
     """Wraps values that are in an engine's form. Without a `device`, they stay where they are."""
     array = ClientArray.__new__(ClientArray)
     array._clients = clients if device is None else _place(clients, device)

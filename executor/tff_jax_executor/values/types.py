@@ -16,9 +16,18 @@ _PYTHON_DTYPES = {bool: np.bool_, int: np.int32, float: np.float32, complex: np.
 def to_type(spec: Any) -> fl.Type:
     """Converts a description of a value into a TFF type.
 
-    `spec` is a TFF type, a dtype, a pair `(dtype, shape)`, a `jax.ShapeDtypeStruct`, an example
-    value, or any pytree of these. It may also be a pair `(name, type)`, or a `NamedTuple` class
-    whose fields are annotated with types. Example values narrow to 32 bits as they do in JAX.
+    Args:
+        spec: A TFF type, a dtype, a pair `(dtype, shape)`, a `jax.ShapeDtypeStruct`, an example
+            value, or any pytree of these. It may also be a pair `(name, type)`, or a `NamedTuple`
+            class whose fields are annotated with types. Examples narrow to 32 bits, as in JAX.
+
+    Returns:
+        The type, which remembers the Python containers.
+
+    Example:
+        >>> import numpy as np, tff_jax as tff
+        >>> print(tff.to_type({"x": (np.float32, [None, 3]), "count": 0}))
+        <x=float32[?,3],count=int32>
     """
     return _to_type(spec, 0)
 

@@ -1,22 +1,25 @@
 """Rewrites a computation for TFF 0.52, the last release that runs XLA."""
 
-from typing import Any
-
 from google.protobuf import any_pb2, message
 
 from tff_jax._language import xla
 from tff_jax._language.computations import Computation, concrete
 from tff_jax._language.export import lowering
+from tff_jax._support.aliases import Traced
 from tff_jax_proto import files, hlo, payloads
 from tff_jax_proto.programs import subcomputations
 from tff_jax_proto.xla_client import XlaComputation
 
 
-def to_hlo(computation: Any) -> Computation:
-    """Rewrites `computation` so that TFF 0.52's XLA runtime can run it, or says what prevents that.
+def to_hlo(computation: Traced) -> Computation:
+    """Rewrites a computation so that TFF 0.52's XLA runtime can run it, or says what prevents that.
 
-    Its modules become TFF's own payload, `xla.HloModuleProto`, lowered for the CPU, and stored
-    derivatives are dropped. Give TFF the bytes of `.to_proto().SerializeToString()`.
+    Args:
+        computation: One with types and static shapes. Its stored derivatives are dropped.
+
+    Returns:
+        One whose modules are TFF's own payload, `xla.HloModuleProto`, lowered for the CPU. Give TFF
+        the bytes of its `.to_proto().SerializeToString()`.
     """
     try:
         proto = lowering.lower(concrete(computation, "convert").to_building_block()).to_proto()

@@ -16,7 +16,7 @@ from tff_jax_executor import api
 from tff_jax_proto import structs
 
 
-def _local(function: Callable[..., Sequence[Any]], parameter: Any, result: fl.Type) -> Block:
+def _local(function: Callable[..., Sequence[Any]], parameter: fl.Type, result: fl.Type) -> Block:
     """A local computation from a JAX function of its parameter's tensors to its result's."""
     leaves = structs.leaf_types(parameter)
     if not all(fl.array_shape_is_fully_defined(leaf.shape) for leaf in leaves):
@@ -47,11 +47,11 @@ def _weighted_mean(type_spec: fl.FunctionType) -> Block:
     wide = _widened(member)
     totals = fl.StructType([*wide, *(fl.TensorType(leaf.dtype) for leaf in wide)])
 
-    def weigh(*leaves: Any) -> list[Any]:
+    def weigh(*leaves: jax.Array) -> list[jax.Array]:
         weights = [leaves[-1].astype(leaf.dtype) for leaf in wide]
         return [*(api.widen(x) * weight for x, weight in zip(leaves, weights)), *weights]
 
-    def divide(*sums: Any) -> list[Any]:
+    def divide(*sums: jax.Array) -> list[jax.Array]:
         dtypes = [leaf.dtype for leaf in structs.leaf_types(member)]
         return list(map(api.divide, sums, sums[len(wide) :], dtypes))
 
@@ -63,14 +63,14 @@ def _weighted_mean(type_spec: fl.FunctionType) -> Block:
     return bb.Lambda(argument.name, type_spec.parameter, mean)
 
 
-def _extreme(ufunc: Any, type_spec: fl.FunctionType) -> Block:
+def _extreme(ufunc: Callable[..., jax.Array], type_spec: fl.FunctionType) -> Block:
     """The state's flag says whether it has seen a client, since TFF's identity is finite."""
     member, argument = type_spec.result.member, bb.Reference("argument", type_spec.parameter)
     leaves = structs.leaf_types(member)
     state, count = fl.StructType([*leaves, np.bool_]), len(leaves)
     limits = [api.extreme(t.dtype, largest=ufunc is jnp.minimum, finite=True) for t in leaves]
 
-    def merge(*tensors: Any) -> list[Any]:
+    def merge(*tensors: Any) -> list[jax.Array]:
         (*ours, has_ours), (*theirs, has_theirs) = tensors[: count + 1], tensors[count + 1 :]
         merged = [
             jnp.where(has_ours & has_theirs, ufunc(a, b), jnp.where(has_ours, a, b))
@@ -93,10 +93,10 @@ def _sequence_sum(type_spec: fl.FunctionType) -> Block:
     element, argument = type_spec.result, bb.Reference("argument", type_spec.parameter)
     state = fl.StructType(_widened(element))
 
-    def add(*leaves: Any) -> list[Any]:
+    def add(*leaves: jax.Array) -> list[jax.Array]:
         return [total + api.widen(x) for total, x in zip(leaves, leaves[len(state) :])]
 
-    def narrow(*totals: Any) -> list[Any]:
+    def narrow(*totals: jax.Array) -> list[jax.Array]:
         return [x.astype(leaf.dtype) for x, leaf in zip(totals, structs.leaf_types(element))]
 
     step = _local(add, fl.StructType([state, element]), state)

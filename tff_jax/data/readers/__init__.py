@@ -1,2 +1,5 @@
-"""A module for each file format. Its `pieces(source, options)` streams a file's examples, and if
-a file can hold several splits, its `splits(source)` names them."""
+"""From a file format to columns, with a module for each format.
+
+Its `pieces(source, options)` streams a file's examples, and if a file can hold several splits,
+its `splits(source)` names them. `formats` chooses the module.
+"""

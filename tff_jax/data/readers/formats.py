@@ -15,7 +15,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from google.protobuf import message
 
@@ -27,7 +27,7 @@ from tff_jax.data.readers.base import Options, Source
 
 MAX_DEPTH = 3  # Of folders that are searched.
 
-_COMPRESSED: dict[bytes, Any] = {
+_COMPRESSED: dict[bytes, ModuleType] = {
     b"\x1f\x8b": gzip,
     b"\xfd7zXZ": lzma,
     b"]\x00\x00": lzma,
@@ -68,7 +68,7 @@ def read(
     encoding: str | None = None,
     decimal: str | None = None,
 ) -> FederatedData:
-    """Reads one split of a file or a folder, with its features as they are stored.
+    """Reads one split of a file or a folder, whose format it finds out.
 
     Args:
         path: NumPy's .npz, IDX, CSV, Parquet, LEAF's JSON, TFF's SQLite or HDF5, FedJAX's SQLite,
@@ -79,6 +79,9 @@ def read(
         text_columns: Those of a CSV to keep as text though they look like numbers.
         encoding: Of a text file that is neither Unicode nor Windows-1252.
         decimal: "." or ",", for a CSV whose numbers don't show which it uses.
+
+    Returns:
+        The clients, with their features as they are stored. `load` also encodes them for a model.
     """
     options = Options(client_column, None, ignore_columns, text_columns, encoding, decimal)
     return Files(path, options).read(split)
@@ -103,7 +106,7 @@ class Files:
             with _reading(name):
                 source = Source(self._unpacked(name), name)
                 self._reader = _reader(source, options)
-                inner: Any = hasattr(self._reader, "splits") and self._reader.splits(source)
+                inner = self._reader.splits(source) if hasattr(self._reader, "splits") else []
             outer = base.split_in(str(name.relative_to(root)))[0] if root.is_dir() else None
             for split in inner or [None]:
                 sources = self.splits.setdefault(split or outer or "train", [])
@@ -181,9 +184,8 @@ def _reading(name: Path | list[Path]) -> Iterator[None]:
             raise
         problem = str(error)
         if isinstance(error, UnicodeError):
-            problem = (
-                f"It is not in the encoding {getattr(error, 'encoding', '')}. Set the right one."
-            )
+            encoding = getattr(error, "encoding", "")
+            problem = f"It is not in the encoding {encoding}. Set the right one."
         elif type(error) is not ValueError:
             problem = f"It is damaged, cut short or nested too deeply ({problem})."
         raise ValueError(f"Can't read {where}. {problem}") from error
@@ -199,12 +201,12 @@ def _stem(path: Path, sources: Sequence[Source]) -> str:
     return path.parent.name if by_folder else _plain_name(path).rpartition(".")[0]
 
 
-def _suffix_reader(path: Path) -> Any:
+def _suffix_reader(path: Path) -> ModuleType | None:
     name = _plain_name(path).lower()
     return next((reader for suffix, reader in _SUFFIXES.items() if name.endswith(suffix)), None)
 
 
-def _data_files(folder: Path, depth: int = MAX_DEPTH, only: Any = None) -> list[Path]:
+def _data_files(folder: Path, depth: int = MAX_DEPTH, only: ModuleType | None = None) -> list[Path]:
     """The files of the first format in `_SUFFIXES` that the folder has."""
     paths = sorted(path for n in range(depth) for path in folder.glob("/".join("*" * (n + 1))))
     visible = [
@@ -214,7 +216,7 @@ def _data_files(folder: Path, depth: int = MAX_DEPTH, only: Any = None) -> list[
         and not any(part.startswith((".", "~$", "__")) for part in path.relative_to(folder).parts)
     ]
     for reader in [only] if only else _SUFFIXES.values():
-        found: dict[Any, Path] = {}
+        found: dict[tuple[Path, str], Path] = {}
         for path in visible:
             if _suffix_reader(path) is reader:  # A file beside its own archive counts once.
                 found.setdefault((path.parent, _plain_name(path).replace(".", "-")), path)
@@ -225,7 +227,7 @@ def _data_files(folder: Path, depth: int = MAX_DEPTH, only: Any = None) -> list[
     raise ValueError(f"{folder} has no data files; their names end in {', '.join(_SUFFIXES)}.")
 
 
-def _reader(source: Source, options: Options) -> Any:
+def _reader(source: Source, options: Options) -> ModuleType:
     with open(source.path, "rb") as file:
         head = file.read(32)
     if not head:

@@ -1,11 +1,6 @@
 """The datasets that have a name."""
 
-import gzip
-import hashlib
-import http.client
 import re
-import urllib.request
-import zlib
 from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
@@ -14,16 +9,15 @@ import numpy as np
 
 from tff_jax.data import _storage
 from tff_jax.data._dataset import FederatedData, from_arrays, from_clients
-from tff_jax_proto.files import write_atomically
 
 NAMES = ["digits", "synthetic", "mnist", "fashion-mnist"]
 
-_FILES = [f"{s}-{kind}-ubyte" for s in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+_FILES = [f"{s}-{of}-ubyte.gz" for s in ("train", "t10k") for of in ("images-idx3", "labels-idx1")]
 
 
 class Download(NamedTuple):
     url: str
-    checksums: list[str]  # The SHA-256 of each of the files, decompressed.
+    checksums: list[str]  # The SHA-256 of each of the files.
     system_folder: Path | None = None
 
 
@@ -31,19 +25,19 @@ DOWNLOADS = {
     "mnist": Download(
         "https://storage.googleapis.com/cvdf-datasets/mnist/",
         [
-            "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
-            "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
-            "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
-            "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
+            "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+            "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+            "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+            "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
         ],
     ),
     "fashion-mnist": Download(
         "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
         [
-            "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
-            "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
-            "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
-            "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+            "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+            "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+            "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+            "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
         ],
         Path("/usr/share/datasets/fashion-mnist"),  # Debian's package dataset-fashion-mnist.
     ),
@@ -78,41 +72,22 @@ def synthetic(name: str, seed: int) -> FederatedData:
 
 def fetch(name: str) -> Path:
     """A folder with the four IDX files, which are downloaded if they aren't on this machine."""
+    import pooch  # It takes a while to import.
+
     url, checksums, system = DOWNLOADS[name]
-    if system and all(_has(system, *pair) for pair in zip(_FILES, checksums)):
+    if system and all((system / file).exists() for file in _FILES):
         return system
     folder = _storage.cache_folder() / name
+    pooch.get_logger().setLevel("WARNING")
     for file, checksum in zip(_FILES, checksums):
-        if _has(folder, file, checksum):
+        if (folder / file).with_suffix("").exists():  # The user has put it there, unpacked.
             continue
         try:
-            with urllib.request.urlopen(f"{url}{file}.gz", timeout=30) as response:
-                content = response.read()
-            problem = None if _checksum(content) == checksum else "its checksum is wrong"
-        except (OSError, http.client.HTTPException) as error:
-            problem = str(getattr(error, "reason", error))
-            getattr(error, "close", lambda: None)()
-        if problem:
+            pooch.retrieve(url + file, checksum, file, folder)
+        except (OSError, ValueError) as error:
+            problem = "its checksum is wrong" if type(error) is ValueError else error
             raise OSError(
-                f"Can't download {url}{file}.gz ({problem}). Get "
-                f"{', '.join(f + '.gz' for f in _FILES)} "
-                f"another way and put them in {folder}, or give the path of a folder that has them."
-            )
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / f"{file}.gz", content)
-        (folder / file).unlink(missing_ok=True)  # A damaged copy, which would be read first.
+                f"Can't download {url}{file} ({problem}). Get {', '.join(_FILES)} another way "
+                f"and put them in {folder}, or give the path of a folder that has them."
+            ) from error
     return folder
-
-
-def _has(folder: Path, file: str, checksum: str) -> bool:
-    paths = [path for path in (folder / file, folder / f"{file}.gz") if path.is_file()]
-    return bool(paths) and _checksum(paths[0].read_bytes()) == checksum
-
-
-def _checksum(content: bytes) -> str | None:
-    try:
-        return hashlib.sha256(
-            gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
-        ).hexdigest()
-    except (OSError, EOFError, zlib.error):
-        return None

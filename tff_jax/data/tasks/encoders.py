@@ -1,5 +1,6 @@
 """Turns a source's features into a model's inputs `x` and labels `y`."""
 
+import math
 import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,13 +10,15 @@ import numpy as np
 
 from tff_jax._support import checks
 from tff_jax.data import _table
-from tff_jax.data._dataset import FederatedData
-from tff_jax.data._table import Features
+from tff_jax.data._dataset import FederatedData, rows_of
+from tff_jax.data._table import Features, Rows
 from tff_jax.data.readers import base
 
 MAX_CATEGORIES = 1000  # In a column of text that is an input.
 MAX_CLASSES = 100_000
 MAX_CHARACTERS = 4096  # In a text that is the input.
+
+Input = dict[str, Any]  # A `column`, with its `mean` and `scale` or its `categories`.
 
 
 class Encoder:
@@ -38,7 +41,7 @@ class Encoder:
                 )
         self.vocabulary: list[str] | None = None
         self.classes: list[Any] | None = None
-        self.inputs: list[dict[str, Any]] = [{"column": name} for name in names]
+        self.inputs: list[Input] = [{"column": name} for name in names]
         self._label_length = 0
         if len(names) == 1 and train.features[names[0]] == (object, ()):
             self._learn_text(names[0])
@@ -48,7 +51,8 @@ class Encoder:
             self._learn_labels(regression)
 
     def _values(self, name: str) -> Iterator[np.ndarray]:
-        return (piece[name] for data in (self._train, self._test) for piece in data._pieces(name))
+        for data in self._train, self._test:
+            yield from (piece[name] for piece in rows_of(data).pieces(name))
 
     def _distinct(self, name: str, limit: int) -> list[Any] | None:
         found: set[Any] = set()
@@ -63,7 +67,7 @@ class Encoder:
         """The input is characters. If the labels are as long, each character has its own."""
         characters, lengths = {""}, dict[str, set[int]]()  # The empty one pads short texts.
         is_text = self._train.features[self._label][0] == object
-        for column in [name, self._label][: 1 + is_text]:
+        for column in [name, self._label] if is_text else [name]:
             for texts in map(_texts, self._values(column)):
                 lengths.setdefault(column, set()).update(map(len, texts))
                 characters.update("".join(texts))
@@ -104,14 +108,8 @@ class Encoder:
     def _learn_labels(self, regression: bool) -> None:
         dtype, shape = self._train.features[self._label]
         is_text, is_vector = dtype == object, len(shape) == 1 and shape != (1,)
-        self._is_one_hot = (
-            is_vector
-            and not (is_text or regression)
-            and all(
-                np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all()
-                for y in self._values(self._label)
-            )
-        )
+        may_be_one_hot = is_vector and not (is_text or regression)
+        self._is_one_hot = may_be_one_hot and all(map(_is_one_hot, self._values(self._label)))
         if self._is_one_hot:
             self.classes = list(range(shape[0]))
         elif is_text and regression:
@@ -127,9 +125,11 @@ class Encoder:
 
     def apply(self, data: FederatedData) -> FederatedData:
         writer, names = _table.Writer(), [entry["column"] for entry in self.inputs]
-        for piece in data._pieces(*names, self._label):
+        for piece in rows_of(data).pieces(*names, self._label):
             writer.append({"x": self._x(piece), "y": self._y(piece[self._label])})
-        return FederatedData(data.ids, data.sizes, writer.finish(), np.arange(data.sizes.sum()))
+        table = writer.finish()
+        table.is_standardized = any("mean" in entry for entry in self.inputs)
+        return FederatedData(data.ids, data.sizes, Rows(table, np.arange(data.sizes.sum())))
 
     def _x(self, piece: Features) -> np.ndarray:
         if self.vocabulary:
@@ -137,9 +137,7 @@ class Encoder:
         parts = [_encode(entry, piece[entry["column"]]) for entry in self.inputs]
         if len(parts) == 1 and parts[0].ndim > 1:
             return parts[0]
-        return np.concatenate(
-            [p.reshape(len(p), np.prod(p.shape[1:], dtype=int)) for p in parts], 1
-        )
+        return np.concatenate([p.reshape(len(p), math.prod(p.shape[1:])) for p in parts], 1)
 
     def _y(self, labels: np.ndarray) -> np.ndarray:
         if self._label_length:
@@ -199,10 +197,13 @@ def _warn_of_look_alikes(name: str, values: set[Any]) -> None:
 
 
 def _has_fractions(values: np.ndarray) -> bool:
-    return (
-        values.dtype.kind not in "biu"
-        and not (np.isfinite(values) & (np.round(values) == values)).all()
-    )
+    if values.dtype.kind in "biu":
+        return False
+    return not (np.isfinite(values) & (np.round(values) == values)).all()
+
+
+def _is_one_hot(labels: np.ndarray) -> bool:
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all())
 
 
 def _positions(known: Sequence[Any], values: np.ndarray) -> np.ndarray:
@@ -216,7 +217,7 @@ def _moments(data: FederatedData, names: list[str]) -> tuple[np.ndarray, np.ndar
     """The mean and the deviation of each column. Sums are about the first row, for precision."""
     origin: Any = None
     sums, squares = np.zeros((2, len(names)))
-    for piece in data._pieces(*names):
+    for piece in rows_of(data).pieces(*names):
         rows = np.stack([_finite(name, piece[name]) for name in names], axis=1).astype(np.float64)
         origin = rows[0] if origin is None else origin
         sums, squares = sums + (rows - origin).sum(0), squares + np.square(rows - origin).sum(0)
@@ -232,7 +233,7 @@ def _finite(name: str, values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _encode(entry: dict[str, Any], values: np.ndarray) -> np.ndarray:
+def _encode(entry: Input, values: np.ndarray) -> np.ndarray:
     if "categories" in entry:
         places = _positions(entry["categories"], values)
         return (places[..., None] == np.arange(len(entry["categories"]))).astype(np.float32)

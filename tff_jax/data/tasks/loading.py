@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tff_jax._support import checks
-from tff_jax.data._dataset import FederatedData
+from tff_jax.data._dataset import FederatedData, without_empty
 from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.formats import Files
 from tff_jax.data.tasks import builtin, encoders
@@ -17,13 +15,21 @@ from tff_jax.data.tasks import builtin, encoders
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """Two datasets with the features `x` and `y`, and how these were made from the source's."""
+    """A dataset that is ready for a model, and how it was made from its source's columns.
+
+    Attributes:
+        train: Clients whose examples have the features `x` and `y`.
+        test: The examples held out, in the same form.
+        classes: What each value of `y` stands for; `None` for regression.
+        vocabulary: What each value of `x` stands for, if that is text.
+        inputs: The columns that make up `x`, with their scales or categories.
+    """
 
     train: FederatedData
     test: FederatedData
-    classes: list[Any] | None  # What each value of `y` stands for; `None` for regression.
-    vocabulary: list[str] | None  # What each value of `x` stands for, if that is text.
-    inputs: list[dict[str, Any]]  # The columns that make up `x`, with their scales or categories.
+    classes: list[Any] | None
+    vocabulary: list[str] | None
+    inputs: list[encoders.Input]
 
 
 def load(
@@ -42,18 +48,34 @@ def load(
     regression: bool = False,
     seed: int = 0,
 ) -> Task:
-    """Loads a path as `read` does, or one of digits, synthetic, mnist and fashion-mnist.
+    """Reads a dataset, holds out a test set, and encodes both as inputs `x` and labels `y`.
 
     Labels become 0, 1, ... in sorted order, bytes are scaled to 0..1, and a table's columns are
     joined into one vector, in which text is one-hot. Clients without examples are left out.
 
     Args:
+        source: A path that `read` takes, or "digits", "synthetic", "mnist" or "fashion-mnist".
         label_column: By default, one with a name such as `label`, `target` or `y`.
+        client_column: Of a table or an .npz. By default, one with a name such as `client_id`.
+        ignore_columns: Those to leave unread.
+        text_columns: Those of a CSV to keep as text though they look like numbers.
+        encoding: Of a text file that is neither Unicode nor Windows-1252.
+        decimal: "." or ",", for a CSV whose numbers don't show which it uses.
         split: The training split, where there are several.
         test_source: The test set, if `source` has none.
         test_fraction: Of each client's examples, to hold out if there is no test set at all.
         standardize: Give a table's columns the mean 0 and the variance 1 over the training set.
+            Those statistics are exact, so turn it off for a private run.
         regression: Treat whole-number labels as quantities. Fractions always are.
+        seed: Of the examples held out, and of the synthetic data.
+
+    Returns:
+        The `Task`.
+
+    Example:
+        >>> from tff_jax import data
+        >>> data.load("digits").test
+        FederatedData(1 clients, 359 examples of x float32[8, 8], y int32)
     """
     checks.number("test_fraction", test_fraction, "[0, 1)")
     options = Options(client_column, label_column, ignore_columns, text_columns, encoding, decimal)
@@ -67,14 +89,14 @@ def load(
         raise ValueError(f"No examples of {source} are left to train on. Lower the test fraction.")
     try:
         encoder = encoders.Encoder(train, test, label_column, standardize, regression)
-        train, test = (_without_empty(encoder.apply(data)) for data in (train, test))
+        train, test = (without_empty(encoder.apply(data)) for data in (train, test))
     except ValueError as error:
         raise ValueError(f"Can't train on {source}. {error}") from None
     return Task(train, test, encoder.classes, encoder.vocabulary, encoder.inputs)
 
 
 def read_splits(
-    source: Any, options: Options, split: str | None, seed: int
+    source: str | os.PathLike[str], options: Options, split: str | None, seed: int
 ) -> tuple[FederatedData, FederatedData | None]:
     name = source.lower().replace("_", "-") if isinstance(source, str) else ""
     if name.partition(":")[0] in builtin.NAMES and not Path(source).exists():
@@ -92,7 +114,3 @@ def read_splits(
     training = files.training_split() if split is None else split
     train, testing = files.read(training), files.test_split(training)
     return train, None if testing is None else files.read(testing)
-
-
-def _without_empty(data: FederatedData) -> FederatedData:
-    return data if data.sizes.all() else data._subset(np.flatnonzero(data.sizes))

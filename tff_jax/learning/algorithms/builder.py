@@ -13,33 +13,49 @@ from tff_jax._language.computations import Computation
 from tff_jax._language.decorators import federated_computation
 from tff_jax._language.intrinsics import federated_value
 from tff_jax._support import checks, trees
+from tff_jax._support.aliases import Batch, Optimizer, Tree, TypeSpec
 from tff_jax.aggregators._base import Aggregator, nested
 from tff_jax.data._dataset import cohort_type
 from tff_jax.learning.algorithms import local_training
 from tff_jax.learning.algorithms.initialize import Initialize
-from tff_jax.learning.algorithms.parts import Client, Optimizer, Server
-from tff_jax.learning.algorithms.round import Memory, Parts, State
-from tff_jax.learning.models.model import Model, Weights
+from tff_jax.learning.algorithms.parts import Client, Server
+from tff_jax.learning.algorithms.round import Memory, Phases, State
+from tff_jax.learning.models.model import Model, Network, network_of
+from tff_jax.learning.models.weights import Weights
 from tff_jax_executor import api
 from tff_jax_proto import structs
 
 
 @dataclasses.dataclass(frozen=True)
 class Algorithm:
-    """Two federated computations, which can be saved and run elsewhere."""
+    """Two federated computations, which `train` runs, and which can be saved and run elsewhere.
 
-    initialize: Computation  # Gives the first state.
-    next: Computation  # From (state, cohort, memories) to (state, metrics, memories).
+    Make one with `build`, or with a named algorithm such as `fed_avg`.
+
+    Attributes:
+        initialize: Gives the first state, which has the `round` and the `weights`.
+        next: One round, from `(state, cohort, memories)` to `(state, metrics, memories)`. A cohort
+            comes from `FederatedData.cohort`. `memories` has what each of its clients last
+            returned, or `None` for a new one, and may be left out.
+        model: What it trains.
+        aggregator: What combines the clients' updates.
+        batch_size: That of the batches that it takes.
+        metrics: The names of the loss and the model's metrics.
+        memory: That of a client that has not taken part yet.
+    """
+
+    initialize: Computation
+    next: Computation
     model: Model
     aggregator: Aggregator
     batch_size: int
-    metrics: tuple[str, ...]  # The names of the loss and the model's metrics.
-    memory: Memory  # That of a client that has not taken part yet.
+    metrics: tuple[str, ...]
+    memory: Memory
 
 
 def build(
     model: Model,
-    batch: Any,
+    batch: TypeSpec,
     client: Client,
     server: Server,
     *,
@@ -49,10 +65,14 @@ def build(
     seed: int = 0,
     unnoised_metrics: bool = False,
 ) -> Algorithm:
-    """Makes an algorithm from its parts.
+    """Makes an algorithm from a client, an aggregator and a server.
+
+    In a round each client folds `client.step` over its batches and reports, the aggregator combines
+    the updates, and `server.apply` takes the result. Keys, padding, model state, local layers,
+    metrics and clients that aren't finite are taken care of.
 
     Args:
-        model: The model.
+        model: What to train.
         batch: A batch or its type, such as `data.batch_type(batch_size)`.
         client: What each client does.
         server: What the server shares, and does with the aggregate.
@@ -63,26 +83,40 @@ def build(
         seed: Of dropout, and of the aggregator's noise.
         unnoised_metrics: Release the clients' metrics though the aggregator is private. The
             guarantee does not cover them.
+
+    Returns:
+        The algorithm, for `train`.
+
+    Example:
+        A server that follows only the sign of the clients' mean update:
+
+        >>> import jax
+        >>> from tff_jax import data, learning
+        >>> def apply(params, state, totals):
+        ...     signs = jax.tree.map(jax.numpy.sign, totals.update)
+        ...     return jax.tree.map(lambda w, sign: w - 0.01 * sign, params, signs), state
+        >>> task = data.load("synthetic")
+        >>> model = learning.builtin_model("linear", task)
+        >>> client, server = learning.optimizer_client(0.01), learning.Server(lambda _: (), apply)
+        >>> algorithm = learning.build(model, task.train.batch_type(10), client, server)
+        >>> rows = learning.train(algorithm, task.train, 5, progress=False).metrics
+        >>> rows[-1]["train_loss"] < rows[0]["train_loss"]
+        True
     """
-    if not isinstance(model, Model):
-        raise TypeError(
-            f"Expected a Model, got a {type(model).__name__}. Wrap it with learning.from_jax, "
-            "from_flax, from_equinox or from_torch."
-        )
-    if model._shared.params is None:
+    network = network_of(model)
+    if network.shared.params is None:
         raise ValueError("Every parameter of the model is frozen or local, so none can be trained.")
-    if local_optimizer is None and model._local.params is not None:
+    if local_optimizer is None and network.local.params is not None:
         raise ValueError("The model has local parameters. Pass local_optimizer= to train them.")
     aggregator, batch = nested(aggregator, "aggregator="), local_training.batch_type(batch)
-    seed, sums = checks.seed(seed), local_training.zero_sums(model, batch)
-    parts = Parts(
-        model, client, aggregator, server, survey, local_optimizer, sums, unnoised_metrics
-    )
-    report = parts.report_shapes()
+    seed, sums = checks.seed(seed), local_training.zero_sums(network, batch)
+    trainer = local_training.Trainer(network, client, local_optimizer, sums)
+    phases = Phases(trainer, aggregator, server, survey, unnoised_metrics)
+    report = phases.report_shapes()
     if aggregator.privacy:
-        _refuse_leaks(model, report.averaged, survey)
+        _refuse_leaks(network, report.averaged, survey)
 
-    def zero_update() -> Any:
+    def zero_update() -> Tree:
         return jax.tree.map(jnp.zeros_like, report.update)
 
     def first_state(weights: Weights) -> State:
@@ -90,11 +124,11 @@ def build(
         states = server.init(weights.params), aggregator.init(zero_update(), other)
         return State(jnp.int32(0), weights, *states, own)
 
-    memories = client.memory(model._shared.params), aggregator.memory(zero_update())
-    memory = Memory(model._local, *jax.device_get(trees.as_arrays(memories)))
-    initialize = Initialize(first_state, model._shared)
+    memories = client.memory(network.shared.params), aggregator.memory(zero_update())
+    memory = Memory(network.local, *jax.device_get(trees.as_arrays(memories)))
+    initialize = Initialize(first_state, network.shared)
     next = federated_computation(
-        parts.next,
+        phases.next,
         initialize.type_signature.result,
         fl.FederatedType(cohort_type(batch), fl.CLIENTS),
         fl.FederatedType(api.infer_type(memory), fl.CLIENTS),
@@ -105,8 +139,8 @@ def build(
     return Algorithm(initialize, next, model, aggregator, size, names, memory)
 
 
-def _refuse_leaks(model: Model, averaged: Any, survey: Client | None) -> None:
-    if model._shared.state is not None:
+def _refuse_leaks(network: Network, averaged: Tree, survey: Client | None) -> None:
+    if network.shared.state is not None:
         raise ValueError(
             "The model's state, such as batch statistics, would be averaged without noise and void "
             "the privacy guarantee. Give the model local_state=True, or use group norm."
@@ -129,7 +163,7 @@ class _Next(Computation):
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Computation, Any]:
         return self, self._complete(*args, **kwargs)
 
-    def _complete(self, state: Any, cohort: Any, memories: Any = None) -> tuple[Any, ...]:
+    def _complete(self, state: State, cohort: Any, memories: Any = None) -> tuple[Any, ...]:
         if isinstance(cohort, fl.Value):
             if memories is None:
                 memories = federated_value(self._memory, fl.CLIENTS)
@@ -143,7 +177,7 @@ class _Next(Computation):
             )
         member = self.type_signature.parameter[2].member
         if memories is None and not structs.leaf_types(member):
-            memories = api.client_array(api.Clients(member, len(cohort), []))
+            memories = api.client_array(member, len(cohort), [])
         elif not isinstance(memories, api.ClientArray):
             given = [None] * len(cohort) if memories is None else memories
             memories = [self._memory if memory is None else memory for memory in given]
@@ -154,7 +188,7 @@ def _as_client(index: int, client: Any) -> Any:
     if isinstance(client, Mapping):
         return client
 
-    def size(batch: Any) -> Any:
+    def size(batch: Batch) -> int:
         has_mask = isinstance(batch, Mapping) and "mask" in batch
         return (batch["mask"] != 0).sum() if has_mask else len(jax.tree.leaves(batch)[0])
 

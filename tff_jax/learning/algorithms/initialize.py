@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import federated_language as fl
 import jax
@@ -15,7 +14,7 @@ from tff_jax._language.decorators import federated_computation, jax_computation
 from tff_jax._language.intrinsics import federated_eval
 from tff_jax._support import trees
 from tff_jax.learning.algorithms.round import State
-from tff_jax.learning.models.model import Weights
+from tff_jax.learning.models.weights import Weights
 from tff_jax_executor import api
 
 
@@ -33,7 +32,7 @@ class Initialize(Computation):
         type_spec = fl.FunctionType(None, state)
         super().__init__(pb.Computation(type=type_spec.to_proto()), type_spec)
 
-    def _invoke(self, argument: Any) -> Any:
+    def _invoke(self, argument: None) -> State:
         if isinstance(contexts.current(), contexts.LocalContext):
             return self._from_weights(self._weights)
         return super()._invoke(argument)

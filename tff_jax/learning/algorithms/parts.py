@@ -5,47 +5,81 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
+from jax.typing import ArrayLike
 
 from tff_jax._support import checks, trees
-from tff_jax._support.trees import Tree
-
-# An optax transformation, a learning rate for plain SGD, or a function from the round to either.
-Optimizer = Any
+from tff_jax._support.aliases import Batch, Carry, Optimizer, Params, ServerState, Tree
 
 
 class Inputs(NamedTuple):
-    """What a client knows throughout a round."""
+    """What a client knows throughout a round. Each function of a `Client` gets it.
 
-    params: Tree  # The server's.
-    shared: Tree  # What `Server.share` gave.
-    survey: Tree  # The mean of the survey's updates, if the algorithm has one.
-    memory: Tree  # Its own, from the last round that it took part in.
-    round: jax.Array  # From 0.
-    size: jax.Array  # The number of its examples.
+    Attributes:
+        params: The server's parameters, at the start of the round.
+        shared: What `Server.share` gave.
+        survey: The mean of the survey's updates, if `build` was given a survey.
+        memory: The client's own, from the last round that it took part in.
+        round: Counted from 0.
+        size: The number of the client's examples.
+        key: A random key, which differs by client and round.
+    """
+
+    params: Params
+    shared: Tree
+    survey: Tree
+    memory: Tree
+    round: jax.Array
+    size: jax.Array
     key: jax.Array
 
 
 class Step(NamedTuple):
-    """What a client has at one batch."""
+    """What a client has at one batch. `Client.step` gets it.
 
-    params: Tree
-    loss: jax.Array  # The mean over the batch, at `params`.
-    gradient: Tree
-    loss_at: Callable[[Tree], jax.Array]  # The same batch's loss at other parameters.
-    batch: dict[str, Any]
+    Attributes:
+        params: The client's parameters so far.
+        loss: The mean over the batch, at `params`.
+        gradient: Of that loss.
+        loss_at: The same batch's loss, as a function of the parameters.
+        batch: The inputs `x`, the labels `y`, and a `mask` that is false for padding.
+    """
+
+    params: Params
+    loss: jax.Array
+    gradient: Params
+    loss_at: Callable[[Params], jax.Array]
+    batch: Batch
 
 
 class Report(NamedTuple):
-    """What a client ends a round with."""
+    """What a client ends a round with. `Client.finish` returns it.
 
-    update: Tree  # Goes through the aggregator. Start minus end, so that it is like a gradient.
-    weight: Any
+    Attributes:
+        update: Goes through the aggregator. Start minus end makes it like a gradient.
+        weight: How much the client counts.
+        memory: What it keeps for its next round, shaped as `Client.memory` gives it.
+        averaged: Goes past the aggregator, to a plain weighted mean.
+    """
+
+    update: Tree
+    weight: ArrayLike
     memory: Tree = ()
-    averaged: Tree = ()  # Goes past the aggregator, to a plain weighted mean.
+    averaged: Tree = ()
 
 
 class Totals(NamedTuple):
-    """What the server learns from the clients that had a weight and a finite update."""
+    """What the server learns from the clients that had a weight and a finite update.
+
+    `Server.apply` gets it. In a private round, `weight` and `clients` are the expected cohort.
+
+    Attributes:
+        update: What the aggregator made of the reports' updates; by default their weighted mean.
+        averaged: The weighted mean of the reports' `averaged`.
+        weight: The sum of their weights.
+        clients: Their number.
+        round: Counted from 0.
+        survey: The mean of the survey's updates, if `build` was given a survey.
+    """
 
     update: Tree
     averaged: Tree
@@ -56,23 +90,36 @@ class Totals(NamedTuple):
 
 
 class Client(NamedTuple):
-    """A fold over a client's batches. What it carries along has one shape throughout."""
+    """What each client does: a fold over its batches, whose carry has one shape throughout.
 
-    start: Callable[[Inputs], Tree]
-    step: Callable[[Inputs, Tree, Step], tuple[Tree, Tree]]  # Gives the parameters and the carry.
-    finish: Callable[[Inputs, Tree, Tree], Report]  # From the carry and the last parameters.
-    memory: Callable[[Tree], Tree] = trees.empty  # From the parameters, a new client's memory.
+    Attributes:
+        start: From the `Inputs`, the first carry.
+        step: From the `Inputs`, the carry and a `Step`, the new parameters and carry.
+        finish: From the `Inputs`, the last carry and the last parameters, a `Report`.
+        memory: From the model's first parameters, a new client's memory. By default it has none.
+    """
+
+    start: Callable[[Inputs], Carry]
+    step: Callable[[Inputs, Carry, Step], tuple[Params, Carry]]
+    finish: Callable[[Inputs, Carry, Params], Report]
+    memory: Callable[[Params], Tree] = trees.empty
 
 
 class Server(NamedTuple):
-    init: Callable[[Tree], Tree]  # From the parameters, its state.
-    apply: Callable[[Tree, Tree, Totals], tuple[Tree, Tree]]  # From and to (parameters, state).
-    share: Callable[[Tree], Tree] = (
-        trees.empty
-    )  # From its state, what clients get beside the model.
+    """What the server does before and after the clients' work.
+
+    Attributes:
+        init: From the model's first parameters, its state.
+        apply: From the parameters, its state and the `Totals`, the new parameters and state.
+        share: From its state, what clients get as `Inputs.shared`. By default nothing.
+    """
+
+    init: Callable[[Params], ServerState]
+    apply: Callable[[Params, ServerState, Totals], tuple[Params, ServerState]]
+    share: Callable[[ServerState], Tree] = trees.empty
 
 
-def transformation(optimizer: Optimizer, round: Any) -> optax.GradientTransformationExtraArgs:
+def transformation(optimizer: Optimizer, round: ArrayLike) -> optax.GradientTransformation:
     chosen = optimizer(round) if callable(optimizer) else optimizer
     if not hasattr(chosen, "init"):
         if not isinstance(chosen, jax.Array):
@@ -82,33 +129,68 @@ def transformation(optimizer: Optimizer, round: Any) -> optax.GradientTransforma
 
 
 def descend(
-    optimizer: Optimizer, round: Any, params: Tree, state: Tree, gradient: Tree, **extra: Any
-) -> tuple[Tree, Tree]:
+    optimizer: Optimizer, round: jax.Array, params: Params, state: Tree, slope: Params, **more: Any
+) -> tuple[Params, optax.OptState]:
     """One step of `optimizer`: the new parameters and state."""
-    updates, state = transformation(optimizer, round).update(gradient, state, params, **extra)
+    updates, state = transformation(optimizer, round).update(slope, state, params, **more)
     return optax.apply_updates(params, updates), state
 
 
 def optimizer_client(optimizer: Optimizer, *, weighted: bool = True) -> Client:
-    """Local training with a fresh optimizer each round, weighted by size or uniformly."""
+    """FedAvg's client, to use or to adapt: it takes a step of an optimizer for each batch.
 
-    def start(inputs: Inputs) -> Tree:
+    Args:
+        optimizer: An optax transformation, a learning rate for SGD, or a function from the round
+            to either. It starts afresh each round.
+        weighted: Count each client by its number of examples, and not once.
+
+    Returns:
+        A client whose carry is the optimizer's state, and whose update is start minus end.
+    """
+
+    def start(inputs: Inputs) -> optax.OptState:
         return transformation(optimizer, inputs.round).init(inputs.params)
 
-    def step(inputs: Inputs, state: Tree, at: Step) -> tuple[Tree, Tree]:
+    def step(inputs: Inputs, state: optax.OptState, at: Step) -> tuple[Params, optax.OptState]:
         extra = {"value": at.loss, "grad": at.gradient, "value_fn": at.loss_at}
         return descend(optimizer, inputs.round, at.params, state, at.gradient, **extra)
 
-    def finish(inputs: Inputs, state: Tree, params: Tree) -> Report:
+    def finish(inputs: Inputs, state: optax.OptState, params: Params) -> Report:
         return Report(trees.subtract(inputs.params, params), inputs.size if weighted else 1)
 
     return Client(start, step, finish)
 
 
 def optimizer_server(optimizer: Optimizer = 1.0) -> Server:
-    """Treats the aggregate as a gradient. SGD at the rate 1 moves to the clients' mean."""
+    """FedAvg's server, to use or to adapt: it treats the aggregate as a gradient.
 
-    def apply(params: Tree, state: Tree, totals: Totals) -> tuple[Tree, Tree]:
+    Args:
+        optimizer: An optax transformation, a learning rate for SGD, or a function from the round
+            to either. SGD at the rate 1 moves to the mean of the clients' models.
+
+    Returns:
+        A server whose state is the optimizer's.
+    """
+
+    def apply(params: Params, state: ServerState, totals: Totals) -> tuple[Params, ServerState]:
         return descend(optimizer, totals.round, params, state, totals.update)
 
     return Server(lambda params: transformation(optimizer, 0).init(params), apply)
+
+
+def gradient_client(weighted: bool) -> Client:
+    """Stays at the server's parameters. Its update is the gradient over all its examples."""
+
+    def start(inputs: Inputs) -> Carry:
+        return optax.tree.zeros_like(trees.widen(inputs.params)), 0.0
+
+    def step(inputs: Inputs, carry: Carry, at: Step) -> tuple[Params, Carry]:
+        (total, seen), count = carry, at.batch["mask"].sum()
+        return at.params, (trees.add(total, at.gradient, count), seen + count)
+
+    def finish(inputs: Inputs, carry: Carry, params: Params) -> Report:
+        total, seen = carry
+        mean = trees.cast_like(trees.scale(1 / seen, total), params)
+        return Report(mean, inputs.size if weighted else 1)
+
+    return Client(start, step, finish)

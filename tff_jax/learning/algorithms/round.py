@@ -1,36 +1,39 @@
-"""One round of any algorithm, written with intrinsics."""
+"""One round of any algorithm, in five phases: prepare, train, report, aggregate and apply.
 
-import dataclasses
-from typing import Any, NamedTuple
+`Phases.next` places them, with intrinsics. Prepare, report and apply are plain JAX functions.
+"""
+
+import functools
+from typing import NamedTuple
 
 import federated_language as fl
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from tff_jax import aggregators
+from tff_jax._language import placed
 from tff_jax._language.intrinsics import federated_sum, federated_value, federated_zip
-from tff_jax._language.placed import apply
 from tff_jax._support import trees
-from tff_jax._support.trees import Tree
-from tff_jax.learning.algorithms import local_training
-from tff_jax.learning.algorithms.local_training import Context, Progress, Sums
-from tff_jax.learning.algorithms.parts import Client, Inputs, Optimizer, Report, Server, Totals
-from tff_jax.learning.models.model import Model, Weights
+from tff_jax._support.aliases import ModelState, Params, Placed, ServerState, Sums, Tree
+from tff_jax.aggregators import Aggregator, mean
+from tff_jax.learning.algorithms.local_training import Context, Trainer, Work
+from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Server, Totals
+from tff_jax.learning.models.weights import Weights
 from tff_jax_executor import api
 
 
 class State(NamedTuple):
-    """All that the server keeps between rounds."""
+    """All that the server keeps between rounds. Checkpoints store it in this order."""
 
-    round: Any
+    round: Array
     weights: Weights
-    server: Tree
+    server: ServerState
     aggregator: Tree
-    key: Any  # Raw, so that the state is plain arrays.
+    key: Array  # Raw, so that the state is plain arrays.
 
 
 class Memory(NamedTuple):
-    """All that a client keeps between rounds."""
+    """All that a client keeps between rounds. Checkpoints store it in this order."""
 
     weights: Weights
     client: Tree
@@ -39,53 +42,141 @@ class Memory(NamedTuple):
 
 class Round(NamedTuple):
     state: State
-    metrics: dict[str, Any]
-    memories: Any
+    metrics: dict[str, Array]
+    memories: list[Memory]
+
+
+class _Broadcast(NamedTuple):
+    round: Placed
+    weights: Placed
+    key: Placed
+    shared: Placed
+    survey: Placed
 
 
 class _Tally(NamedTuple):
     """What is simply summed over the clients."""
 
-    weight: Any
+    weight: Array
     averaged: Tree  # This and the model's state are times the weight.
-    state: Tree
+    state: ModelState
     sums: Sums
-    counts: dict[str, Any]
+    counts: dict[str, Array]
 
 
-@dataclasses.dataclass(frozen=True)
-class Parts:
-    model: Model
-    client: Client
-    aggregator: aggregators.Aggregator
+class _Outcome(NamedTuple):
+    """What a client sends, and then what it keeps."""
+
+    update: Tree
+    weight: Array
+    tally: _Tally
+    local: Weights
+    memory: Tree
+
+
+class _Learned(NamedTuple):
+    """The parts of the state that the server's step changes."""
+
+    params: Params
+    statistics: ModelState
+    server: ServerState
+
+
+class Phases(NamedTuple):
+    trainer: Trainer
+    aggregator: Aggregator
     server: Server
     survey: Client | None
-    local_optimizer: Optimizer
-    zero_sums: Sums
     unnoised_metrics: bool
 
-    def next(self, state: Any, cohort: Any, memories: Any) -> Round:
-        shared = apply(self.server.share, state.server)
-        survey = federated_value((), fl.SERVER)
+    def next(self, state: Placed, cohort: Placed, memories: Placed) -> Round:
+        round, weights = state.round, state.weights
+        shared = placed.apply(self.server.share, state.server)
+        broadcast = _Broadcast(round, weights, state.key, shared, federated_value((), fl.SERVER))
         if self.survey:
-            updates, weights, *_ = self._train(self.survey, state, shared, survey, cohort, memories)
-            survey = aggregators.mean()(None, updates, weights).value
-        updates, weights, tallies, local, own = self._train(
-            self.client, state, shared, survey, cohort, memories
+            found = self._at_clients(self.survey, broadcast, cohort, memories)
+            broadcast = broadcast._replace(survey=mean()(None, found.update, found.weight).value)
+
+        # Prepare, train and report.
+        outcomes = self._at_clients(self.trainer.client, broadcast, cohort, memories)
+
+        # Aggregate.
+        aggregated = self.aggregator(
+            state.aggregator, outcomes.update, outcomes.weight, cohort["index"], memories.aggregator
         )
-        ids = cohort["index"]
-        result = self.aggregator(state.aggregator, updates, weights, ids, memories.aggregator)
-        old = state.round, state.weights.params, state.weights.state, state.server
-        round, params, statistics, server, metrics = apply(
-            self._at_server, result.value, federated_sum(tallies), survey, *old
+        tally = federated_sum(outcomes.tally)
+
+        # Apply.
+        old = federated_zip(_Learned(weights.params, weights.state, state.server))
+        round, (params, statistics, server), metrics = placed.apply(
+            self._apply, old, round, aggregated.value, tally, broadcast.survey
         )
-        new = Weights(params, state.weights.frozen, statistics)
+        weights = Weights(params, weights.frozen, statistics)
         released = {name: metrics[name] for name in metrics.type_signature.member.fields()}
         return Round(
-            federated_zip(State(round, new, server, result.state, state.key)),
-            federated_zip(released | result.metrics),
-            federated_zip(Memory(local, own, result.memories)),
+            federated_zip(State(round, weights, server, aggregated.state, state.key)),
+            federated_zip(released | aggregated.metrics),
+            federated_zip(Memory(outcomes.local, outcomes.memory, aggregated.memories)),
         )
+
+    def _at_clients(
+        self, client: Client, broadcast: _Broadcast, cohort: Placed, memories: Placed
+    ) -> Placed:
+        """Each client's `_Outcome`."""
+        server, trainer = federated_zip(broadcast), self.trainer._replace(client=client)
+        contexts = placed.apply(self._prepare, cohort["index"], cohort["size"], memories, server)
+        work = trainer.train(cohort["batches"], contexts)
+        return placed.apply(functools.partial(self._report, client), contexts, work)
+
+    def _prepare(self, index: Array, size: Array, memory: Memory, server: _Broadcast) -> Context:
+        round, weights, key, shared, survey = server
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(key), round), index)
+        inputs = Inputs(weights.params, shared, survey, memory.client, round, size, key)
+        return Context(inputs, weights._replace(params=None), memory.weights)
+
+    def _report(self, client: Client, context: Context, end: Work) -> _Outcome:
+        """A client that is empty or not finite sends zeros, and keeps what it came with."""
+        inputs = context.inputs
+        report = trees.as_arrays(client.finish(inputs, end.carry, end.shared.params))
+        is_present = end.sums["examples"] > 0
+        is_finite = trees.is_finite((report, end.shared.state, end.local, end.sums["loss"]))
+        is_counted = is_present & is_finite
+        weight = jnp.where(is_counted, jnp.asarray(report.weight, jnp.float32), 0)
+        weighted = trees.scale(weight, trees.widen((report.averaged, end.shared.state)))
+        (averaged, statistics), sums = trees.keep(is_counted, (weighted, end.sums))
+        counts = {
+            "clients": (weight != 0).astype(jnp.int32),
+            "examples": jnp.where(is_counted, inputs.size, 0),
+            "rejected": (is_present & ~is_finite).astype(jnp.int32),
+        }
+        tally = _Tally(weight, averaged, statistics, sums, counts)
+        local = trees.select(is_counted, end.local, context.local)
+        memory = inputs.memory  # A survey leaves it as it is.
+        if client is self.trainer.client:
+            memory = trees.select(is_counted, report.memory, memory)
+        return _Outcome(trees.keep(is_counted, report.update), weight, tally, local, memory)
+
+    def _apply(
+        self, old: _Learned, round: Array, update: Tree, tally: _Tally, survey: Tree
+    ) -> tuple[Array, _Learned, dict[str, Array]]:
+        """The next round's number, what was learned, and the metrics."""
+        weight, clients, privacy = tally.weight, tally.counts["clients"], self.aggregator.privacy
+        if privacy:  # Even whether anyone took part is a secret, so the noise is always applied.
+            weight = clients = jnp.float32(privacy.clients_per_round)
+        averaged, statistics = trees.scale(1 / weight, (tally.averaged, tally.state))
+        totals = Totals(update, averaged, weight, clients, round, survey)
+        params, server = self.server.apply(old.params, old.server, totals)
+        statistics = jax.tree.map(_round_integers, statistics, old.statistics)
+        applies = (weight != 0) & trees.is_finite((params, statistics))
+        new = trees.select(applies, _Learned(params, statistics, server), old)
+        metrics = {"skipped": (~applies).astype(jnp.int32)}
+        if self.unnoised_metrics or not privacy:
+            count = tally.sums["examples"]
+            means = {
+                name: total / count for name, total in tally.sums.items() if name != "examples"
+            }
+            metrics = means | tally.counts | metrics
+        return round + 1, new, metrics
 
     def report_shapes(self) -> Report:
         """What a client reports, without running one."""
@@ -93,82 +184,16 @@ class Parts:
         def idle(client: Client, inputs: Inputs) -> Report:
             return client.finish(inputs, trees.as_arrays(client.start(inputs)), inputs.params)
 
-        def report(params: Tree) -> Report:
+        def report(params: Params) -> Report:
             shared, zero = self.server.share(self.server.init(params)), jnp.int32(0)
-            memory = self.client.memory(params)
+            memory = self.trainer.client.memory(params)
             inputs = Inputs(params, shared, (), memory, zero, zero, jax.random.key(0))
             if self.survey:
                 inputs = inputs._replace(survey=idle(self.survey, inputs).update)
-            return idle(self.client, inputs)
+            return idle(self.trainer.client, inputs)
 
-        return jax.eval_shape(report, self.model._shared.params)
-
-    def _train(
-        self, client: Client, state: Any, shared: Any, survey: Any, cohort: Any, memories: Any
-    ) -> Any:
-        def prepare(index: Any, size: Any, memory: Memory, server: Any) -> Context:
-            round, weights, key, shared, survey = server
-            key = jax.random.fold_in(
-                jax.random.fold_in(jax.random.wrap_key_data(key), round), index
-            )
-            inputs = Inputs(weights.params, shared, survey, memory.client, round, size, key)
-            return Context(inputs, weights._replace(params=None), memory.weights)
-
-        def finish(context: Context, end: Progress) -> Any:
-            inputs = context.inputs
-            report = trees.as_arrays(client.finish(inputs, end.carry, end.shared.params))
-            weight, present = jnp.asarray(report.weight, jnp.float32), end.sums["examples"] > 0
-            finite = trees.is_finite((report, end.shared.state, end.local, end.sums["loss"]))
-            counts = present & finite
-            weight = jnp.where(counts, weight, 0)
-            weighted = trees.scale(weight, trees.widen((report.averaged, end.shared.state)))
-            (averaged, statistics), sums = trees.keep(counts, (weighted, end.sums))
-            tally = _Tally(
-                weight,
-                averaged,
-                statistics,
-                sums,
-                {
-                    "clients": (weight != 0).astype(jnp.int32),
-                    "examples": jnp.where(counts, inputs.size, 0),
-                    "rejected": (present & ~finite).astype(jnp.int32),
-                },
-            )
-            memory = report.memory if client is self.client else inputs.memory
-            kept = trees.select(counts, (end.local, memory), (context.local, inputs.memory))
-            return trees.keep(counts, report.update), weight, tally, *kept
-
-        server = federated_zip((state.round, state.weights, state.key, shared, survey))
-        context = apply(prepare, cohort["index"], cohort["size"], memories, server)
-        ends = local_training.train(
-            self.model, client, self.local_optimizer, cohort["batches"], context, self.zero_sums
-        )
-        return apply(finish, context, ends)
-
-    def _at_server(
-        self,
-        update: Tree,
-        tally: _Tally,
-        survey: Tree,
-        round: Any,
-        params: Tree,
-        statistics: Tree,
-        server: Tree,
-    ) -> Any:
-        weight, clients, privacy = tally.weight, tally.counts["clients"], self.aggregator.privacy
-        if privacy:  # Even whether anyone took part is a secret, so the noise is always applied.
-            weight = clients = jnp.float32(privacy.clients_per_round)
-        averaged, mean = trees.scale(1 / weight, (tally.averaged, tally.state))
-        totals = Totals(update, averaged, weight, clients, round, survey)
-        new_params, new_server = self.server.apply(params, server, totals)
-        mean = jax.tree.map(_round_integers, mean, statistics)
-        applies = (weight != 0) & trees.is_finite((new_params, mean))
-        new = trees.select(applies, (new_params, mean, new_server), (params, statistics, server))
-        metrics = {"skipped": (~applies).astype(jnp.int32)}
-        if self.unnoised_metrics or not privacy:
-            metrics = local_training.means(tally.sums) | tally.counts | metrics
-        return round + 1, *new, metrics
+        return jax.eval_shape(report, self.trainer.network.shared.params)
 
 
-def _round_integers(mean: jax.Array, like: jax.Array) -> jax.Array:
+def _round_integers(mean: Array, like: Array) -> Array:
     return mean if api.is_inexact(like) else jnp.round(mean)

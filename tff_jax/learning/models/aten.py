@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+Array = jax.Array
+Sizes = Sequence[int]
+Result = Any  # An array, or a tuple of them, as the operator gives.
 
-class Call(NamedTuple):
+
+class Context(NamedTuple):
     result: Any  # PyTorch's own account of the result's shape and dtype.
     mask: jax.Array
     key: Callable[[], jax.Array]
 
 
-def run(target: Any, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(target: Any, context: Context, args: Any, kwargs: dict[str, Any]) -> Result:
     if target is operator.getitem:
         return args[0][args[1]]
     name = getattr(target, "__name__", str(target)).partition(".")[0]
@@ -25,26 +29,24 @@ def run(target: Any, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
     if name.startswith("_assert"):
         return None
     if name in _IN_CONTEXT:
-        result = _IN_CONTEXT[name](call, *args, **kwargs)
+        result = _IN_CONTEXT[name](context, *args, **kwargs)
     elif name in _PLAIN:
         result = _PLAIN[name](*args, **kwargs)
     else:
         raise NotImplementedError(f"PyTorch's {name}")
     if isinstance(result, tuple | list):
         return result
-    dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(str(call.result.dtype).removeprefix("torch.")))
-    return jnp.asarray(result).astype(dtype).reshape(call.result.shape)
+    dtype = jax.dtypes.canonicalize_dtype(
+        jnp.dtype(str(context.result.dtype).removeprefix("torch."))
+    )
+    return jnp.asarray(result).astype(dtype).reshape(context.result.shape)
 
 
-def widen_for_torch(array: Any) -> np.ndarray:
-    return np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
-
-
-def _each(values: Any, count: int) -> list[int]:
+def _each(values: Sizes, count: int) -> list[int]:
     return list(values) * (count // len(values))
 
 
-def _convolution(x: Any, w: Any, bias: Any, *options: Any) -> Any:
+def _convolution(x: Array, w: Array, bias: Array | None, *options: Any) -> Result:
     stride, padding, dilation = (_each(option, x.ndim - 2) for option in options[:3])
     transposed, _, groups = options[3:]
     if transposed:
@@ -54,7 +56,9 @@ def _convolution(x: Any, w: Any, bias: Any, *options: Any) -> Any:
     return y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
 
 
-def _pool(x: Any, start: Any, op: Any, window: Any, stride: Any, padding: Any, ceil: bool) -> Any:
+def _pool(
+    x: Array, start: Any, op: Any, window: Sizes, stride: Sizes, padding: Sizes, ceil: bool
+) -> Result:
     if ceil:
         raise NotImplementedError("pooling with ceil_mode")
     lead = [1] * (x.ndim - 2)
@@ -65,35 +69,35 @@ def _pool(x: Any, start: Any, op: Any, window: Any, stride: Any, padding: Any, c
 
 
 def _max_pool(
-    x: Any,
-    window: Any,
-    stride: Any = (),
-    padding: Any = (0,),
-    dilation: Any = (1,),
+    x: Array,
+    window: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
     ceil: bool = False,
-) -> Any:
+) -> Result:
     if max(dilation) > 1:
         raise NotImplementedError("dilated pooling")
     return (_pool(x, -jnp.inf, lax.max, window, stride, padding, ceil),)
 
 
 def _average_pool(
-    x: Any,
-    window: Any,
-    stride: Any = (),
-    padding: Any = (0,),
+    x: Array,
+    window: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
     ceil: bool = False,
     counts_padding: bool = True,
     divisor: int | None = None,
-) -> Any:
-    def total(x: Any) -> Any:
+) -> Result:
+    def total(x: Array) -> Result:
         return _pool(x, 0.0, lax.add, window, stride, padding, ceil)
 
     count = math.prod(_each(window, 2)) if counts_padding else total(jnp.ones_like(x))
     return total(x) / (divisor or count)
 
 
-def _adaptive_average_pool(x: Any, sizes: Any) -> Any:
+def _adaptive_average_pool(x: Array, sizes: Sizes) -> Result:
     for size in sizes:  # Each pass pools one axis, and moves it to the end.
         length, places = x.shape[-2], np.arange(x.shape[-2])[:, None]
         bins = np.arange(size)
@@ -102,13 +106,22 @@ def _adaptive_average_pool(x: Any, sizes: Any) -> Any:
     return x
 
 
-def _scaled(x: Any, mean: Any, variance: Any, eps: float, weight: Any, bias: Any) -> Any:
+def _scaled(
+    x: Array,
+    mean: Array | float,
+    variance: Array | float,
+    eps: float,
+    weight: Array | None,
+    bias: Array | None,
+) -> Result:
     """Normalizes `x`, then scales and shifts it along its second axis."""
     y = ((x - mean) * lax.rsqrt(variance + eps)).swapaxes(1, -1)
     return (y * (1 if weight is None else weight) + (0 if bias is None else bias)).swapaxes(1, -1)
 
 
-def _batch_norm(call: Call, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+def _batch_norm(
+    context: Context, x: Array, weight: Array | None, bias: Array | None, *rest: Any
+) -> Result:
     """Serves the forms with and without running statistics, and with and without `training`."""
     *given, momentum, eps = rest
     running = given[:2] if len(given) > 1 else []
@@ -117,8 +130,8 @@ def _batch_norm(call: Call, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
         mean, variance = (statistic.reshape(shape) for statistic in running)
         return _scaled(x, mean, variance, eps, weight, bias), None, None, *running
     real = jnp.ones(len(x), bool)  # Instance norm comes here with all examples as one.
-    if len(x) % len(call.mask) == 0:
-        real = jnp.repeat(call.mask, len(x) // len(call.mask))
+    if len(x) % len(context.mask) == 0:
+        real = jnp.repeat(context.mask, len(x) // len(context.mask))
     elif running:
         raise NotImplementedError("running statistics without the examples on the first axis")
     where, count = real.reshape(-1, *[1] * (x.ndim - 1)), real.sum() * math.prod(x.shape[2:])
@@ -129,50 +142,54 @@ def _batch_norm(call: Call, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
     return y, None, None, *updated
 
 
-def _standardize(x: Any, axes: Any, eps: float) -> Any:
+def _standardize(x: Array, axes: int | Sizes, eps: float) -> Result:
     return (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + eps)
 
 
-def _group_norm(x: Any, weight: Any, bias: Any, *sizes: Any) -> Any:
+def _group_norm(x: Array, weight: Array | None, bias: Array | None, *sizes: Any) -> Result:
     groups, eps = sizes[3:]
     y = _standardize(x.reshape(len(x), groups, -1), -1, eps)
     return (_scaled(y.reshape(x.shape), 0, 1.0, 0, weight, bias),)
 
 
-def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(
+    x: Array, shape: Sizes, weight: Array | None, bias: Array | None, eps: float
+) -> Result:
     y = _standardize(x, tuple(range(-len(shape), 0)), eps)
     return (y * (1 if weight is None else weight) + (0 if bias is None else bias),)
 
 
-def _dropout(call: Call, x: Any, rate: float, training: bool | None) -> Any:
+def _dropout(context: Context, x: Array, rate: float, training: bool | None) -> Result:
     if training is False:
         return x, None
-    kept = jax.random.bernoulli(call.key(), 1 - rate, x.shape)
+    kept = jax.random.bernoulli(context.key(), 1 - rate, x.shape)
     return jnp.where(kept, x / ((1 - rate) or 1), 0), kept
 
 
-def _embedding(table: Any, indexes: Any, padding: int = -1, scaled: bool = False, *_: Any) -> Any:
+def _embedding(
+    table: Array, indexes: Array, padding: int = -1, scaled: bool = False, *_: Any
+) -> Result:
     if scaled:
         raise NotImplementedError("an embedding with scale_grad_by_freq")
     rows = table.at[indexes].get(mode="fill")
     return jnp.where((indexes == padding)[..., None], lax.stop_gradient(rows), rows)
 
 
-def _slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+def _slice(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Result:
     return lax.slice_in_dim(x, *slice(start, end, step).indices(x.shape[dim]), axis=dim % x.ndim)
 
 
-def _pad(x: Any, widths: Any, value: Any = 0) -> Any:
+def _pad(x: Array, widths: Sizes, value: Any = 0) -> Result:
     pairs = [(widths[i], widths[i + 1], 0) for i in range(0, len(widths), 2)][::-1]
     return lax.pad(x, jnp.asarray(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(pairs)) + pairs)
 
 
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+def _divide(a: Array, b: Array, rounding_mode: str | None = None) -> Result:
     return a / b if rounding_mode is None else getattr(jnp, rounding_mode)(a / b)
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
-    def reduce(x: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    def reduce(x: Array, dim: Any = None, keepdim: bool = False, **options: Any) -> Result:
         return function(
             x, axis=dim if isinstance(dim, int | None) else tuple(dim) or None, **options
         )
@@ -181,7 +198,7 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _extreme(find: Callable[..., Any], whole: Callable[..., Any]) -> Callable[..., Any]:
-    def reduce(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+    def reduce(x: Array, dim: int | None = None, keepdim: bool = False) -> Result:
         if dim is None:
             return whole(x)
         index = find(x, dim, keepdims=True)
@@ -191,7 +208,7 @@ def _extreme(find: Callable[..., Any], whole: Callable[..., Any]) -> Callable[..
     return reduce
 
 
-def _same(x: Any, *_: Any) -> Any:
+def _same(x: Array, *_: Any) -> Result:
     """`run` casts and reshapes each result as PyTorch says."""
     return x
 
@@ -261,14 +278,14 @@ _IN_CONTEXT: dict[str, Callable[..., Any]] = {
     "_native_batch_norm_legit": _batch_norm,
     "_native_batch_norm_legit_functional": _batch_norm,
     "_native_batch_norm_legit_no_training": _batch_norm,
-    "bernoulli": lambda call, x, p=None: jax.random.bernoulli(
-        call.key(), x if p is None else p, x.shape
+    "bernoulli": lambda context, x, p=None: jax.random.bernoulli(
+        context.key(), x if p is None else p, x.shape
     ),
-    "copy": lambda call, _, source: jnp.broadcast_to(source, call.result.shape),
-    "empty": lambda call, *_: jnp.zeros(call.result.shape),
-    "expand": lambda call, x, _: jnp.broadcast_to(x, call.result.shape),
-    "full": lambda call, _, value: jnp.full(call.result.shape, value),
-    "full_like": lambda call, _, value: jnp.full(call.result.shape, value),
+    "copy": lambda context, _, source: jnp.broadcast_to(source, context.result.shape),
+    "empty": lambda context, *_: jnp.zeros(context.result.shape),
+    "expand": lambda context, x, _: jnp.broadcast_to(x, context.result.shape),
+    "full": lambda context, _, value: jnp.full(context.result.shape, value),
+    "full_like": lambda context, _, value: jnp.full(context.result.shape, value),
     "native_dropout": _dropout,
-    "rand": lambda call, *_: jax.random.uniform(call.key(), call.result.shape),
+    "rand": lambda context, *_: jax.random.uniform(context.key(), context.result.shape),
 }

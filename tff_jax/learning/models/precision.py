@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.typing import DTypeLike
 
-from tff_jax._support.trees import Tree
+from tff_jax._support.aliases import Tree
 
 _PRODUCTS = lax.dot_general_p, lax.conv_general_dilated_p
 
 
-def checked(compute_dtype: Any) -> np.dtype | None:
+def checked(compute_dtype: DTypeLike | None) -> np.dtype | None:
     """bfloat16, or `None` for a model that computes as it was written."""
     name = getattr(compute_dtype, "__name__", str(compute_dtype)).removeprefix("torch.")
     if name in ("None", "float32"):
@@ -25,37 +26,38 @@ def checked(compute_dtype: Any) -> np.dtype | None:
     return np.dtype(jnp.bfloat16)
 
 
-def cast(tree: Tree, dtype: Any) -> Tree:
+def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     """Only what is floating point changes."""
     return jax.tree.map(lambda x: x.astype(dtype) if _is_float(x) else x, tree)
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: object) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def mixed(forward: Callable[..., Any], dtype: np.dtype) -> Callable[..., Any]:
-    """`forward` with its parameters and inputs in `dtype`. Its state and outputs are float32.
+def computed_in(
+    dtype: np.dtype | None, forward: Callable[[Tree, Tree], Tree], params: Tree, x: Tree
+) -> tuple[Tree, Tree]:
+    """The outputs, in float32, and the state of `forward` on `params` and `x` in `dtype`.
 
     A float32 constant in a model would widen all that follows it, so the model's products and
     convolutions are narrowed too. If such a constant keeps it from being traced in `dtype`, only
     those are.
     """
+    if dtype is None:
+        return forward(params, x)
 
-    def narrowed(params: Tree, state: Tree, x: Any, *rest: Any) -> Any:
-        def run(params: Tree, x: Any) -> Any:
-            return _with_narrow_products(lambda p: forward(p, state, x, *rest), params, dtype)
+    def run(params: Tree, x: Tree) -> tuple[Tree, Tree]:
+        return _with_narrow_products(lambda params: forward(params, x), params, dtype)
 
-        try:
-            outputs, new_state = run(*cast((params, x), dtype))
-        except (TypeError, ValueError):
-            outputs, new_state = run(*cast((params, x), np.float32))
-        return cast(outputs, np.float32), new_state
-
-    return narrowed
+    try:
+        outputs, state = run(*cast((params, x), dtype))
+    except (TypeError, ValueError):
+        outputs, state = run(*cast((params, x), np.float32))
+    return cast(outputs, np.float32), state
 
 
-def _with_narrow_products(function: Callable[[Tree], Any], params: Tree, dtype: np.dtype) -> Any:
+def _with_narrow_products(function: Callable[[Tree], Tree], params: Tree, dtype: np.dtype) -> Tree:
     """Products that don't depend on `params`, such as a table of positions, stay as they are."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(params)
     learned, equations = set(traced.jaxpr.invars), []

@@ -1,104 +1,63 @@
 """Runs a PyTorch module in JAX, by interpreting the graph that `torch.export` gives."""
 
-import copy
 import functools
 import warnings
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from tff_jax._support.trees import Tree
+from tff_jax._support.aliases import Native, Tree
 from tff_jax.learning.models import aten
-from tff_jax.learning.models.model import Model
+from tff_jax.learning.models.model import Call
 
 
-def convert(module: Any, options: dict[str, Any]) -> Model:
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, got a {type(module).__name__}.")
-    module = copy.deepcopy(module).cpu()
-    tensors = module.state_dict(keep_vars=True)
-    # Tied weights have several names, and are kept under the first.
-    first = {id(tensor): name for name, tensor in reversed(tensors.items())}
-    canonical = {name: first[id(tensor)] for name, tensor in tensors.items()}
-    params = {name: _to_numpy(tensor) for name, tensor in module.named_parameters()}
-    state = {name: _to_numpy(tensors[name]) for name in first.values() if name not in params}
-    fixed = [name for name, tensor in module.named_parameters() if not tensor.requires_grad]
-
-    @functools.cache
-    def program(training: bool, shape: tuple[int, ...], dtype: np.dtype) -> Any:
-        x = torch.zeros(
-            shape, dtype=torch.int64 if dtype.kind in "iu" else getattr(torch, dtype.name)
-        )
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # They are about PyTorch's own internals.
-                return torch.export.export(module.train(training), (x,)).run_decompositions()
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ValueError(
-                f"torch.export can't trace the module on {dtype}{list(shape)}: {cause}"
-            ) from error
-
-    dtypes = {name: jax.dtypes.canonicalize_dtype(array.dtype) for name, array in params.items()}
-
-    def forward(params: Tree, state: Tree, x: Any, mask: Any, key: Any, training: bool) -> Any:
-        # An exported graph has fixed dtypes, so in mixed precision only its products are narrow.
-        if x.dtype == jnp.bfloat16 and jnp.bfloat16 not in dtypes.values():
-            x = x.astype(jnp.float32)
-        own = {name: value.astype(dtypes[name]) for name, value in params.items()}
-        weights = own | (state or {})
-        named = {name: weights[canonical[name]] for name in canonical}
-        outputs, changed = _interpret(program(training, x.shape, x.dtype), named, x, mask, key)
-        return outputs, state and state | {
-            canonical[n]: v for n, v in changed.items() if n in named
-        }
-
-    def export(params: Tree, state: Tree) -> Any:
-        weights = params | (state or {})
-        return {
-            name: torch.tensor(aten.widen_for_torch(weights[canonical[name]])).to(tensor.dtype)
-            for name, tensor in tensors.items()
-        }
-
-    frozen = options.pop("frozen", None)
-    if fixed and callable(frozen):
-        frozen = functools.partial(lambda given, name: name in fixed or given(name), frozen)
-    elif fixed:
-        frozen = [*fixed, *([frozen] if isinstance(frozen, str) else frozen or ())]
-    return Model(params, state or None, forward, export, frozen=frozen, **options)
+def export(
+    module: Native, training: bool, shape: tuple[int, ...], dtype: np.dtype
+) -> ExportedProgram:
+    x = torch.zeros(shape, dtype=torch.int64 if dtype.kind in "iu" else getattr(torch, dtype.name))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about PyTorch's own internals.
+            return torch.export.export(module.train(training), (x,)).run_decompositions()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"torch.export can't trace the module on {dtype}{list(shape)}: {cause}"
+        ) from error
 
 
-def _to_numpy(tensor: Any) -> np.ndarray:
-    tensor = tensor.detach()
-    return (
-        tensor.float().numpy().astype(jnp.bfloat16)
-        if tensor.dtype == torch.bfloat16
-        else tensor.numpy()
-    )
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().float().numpy().astype(jnp.bfloat16)
+    return tensor.detach().numpy()
 
 
-def _interpret(program: Any, weights: dict[str, Any], x: Any, mask: Any, key: Any) -> Any:
+def to_tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    wide = np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+    return torch.tensor(wide).to(dtype)
+
+
+def interpret(program: ExportedProgram, weights: dict[str, Tree], call: Call) -> tuple[Tree, Tree]:
     """Returns the module's outputs, and the buffers that it changed."""
     signature, env = program.graph_signature, {}
     for spec in signature.input_specs:
         if spec.kind == InputKind.USER_INPUT:
-            env[spec.arg.name] = x
+            env[spec.arg.name] = call.x
         elif spec.target in weights:
             env[spec.arg.name] = weights[spec.target]
         else:
-            env[spec.arg.name] = jnp.asarray(_to_numpy(program.constants[spec.target]))
+            env[spec.arg.name] = jnp.asarray(to_numpy(program.constants[spec.target]))
     for number, node in enumerate(program.graph.nodes):
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda n: env[n.name])
         if node.op == "call_function":
-            call = aten.Call(
-                node.meta.get("val"), mask, functools.partial(jax.random.fold_in, key, number)
-            )
+            key = functools.partial(jax.random.fold_in, call.key, number)
+            context = aten.Context(node.meta.get("val"), call.mask, key)
             try:
-                env[node.name] = aten.run(node.target, call, args, kwargs)
+                env[node.name] = aten.run(node.target, context, args, kwargs)
             except NotImplementedError as error:
                 path, kind = [*node.meta.get("nn_module_stack", {"": ("", "")}).values()][-1]
                 raise NotImplementedError(

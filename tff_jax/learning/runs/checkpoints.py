@@ -14,7 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from tff_jax._support.trees import Tree
+from tff_jax._support.aliases import Tree
 from tff_jax_executor import api
 from tff_jax_proto.files import write_atomically
 
@@ -38,8 +38,8 @@ class Checkpoints:
         return self._folder / f"{number:08}.safetensors"
 
     def numbers(self) -> list[int]:
-        names = (path.name for path in self._folder.glob("*.safetensors"))
-        return sorted(int(name[:-12]) for name in names if re.fullmatch(r"\d{8,}", name[:-12]))
+        stems = (path.stem for path in self._folder.glob("*.safetensors"))
+        return sorted(int(stem) for stem in stems if re.fullmatch(r"\d{8,}", stem))
 
     def write(self, number: int, checkpoint: Checkpoint) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -50,7 +50,7 @@ class Checkpoints:
     def read(self, number: int) -> Checkpoint:
         path = self.path(number)
         try:
-            header, raw = _decode(path.read_bytes())
+            header, raw = _decode(path)
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"The checkpoint {path} is damaged") from error
         if header["version"] > VERSION:
@@ -92,24 +92,20 @@ def _encode(checkpoint: Checkpoint) -> bytes:
     return safetensors.numpy.save(raw, {"tff-jax": _checksum(header, raw) + header})
 
 
-def _decode(content: bytes) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    raw = safetensors.numpy.load(content)
-    length = int.from_bytes(content[:8], "little")
-    stored = json.loads(content[8 : 8 + length])["__metadata__"]["tff-jax"]
+def _decode(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with safetensors.safe_open(path, "numpy") as file:
+        stored = file.metadata()["tff-jax"]
+        raw = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     if stored[:64] != _checksum(stored[64:], raw) or any(a.dtype != np.uint8 for a in raw.values()):
         raise ValueError("The checksum is wrong.")
     return json.loads(stored[64:]), raw
 
 
-def to_array(leaf: Any) -> np.ndarray:
+def to_array(leaf: Tree) -> np.ndarray:
     return np.asarray(jax.random.key_data(leaf) if api.is_prng_key(leaf) else leaf)
 
 
-def to_arrays(prefix: str, tree: Tree) -> dict[str, np.ndarray]:
-    return {f"{prefix}/{i}": to_array(leaf) for i, leaf in enumerate(jax.tree.leaves(tree))}
-
-
-def from_array(array: Any, like: Any) -> Any:
+def from_array(array: Tree, like: Tree) -> Tree:
     if api.is_prng_key(like):
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
     return array[()]

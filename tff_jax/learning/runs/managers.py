@@ -1,10 +1,9 @@
-"""The parts that `federated_language.program` logic runs on: state, releases and data."""
+"""The files that `federated_language.program` logic keeps its state and its results in."""
 
 import asyncio
 import json
 import os
 import threading
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,19 +14,23 @@ import numpy as np
 from federated_language import program
 
 from tff_jax._support import checks
-from tff_jax.data._dataset import FederatedData, cohort_type
-from tff_jax.data._samplers import UniformSampler
-from tff_jax.learning.models.model import named_leaves
+from tff_jax._support.aliases import Row, Tree
+from tff_jax.learning.models.weights import named_leaves
 from tff_jax.learning.runs import logs
 from tff_jax.learning.runs.checkpoints import Checkpoint, Checkpoints
+from tff_jax.learning.training.source import SourceIterator
 from tff_jax_executor import api
 from tff_jax_proto.files import write_atomically
 
 
 class StateManager(program.ProgramStateManager):
-    """Keeps the last `keep` versions of a program's state in `folder`, or all for `None`.
+    """Keeps versions of a `federated_language.program`'s state in files.
 
     The state is any nest of arrays, numbers, text and `Serializable`s. Nothing is pickled.
+
+    Args:
+        folder: Where the files go.
+        keep: How many of the latest versions stay; `None` for all.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, keep: int | None = 3) -> None:
@@ -35,9 +38,11 @@ class StateManager(program.ProgramStateManager):
         self._checkpoints = Checkpoints(Path(folder).expanduser(), kept)
 
     async def get_versions(self) -> list[int] | None:
+        """The versions that are kept, in order, or `None` if there are none."""
         return self._checkpoints.numbers() or None
 
-    async def save(self, program_state: Any, version: int) -> None:
+    async def save(self, program_state: Tree, version: int) -> None:
+        """Writes `program_state` as `version`, which must be new."""
         path = self._checkpoints.path(checks.integer("version", version, 0))
         if path.exists():
             raise program.ProgramStateExistsError(version=version, path=str(path))
@@ -45,14 +50,18 @@ class StateManager(program.ProgramStateManager):
         facts = {"state": _take_apart(await program.materialize_value(program_state), arrays)}
         await asyncio.to_thread(self._checkpoints.write, version, Checkpoint(arrays, facts))
 
-    async def load(self, version: int, structure: Any) -> Any:
+    async def load(self, version: int, structure: Tree) -> Tree:
+        """The state of `version`, in the containers of `structure`."""
         if version not in self._checkpoints.numbers():
             raise program.ProgramStateNotFoundError(version)
         arrays, facts = await asyncio.to_thread(self._checkpoints.read, version)
         return _put_together(facts["state"], structure, arrays)
 
-    async def load_latest(self, structure: Any) -> tuple[Any, int]:
-        """Falls back from a damaged version to the one before, with a warning."""
+    async def load_latest(self, structure: Tree) -> tuple[Tree, int]:
+        """The latest state, in the containers of `structure`, and its version; or `(None, 0)`.
+
+        It falls back from a damaged version to the one before, with a warning.
+        """
         latest = await asyncio.to_thread(self._checkpoints.latest)
         if latest is None:
             return None, 0
@@ -60,7 +69,7 @@ class StateManager(program.ProgramStateManager):
         return _put_together(facts["state"], structure, arrays), version
 
 
-def _take_apart(value: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+def _take_apart(value: Tree, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     """Describes `value` in JSON, and moves its arrays to `arrays`."""
 
     def store(array: np.ndarray) -> str:
@@ -84,7 +93,7 @@ def _take_apart(value: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return {"shape": array.shape, "texts": [_take_apart(x, arrays) for x in array.ravel().tolist()]}
 
 
-def _put_together(stored: dict[str, Any], like: Any, arrays: dict[str, np.ndarray]) -> Any:
+def _put_together(stored: dict[str, Any], like: Tree, arrays: dict[str, np.ndarray]) -> Tree:
     """Containers are those of `like` where it has the same fields, and else dicts and lists."""
     if "value" in stored:
         return stored["value"]
@@ -95,8 +104,8 @@ def _put_together(stored: dict[str, Any], like: Any, arrays: dict[str, np.ndarra
         return np.array(texts, object).reshape(stored["shape"])[()]
     if "bytes" in stored:
         content = arrays[stored["bytes"]].tobytes()
-        if isinstance(like, _Iterator):
-            return like._source._resumed(content)
+        if isinstance(like, SourceIterator):
+            return like.resumed(content)
         return like.from_bytes(content) if isinstance(like, fl.Serializable) else content
     names, node = stored["names"], None if like is None else api.open_node(like)
     if node is None or sorted(node.names, key=str) != sorted(names, key=str):
@@ -111,41 +120,39 @@ def _put_together(stored: dict[str, Any], like: Any, arrays: dict[str, np.ndarra
 
 
 class ReleaseManager(program.ReleaseManager):
-    """Writes each released nest of values as a row of a CSV file, with its key as the `round`.
+    """Writes what a `federated_language.program` releases as the rows of a CSV file.
 
-    Releasing a key again, as a resumed program does, drops the rows from that key on.
+    Args:
+        path: The file. It has a column `round`, and one for each leaf of the values released.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path, self._lock = Path(path).expanduser(), threading.Lock()
         self._columns, self._last = ["round"], None
 
-    async def release(self, value: Any, key: int) -> None:
+    async def release(self, value: Tree, key: int) -> None:
+        """Writes the nest `value` as a row, with `key` as its `round`.
+
+        Releasing a key again, as a resumed program does, drops the rows from that key on.
+        """
         values = await program.materialize_value(value)
         leaves = named_leaves(values) if not isinstance(values, Mapping) else _in_order(values)
         row = {name or "value": _cell(leaf) for name, leaf in leaves.items()}
         await asyncio.to_thread(self._write, row | {"round": checks.integer("key", key, 0)})
 
-    def _write(self, row: logs.Row) -> None:
+    def _write(self, row: Row) -> None:
         with self._lock:
-            if (
-                self._last is not None
-                and row["round"] > self._last
-                and row.keys() <= set(self._columns)
-            ):
+            follows = self._last is not None and row["round"] > self._last
+            if follows and row.keys() <= set(self._columns):
                 with open(self._path, "ab") as file:
                     file.write(logs.to_csv([map(row.get, self._columns)]))
             else:
                 self._rewrite(row)
             self._last = row["round"]
 
-    def _rewrite(self, row: logs.Row) -> None:
-        rows = (
-            [old for old in logs.read_csv(self._path) if old["round"] < row["round"]]
-            if self._path.exists()
-            else []
-        )
-        rows.append(row)
+    def _rewrite(self, row: Row) -> None:
+        rows = logs.read_csv(self._path) if self._path.exists() else []
+        rows = [*(old for old in rows if old["round"] < row["round"]), row]
         self._columns = list(dict.fromkeys(["round", *(name for each in rows for name in each)]))
         self._path.parent.mkdir(parents=True, exist_ok=True)
         cells = [self._columns, *(map(each.get, self._columns) for each in rows)]
@@ -161,71 +168,3 @@ def _cell(leaf: Any) -> Any:
     if isinstance(plain, list):
         return json.dumps(plain, default=str)
     return plain.decode(errors="replace") if isinstance(plain, bytes) else plain
-
-
-class DataSource(program.FederatedDataSource):
-    """Uniform cohorts of `data`, as `FederatedData.cohort` gives them, shuffled by `seed`."""
-
-    def __init__(
-        self,
-        data: FederatedData,
-        batch_size: int,
-        *,
-        epochs: int | None = None,
-        steps: int | None = None,
-        seed: int = 0,
-    ) -> None:
-        self._data, self._batch_size, self._seed = data, batch_size, checks.seed(seed)
-        self._work = {"epochs": epochs, "steps": steps}
-        self._name = f"{data._digest()} {batch_size} {epochs} {steps} {seed}"
-        _sources.add(self)
-
-    @property
-    def federated_type(self) -> fl.FederatedType:
-        return fl.FederatedType(cohort_type(self._data.batch_type(self._batch_size)), fl.CLIENTS)
-
-    def iterator(self) -> program.FederatedDataSourceIterator:
-        return _Iterator(self, 0)
-
-    def _resumed(self, content: bytes) -> "_Iterator":
-        saved = json.loads(content)
-        if (saved["version"], saved["source"]) != (1, self._name):
-            raise ValueError(
-                "The saved iterator is of other data or settings than this DataSource."
-            )
-        return _Iterator(self, saved["round"])
-
-
-_sources: weakref.WeakSet[DataSource] = weakref.WeakSet()
-
-
-class _Iterator(program.FederatedDataSourceIterator):
-    """Its bytes hold its position and a digest of its source, but no data."""
-
-    def __init__(self, source: DataSource, round: int) -> None:
-        self._source, self._round = source, round
-
-    @property
-    def federated_type(self) -> fl.FederatedType:
-        return self._source.federated_type
-
-    def select(self, k: int | None = None) -> Any:
-        source, round = self._source, self._round
-        data, seed = source._data, source._seed
-        clients = UniformSampler(len(data), len(data) if k is None else k, seed=seed)(round)
-        self._round += 1
-        return data.cohort(clients, source._batch_size, **source._work, seed=(seed, round))
-
-    def to_bytes(self) -> bytes:
-        return json.dumps(
-            {"version": 1, "source": self._source._name, "round": self._round}
-        ).encode()
-
-    @classmethod
-    def from_bytes(cls, buffer: bytes) -> "_Iterator":
-        for source in _sources:
-            if source._name == json.loads(buffer)["source"]:
-                return source._resumed(buffer)
-        raise ValueError(
-            "To load this iterator, first make a DataSource with its data and settings."
-        )

@@ -1,72 +1,89 @@
-"""Keeps a run's files up to date as it goes."""
+"""Keeps a run's checkpoints and logs up to date as it goes."""
 
+import contextlib
+import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tff_jax.learning.runs import folders, plots
-from tff_jax.learning.runs.checkpoints import Checkpoints
-from tff_jax.learning.runs.logs import Logs, Row
-from tff_jax.learning.training.experiment import Experiment, Progress
+import jax
+import numpy as np
+
+from tff_jax._support.aliases import Row, Tree
+from tff_jax.learning.algorithms.round import Memory, State
+from tff_jax.learning.runs.checkpoints import Checkpoint, Checkpoints, from_array, to_array
+from tff_jax.learning.runs.logs import Logs
+from tff_jax.learning.training.experiment import Progress
 
 KEPT_CHECKPOINTS = 3
 _WORK_PER_CHECKPOINT = 30  # Times as long as the last one took to write,
 _LEAST_SECONDS = 1.0  # and at least this long.
 
 
-class Recorder:
-    """Resumes from the folder's last checkpoint, if it has one."""
+def resumed(folder: Path, first_state: State, first_memory: Memory, rounds: int) -> Progress:
+    """From the folder's last checkpoint, if it has one."""
+    latest = Checkpoints(folder / "checkpoints", None).latest()
+    if latest is None:
+        return Progress(first_state)
+    _, (arrays, _) = latest
 
-    def __init__(
-        self,
-        folder: Path,
-        experiment: Experiment,
-        first_state: Any,
-        rounds: int,
-        checkpoint_every: int | None,
-        tensorboard: bool,
-    ) -> None:
-        self._folder, self._every, self._model = (
-            folder,
-            checkpoint_every,
-            experiment.algorithm.model,
+    def restore(prefix: str, like: Tree, index: Any) -> Tree:
+        leaves, structure = jax.tree.flatten(like)
+        stored = (arrays[f"{prefix}/{number}"][index] for number in range(len(leaves)))
+        return jax.tree.unflatten(structure, map(from_array, stored, leaves))
+
+    rows = list(map(json.loads, arrays["metrics"].tobytes().splitlines()))
+    if len(rows) > rounds:
+        raise ValueError(
+            f"The run in {folder} has done {len(rows)} rounds already. Ask for at least that many, "
+            "or use another folder."
         )
+    clients = enumerate(arrays["clients"].tolist())
+    memories = {client: restore("memories", first_memory, (row, ...)) for row, client in clients}
+    return Progress(restore("state", first_state, ...), memories, rows)
+
+
+class Recorder(contextlib.AbstractContextManager["Recorder"]):
+    """If the run ends in an error or in Ctrl-C, it saves the last finished round."""
+
+    def __init__(self, folder: Path, progress: Progress, logs: Logs, every: int | None) -> None:
         self._checkpoints = Checkpoints(folder / "checkpoints", KEPT_CHECKPOINTS)
-        self.progress = Progress(first_state)
-        if latest := self._checkpoints.latest():
-            self.progress = Progress.of(latest[1], first_state, experiment.algorithm.memory)
-        self._saved = len(self.progress.rows)
-        if self._saved > rounds:
-            raise ValueError(
-                f"The run in {folder} has done {self._saved} rounds already. Ask for at least that "
-                "many, or use another folder."
-            )
-        self._due = time.monotonic() + _LEAST_SECONDS
-        self._columns = experiment.columns()
-        self._logs = Logs(folder, self._columns, self.progress.rows, tensorboard)
-        self._tensorboard = tensorboard
+        self._progress, self._logs, self._every = progress, logs, every
+        self._saved, self._due = len(progress.rows), time.monotonic() + _LEAST_SECONDS
+        self._lines: list[bytes] = []  # The rows in JSON, so that each is encoded only once.
+        logs.start(progress.rows)
 
     def record(self, row: Row) -> None:
         self._logs.append(row)
-        if row["round"] % self._every == 0 if self._every else time.monotonic() > self._due:
-            self.save()
-
-    def save(self) -> None:
-        if len(self.progress.rows) > self._saved:
-            start = time.monotonic()
-            self._checkpoints.write(len(self.progress.rows), self.progress.to_checkpoint())
-            self._saved, end = len(self.progress.rows), time.monotonic()
-            self._due = end + max(_WORK_PER_CHECKPOINT * (end - start), _LEAST_SECONDS)
+        is_due = row["round"] % self._every == 0 if self._every else time.monotonic() > self._due
+        if is_due:
+            self._save()
 
     def finish(self, rows: Sequence[Row]) -> None:
         """The last of `rows` may have an evaluation that is not in the checkpoint."""
-        self.save()
-        if rows[-1:] != self.progress.rows[-1:]:
-            self._logs.close()
-            self._logs = Logs(self._folder, self._columns, rows, self._tensorboard)
-        folders.write_weights(self._folder, self._model, self.progress.state)
-        plots.plot({"": rows}, self._folder / "curves.png")
+        self._save()
+        if rows[-1:] != self._progress.rows[-1:]:
+            self._logs.start(rows)
 
-    def close(self) -> None:
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind and self._progress.is_whole:
+            with contextlib.suppress(OSError):  # The first error is the one to report.
+                self._save()
         self._logs.close()
+
+    def _save(self) -> None:
+        done, start = len(self._progress.rows), time.monotonic()
+        if done > self._saved:
+            self._checkpoints.write(done, Checkpoint(self._arrays(), {"round": done}))
+            self._saved, end = done, time.monotonic()
+            self._due = end + max(_WORK_PER_CHECKPOINT * (end - start), _LEAST_SECONDS)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        state, memories, rows = self._progress.state, self._progress.memories, self._progress.rows
+        arrays = {f"state/{i}": to_array(leaf) for i, leaf in enumerate(jax.tree.leaves(state))}
+        arrays["clients"] = np.array(list(memories), np.int64)
+        for number, leaves in enumerate(zip(*map(jax.tree.leaves, memories.values()))):
+            arrays[f"memories/{number}"] = np.stack(list(map(to_array, leaves)))
+        self._lines += [f"{json.dumps(row)}\n".encode() for row in rows[len(self._lines) :]]
+        return arrays | {"metrics": np.frombuffer(b"".join(self._lines), np.uint8)}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from rich import progress
 from rich.console import Console
 
-from tff_jax.learning.runs.logs import Row
+from tff_jax._support.aliases import Row
 
 _FORMATS = {"train_loss": ".4f", "test_loss": ".4f", "test_accuracy": ".2%", "epsilon": ".3g"}
 

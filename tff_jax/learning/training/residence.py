@@ -1,12 +1,13 @@
 """Keeps a run's state on the device from round to round, and fetches it for those who read it."""
 
 import contextlib
-from typing import Any
 
 import jax
 import numpy as np
 
 from tff_jax._language import contexts
+from tff_jax._support.aliases import Tree
+from tff_jax.learning.algorithms.round import State
 from tff_jax_executor import api
 
 
@@ -15,7 +16,7 @@ class Residence:
 
     def __init__(self, usual_cohort: int | None) -> None:
         context = contexts.current()
-        self.keeping: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self.keeping: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self._fetches = self._is_on_host = False
         if isinstance(context, contexts.LocalContext):
             runtime = contexts.current_runtime()
@@ -23,11 +24,11 @@ class Residence:
             self._fetches = not runtime.keep_on_device
             self._is_on_host = self._fetches and runtime.target.is_cpu
 
-    def fetched(self, state: Any) -> Any:
+    def fetched(self, state: State) -> State:
         """As a call in the user's context would give it."""
         return jax.tree.map(_copy, state) if self._fetches else state
 
-    def lent(self, state: Any, before: Any) -> Any:
+    def lent(self, state: State, before: State) -> State:
         """The state for a callback. On an accelerator, it fetches only the arrays that it reads.
 
         On the CPU it has NumPy arrays: copies, or views of what is the same as `before` the round.
@@ -37,22 +38,22 @@ class Residence:
         unchanged = set(map(id, jax.tree.leaves(before)))
         return jax.tree.map(lambda x: _view(x) if id(x) in unchanged else _copy(x), state)
 
-    def returned(self, lent: Any, state: Any) -> Any:
+    def returned(self, lent: State, state: State) -> State:
         """`state`, with whatever a callback changed in the one that it was lent."""
         if lent is state:
             return state
         return jax.tree.map(lambda new, old: old if _is_same(new, old) else new, lent, state)
 
 
-def _view(leaf: Any) -> Any:
+def _view(leaf: Tree) -> Tree:
     return leaf if api.is_prng_key(leaf) else np.asarray(leaf)[()]
 
 
-def _copy(leaf: Any) -> Any:
+def _copy(leaf: Tree) -> Tree:
     return leaf if api.is_prng_key(leaf) else np.array(leaf)[()]
 
 
-def _is_same(new: Any, old: Any) -> bool:
+def _is_same(new: Tree, old: Tree) -> bool:
     if api.is_prng_key(old):
         return new is old
     new, old = np.asarray(new), np.asarray(old)

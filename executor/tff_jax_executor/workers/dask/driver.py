@@ -1,8 +1,9 @@
 """Turns a client stage into Dask tasks: one for each share, and a tree that merges them."""
 
+import functools
 import hashlib
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from tff_jax_executor.plan.stages import Stage
 from tff_jax_executor.values import columns, devices
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.values.devices import Target
-from tff_jax_executor.values.examples import InFile
+from tff_jax_executor.values.examples import Examples, InFile
+from tff_jax_executor.values.stores import ArrayStore
 from tff_jax_executor.workers.dask import tasks, wire
 from tff_jax_executor.workers.dask.connection import Connection, Future
 from tff_jax_executor.workers.dask.residents import Residents
@@ -25,6 +27,11 @@ from tff_jax_executor.workers.report import StageRecord
 MIN_SHARES, MAX_SHARES = 8, 256
 _WORK_PER_SHARE = 24  # Clients and their batches, to outweigh what a task costs.
 _FAN_IN = 4
+
+
+class _Home(NamedTuple):
+    worker: str
+    program: Future  # That worker's copy.
 
 
 class Cluster:
@@ -48,9 +55,8 @@ class ClusterShares:
     def __init__(self, cluster: Cluster, plan: Plan, values: Values) -> None:
         self._cluster, self._plan, self._values = cluster, plan, values
         self._connection, self._numbers = cluster.connection, tasks.variables(plan)
-        work = cohort.work(
-            [c for v, c in values.columns.items() if v in plan.client_inputs], values.count
-        )
+        inputs = [column for var, column in values.columns.items() if var in plan.client_inputs]
+        work = cohort.work(inputs, values.count)
         fitting = 1 << (max(int(work.sum()) // _WORK_PER_SHARE, 1).bit_length() - 1)
         count = cluster.shares or min(max(fitting, MIN_SHARES), MAX_SHARES)
         self._shares = cohort.balance(work, min(count, values.count))
@@ -60,64 +66,68 @@ class ClusterShares:
     def run(self, stage: Stage, record: StageRecord | None) -> list[Partial]:
         if not self._shares:
             return []
-        submit, threads = self._connection.submit, self._connection.threads()
+        threads = self._connection.threads()
         self._workers = list(threads)
-        program = {
-            worker: self._cluster.residents.at(worker, self._plan, self._serialized, threads)
-            for worker in threads
-        }
-        lengths = [var.length for var in stage.outputs if isinstance(var.length, Var)]
+        homes = self._homes(threads)
+        broadcast = self._broadcast(stage)
+        partials = self._submit_shares(stage, broadcast, homes)
+        merged = self._submit_merges(partials, broadcast, homes)
+        if record:
+            record.shares = [(len(share), None) for share in self._shares]
+        return [parcel.content for parcel in self._connection.results(merged)]
+
+    def _homes(self, threads: dict[str, int]) -> list[_Home]:
+        """One for each share. Neighbours go to one worker, so that most merges move nothing."""
+        slots: list[_Home] = []
+        for worker, count in threads.items():
+            program = self._cluster.residents.at(worker, self._plan, self._serialized, threads)
+            slots += [_Home(worker, program)] * count
+        return [slots[i * len(slots) // len(self._shares)] for i in range(len(self._shares))]
+
+    def _broadcast(self, stage: Stage) -> Future:
         shared = {
             self._numbers[var]: wire.pack(_unshared(self._values.shared[var]), lambda _: None)
-            for var in [*stage.shared, *lengths]
+            for var in [*stage.shared, *_lengths(stage)]
             if var in self._values.shared
         }
         common = tasks.Broadcast(tasks.versions(), self._plan.stages.index(stage), shared)
-        broadcast = submit(tasks.hold, Parcel(common))
-        # Neighbouring shares go to one worker, so that most merges move nothing.
-        slots = [worker for worker, count in threads.items() for _ in range(count)]
-        places = [slots[i * len(slots) // len(self._shares)] for i in range(len(self._shares))]
+        return self._connection.submit(tasks.hold, Parcel(common))
+
+    def _submit_shares(self, stage: Stage, broadcast: Future, homes: list[_Home]) -> list[Future]:
+        """Gives their partial aggregates. What they store stays on the workers."""
+        submit, results = self._connection.submit, []
         function = tasks.run_share if stage.outputs else tasks.run_share_storing_nothing
-        partials = [
-            submit(
-                function,
-                program[place],
-                broadcast,
-                *self._share(stage, lengths, index, place),
-                near=place,
-            )
-            for index, place in enumerate(places)
-        ]
-        if stage.outputs:
-            self._stored[stage] = [submit(operator.getitem, pair, 1) for pair in partials]
-            partials = [submit(operator.getitem, pair, 0) for pair in partials]
-        while len(partials) > 2:
-            firsts = range(0, len(partials), _FAN_IN)
-            partials = [
-                submit(
-                    tasks.merge,
-                    program[places[i]],
-                    broadcast,
-                    partials[i : i + _FAN_IN],
-                    near=places[i],
-                )
-                for i in firsts
+        for index, (worker, program) in enumerate(homes):
+            own = self._share(stage, index, worker)
+            results.append(submit(function, program, broadcast, *own, near=worker))
+        if not stage.outputs:
+            return results
+        self._stored[stage] = [submit(operator.getitem, pair, 1) for pair in results]
+        return [submit(operator.getitem, pair, 0) for pair in results]
+
+    def _submit_merges(
+        self, parts: list[Future], broadcast: Future, homes: list[_Home]
+    ) -> list[Future]:
+        """A tree, which leaves the driver at most two to fetch."""
+        while len(parts) > 2:
+            groups = [parts[i : i + _FAN_IN] for i in range(0, len(parts), _FAN_IN)]
+            homes = homes[::_FAN_IN]
+            parts = [
+                self._connection.submit(tasks.merge, program, broadcast, group, near=worker)
+                for group, (worker, program) in zip(groups, homes)
             ]
-            places = places[::_FAN_IN]
-        if record:
-            record.shares = [(len(share), None) for share in self._shares]
-        return [parcel.content for parcel in self._connection.results(partials)]
+        return parts
 
     def _serialized(self) -> tuple[bytes, bytes]:
         serialized = self._plan.function.to_proto().SerializeToString(deterministic=True)
         return hashlib.sha256(serialized).digest(), serialized
 
-    def _share(self, stage: Stage, lengths: list[Var], index: int, worker: str) -> tuple[Any, ...]:
+    def _share(self, stage: Stage, index: int, worker: str) -> tuple[Any, ...]:
         """A share's own arguments: its columns, resident data, and what earlier stages stored."""
         clients, residents = self._shares[index], []
 
-        def keep(data: Any) -> Resident | None:
-            content = lambda: data if self._is_reachable(data) else None  # noqa: E731
+        def keep(data: ArrayStore | Examples) -> Resident | None:
+            content = functools.partial(self._if_reachable, data)
             future = self._cluster.residents.at(worker, data, content, self._workers)
             if future is None:
                 return None
@@ -126,17 +136,17 @@ class ClusterShares:
 
         sent = {
             self._numbers[var]: wire.pack(self._values.columns[var].take(clients), keep)
-            for var in [*stage.per_client, *lengths]
+            for var in [*stage.per_client, *_lengths(stage)]
             if var in self._values.columns
         }
         needed = set(stage.per_client)
         earlier = [stored[index] for s, stored in self._stored.items() if needed & set(s.outputs)]
         return Parcel(tasks.Share(clients, sent)), residents, earlier
 
-    def _is_reachable(self, data: Any) -> bool:
-        return not isinstance(data, InFile) or self._connection.all_can_read(
-            data.path, self._workers
-        )
+    def _if_reachable(self, data: ArrayStore | Examples) -> ArrayStore | Examples | None:
+        if isinstance(data, InFile) and not self._connection.all_can_read(data.path, self._workers):
+            return None
+        return data
 
     def column(self, var: Var, xp: Any) -> Column:
         stage = next(stage for stage in self._stored if var in stage.outputs)
@@ -145,6 +155,11 @@ class ClusterShares:
         sent = (parcel.content[self._numbers[var]] for parcel in self._fetched[stage])
         pieces = [(clients, wire.unpack(x, var, [])) for clients, x in zip(self._shares, sent)]
         return feeds.join(pieces, self._cluster.target.device, np)
+
+
+def _lengths(stage: Stage) -> list[Var]:
+    """The sequences that those which the stage gives out are as long as."""
+    return [var.length for var in stage.outputs if isinstance(var.length, Var)]
 
 
 def _unshared(value: Any) -> Any:

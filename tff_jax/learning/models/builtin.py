@@ -1,83 +1,63 @@
-"""The models that `--model` names."""
+"""The models that have a name."""
 
-import importlib
-import inspect
 import math
-import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import click
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from tff_jax import data, learning
+from tff_jax._support import checks
+from tff_jax._support.aliases import Params, Tree
+from tff_jax.data import Task
+from tff_jax.learning.models.jax_adapter import from_jax
+from tff_jax.learning.models.model import Model
 
-Params = dict[str, Any]
-Network = tuple[Callable[[Params, jax.Array], jax.Array], Params]
+Shape = tuple[int, ...]
+Layers = tuple[Callable[[Params, jax.Array], jax.Array], Params]
 
 
-def create(
-    name: str | None,
-    task: data.Task,
-    seed: int,
-    frozen: Sequence[str],
-    local: Sequence[str],
-    precision: str = "float32",
-) -> learning.Model:
-    name = name or ("lstm" if task.vocabulary else "mlp")
-    if ":" in name:
-        if frozen or local:
-            raise click.UsageError("Give your own model its frozen= and local= where you make it.")
-        model = _users(name, task)
-        if precision != "float32":
-            model._compute_in(precision)
-        return model
-    if name.lower() not in _NETWORKS:
-        raise click.UsageError(
-            f"--model must be {', '.join(_NETWORKS)} or module:function; got {name!r}."
-        )
+def builtin_model(name: str, task: Task, *, seed: int = 0, **options: Any) -> Model:
+    """One of the models that `tff-jax train --model` names, sized for a task.
+
+    Args:
+        name: One of these, whose layers are named for `frozen=` and `local=`:
+            "linear": `output` alone.
+            "mlp": `dense_0` and `dense_1` of 200 units each, then `output`.
+            "cnn": `conv_0` and `conv_1`, 5 by 5 with 16 and 32 channels and a max pool each, then
+                `dense_0` of 128 units and `output`.
+            "lstm": `lstm` of 128 units along an example's first axis, then `output`. Text first
+                goes through an `embedding` of 16 numbers.
+        task: From `data.load`. It gives the shapes, and the loss: cross-entropy for classes, and
+            the squared error for regression.
+        seed: Of the first weights.
+        **options: Metrics, frozen and local weights and so on, as for `from_jax`.
+
+    Returns:
+        A model whose `weights` are a dict of layers.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> task = data.load("digits")
+        >>> model = learning.builtin_model("mlp", task, frozen="dense_0")
+        >>> learning.evaluate(model, None, task.test)["accuracy"] < 0.3  # It is untrained.
+        True
+    """
+    if name.lower() not in BUILTIN:
+        raise checks.Unsuitable(f"The built-in models are {', '.join(BUILTIN)}; got {name!r}.")
     if task.vocabulary and name.lower() != "lstm":
-        raise click.UsageError(f"The data is text, which {name} can't read. Use --model lstm.")
-    labels = task.train.features["y"][1]
-    shape = labels if task.classes is None else (*labels, len(task.classes))
-    apply, params = _NETWORKS[name.lower()](np.random.default_rng([seed, 5]), task, shape)
-    return learning.from_jax(
-        lambda params, x: apply(params, x).reshape(len(x), *shape),
-        params,
-        loss=optax.squared_error if task.classes is None else None,
-        frozen=frozen,
-        local=local,
-        compute_dtype=precision,
+        raise checks.Unsuitable(f"The data is text, which {name} can't read. Use the model lstm.")
+    shape = task.train.features["y"][1]
+    if task.classes is None:
+        options.setdefault("loss", optax.squared_error)
+    else:
+        shape = (*shape, len(task.classes))
+    apply, params = BUILTIN[name.lower()](
+        np.random.default_rng([checks.seed(seed), 5]), task, shape
     )
-
-
-def _users(name: str, task: data.Task) -> learning.Model:
-    location, _, attribute = name.rpartition(":")
-    folder = Path(location).parent if location.endswith(".py") else Path()
-    sys.path.insert(0, str(folder.absolute()))
-    module = importlib.import_module(Path(location).stem if location.endswith(".py") else location)
-    function = getattr(module, attribute, None)
-    if not callable(function):
-        raise click.UsageError(f"{location} has no function {attribute!r}.")
-    model = function(task) if inspect.signature(function).parameters else function()
-    if not isinstance(model, learning.Model):
-        raise click.UsageError(
-            f"{name} returned a {type(model).__name__}. Wrap it with tff_jax.learning.from_jax, "
-            "from_flax, from_equinox or from_torch."
-        )
-    return model
-
-
-def centroids(clients: data.FederatedData, count: int, seed: int) -> np.ndarray:
-    """Random examples."""
-    if count > clients.sizes.sum():
-        raise click.UsageError(f"--clusters is {count}, more than there are examples.")
-    rows = np.random.default_rng([seed, 5]).choice(clients._rows, count, replace=False)
-    return clients._table.take(rows)["x"]
+    return from_jax(lambda params, x: apply(params, x).reshape(len(x), *shape), params, **options)
 
 
 def _layer(rng: np.random.Generator, *shape: int, gain: float = 2.0) -> Params:
@@ -89,8 +69,8 @@ def _dense(layer: Params, x: jax.Array) -> jax.Array:
     return x @ layer["kernel"] + layer["bias"]
 
 
-def _perceptron(hidden: list[int]) -> Callable[..., Network]:
-    def network(rng: np.random.Generator, task: data.Task, outputs: tuple[int, ...]) -> Network:
+def _perceptron(hidden: list[int]) -> Callable[..., Layers]:
+    def network(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
         sizes = [math.prod(task.train.features["x"][1]), *hidden]
         params = {f"dense_{i}": _layer(rng, *sizes[i : i + 2]) for i in range(len(hidden))}
         params["output"] = _layer(rng, sizes[-1], math.prod(outputs), gain=0.1)
@@ -106,7 +86,7 @@ def _perceptron(hidden: list[int]) -> Callable[..., Network]:
     return network
 
 
-def _image_shape(shape: tuple[int, ...]) -> tuple[tuple[int, ...], bool]:
+def _image_shape(shape: Shape) -> tuple[Shape, bool]:
     """Three axes, and whether the channels come first. A flat square counts as an image."""
     if len(shape) == 1:
         for channels in (1, 3):
@@ -115,15 +95,14 @@ def _image_shape(shape: tuple[int, ...]) -> tuple[tuple[int, ...], bool]:
     shape = (*shape, 1) if len(shape) == 2 else shape
     is_first = len(shape) == 3 and shape[0] <= 4 < shape[2]
     if len(shape) != 3 or min(shape[is_first : 2 + is_first]) < 4:
-        raise click.UsageError(
+        raise checks.Unsuitable(
             f"cnn needs images of at least 4 by 4, but an example has the shape {list(shape)}. Use "
-            "--model mlp."
+            "the model mlp."
         )
     return shape, is_first
 
 
-def _cnn(rng: np.random.Generator, task: data.Task, outputs: tuple[int, ...]) -> Network:
-    """Two 5x5 convolutions of 16 and 32 channels, each with a max pool, then 128 units."""
+def _cnn(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
     shape, is_first = _image_shape(task.train.features["x"][1])
     height, width, channels = (*shape[1:], shape[0]) if is_first else shape
     params = {
@@ -141,15 +120,13 @@ def _cnn(rng: np.random.Generator, task: data.Task, outputs: tuple[int, ...]) ->
             x = jax.lax.conv_general_dilated(x, layer["kernel"], (1, 1), "SAME", None, None, axes)
             x = jax.nn.relu(x + layer["bias"])
             x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, window, "VALID")
-        return _dense(
-            params["output"], jax.nn.relu(_dense(params["dense_0"], x.reshape(len(x), -1)))
-        )
+        hidden = jax.nn.relu(_dense(params["dense_0"], x.reshape(len(x), -1)))
+        return _dense(params["output"], hidden)
 
     return apply, params
 
 
-def _lstm(rng: np.random.Generator, task: data.Task, outputs: tuple[int, ...]) -> Network:
-    """128 units, along the first axis of an example. Characters are embedded in 16 numbers."""
+def _lstm(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
     shape, units = task.train.features["x"][1], 128
     width = 16 if task.vocabulary else math.prod(shape[1:])
     each_step = len(outputs) > 1 and outputs[0] == shape[0]
@@ -161,7 +138,7 @@ def _lstm(rng: np.random.Generator, task: data.Task, outputs: tuple[int, ...]) -
         params["embedding"] = {"table": rng.normal(size=(len(task.vocabulary), width))}
 
     def apply(params: Params, x: jax.Array) -> jax.Array:
-        def cell(state: Any, inputs: jax.Array) -> Any:
+        def cell(state: Tree, inputs: jax.Array) -> tuple[Tree, jax.Array]:
             gates = _dense(params["lstm"], jnp.concatenate([inputs, state[0]], axis=1))
             enter, forget, content, leave = jnp.split(gates, 4, axis=1)
             kept = jax.nn.sigmoid(forget + 1) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(content)
@@ -176,4 +153,4 @@ def _lstm(rng: np.random.Generator, task: data.Task, outputs: tuple[int, ...]) -
     return apply, params
 
 
-_NETWORKS = {"linear": _perceptron([]), "mlp": _perceptron([200, 200]), "cnn": _cnn, "lstm": _lstm}
+BUILTIN = {"linear": _perceptron([]), "mlp": _perceptron([200, 200]), "cnn": _cnn, "lstm": _lstm}

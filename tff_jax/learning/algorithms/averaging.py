@@ -1,0 +1,421 @@
+"""FedAvg, and the algorithms that change one thing in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from tff_jax import aggregators
+from tff_jax._support import checks, trees
+from tff_jax._support.aliases import Optimizer, Params, Tree, TypeSpec
+from tff_jax.aggregators._clipping import Bound
+from tff_jax.learning.algorithms import parts
+from tff_jax.learning.algorithms.builder import Algorithm, build
+from tff_jax.learning.algorithms.parts import Inputs, Step
+from tff_jax.learning.models.model import Model
+
+
+def fed_avg(
+    model: Model,
+    batch: TypeSpec,
+    client_optimizer: Optimizer,
+    server_optimizer: Optimizer = 1.0,
+    *,
+    weighted: bool = True,
+    **options: Any,
+) -> Algorithm:
+    """Federated averaging: clients train on their own examples, and the server averages.
+
+    Client i starts from the server's model `x` and ends at `y_i`. With `n_i` its number of
+    examples, the default server moves to the weighted mean of the clients' models:
+
+        update = sum(n_i * (x - y_i)) / sum(n_i)
+        x = x - update
+
+    McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data"
+    (2017).
+
+    Args:
+        model: What to train.
+        batch: A batch or its type, such as `data.batch_type(batch_size)`.
+        client_optimizer: An optax transformation, a learning rate for SGD, or a function from the
+            round to either. It starts afresh each round.
+        server_optimizer: Given in the same way. It takes the mean update as its gradient.
+        weighted: Count each client by its number of examples, and not once.
+        **options: For `build`, such as `aggregator` and `seed`.
+
+    Returns:
+        The algorithm, for `train`.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> task = data.load("synthetic")
+        >>> model, batch = learning.builtin_model("linear", task), task.train.batch_type(10)
+        >>> algorithm = learning.fed_avg(model, batch, 0.01)
+        >>> state = learning.train(algorithm, task.train, 30, progress=False).state
+        >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
+        True
+    """
+    client = parts.optimizer_client(client_optimizer, weighted=weighted)
+    options.setdefault("local_optimizer", client_optimizer)
+    return build(model, batch, client, parts.optimizer_server(server_optimizer), **options)
+
+
+def fed_prox(
+    model: Model,
+    batch: TypeSpec,
+    client_optimizer: Optimizer,
+    server_optimizer: Optimizer = 1.0,
+    *,
+    mu: float,
+    weighted: bool = True,
+    **options: Any,
+) -> Algorithm:
+    """FedAvg in which a proximal term keeps each client near the server's model `x`.
+
+    At its own model `y`, a client gives its optimizer the gradient of
+
+        loss(y) + mu / 2 * norm(y - x)**2
+
+    The loss that is reported is without that term.
+
+    Li et al., "Federated Optimization in Heterogeneous Networks" (2020).
+
+    Args:
+        model: What to train.
+        batch: A batch or its type, such as `data.batch_type(batch_size)`.
+        client_optimizer: An optax transformation, a learning rate for SGD, or a function from the
+            round to either. It starts afresh each round.
+        server_optimizer: Given in the same way. It takes the mean update as its gradient.
+        mu: The strength of the term. At 0 this is FedAvg.
+        weighted: Count each client by its number of examples, and not once.
+        **options: For `build`, such as `aggregator` and `seed`.
+
+    Returns:
+        The algorithm, for `train`.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> task = data.load("synthetic")
+        >>> model, batch = learning.builtin_model("linear", task), task.train.batch_type(10)
+        >>> algorithm = learning.fed_prox(model, batch, 0.01, mu=1.0)
+        >>> state = learning.train(algorithm, task.train, 30, progress=False).state
+        >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
+        True
+    """
+    checks.number("mu", mu, "[0, inf)")
+    plain = parts.optimizer_client(client_optimizer, weighted=weighted)
+
+    def step(inputs: Inputs, state: optax.OptState, at: Step) -> tuple[Params, optax.OptState]:
+        gradient = trees.add(at.gradient, trees.subtract(at.params, inputs.params), mu)
+        return plain.step(inputs, state, at._replace(gradient=gradient))
+
+    server = parts.optimizer_server(server_optimizer)
+    options.setdefault("local_optimizer", client_optimizer)
+    return build(model, batch, plain._replace(step=step), server, **options)
+
+
+def dp_fed_avg(
+    model: Model,
+    batch: TypeSpec,
+    client_optimizer: Optimizer,
+    server_optimizer: Optimizer = 1.0,
+    *,
+    noise_multiplier: float,
+    clip_norm: float | Bound,
+    clients_per_round: float,
+    **options: Any,
+) -> Algorithm:
+    """FedAvg with differential privacy for each client, by `aggregators.gaussian`.
+
+    Each client counts once, whatever its size. From `x`, with the clients' models `y_i`:
+
+        noise = normal(0, noise_multiplier * clip_norm)
+        update = (sum(clip(x - y_i, clip_norm)) + noise) / clients_per_round
+
+    `train` then samples by Poisson, reports `epsilon`, and logs no metric of the clients.
+
+    McMahan et al., "Learning Differentially Private Recurrent Language Models" (2018).
+
+    Args:
+        model: What to train.
+        batch: A batch or its type, such as `data.batch_type(batch_size)`.
+        client_optimizer: An optax transformation, a learning rate for SGD, or a function from the
+            round to either. It starts afresh each round.
+        server_optimizer: Given in the same way. It takes the mean update as its gradient.
+        noise_multiplier: The standard deviation of the noise over `clip_norm`.
+        clip_norm: The largest L2 norm of an update: a number, or an `aggregators.quantile`.
+        clients_per_round: The expected size of a cohort.
+        **options: For `build`, such as `seed` and `unnoised_metrics`.
+
+    Returns:
+        The algorithm, for `train`.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> task = data.load("synthetic")
+        >>> model, batch = learning.builtin_model("linear", task), task.train.batch_type(10)
+        >>> algorithm = learning.dp_fed_avg(
+        ...     model, batch, 0.01, noise_multiplier=0.3, clip_norm=2.0, clients_per_round=20
+        ... )
+        >>> state = learning.train(algorithm, task.train, 30, progress=False).state
+        >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
+        True
+    """
+    private = aggregators.gaussian(noise_multiplier, clip_norm, clients_per_round)
+    return fed_avg(model, batch, client_optimizer, server_optimizer, aggregator=private, **options)
+
+
+def fed_sgd(
+    model: Model,
+    batch: TypeSpec,
+    server_optimizer: Optimizer,
+    *,
+    weighted: bool = True,
+    **options: Any,
+) -> Algorithm:
+    """Clients take no steps, and the server takes one on the gradient over all their examples.
+
+    With `g_i` the gradient of client i's mean loss at `x`, and `n_i` its number of examples:
+
+        update = sum(n_i * g_i) / sum(n_i)
+
+    McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data"
+    (2017).
+
+    Args:
+        model: What to train.
+        batch: A batch or its type, such as `data.batch_type(batch_size)`.
+        server_optimizer: An optax transformation, a learning rate for SGD, or a function from the
+            round to either. It takes the update as its gradient.
+        weighted: Count each client by its number of examples, and not once.
+        **options: For `build`. A model with local parameters needs `local_optimizer`.
+
+    Returns:
+        The algorithm, for `train`.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> task = data.load("synthetic")
+        >>> model, batch = learning.builtin_model("linear", task), task.train.batch_type(10)
+        >>> algorithm = learning.fed_sgd(model, batch, 0.1)
+        >>> state = learning.train(algorithm, task.train, 30, progress=False).state
+        >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
+        True
+    """
+    server = parts.optimizer_server(server_optimizer)
+    return build(model, batch, parts.gradient_client(weighted), server, **options)
+
+
+def fed_avgm(
+    model: Model,
+    batch: TypeSpec,
+    client_optimizer: Optimizer,
+    server_learning_rate: optax.ScalarOrSchedule = 1.0,
+    *,
+    momentum: float = 0.9,
+    **options: Any,
+) -> Algorithm:
+    """FedAvg with momentum at the server, which steadies it where the clients' data differs.
+
+    With `update` as in `fed_avg`:
+
+        v = momentum * v + update
+        x = x - lr * v
+
+    Hsu et al., "Measuring the Effects of Non-Identical Data Distribution for Federated Visual
+    Classification" (2019).
+
+    Args:
+        model: What to train.
+        batch: A batch or its type, such as `data.batch_type(batch_size)`.
+        client_optimizer: An optax transformation, a learning rate for SGD, or a function from the
+            round to either. It starts afresh each round.
+        server_learning_rate: `lr` above, or an optax schedule of it.
+        momentum: From 0 to below 1.
+        **options: `weighted`, as for `fed_avg`, and those of `build`, such as `aggregator`.
+
+    Returns:
+        The algorithm, for `train`.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> task = data.load("synthetic")
+        >>> model, batch = learning.builtin_model("linear", task), task.train.batch_type(10)
+        >>> algorithm = learning.fed_avgm(model, batch, 0.01, momentum=0.5)
+        >>> state = learning.train(algorithm, task.train, 30, progress=False).state
+        >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
+        True
+    """
+    server = optax.sgd(server_learning_rate, checks.number("momentum", momentum, "[0, 1)"))
+    return fed_avg(model, batch, client_optimizer, server, **options)
+
+
+def fed_adagrad(
+    model: Model,
+    batch: TypeSpec,
+    client_optimizer: Optimizer,
+    server_learning_rate: optax.ScalarOrSchedule = 0.01,
+    *,
+    b1: float = 0.0,
+    b2: float = 0.99,
+    tau: float = 1e-3,
+    **options: Any,
+) -> Algorithm:
+    """FedAvg with Adagrad at the server: a coordinate slows as its updates add up.
+
+    With `update` as in `fed_avg`:
+
+        m = b1 * m + (1 - b1) * update
+        v = v + update**2
+        x = x - lr * m / (sqrt(v) + tau)
+
+    Reddi et al., "Adaptive Federated Optimization" (2021), algorithm 2.
+
+    Args:
+        model: What to train.
+        batch: A batch or its type, such as `data.batch_type(batch_size)`.
+        client_optimizer: An optax transformation, a learning rate for SGD, or a function from the
+            round to either. It starts afresh each round.
+        server_learning_rate: `lr` above, or an optax schedule of it.
+        b1: The decay of the first moment.
+        b2: Unused, so that the three adaptive algorithms take the same arguments.
+        tau: The larger, the less adaptive. `v` starts at its square, and no bias is corrected.
+        **options: `weighted`, as for `fed_avg`, and those of `build`, such as `aggregator`.
+
+    Returns:
+        The algorithm, for `train`.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> task = data.load("synthetic")
+        >>> model, batch = learning.builtin_model("linear", task), task.train.batch_type(10)
+        >>> algorithm = learning.fed_adagrad(model, batch, 0.01, 0.1)
+        >>> state = learning.train(algorithm, task.train, 30, progress=False).state
+        >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
+        True
+    """
+    server = _adaptive(server_learning_rate, b1, tau, lambda v, square: v + square)
+    return fed_avg(model, batch, client_optimizer, server, **options)
+
+
+def fed_adam(
+    model: Model,
+    batch: TypeSpec,
+    client_optimizer: Optimizer,
+    server_learning_rate: optax.ScalarOrSchedule = 0.01,
+    *,
+    b1: float = 0.9,
+    b2: float = 0.99,
+    tau: float = 1e-3,
+    **options: Any,
+) -> Algorithm:
+    """FedAvg with Adam at the server: each coordinate's step is scaled by its recent size.
+
+    With `update` as in `fed_avg`:
+
+        m = b1 * m + (1 - b1) * update
+        v = b2 * v + (1 - b2) * update**2
+        x = x - lr * m / (sqrt(v) + tau)
+
+    Reddi et al., "Adaptive Federated Optimization" (2021), algorithm 2.
+
+    Args:
+        model: What to train.
+        batch: A batch or its type, such as `data.batch_type(batch_size)`.
+        client_optimizer: An optax transformation, a learning rate for SGD, or a function from the
+            round to either. It starts afresh each round.
+        server_learning_rate: `lr` above, or an optax schedule of it.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        tau: The larger, the less adaptive. `v` starts at its square, and no bias is corrected.
+        **options: `weighted`, as for `fed_avg`, and those of `build`, such as `aggregator`.
+
+    Returns:
+        The algorithm, for `train`.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> task = data.load("synthetic")
+        >>> model, batch = learning.builtin_model("linear", task), task.train.batch_type(10)
+        >>> algorithm = learning.fed_adam(model, batch, 0.01, 0.1)
+        >>> state = learning.train(algorithm, task.train, 30, progress=False).state
+        >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
+        True
+    """
+    server = _adaptive(server_learning_rate, b1, tau, lambda v, square: b2 * v + (1 - b2) * square)
+    return fed_avg(model, batch, client_optimizer, server, **options)
+
+
+def fed_yogi(
+    model: Model,
+    batch: TypeSpec,
+    client_optimizer: Optimizer,
+    server_learning_rate: optax.ScalarOrSchedule = 0.01,
+    *,
+    b1: float = 0.9,
+    b2: float = 0.99,
+    tau: float = 1e-3,
+    **options: Any,
+) -> Algorithm:
+    """FedAvg with Yogi at the server: as `fed_adam`, but a coordinate's rate rises only slowly.
+
+    With `update` as in `fed_avg`:
+
+        m = b1 * m + (1 - b1) * update
+        v = v - (1 - b2) * update**2 * sign(v - update**2)
+        x = x - lr * m / (sqrt(v) + tau)
+
+    Reddi et al., "Adaptive Federated Optimization" (2021), algorithm 2.
+
+    Args:
+        model: What to train.
+        batch: A batch or its type, such as `data.batch_type(batch_size)`.
+        client_optimizer: An optax transformation, a learning rate for SGD, or a function from the
+            round to either. It starts afresh each round.
+        server_learning_rate: `lr` above, or an optax schedule of it.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        tau: The larger, the less adaptive. `v` starts at its square, and no bias is corrected.
+        **options: `weighted`, as for `fed_avg`, and those of `build`, such as `aggregator`.
+
+    Returns:
+        The algorithm, for `train`.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> task = data.load("synthetic")
+        >>> model, batch = learning.builtin_model("linear", task), task.train.batch_type(10)
+        >>> algorithm = learning.fed_yogi(model, batch, 0.01, 0.1)
+        >>> state = learning.train(algorithm, task.train, 30, progress=False).state
+        >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
+        True
+    """
+
+    def second_moment(v: jax.Array, square: jax.Array) -> jax.Array:
+        return v - (1 - b2) * square * jnp.sign(v - square)
+
+    server = _adaptive(server_learning_rate, b1, tau, second_moment)
+    return fed_avg(model, batch, client_optimizer, server, **options)
+
+
+def _adaptive(
+    rate: optax.ScalarOrSchedule, b1: float, tau: float, second_moment: Callable[..., jax.Array]
+) -> Optimizer:
+    checks.number("tau", tau)
+
+    def init(params: Params) -> optax.OptState:
+        return optax.tree.zeros_like(params), optax.tree.full_like(params, tau**2)
+
+    def update(delta: Params, state: optax.OptState, params: Params = None) -> tuple[Params, Tree]:
+        first, second = state
+        first = optax.tree.update_moment(delta, first, b1, 1)
+        second = jax.tree.map(lambda v, d: second_moment(v, d * d), second, delta)
+        return jax.tree.map(lambda m, v: m / (v**0.5 + tau), first, second), (first, second)
+
+    scaling = optax.GradientTransformation(init, update)
+    return optax.chain(scaling, optax.scale_by_learning_rate(rate))

@@ -1,0 +1,72 @@
+"""Models from Equinox's modules."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tff_jax._support import checks
+from tff_jax._support.aliases import ModelState, Native, Params, Tree
+from tff_jax.learning.models.jax_adapter import accepted
+from tff_jax.learning.models.model import Call, Model, make_model
+
+
+def from_equinox(module: Native, state: ModelState = None, **options: Any) -> Model:
+    """A model from an Equinox module.
+
+    Args:
+        module: It is called on one example, with `key` if it takes one.
+        state: From `equinox.nn.make_with_state`. With it, the call is `module(x, state)`, which
+            returns `(outputs, state)`. Give batch norm `axis_name="batch"`. That takes no mask, so
+            training compiles such a model for every length of a short batch.
+        **options: The loss, metrics, frozen and local weights and so on, as for `from_jax`.
+
+    Returns:
+        A model whose `weights` are a new module, or `(module, state)`.
+
+    Example:
+        >>> import equinox, jax
+        >>> from tff_jax import learning
+        >>> model = learning.from_equinox(equinox.nn.MLP(4, 3, 32, 2, key=jax.random.key(0)))
+    """
+    eqx = checks.extra("equinox", "equinox", "from_equinox")
+    params, static = eqx.partition(module, eqx.is_array)
+    leaves, structure = jax.tree.flatten(state)
+
+    def export(params: Params, leaves: ModelState) -> Native:
+        whole = eqx.combine(params, static)
+        return whole if state is None else (whole, jax.tree.unflatten(structure, leaves))
+
+    def forward(params: Params, old: ModelState, call: Call) -> tuple[Tree, ModelState]:
+        whole = eqx.nn.inference_mode(eqx.combine(params, static), not call.training)
+
+        def one(x: Tree, key: jax.Array) -> tuple[Tree, ModelState]:
+            extras = accepted(whole.__call__, key=key)
+            if state is None:
+                return whole(x, **extras), None
+            outputs, new = whole(x, jax.tree.unflatten(structure, old), **extras)
+            return outputs, jax.tree.leaves(new)
+
+        batched = jax.vmap(one, out_axes=(0, None), axis_name="batch")
+        keys = jax.random.split(call.key, len(call.mask))
+        if state is None or not call.training:
+            return batched(call.x, keys)
+        return _without_padding(batched, call.mask, call.x, keys)
+
+    return make_model(params, leaves or None, forward, export, **options)
+
+
+def _without_padding(function: Callable[..., Tree], mask: jax.Array, *inputs: Tree) -> Tree:
+    """Calls `function`, which returns `(outputs, state)`, on the real examples alone."""
+    order = jnp.argsort(~mask, stable=True)
+
+    def branch(count: int) -> Tree:
+        rows = order[:count]
+        outputs, state = function(*jax.tree.map(lambda x: x[rows], inputs))
+        places = jnp.minimum(jnp.argsort(order), count - 1)
+        return jax.tree.map(lambda y: y[places], outputs), state
+
+    branches = [functools.partial(branch, count + 1) for count in range(len(mask))]
+    return jax.lax.switch(mask.sum() - 1, branches)

@@ -1,0 +1,79 @@
+"""A model's weights by their roles, and how its trees are taken apart by name and put together."""
+
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from tff_jax._support import checks
+from tff_jax._support.aliases import ModelState, Params, Tree
+
+Selector = str | Iterable[str] | Callable[[str], bool] | None
+
+
+class Weights(NamedTuple):
+    """Each field has the shape of the model's parameters or state, with `None` for the rest."""
+
+    params: Params = None  # Those that are trained.
+    frozen: Params = None
+    state: ModelState = None
+
+
+def joined(shared: Weights, local: Weights) -> tuple[Params, ModelState]:
+    """The parameters and the state, whole, as the model takes them."""
+    return _merge(shared.params, shared.frozen, local.params), _merge(shared.state, local.state)
+
+
+def weights_in(holder: Tree) -> Weights:
+    """Those of a state or a memory, which is a dict if a loaded computation gave it."""
+    return holder["weights"] if isinstance(holder, Mapping) else holder.weights
+
+
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    """The arrays of a tree by their paths, such as `Dense_0/kernel`."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def predicate(option: str, selector: Selector, names: list[str]) -> Callable[[str], bool]:
+    if callable(selector):
+        return selector
+    chosen: set[str] = set()
+    for pattern in [selector] if isinstance(selector, str) else selector or ():
+        forms = pattern, f"{pattern}/*", f"{pattern}.*"  # A layer's name takes all that it holds.
+        found = [n for n in names if any(fnmatch.fnmatchcase(n, form) for form in forms)]
+        if not found:
+            raise ValueError(
+                f"{option}={pattern!r} matches no weight of the model. "
+                + checks.choices(pattern, names)
+            )
+        chosen.update(found)
+    return chosen.__contains__
+
+
+def partition(tree: Tree, chosen: Callable[[str, jax.Array], bool]) -> tuple[Tree, Tree]:
+    """The leaves that are chosen, and the others. A part with no leaves is `None`."""
+    taken = jax.tree.map_with_path(lambda path, x: x if chosen(_name(path), x) else None, tree)
+    left = jax.tree.map_with_path(lambda path, x: None if chosen(_name(path), x) else x, tree)
+    return taken if jax.tree.leaves(taken) else None, left if jax.tree.leaves(left) else None
+
+
+def like(part: Tree, whole: Tree) -> Tree:
+    """The leaves of `whole` that `part` has."""
+    return jax.tree.map(lambda x, y: None if x is None else y, part, whole, is_leaf=_is_none)
+
+
+def _merge(*parts: Tree) -> Tree:
+    def first(*leaves: Tree) -> Tree:
+        return next((x for x in leaves if x is not None), None)
+
+    given = [part for part in parts if part is not None] or [None]
+    return jax.tree.map(first, *given, is_leaf=_is_none)
+
+
+def _is_none(x: object) -> bool:
+    return x is None

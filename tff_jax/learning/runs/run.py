@@ -1,0 +1,159 @@
+"""`train`: a whole run, from its settings to its result and its folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tff_jax._support import checks
+from tff_jax._support.aliases import Native, Row
+from tff_jax.aggregators._accounting import default_delta
+from tff_jax.data import Task
+from tff_jax.data._dataset import ClientId, Examples, FederatedData, from_arrays
+from tff_jax.data._samplers import Sampler
+from tff_jax.learning.algorithms.builder import Algorithm
+from tff_jax.learning.algorithms.round import Memory, State
+from tff_jax.learning.runs import folders, plots
+from tff_jax.learning.runs.config import describe
+from tff_jax.learning.runs.logs import Logs
+from tff_jax.learning.runs.recorder import Recorder, resumed
+from tff_jax.learning.training import display, loop
+from tff_jax.learning.training.experiment import Experiment, Progress
+from tff_jax.learning.training.loop import Callback
+from tff_jax.learning.training.schedule import Schedule, default_sampler
+
+
+class Result(NamedTuple):
+    """What `train` gives.
+
+    Attributes:
+        state: The algorithm's last, for `evaluate` or its `next`.
+        weights: The trained model, in its framework's own form.
+        metrics: A dict for each round, as in `metrics.csv`: `round`, `train_loss`, `test_loss`...
+        memories: By id, of the clients that have any.
+    """
+
+    state: State
+    weights: Native
+    metrics: list[Row]
+    memories: dict[ClientId, Memory]
+
+
+def train(
+    algorithm: Algorithm,
+    data: FederatedData,
+    rounds: int,
+    *,
+    clients_per_round: int | None = None,
+    sampler: Sampler | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    test: FederatedData | Examples = None,
+    eval_every: int = 1,
+    delta: float | None = None,
+    out: str | os.PathLike[str] | None = None,
+    config: Mapping[str, Any] | None = None,
+    checkpoint_every: int | None = None,
+    tensorboard: bool = False,
+    callbacks: Sequence[Callback] = (),
+    progress: bool = True,
+    task: Task | None = None,
+    save_computations: bool = False,
+) -> Result:
+    """Runs an algorithm for many rounds in the current context, with evaluation and checkpoints.
+
+    A private algorithm's run reports `epsilon`, and refuses a sampler that it can't account for.
+
+    Args:
+        algorithm: Such as `fed_avg(...)`.
+        data: The clients, such as a task's `train` or a partition of it.
+        rounds: In all, counting those that the run in `out` has done.
+        clients_per_round: By default all clients, or the number that a private aggregator expects.
+        sampler: Instead, a function from the round, counted from 0, to positions in `data.ids`.
+        epochs: Of local work in a round; by default one.
+        steps: Instead, the number of batches.
+        shuffle: Each client's examples, anew for each epoch.
+        seed: Of the sampling and the shuffling.
+        test: Data to evaluate on, as `evaluate` takes it.
+        eval_every: The rounds between evaluations. The last round always has one.
+        delta: For a private algorithm's epsilon. By default 1e-5, or less for a large population.
+        out: A folder for the metrics, a plot, checkpoints and the weights. A run in it is resumed.
+        config: Settings of your own, to store there and to compare when resuming.
+        checkpoint_every: In rounds. By default as often as costs about 3% of the time.
+        tensorboard: Also write TensorBoard logs there.
+        callbacks: Called after each round with the state and the row of metrics. One that returns
+            `True` ends the run. On a GPU the state has `jax.Array`s, which stay there unless read.
+        progress: Show a bar and some of the metrics.
+        task: The one that `data` is from. The folder gets `task.json`, with its encoding.
+        save_computations: The folder gets `initialize.tffjax` and `next.tffjax`, for `load`.
+
+    Returns:
+        The `Result`: the last `state`, the `weights`, all `metrics` and the clients' `memories`.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> task = data.load("digits")
+        >>> clients = data.partition_iid(task.train, 20)
+        >>> model = learning.builtin_model("linear", task)
+        >>> algorithm = learning.fed_avg(model, clients.batch_type(10), 0.5)
+        >>> result = learning.train(algorithm, clients, 20, test=task.test, progress=False)
+        >>> result.metrics[-1]["test_accuracy"] > 0.9
+        True
+    """
+    if not isinstance(data, FederatedData):
+        kind = type(data).__name__
+        raise TypeError(f"Expected a FederatedData, such as a task's .train, got a {kind}.")
+    if sampler is not None and clients_per_round is not None:
+        raise ValueError("Give clients_per_round or a sampler, not both.")
+    if out is None and (tensorboard or checkpoint_every or config or task or save_computations):
+        raise ValueError("Checkpoints, logs, config and other files need a folder: pass out=.")
+    checks.integer("rounds", rounds)
+    checks.integer("eval_every", eval_every)
+    checks.integer("checkpoint_every", 1 if checkpoint_every is None else checkpoint_every)
+    privacy, seed = algorithm.aggregator.privacy, checks.seed(seed)
+    if privacy:
+        delta = (
+            default_delta(len(data)) if delta is None else checks.number("delta", delta, "(0, 1)")
+        )
+    elif delta is not None:
+        raise ValueError("delta is for a private algorithm, and this one adds no noise.")
+
+    sampler = sampler or default_sampler(privacy, len(data), clients_per_round, seed)
+    epochs = 1 if epochs is None and steps is None else epochs
+    schedule = Schedule(data, sampler, algorithm.batch_size, epochs, steps, shuffle, seed)
+    schedule.check()
+    test = test if test is None or isinstance(test, FederatedData) else from_arrays(test)
+    experiment = Experiment(algorithm, schedule, test, eval_every, delta)
+    experiment.check_privacy(rounds)
+
+    current = Progress(experiment.first_state())
+    record: loop.Listener = lambda row: None  # noqa: E731
+    show = record
+    with contextlib.ExitStack() as stack:
+        if out is not None:
+            folder = Path(out).expanduser()
+            configuration = describe(experiment, current.state, config or {})
+            stack.enter_context(folders.claim(folder, configuration))
+            current = resumed(folder, current.state, algorithm.memory, rounds)
+            logs = Logs(folder, experiment.columns(), tensorboard)
+            recorder = stack.enter_context(Recorder(folder, current, logs, checkpoint_every))
+            record = recorder.record
+        if progress:
+            show = stack.enter_context(display.showing(len(current.rows), rounds, eval_every))
+        rows = loop.run(experiment, current, rounds, callbacks, record, show)
+        if out is not None:
+            recorder.finish(rows)
+            folders.write_weights(folder, algorithm.model, current.state)
+            plots.plot({"": rows}, folder / "curves.png")
+            if task is not None:
+                folders.write_task(folder, task)
+            if save_computations:
+                folders.write_computations(folder, algorithm)
+    memories = {data.ids[client]: memory for client, memory in current.memories.items()}
+    state = experiment.residence.fetched(current.state)
+    return Result(state, algorithm.model.weights(state), rows, memories)
