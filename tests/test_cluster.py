@@ -266,7 +266,7 @@ def test_a_worker_of_another_version_is_named_and_so_is_a_lost_scheduler(cluster
 
 
 def test_an_unreachable_scheduler_gets_one_line(capsys, monkeypatch):
-    monkeypatch.setattr("tff_jax._language.cluster.CONNECT_SECONDS", 1)
+    monkeypatch.setattr("tff_jax._language.execution.CONNECT_SECONDS", 1)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         assert main(["train", "--scheduler", f"tcp://127.0.0.1:{closed.getsockname()[1]}"]) == 1

@@ -15,6 +15,7 @@ from tff_jax_executor.kernels import programs
 from tff_jax_executor.kernels.programs import Program
 from tff_jax_executor.runtime import Runtime
 from tff_jax_executor.values import arguments, columns, devices, pytrees, results, types
+from tff_jax_executor.values.columns import Value
 
 _PROGRAMS = framework.ConcreteComputation, framework.ComputationBuildingBlock, pb.Computation
 
@@ -35,7 +36,7 @@ class _Function:
 class XlaValue(framework.ExecutorValue):
     """A value that an `XlaExecutor` holds. Only an executor makes these."""
 
-    def __init__(self, value: Any, type_spec: fl.Type, runner: Runtime) -> None:
+    def __init__(self, value: Value, type_spec: fl.Type, runner: Runtime) -> None:
         self._value, self._type_signature, self._runner = value, type_spec, runner
 
     @property
@@ -116,22 +117,17 @@ class XlaExecutor(framework.Executor):
         type_spec = _checked(comp).type_signature
         if not isinstance(type_spec, fl.FunctionType):
             raise TypeError(f"Can call only a function, not a value of type {type_spec}.")
-        expected, actual = (
-            type_spec.parameter,
-            None if arg is None else _checked(arg).type_signature,
-        )
-        if (expected is None) != (actual is None) or (
-            expected is not None and not expected.is_assignable_from(actual)
-        ):
+        expected = type_spec.parameter
+        actual = None if arg is None else _checked(arg).type_signature
+        if (expected is None) != (arg is None) or (arg and not expected.is_assignable_from(actual)):
             raise TypeError(f"Expected an argument of type {expected}, got {actual}.")
         return await asyncio.to_thread(self._call, comp, arg)
 
     def _call(self, comp: XlaValue, arg: XlaValue | None) -> XlaValue:
         type_spec, argument = comp.type_signature, None
         if arg is not None:
-            count = arguments.count_clients(
-                arg._value, arg.type_signature, self._runner.default_num_clients
-            )
+            default = self._runner.default_num_clients
+            count = arguments.count_clients(arg._value, arg.type_signature, default)
             argument = columns.spread(_for_engine(arg._value), type_spec.parameter, count)
         result = self._runner.run(_unwrapped(comp._value), type_spec, argument)
         return XlaValue(jax.block_until_ready(result), type_spec.result, self._runner)
@@ -161,9 +157,8 @@ def _embed(value: Any, type_spec: Any, runner: Runtime) -> XlaValue:
     if isinstance(value, framework.ConcreteComputation):
         embedded = XlaValue(programs.from_computation(value), value.type_signature, runner)
     elif isinstance(value, framework.ComputationBuildingBlock | pb.Computation):
-        embedded = _evaluate(
-            value if isinstance(value, pb.Computation) else value.to_proto(), runner
-        )
+        proto = value if isinstance(value, pb.Computation) else value.to_proto()
+        embedded = _evaluate(proto, runner)
     elif isinstance(value, XlaValue):
         embedded = value
     else:
@@ -183,7 +178,7 @@ def _evaluate(proto: pb.Computation, runner: Runtime) -> XlaValue:
     return XlaValue(runner.run(programs.from_proto(thunk), thunk_type, None), type_spec, runner)
 
 
-def _for_engine(value: Any) -> Any:
+def _for_engine(value: Value) -> Value:
     """Replaces the functions in an argument by what the interpreter can call."""
     if type(value) is tuple:
         return tuple(map(_for_engine, value))
@@ -191,11 +186,11 @@ def _for_engine(value: Any) -> Any:
     return value.block if isinstance(value, Program) else value
 
 
-def _unwrapped(value: Any) -> Any:
+def _unwrapped(value: Value) -> Value:
     return value._function if isinstance(value, _Function) else value
 
 
-def _represent(value: Any, type_spec: fl.Type, runner: Runtime) -> Any:
+def _represent(value: Value, type_spec: fl.Type, runner: Runtime) -> Any:
     function: Callable[..., Any] = functools.partial(_as_function, runner=runner)
     with jax.enable_x64(True):
         return results.converter(type_spec, struct=results.struct_builder, function=function)(value)
@@ -205,7 +200,7 @@ def _as_function(value: Any, type_spec: fl.FunctionType, runner: Runtime) -> _Fu
     return value if isinstance(value, _Function) else _Function(value, type_spec, runner)
 
 
-def _checked(value: Any) -> XlaValue:
+def _checked(value: object) -> XlaValue:
     if not isinstance(value, XlaValue):
         raise TypeError(f"Expected an XlaValue from create_value, got a {type(value).__name__}.")
     return value

@@ -16,8 +16,9 @@ import tff_jax_proto.programs
 from tff_jax_executor.modules import primitive
 from tff_jax_executor.plan.interpreter import Interpreter, Rule
 from tff_jax_executor.values import arithmetic, columns, tracing
-from tff_jax_executor.values.columns import PerClient
+from tff_jax_executor.values.columns import PerClient, Value
 from tff_jax_executor.values.devices import Target
+from tff_jax_executor.values.tensors import Tensor
 from tff_jax_proto import structs
 from tff_jax_proto.dimensions import ShapeError
 from tff_jax_proto.local import LocalComputation
@@ -28,28 +29,24 @@ _num_clients: contextvars.ContextVar[int] = contextvars.ContextVar("num_clients"
 
 
 def run(
-    function: Any,
-    type_spec: fl.FunctionType,
-    argument: Any,
-    num_clients: int,
-    target: Target | None,
-) -> Any:
-    """Calls a building block, or a function that an earlier call returned."""
+    function: Any, type_spec: fl.FunctionType, argument: Value, count: int, target: Target | None
+) -> Value:
+    """Calls a building block, or a function that an earlier call returned, with `count` clients."""
     engine = _Reference(target)
-    token = _num_clients.set(num_clients)
+    token = _num_clients.set(count)
     try:
         with np.errstate(all="ignore"):
             result = engine.load(function)(engine.load(columns.to_rows(argument)))
     finally:
         _num_clients.reset(token)
-    return columns.from_rows(result, type_spec.result, num_clients)
+    return columns.from_rows(result, type_spec.result, count)
 
 
-def _members(value: Any) -> Sequence[Any]:
+def _members(value: Value) -> Sequence[Value]:
     return value if isinstance(value, PerClient) else [value] * _num_clients.get()
 
 
-def _for_each_client(function: Callable[[Any], Any], value: Any) -> PerClient:
+def _for_each_client(function: Callable[[Value], Value], value: Value) -> PerClient:
     results = PerClient()
     for client, member in enumerate(_members(value)):
         try:
@@ -59,15 +56,13 @@ def _for_each_client(function: Callable[[Any], Any], value: Any) -> PerClient:
     return results
 
 
-def _zip(value: Any) -> Any:
-    if type(value) is not tuple or not any(
-        isinstance(v, PerClient) for v in structs.flatten(value)
-    ):
-        return value
-    return PerClient(zip(*(_members(_zip(child)) for child in value)))
+def _zip(value: Value) -> Value:
+    if type(value) is tuple and any(isinstance(x, PerClient) for x in structs.flatten(value)):
+        return PerClient(zip(*(_members(_zip(child)) for child in value)))
+    return value
 
 
-def _leafwise(values: Sequence[Any], type_spec: fl.Type, reduce: Callable[..., Any]) -> Any:
+def _leafwise(values: Sequence[Value], type_spec: fl.Type, reduce: Callable[..., Any]) -> Value:
     """Calls `reduce(tensors, type)` on each tensor of `type_spec`, gathered from all `values`."""
     rows = [structs.flatten(value) for value in values]
     leaves = []
@@ -79,17 +74,17 @@ def _leafwise(values: Sequence[Any], type_spec: fl.Type, reduce: Callable[..., A
     return structs.unflatten(type_spec, leaves)
 
 
-def _total(tensors: Sequence[Any], type_spec: fl.TensorType) -> Any:
+def _total(tensors: Sequence[Value], type_spec: fl.TensorType) -> Value:
     wide = [arithmetic.widen(tensor) for tensor in tensors or [arithmetic.zeros(type_spec)]]
     return functools.reduce(tracing.array_module().add, wide)
 
 
-def _sum(values: Sequence[Any], type_spec: fl.Type) -> Any:
+def _sum(values: Sequence[Value], type_spec: fl.Type) -> Value:
     return _leafwise(values, type_spec, lambda tensors, t: _total(tensors, t).astype(t.dtype))
 
 
-def _mean(values: Any, weights: Any, type_spec: fl.FunctionType) -> Any:
-    def mean(tensors: Sequence[Any], t: fl.TensorType) -> Any:
+def _mean(values: Value, weights: Value, type_spec: fl.FunctionType) -> Value:
+    def mean(tensors: Sequence[Tensor], t: fl.TensorType) -> Tensor:
         dtype = arithmetic.accumulator_dtype(t.dtype)
         scales = [weight.astype(dtype) for weight in _members(weights)]
         weighted = [arithmetic.widen(tensor) * scale for tensor, scale in zip(tensors, scales)]
@@ -99,7 +94,7 @@ def _mean(values: Any, weights: Any, type_spec: fl.FunctionType) -> Any:
 
 
 def _extreme(name: str) -> Rule:
-    def reduce(tensors: Sequence[Any], t: fl.TensorType) -> Any:
+    def reduce(tensors: Sequence[Tensor], t: fl.TensorType) -> Tensor:
         if tensors:
             return functools.reduce(getattr(tracing.array_module(), name), tensors)
         limit = arithmetic.extreme(t.dtype, largest=name == "minimum", finite=True)
@@ -108,40 +103,39 @@ def _extreme(name: str) -> Rule:
     return lambda _, value, t: _leafwise(_members(value), t.result.member, reduce)
 
 
-def _reduce(elements: Sequence[Any], state: Any, op: Callable[[Any], Any]) -> Any:
+def _reduce(elements: Sequence[Value], state: Value, op: Callable[[Value], Value]) -> Value:
     for element in elements:
         state = op((state, element))
     return state
 
 
-def _aggregate(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
+def _aggregate(_: Interpreter, argument: Value, type_spec: fl.FunctionType) -> Value:
     value, zero, accumulate, _merge, report = argument
     return report(_reduce(_members(value), zero, accumulate))
 
 
-def _check(uri: str, value: Any, bounds: Any, type_spec: fl.FunctionType) -> None:
+def _check(uri: str, value: Value, bounds: Value, type_spec: fl.FunctionType) -> None:
     name = arithmetic.check_name(uri, type_spec.parameter[0].member)
     for client, member in enumerate(_members(value)):
         leaves = structs.flatten(member), structs.flatten(bounds)
-        arithmetic.raise_for_offender(
-            name, arithmetic.first_offender(uri, np.int32(client), *leaves)
-        )
+        offender = arithmetic.first_offender(uri, np.int32(client), *leaves)
+        arithmetic.raise_for_offender(name, offender)
 
 
 def _secure_sum(uri: str) -> Rule:
-    def rule(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
+    def rule(_: Interpreter, argument: Value, type_spec: fl.FunctionType) -> Value:
         _check(uri, argument[0], argument[1], type_spec)
         return _sum(_members(argument[0]), type_spec.result.member)
 
     return rule
 
 
-def _modular_sum(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
+def _modular_sum(_: Interpreter, argument: Value, type_spec: fl.FunctionType) -> Value:
     _check("federated_secure_modular_sum", argument[0], argument[1], type_spec)
     member = type_spec.result.member
     moduli = iter(arithmetic.spread(structs.flatten(argument[1]), structs.leaf_types(member)))
 
-    def reduce(tensors: Sequence[Any], t: fl.TensorType) -> Any:
+    def reduce(tensors: Sequence[Tensor], t: fl.TensorType) -> Tensor:
         modulus = next(moduli)
         residues = [arithmetic.residue(x, modulus) for x in tensors or [arithmetic.zeros(t)]]
         total = functools.reduce(lambda a, b: arithmetic.add_residues(a, b, modulus), residues)
@@ -151,7 +145,7 @@ def _modular_sum(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
 
 
 def _select(uri: str) -> Rule:
-    def rule(_: Any, argument: Any, type_spec: fl.FunctionType) -> Any:
+    def rule(_: Interpreter, argument: Value, type_spec: fl.FunctionType) -> Value:
         keys, max_key, table, select = argument
         _check(uri, keys, max_key, type_spec)
         return _for_each_client(lambda mine: [select((table, key)) for key in mine], keys)
@@ -160,7 +154,7 @@ def _select(uri: str) -> Rule:
 
 
 def _generic(op: Callable[[Any, Any, np.dtype], Any]) -> Rule:
-    def apply(a: Any, b: Any, type_spec: fl.Type) -> Any:
+    def apply(a: Value, b: Value, type_spec: fl.Type) -> Value:
         if structs.is_per_client(type_spec):
             return _for_each_client(lambda x: apply(x[0], x[1], type_spec.member), _zip((a, b)))
         type_spec = structs.member(type_spec)
@@ -171,7 +165,7 @@ def _generic(op: Callable[[Any, Any, np.dtype], Any]) -> Rule:
     return lambda _, pair, type_spec: apply(pair[0], pair[1], type_spec.result)
 
 
-def _same(_: Any, value: Any, type_spec: fl.FunctionType) -> Any:
+def _same(_: Interpreter, value: Value, type_spec: fl.FunctionType) -> Value:
     return value
 
 
@@ -211,7 +205,7 @@ class _Reference(Interpreter):
         super().__init__(_RULES)
         self._target = target
 
-    def load(self, value: Any) -> Any:
+    def load(self, value: Value) -> Value:
         """Turns the computations in an argument into Python functions."""
         if type(value) is tuple:
             return tuple(map(self.load, value))
@@ -221,13 +215,13 @@ class _Reference(Interpreter):
             return self.evaluate(value, ChainMap())
         return value
 
-    def constant(self, value: Any, type_spec: fl.TensorType) -> Any:
+    def constant(self, value: Value, type_spec: fl.TensorType) -> Value:
         return value
 
-    def call_local(self, computation: LocalComputation, argument: Any) -> Any:
+    def call_local(self, computation: LocalComputation, argument: Value) -> Value:
         return computation.call(self._call_module, argument)
 
-    def _call_module(self, module: Module, arguments: list[Any]) -> list[Any]:
+    def _call_module(self, module: Module, arguments: list[Tensor]) -> list[Tensor]:
         if tracing.is_tracing():
             return primitive.call_differentiably(module, arguments)
         results = primitive.compiled(module, self._target)([np.asarray(a) for a in arguments])

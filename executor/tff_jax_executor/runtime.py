@@ -7,7 +7,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeAlias
 
 import federated_language as fl
 import jax
@@ -16,19 +16,19 @@ import numpy as np
 from tff_jax_executor import reference, snapshots
 from tff_jax_executor.engine import Run
 from tff_jax_executor.kernels import feeds, programs
-from tff_jax_executor.kernels.plans import Plan
-from tff_jax_executor.kernels.programs import Program
+from tff_jax_executor.kernels.programs import Plan, Program
 from tff_jax_executor.kernels.strategy import Grouping
 from tff_jax_executor.plan.graph import Unfusable
 from tff_jax_executor.values import arguments, devices, pytrees, results, tracing
 from tff_jax_executor.values.client_array import ClientArray, of_clients
-from tff_jax_executor.values.columns import Clients, owned
+from tff_jax_executor.values.columns import Clients, Value, owned
 from tff_jax_executor.workers import report
 from tff_jax_executor.workers.interface import Workers
 from tff_jax_executor.workers.report import StageRecord
 from tff_jax_executor.workers.threads import Threads
 
 _log = logging.getLogger("tff_jax")
+Computation: TypeAlias = fl.framework.ConcreteComputation
 ENGINES = ("compiled", "reference")
 
 
@@ -86,22 +86,18 @@ class Runtime:
         runtime._keeps_tensors = True
         return runtime
 
-    def invoke(self, computation: fl.framework.ConcreteComputation, argument: Any) -> Any:
+    def invoke(self, computation: Computation, argument: Any) -> Any:
         """Calls `computation` on a Python value, and returns one."""
         return self._invoke(computation, lambda: ingest(argument, computation.type_signature))
 
-    def invoke_later(
-        self, computation: fl.framework.ConcreteComputation, argument: Any
-    ) -> Coroutine[Any, Any, Any]:
+    def invoke_later(self, computation: Computation, argument: Any) -> Coroutine[Any, Any, Any]:
         """As `invoke`, on a thread once it is awaited. The argument is copied now."""
         return snapshots.read_now(
             lambda: owned(ingest(argument, computation.type_signature)),
             lambda value: self._invoke(computation, lambda: value),
         )
 
-    def _invoke(
-        self, computation: fl.framework.ConcreteComputation, read: Callable[[], Any]
-    ) -> Any:
+    def _invoke(self, computation: Computation, read: Callable[[], Value]) -> Any:
         type_spec = computation.type_signature
         program = programs.from_computation(computation)
         # Under the caller's trace, 64 bits are on only for a program that declares them.
@@ -111,60 +107,38 @@ class Runtime:
             return self._to_python(value, type_spec.result)
 
     def run(
-        self,
-        function: Any,
-        type_spec: fl.FunctionType,
-        argument: Any,
-        profile: Profile | None = None,
-    ) -> Any:
+        self, function: Any, spec: fl.FunctionType, value: Value, profile: Profile | None = None
+    ) -> Value:
         """Calls a `Program`, or a function that one returned, on a value in an engine's form."""
-        count = arguments.count_clients(argument, type_spec.parameter, self.default_num_clients)
-        if tracing.is_tracing():
-            return self._run(function, type_spec, argument, count, Threads([None]), profile)
-        with jax.enable_x64(True):  # All dtypes are explicit from here on, so this widens nothing.
-            return self._run(function, type_spec, argument, count, self._workers, profile)
+        count = arguments.count_clients(value, spec.parameter, self.default_num_clients)
+        is_traced = tracing.is_tracing()
+        workers = Threads([None]) if is_traced else self._workers
+        # All dtypes are explicit from here on, so 64 bits widen nothing.
+        with contextlib.nullcontext() if is_traced else jax.enable_x64(True):
+            if isinstance(function, Program) and self.engine == "compiled":
+                try:
+                    if not isinstance(function.plan, Plan):
+                        raise Unfusable(function.plan)
+                    run = Run(function.plan, count, workers, self.keep_on_device)
+                    return run(value, profile.stages if profile else None)
+                except Unfusable as reason:
+                    _log.info("Running on the reference engine, because %s.", reason)
+                    if profile:
+                        profile.stages, profile.unfusable = [], str(reason)
+            block = function.block if isinstance(function, Program) else function
+            return reference.run(block, spec, value, count, workers.target)
 
-    def _run(
-        self,
-        function: Any,
-        type_spec: fl.FunctionType,
-        argument: Any,
-        count: int,
-        workers: Workers,
-        profile: Profile | None,
-    ) -> Any:
-        if isinstance(function, Program) and self.engine == "compiled":
-            try:
-                if not isinstance(function.plan, Plan):
-                    raise Unfusable(function.plan)
-                return Run(
-                    function.plan,
-                    count,
-                    workers,
-                    keep_on_device=self.keep_on_device,
-                    records=profile.stages if profile else None,
-                )(argument)
-            except Unfusable as reason:
-                _log.info("Running on the reference engine, because %s.", reason)
-                if profile:
-                    profile.stages, profile.unfusable = [], str(reason)
-        block = function.block if isinstance(function, Program) else function
-        return reference.run(block, type_spec, argument, count, workers.target)
-
-    def _to_python(self, value: Any, type_spec: fl.Type) -> Any:
+    def _to_python(self, value: Value, type_spec: fl.Type) -> Any:
         if tracing.is_tracing():
             return results.converter(type_spec, tensor=lambda x: x, function=self._function)(value)
         with jax.enable_x64(True):
             if not self._keeps_tensors:
                 return results.converter(type_spec, function=self._function)(self._fetching(value))
-            return results.converter(
-                type_spec,
-                tensor=self._to_device,
-                clients=self._client_array if self.keep_on_device else self._client_list,
-                function=self._function,
-            )(value)
+            clients = self._client_array if self.keep_on_device else self._client_list
+            ways: Any = {"tensor": self._to_device, "clients": clients, "function": self._function}
+            return results.converter(type_spec, **ways)(value)
 
-    def _fetching(self, value: Any) -> Any:
+    def _fetching(self, value: Value) -> Value:
         """Starts all copies to the host, so that reading them waits only once."""
         if not self.target.is_cpu:
             for leaf in jax.tree.leaves(value):
@@ -194,14 +168,14 @@ class Runtime:
 
         return call
 
-    def explain(self, computation: fl.framework.ConcreteComputation) -> str:
+    def explain(self, computation: Computation) -> str:
         plan = programs.from_computation(computation).plan
         if self.engine == "reference" or not isinstance(plan, Plan):
             return self._reference_line(plan if isinstance(plan, str) else None)
         lines = [line for i, s in enumerate(plan.stages, 1) for line in report.describe(s, i)]
         return "\n".join(lines) or "No stages: the computation only rearranges its argument."
 
-    def profile(self, computation: fl.framework.ConcreteComputation, argument: Any) -> str:
+    def profile(self, computation: Computation, argument: Any) -> str:
         type_spec, profile = computation.type_signature, Profile()
         program = programs.from_computation(computation)
         times = [time.perf_counter()]
@@ -240,7 +214,7 @@ def pack(type_spec: fl.FunctionType, args: tuple[Any, ...], kwargs: dict[str, An
     return fl.framework.pack_args_into_struct(args, keywords, parameter)
 
 
-def ingest(argument: Any, type_spec: fl.FunctionType) -> Any:
+def ingest(argument: Any, type_spec: fl.FunctionType) -> Value:
     if type_spec.parameter is None:
         if argument is not None:
             raise TypeError(f"A computation of type {type_spec} takes no argument.")

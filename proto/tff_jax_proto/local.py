@@ -57,12 +57,9 @@ def read(proto: pb.Computation) -> LocalComputation:
         raise ValueError(f"An XLA computation must have a function type, not {type_spec}.")
     xla = proto.xla
     module = _load(xla.hlo_module.type_url, xla.hlo_module.value)
-    return LocalComputation(
-        type_spec,
-        module,
-        bindings.read(xla.parameter, type_spec.parameter, module.arguments, "parameter"),
-        bindings.read(xla.result, type_spec.result, module.results, "result"),
-    )
+    parameters = bindings.read(xla.parameter, type_spec.parameter, module.arguments, "parameter")
+    results = bindings.read(xla.result, type_spec.result, module.results, "result")
+    return LocalComputation(type_spec, module, parameters, results)
 
 
 @functools.lru_cache(maxsize=256)

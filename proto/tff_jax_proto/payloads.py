@@ -89,13 +89,9 @@ def _unpack_stablehlo(serialized: bytes, context: ir.Context) -> Module:
 
     def load(stored: payload_pb2.StableHloModule, vjp: Module | None) -> Module:
         parsed = jax.extend.mlir.deserialize_portable_artifact(stored.artifact, context)
-        return Module(
-            _without_callbacks(parsed),
-            stored.platforms,
-            [tuple(shape.dimensions) for shape in stored.argument_shapes],
-            [tuple(shape.dimensions) for shape in stored.result_shapes],
-            vjp,
-        )
+        arguments = [tuple(shape.dimensions) for shape in stored.argument_shapes]
+        results = [tuple(shape.dimensions) for shape in stored.result_shapes]
+        return Module(_without_callbacks(parsed), stored.platforms, arguments, results, vjp)
 
     return load(payload.function, load(payload.vjp, None) if payload.HasField("vjp") else None)
 

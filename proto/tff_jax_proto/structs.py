@@ -49,10 +49,9 @@ def match_fields(source: fl.StructType, target: fl.StructType) -> list[int] | No
 
 def leaf_order(source: fl.Type, target: fl.Type) -> list[int] | None:
     """For each leaf of `target`, its index in `source`; `None` if their structs don't match."""
-    if not (isinstance(source, fl.StructType) and isinstance(target, fl.StructType)):
-        return (
-            None if isinstance(source, fl.StructType) or isinstance(target, fl.StructType) else [0]
-        )
+    is_struct = isinstance(source, fl.StructType), isinstance(target, fl.StructType)
+    if not all(is_struct):
+        return None if any(is_struct) else [0]
     positions = match_fields(source, target)
     if positions is None:
         return None
@@ -78,11 +77,8 @@ def is_64_bit(type_spec: fl.Type) -> bool:
 
 def is_per_client(type_spec: fl.Type) -> bool:
     """Whether a value of this type has a separate member for each client."""
-    return (
-        isinstance(type_spec, fl.FederatedType)
-        and type_spec.placement is fl.CLIENTS
-        and not type_spec.all_equal
-    )
+    is_at_clients = isinstance(type_spec, fl.FederatedType) and type_spec.placement is fl.CLIENTS
+    return is_at_clients and not type_spec.all_equal
 
 
 def member(type_spec: fl.Type) -> fl.Type:

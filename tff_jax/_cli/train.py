@@ -74,10 +74,10 @@ def _context(flags: options.Flags) -> Iterator[None]:
         with tff_jax.create_local_execution_context(**local):
             yield
         return
-    from tff_jax._language import cluster
+    from tff_jax._language import execution
 
     with (
-        cluster.connect(flags["scheduler"]) as client,
+        execution.connect(flags["scheduler"]) as client,
         tff_jax.create_dask_execution_context(client, shares=flags["shares"]),
     ):
         yield

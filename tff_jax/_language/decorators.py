@@ -52,15 +52,10 @@ def jax_computation(
             return symbolic.apply_spec(spec, parameter)
 
         def trace(parameter: fl.Type, spread: bool) -> Computation:
-            proto, type_spec = tracer.trace(
-                function,
-                lambda value: signature.arguments(value, parameter, spread),
-                parameter,
-                framework.get_context_stack(),
-                with_shapes(parameter, spread)[1],
-                differentiable,
-            )
-            return Computation(proto, type_spec, None if spread else signature.first_keyword)
+            arg_fn = functools.partial(signature.arguments, type_spec=parameter, spread=spread)
+            stack, (_, shapes) = framework.get_context_stack(), with_shapes(parameter, spread)
+            traced = tracer.trace(function, arg_fn, parameter, stack, shapes, differentiable)
+            return Computation(*traced, None if spread else signature.first_keyword)
 
         return Polymorphic(signature, trace, lambda *key: with_shapes(*key)[0])
 
@@ -133,9 +128,8 @@ def _is_function(value: object) -> bool:
     """Dtypes and Equinox modules are callable too, and here they are types."""
     if isinstance(value, type) or not callable(value):
         return False
-    return isinstance(value, functools.partial) or not any(
-        hasattr(leaf, "shape") for leaf in jax.tree.leaves(value)
-    )
+    has_arrays = any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(value))
+    return isinstance(value, functools.partial) or not has_arrays
 
 
 def _spec_for(

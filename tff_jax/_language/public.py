@@ -4,15 +4,8 @@
 
 from federated_language import CLIENTS, SERVER, Type
 
-from tff_jax._language.cluster import create_dask_execution_context
 from tff_jax._language.decorators import federated_computation, jax_computation
-from tff_jax._language.execution import (
-    create_async_local_execution_context,
-    create_local_execution_context,
-    explain,
-    profile,
-    set_local_execution_context,
-)
+from tff_jax._language.execution import *
 from tff_jax._language.export import to_hlo
 from tff_jax._language.intrinsics import *
 from tff_jax._language.saving import load, save

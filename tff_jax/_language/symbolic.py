@@ -61,9 +61,8 @@ def _expand(spec: ShapeSpec, shape: tuple[int | None, ...]) -> Dimensions:
     fixed = (int(p) == size for p, size in zip(parts, shape) if p.isdigit() and size is not None)
     if len(parts) != len(shape) or not all(fixed):
         raise ValueError(f"The spec {spec!r} in polymorphic_shapes does not fit the shape {shape}.")
-    return tuple(
-        size if p == "_" else int(p) if p.isdigit() else p for p, size in zip(parts, shape)
-    )
+    sizes = [size if part == "_" else part for part, size in zip(parts, shape)]
+    return tuple(int(size) if isinstance(size, str) and size.isdigit() else size for size in sizes)
 
 
 def candidates(tensors: Sequence[Dimensions]) -> list[list[tuple[Any, ...]]]:

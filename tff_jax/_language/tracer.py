@@ -1,6 +1,5 @@
 """Traces a JAX function into a `Computation` proto."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -166,8 +165,16 @@ class _Unserializable(TypeError):
 
 
 def _export(jitted: jax.stages.Wrapped, specs: Specs) -> jax.export.Exported:
-    with _explaining_device_errors():
+    try:
         traced = jitted.trace(*specs)
+    except (AttributeError, jax.errors.ConcretizationTypeError) as error:
+        if not any(text in str(error) for text in ("'device'", "devices()", "attribute device")):
+            raise
+        raise _Unserializable(
+            "The function reads the device of a traced value, but a computation has no device "
+            "until it runs. Remove that, and choose the device with "
+            "tff_jax.set_local_execution_context(devices=...): all results are made there."
+        ) from error
     if traced.jaxpr.effects:
         raise _no_callbacks(", ".join(sorted(type(e).__name__ for e in traced.jaxpr.effects)))
     try:
@@ -185,20 +192,6 @@ def _no_callbacks(detail: str) -> Exception:
         f"({detail}). Remove calls such as jax.debug.print and jax.pure_callback, and return the "
         "values instead."
     )
-
-
-@contextlib.contextmanager
-def _explaining_device_errors() -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, jax.errors.ConcretizationTypeError) as error:
-        if not any(text in str(error) for text in ("'device'", "devices()", "attribute device")):
-            raise
-        raise _Unserializable(
-            "The function reads the device of a traced value, but a computation has no device "
-            "until it runs. Remove that, and choose the device with "
-            "tff_jax.set_local_execution_context(devices=...): all results are made there."
-        ) from error
 
 
 def _export_vjp(

@@ -95,9 +95,8 @@ def FunctionType(parameter: TypeSpec, result: TypeSpec) -> fl.Type:
         parameter: The type of its argument; `None` if it takes nothing.
         result: The type of what it returns.
     """
-    return fl.FunctionType(
-        None if parameter is None else api.to_type(parameter), api.to_type(result)
-    )
+    taken = None if parameter is None else api.to_type(parameter)
+    return fl.FunctionType(taken, api.to_type(result))
 
 
 def _fields(elements: Any) -> list[tuple[str | None, fl.Type]]:

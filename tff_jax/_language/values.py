@@ -39,9 +39,7 @@ def _to_block(value: ValueLike, expected: fl.Type | None, depth: int = 0) -> Blo
     if isinstance(member, fl.StructType):
         given = node.struct_type([fl.StructType([])] * len(node.names))
         hints = dict(zip(structs.match_fields(given, member) or (), member))
-    children = [
-        _to_block(child, hints.get(i), api.deeper(depth)) for i, child in enumerate(node.children)
-    ]
+    children = [_to_block(x, hints.get(i), api.deeper(depth)) for i, x in enumerate(node.children)]
     block = bb.Struct(list(zip(node.names, children)), node.container)
     return block if member is None else reorder(block, member)
 

@@ -12,24 +12,7 @@ from tff_jax.aggregators._robust import geometric_median, krum, median, trimmed_
 from tff_jax.aggregators._secure import secure_sum
 
 __all__ = [
-    "Aggregated",
-    "Aggregator",
-    "Contributions",
-    "clipping",
-    "epsilon",
-    "gaussian",
-    "geometric_median",
-    "krum",
-    "mean",
-    "median",
-    "noise_for_epsilon",
-    "private_mean",
-    "quantile",
-    "quantization",
-    "secure_sum",
-    "sum",
-    "top_k",
-    "tree_aggregation",
-    "trimmed_mean",
-    "zeroing",
-]
+    "Aggregated", "Aggregator", "Contributions", "clipping", "epsilon", "gaussian",
+    "geometric_median", "krum", "mean", "median", "noise_for_epsilon", "private_mean", "quantile",
+    "quantization", "secure_sum", "sum", "top_k", "tree_aggregation", "trimmed_mean", "zeroing",
+]  # fmt: skip

@@ -14,23 +14,10 @@ from tff_jax.data.tasks.description import describe
 from tff_jax.data.tasks.loading import Task, load
 
 __all__ = [
-    "CyclicSampler",
-    "FederatedData",
-    "PoissonSampler",
-    "Task",
-    "UniformSampler",
-    "WeightedSampler",
-    "describe",
-    "from_arrays",
-    "from_clients",
-    "load",
-    "partition_by_column",
-    "partition_dirichlet",
-    "partition_iid",
-    "partition_quantity",
-    "partition_shards",
-    "read",
-]
+    "CyclicSampler", "FederatedData", "PoissonSampler", "Task", "UniformSampler", "WeightedSampler",
+    "describe", "from_arrays", "from_clients", "load", "partition_by_column", "partition_dirichlet",
+    "partition_iid", "partition_quantity", "partition_shards", "read",
+]  # fmt: skip
 
 
 def __dir__() -> list[str]:

@@ -56,9 +56,8 @@ def _permutations(
     lengths: np.ndarray, clients: np.ndarray, epochs: np.ndarray, seed: np.random.SeedSequence
 ) -> np.ndarray:
     """A permutation of each length, joined. One sort by hashes makes them all."""
-    salts = _mix(
-        _mix(seed.generate_state(1, np.uint64) + clients.astype("u8")) + epochs.astype("u8")
-    )
+    by_client = _mix(seed.generate_state(1, np.uint64) + clients.astype("u8"))
+    salts = _mix(by_client + epochs.astype("u8"))
     positions = ranges(lengths)
     hashes = _mix(np.repeat(salts, lengths) + positions.astype("u8")) >> 32
     groups = np.repeat(np.arange(len(lengths), dtype="u8"), lengths)

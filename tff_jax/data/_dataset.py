@@ -116,10 +116,8 @@ class FederatedData:
         order = shuffled[np.argsort(owners(self)[shuffled], kind="stable")]
         held = np.zeros(len(order), bool)
         held[order] = _batching.ranges(self.sizes) < np.repeat(counts, self.sizes)
-        return (
-            FederatedData(self.ids, self.sizes - counts, self._rows.at(~held)),
-            FederatedData(self.ids, counts, self._rows.at(held)),
-        )
+        rest = FederatedData(self.ids, self.sizes - counts, self._rows.at(~held))
+        return rest, FederatedData(self.ids, counts, self._rows.at(held))
 
     def batch_type(self, batch_size: int) -> fl.Type:
         """The type of a batch, which an algorithm is built for.
@@ -133,11 +131,8 @@ class FederatedData:
         size = checks.integer("batch_size", batch_size, 1, _batching.MAX_PLACES)
         if "mask" in self.features:
             raise ValueError("Batches mark their padding with 'mask'. Rename the feature with map.")
-        fields = {
-            name: (_table.narrow(dtype), [size, *shape])
-            for name, (dtype, shape) in self.features.items()
-            if dtype != object
-        }
+        numeric = {name: self.features[name] for name in self._rows.table.numeric}
+        fields = {n: (_table.narrow(d), [size, *shape]) for n, (d, shape) in numeric.items()}
         return api.to_type(dict(sorted({**fields, "mask": (np.bool_, [size])}.items())))
 
     def cohort(
@@ -165,14 +160,10 @@ class FederatedData:
             raise ValueError("Count local work in epochs or in steps, not in both.")
         member, clients = self._cohort_type(batch_size), positions(self, indexes)
         sizes = self.sizes[clients]
-        plan = _batching.plan(
-            clients,
-            sizes,
-            batch_size,
-            checks.integer("epochs", 1 if epochs is None else epochs, 1, _batching.MAX_PLACES),
-            None if steps is None else checks.integer("steps", steps, 1, _batching.MAX_PLACES),
-            None if seed is None else np.random.SeedSequence(seed),
-        )
+        epochs = checks.integer("epochs", 1 if epochs is None else epochs, 1, _batching.MAX_PLACES)
+        steps = None if steps is None else checks.integer("steps", steps, 1, _batching.MAX_PLACES)
+        shuffle = None if seed is None else np.random.SeedSequence(seed)
+        plan = _batching.plan(clients, sizes, batch_size, epochs, steps, shuffle)
         starts = np.repeat(self._starts[clients], plan.steps)[:, None]
         table, rows = self._rows.table, self._rows.numbers[starts + plan.positions].astype(np.int32)
         leaves: list[Any] = [
@@ -232,9 +223,8 @@ def without_empty(data: FederatedData) -> FederatedData:
 
 def digest(data: FederatedData) -> str:
     """Changes with the clients' sizes, or with any numeric value."""
-    hashes = {
-        name: hashlib.sha256(data.sizes.tobytes()) for name in sorted(data._rows.table.numeric)
-    }
+    names = sorted(data._rows.table.numeric)
+    hashes = {name: hashlib.sha256(data.sizes.tobytes()) for name in names}
     for piece in data._rows.pieces(*hashes):
         for name, each in hashes.items():
             each.update(piece[name].tobytes())

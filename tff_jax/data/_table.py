@@ -241,7 +241,6 @@ class _TextInFile(api.Examples):
             for place, item in enumerate((rows[:, None] * width + np.arange(width)).flat):
                 file.seek(ends[item])
                 raw = file.read(ends[item + 1] - ends[item])
-                items[place] = (
-                    raw[1:] if raw[:1] == b"b" else raw[1:].decode(errors="surrogatepass")
-                )
+                kind, content = raw[:1], raw[1:]
+                items[place] = content if kind == b"b" else content.decode(errors="surrogatepass")
         return items.reshape(len(rows), *self.shape[1:])

@@ -31,29 +31,24 @@ Share = list[Chunk]
 
 
 def divide(
-    inputs: Mapping[Var, Column],
-    count: int,
-    workers: int,
-    chunk_bytes: int,
-    chunk_clients: int,
-    *,
-    static: bool,
+    inputs: Mapping[Var, Column], count: int, workers: int, room: int, most: int, static: bool
 ) -> list[Share]:
-    """If `static`, the sequences in a chunk also have the same lengths."""
+    """A chunk has up to `room` bytes to copy and `most` clients.
+
+    If `static`, the sequences in a chunk also have the same lengths.
+    """
     copied = np.zeros(count, np.int64)
     for column in inputs.values():
         rows = 1 if column.lengths is None else column.lengths
         copied += rows * column.store.copied_bytes() if isinstance(column.store, ListStore) else 0
-    return [
-        [
-            Chunk(clients, kinds)
-            for alike, kinds in _group_alike(share, inputs, static)
-            for clients in (
-                [alike] if static else _split(alike, copied, chunk_bytes, chunk_clients)
-            )
-        ]
-        for share in balance(work(inputs.values(), count), min(workers, count))
-    ]
+
+    def chunks(share: np.ndarray) -> Iterator[Chunk]:
+        for alike, kinds in _group_alike(share, inputs, static):
+            parts = [alike] if static else _split(alike, copied, room, most)
+            yield from (Chunk(clients, kinds) for clients in parts)
+
+    shares = balance(work(inputs.values(), count), min(workers, count))
+    return [list(chunks(share)) for share in shares]
 
 
 def even_chunk(count: int, workers: int) -> int:

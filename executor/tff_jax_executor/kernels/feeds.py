@@ -5,6 +5,7 @@ and dataset lengths seldom compile anything.
 """
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import federated_language as fl
@@ -85,7 +86,9 @@ def _without_spare_rows(column: Column, store: ArrayStore) -> ArrayStore:
     return _store(store.types, tuple(np.asarray(array)[:end] for array in store.parts[0]))
 
 
-def join(pieces: Sequence[tuple[np.ndarray, Column]], device: Device | None, xp: Any) -> Column:
+def join(
+    pieces: Sequence[tuple[np.ndarray, Column]], device: Device | None, xp: ModuleType
+) -> Column:
     """Joins the output columns of all chunks, given with their clients, into one.
 
     `xp` is NumPy to gather them on the host, or `jax.numpy` to do so on `device`.
@@ -105,9 +108,8 @@ def join(pieces: Sequence[tuple[np.ndarray, Column]], device: Device | None, xp:
         own = np.array([kind_of[shape] for shape in store.shapes], np.int32)
         counts = [len(part[0]) if part else 0 for part in store.parts]
         kinds.append(np.repeat(own, counts) if store.kinds is None else own[store.kinds])
-        places = (
-            np.arange(counts[0], dtype=np.int32) if store.positions is None else store.positions
-        )
+        rows = store.positions
+        places = np.arange(counts[0], dtype=np.int32) if rows is None else rows
         positions.append(sizes[kinds[-1]] + places)
         for kind, part in zip(own, store.parts):
             alike[kind].append(tuple(on_device(a, device) if xp is jnp else a for a in part))

@@ -39,6 +39,9 @@ class ChunkInputs(NamedTuple):
     count: Any  # Of clients.
 
 
+Inputs = ChunkInputs | Bundle
+
+
 class Kernels:
     """For a target, compiled functions. For `None`, ones to call under the user's own trace."""
 
@@ -63,15 +66,12 @@ class Kernels:
                 self._moves_onto_pool = True
             shapes = map(updates.narrow_weights, modules)
             self._tracer = self._tracer._replace(transposed=frozenset().union(*shapes))
-            options = cpu_rewrites.compiler_options(
-                at_clients=stage.at_clients, tensors=len(stage.shared) + len(stage.per_client)
-            )
+            tensors = len(stage.shared) + len(stage.per_client)
+            options = cpu_rewrites.compiler_options(at_clients=stage.at_clients, tensors=tensors)
         self.run = target.jit(self.run, options, static_argnums=0)
         self.merge = target.jit(self.merge, options, static_argnums=0)
 
-    def footprint(
-        self, layout: Layout, shared: Sequence[Any], inputs: ChunkInputs | Bundle
-    ) -> Footprint:
+    def footprint(self, layout: Layout, shared: Tensors, inputs: Inputs) -> Footprint:
         """Traces a client stage without compiling it. A run with these arguments reuses that."""
         leaves, structure = jax.tree.flatten((shared, inputs))
         key = layout, structure, tuple(leaf.shape for leaf in leaves)
@@ -84,11 +84,11 @@ class Kernels:
             self._footprints[key] = found
         return self._footprints[key]
 
-    def _env(self, shared: Sequence[Any]) -> Env:
+    def _env(self, shared: Tensors) -> Env:
         values = (value.at(np.int32(0)) if isinstance(value, Feed) else value for value in shared)
         return dict(zip(self._stage.shared, values))
 
-    def _merge(self, layout: Layout, shared: Sequence[Any], partials: Sequence[Partial]) -> Partial:
+    def _merge(self, layout: Layout, shared: Tensors, partials: Sequence[Partial]) -> Partial:
         env, tracer = self._env(shared), self._tracer
         merged = []
         for index, aggregate in enumerate(self._stage.aggregates):
@@ -98,7 +98,7 @@ class Kernels:
         return merged
 
     def _server(
-        self, layout: Layout, shared: Sequence[Any], partials: Sequence[Partial]
+        self, layout: Layout, shared: Tensors, partials: Sequence[Partial]
     ) -> tuple[Tensors, list[Tensors]]:
         """Returns each tensor that the stage gives out, and the rows of each sequence."""
         stage, env, tracer = self._stage, self._env(shared), self._tracer
@@ -112,7 +112,7 @@ class Kernels:
         return [env[var] for var in stage.tensors], written
 
     def _clients(
-        self, layout: Layout, shared: Sequence[Any], inputs: ChunkInputs | Bundle
+        self, layout: Layout, shared: Tensors, inputs: Inputs
     ) -> tuple[Tensors, list[Tensors], Partial]:
         """Runs the clients of a chunk.
 
@@ -127,17 +127,17 @@ class Kernels:
         if group > 1:
             tracer = tracer._replace(active=np.True_, ragged=layout.ragged)
 
-        def evaluate(index: Any) -> Env:
+        def evaluate(index: jax.Array) -> Env:
             mine = env | {var: feed.at(index) for var, feed in zip(stage.per_client, feeds)}
             graph.trace(stage.ops, mine, tracer)
             return mine
 
-        def elements(index: Any) -> list[Tensors]:
+        def elements(index: jax.Array) -> list[Tensors]:
             mine = evaluate(index)
             return [_unwritten(mine, var).example(tracer) for var in stage.sequences]
 
         @jax.jit  # So that it is traced once, though called for its shapes first.
-        def client(index: Any, written: list[Tensors]) -> Any:
+        def client(index: jax.Array, written: list[Tensors]) -> Any:
             mine = evaluate(index)
             written = [
                 _unwritten(mine, var).write(arrays, rows.pick(first_rows, index), tracer)
@@ -146,7 +146,7 @@ class Kernels:
             values = [[mine[var] for var in each.values] for each in stage.aggregates]
             return [mine[var] for var in stage.tensors], written, values
 
-        def step(index: Any, carry: Any) -> Any:
+        def step(index: jax.Array, carry: Any) -> Any:
             stacked, written, partial = carry
             first, folds = index * np.int32(group), zip(stage.aggregates, partial)
             if group == 1:
@@ -178,6 +178,6 @@ def _unwritten(env: Env, var: Var) -> Unwritten:
     return env[var] if isinstance(env[var], Unwritten) else Unwritten(env[var])
 
 
-def _rooms(shapes: Sequence[Any], count: int) -> Tensors:
+def _rooms(shapes: Sequence[jax.ShapeDtypeStruct], count: int) -> Tensors:
     """For each of `shapes`, an array with `count` rows of it."""
     return [jnp.zeros((count, *x.shape), x.dtype) for x in shapes]

@@ -28,12 +28,9 @@ def bundle(tree: Any) -> Bundle:
     small = {id(leaf): leaf for leaf in leaves if _is_small(leaf)}
     starts = np.cumsum([0, *(leaf.size for leaf in small.values())]).tolist()
     found = {key: (at, x.shape, x.dtype) for (key, x), at in zip(small.items(), starts)}
-    return Bundle(
-        np.concatenate([leaf.ravel() for leaf in small.values()], dtype=np.int32),
-        [leaf for leaf in leaves if id(leaf) not in small],
-        structure,
-        tuple(found.get(id(leaf)) for leaf in leaves),
-    )
+    words = np.concatenate([leaf.ravel() for leaf in small.values()], dtype=np.int32)
+    others = [leaf for leaf in leaves if id(leaf) not in small]
+    return Bundle(words, others, structure, tuple(found.get(id(leaf)) for leaf in leaves))
 
 
 def unbundle(sent: Any) -> Any:

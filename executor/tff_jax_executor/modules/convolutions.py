@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from tff_jax_executor.modules import groups, operations
@@ -54,33 +54,27 @@ def rules_for_groups(shared: Callable[..., Any]) -> dict[str, Rule]:
     return {"stablehlo.convolution": functools.partial(_convolution, shared)}
 
 
-def channels_last(x: Any, kernel: Any, numbers: lax.ConvDimensionNumbers) -> tuple[Any, Any]:
+def channels_last(x: Array, kernel: Array, numbers: lax.ConvDimensionNumbers) -> tuple[Any, Any]:
     """`x` as [batch, *space, channel], and `kernel` as [*space, input, output]."""
     (batch, channel, *space), (output, inner, *taps), _ = numbers
     return lax.transpose(x, (batch, *space, channel)), lax.transpose(kernel, (*taps, inner, output))
 
 
-def from_channels_last(result: Any, numbers: lax.ConvDimensionNumbers) -> Any:
+def from_channels_last(result: Array, numbers: lax.ConvDimensionNumbers) -> Array:
     batch, channel, *space = numbers.out_spec
     return lax.transpose(result, np.argsort((batch, *space, channel)).tolist())
 
 
-def _convolution(shared: Callable[..., Any], op: Operation, x: Any, kernel: Any) -> Any:
+def _convolution(shared: Callable[..., Any], op: Operation, x: Array, kernel: Array) -> Array:
     options = operations.convolution_options(op)
     if 0 in (*x.shape, *kernel.shape, *op.shape):
         return jnp.zeros(op.shape, op.dtype)
     numbers = options["dimension_numbers"]
-    axes = list(
-        map(
-            _Axis,
-            [op.shape[axis] for axis in numbers.out_spec[2:]],
-            options["window_strides"],
-            [kernel.shape[axis] for axis in numbers.rhs_spec[2:]],
-            options["rhs_dilation"],
-            [low for low, _ in options["padding"]],
-            options["lhs_dilation"],
-        )
-    )
+    sizes = [op.shape[axis] for axis in numbers.out_spec[2:]]
+    windows = [kernel.shape[axis] for axis in numbers.rhs_spec[2:]]
+    strides, gaps = options["window_strides"], options["rhs_dilation"]
+    lows = [low for low, _ in options["padding"]]
+    axes = list(map(_Axis, sizes, strides, windows, gaps, lows, options["lhs_dilation"]))
     is_reversed = mlir_tools.made_by(op.mlir.operands[1], "stablehlo.reverse")
     outputs, taps = math.prod(a.outputs for a in axes), math.prod(a.taps for a in axes)
     form = _with_few_outputs if outputs < taps else _with_patches
@@ -90,7 +84,7 @@ def _convolution(shared: Callable[..., Any], op: Operation, x: Any, kernel: Any)
     convolve = custom_vmap(lambda x, kernel: plain(x, kernel))
 
     @convolve.def_vmap
-    def convolve_for_group(size: int, varies: Sequence[bool], x: Any, kernel: Any) -> Any:
+    def convolve_for_group(size: int, varies: Sequence[bool], x: Array, kernel: Array) -> Any:
         if not all(varies):
             in_axes = [0 if own else None for own in varies]
             return jax.vmap(plain, in_axes, axis_size=size)(x, kernel), True
@@ -104,8 +98,8 @@ def _convolution(shared: Callable[..., Any], op: Operation, x: Any, kernel: Any)
 
 
 def _as_products(
-    form: Callable[..., Any], axes: list[_Axis], options: dict[str, Any], x: Any, kernel: Any
-) -> Any:
+    form: Callable[..., Any], axes: list[_Axis], options: dict[str, Any], x: Array, kernel: Array
+) -> Array:
     """The model's own groups become one more batch axis of the product."""
     if form is _multiplied_first:  # Done first, so that XLA cancels it against JAX's reversal.
         kernel = lax.rev(kernel, sorted(options["dimension_numbers"].rhs_spec[2:]))
@@ -122,7 +116,7 @@ def _as_products(
     return from_channels_last(lax.collapse(result, result.ndim - 2), options["dimension_numbers"])
 
 
-def _shifted(x: Any, axes: list[_Axis], places: Sequence[Sequence[int]]) -> list[Any]:
+def _shifted(x: Array, axes: list[_Axis], places: Sequence[Sequence[int]]) -> list[Any]:
     """For each place in the window, what it reads of [batch, *space, channel] for each output."""
     sides = [axis.padding(size) for axis, size in zip(axes, x.shape[1:])]
     padded = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *sides, (0, 0, 0)])
@@ -138,18 +132,22 @@ def _places(axes: list[_Axis]) -> list[tuple[int, ...]]:
     return list(np.ndindex(*(axis.taps for axis in axes)))
 
 
-def _patches(x: Any, axes: list[_Axis]) -> Any:
+def _patches(x: Array, axes: list[_Axis]) -> Array:
     """From [batch, *space, channel] to [batch, *outputs, taps * channel]."""
     return jnp.concatenate(_shifted(x, axes, _places(axes)), axis=-1)
 
 
-def _with_patches(axes: list[_Axis], precision: Any, dtype: Any, x: Any, kernel: Any) -> Any:
+def _with_patches(
+    axes: list[_Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
+) -> Array:
     """The form of a forward pass."""
     matrix = kernel.reshape(-1, kernel.shape[-1])
     return _product(_patches(x, axes), matrix, [x.ndim - 1], [0], precision, dtype)
 
 
-def _with_few_outputs(axes: list[_Axis], precision: Any, dtype: Any, x: Any, kernel: Any) -> Any:
+def _with_few_outputs(
+    axes: list[_Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
+) -> Array:
     """The form of a kernel's gradient. Its patches are the forward pass's, so XLA shares them."""
     patches = _patches(x.swapaxes(0, -1), [axis.swapped() for axis in axes])
     summed = list(range(len(axes) + 1))
@@ -157,7 +155,9 @@ def _with_few_outputs(axes: list[_Axis], precision: Any, dtype: Any, x: Any, ker
     return jnp.moveaxis(flat.reshape(*(axis.outputs for axis in axes), len(x), -1), -2, 0)
 
 
-def _multiplied_first(axes: list[_Axis], precision: Any, dtype: Any, x: Any, kernel: Any) -> Any:
+def _multiplied_first(
+    axes: list[_Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
+) -> Array:
     """The form of an input's gradient, which multiplies none of the zeros between its inputs.
 
     It takes the kernel reversed, which is how the forward pass holds it.
@@ -169,5 +169,7 @@ def _multiplied_first(axes: list[_Axis], precision: Any, dtype: Any, x: Any, ker
     return functools.reduce(jnp.add, map(arithmetic.widen, shifted)).astype(dtype)
 
 
-def _product(a: Any, b: Any, of_a: list[int], of_b: list[int], precision: Any, dtype: Any) -> Any:
+def _product(
+    a: Array, b: Array, of_a: list[int], of_b: list[int], precision: Any, dtype: np.dtype
+) -> Array:
     return lax.dot_general(a, b, ((of_a, of_b), ((), ())), precision, dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from tff_jax_executor.modules import convolutions, operations, pooling, updates
 from tff_jax_executor.modules.operations import Operation, Rule
@@ -36,11 +36,11 @@ def compiler_options(*, at_clients: bool, tensors: int) -> dict[str, Any]:
     }
 
 
-def _convolution(op: Operation, x: Any, kernel: Any) -> Any:
+def _convolution(op: Operation, x: Array, kernel: Array) -> Array:
     return convolve(x, kernel, **operations.convolution_options(op))
 
 
-def convolve(x: Any, kernel: Any, **options: Any) -> Any:
+def convolve(x: Array, kernel: Array, **options: Any) -> Array:
     """XLA's fast kernels need channels last. Outside loops it transposes the operands itself, but
     inside one it falls back to plain nested loops, as it does for every gradient there."""
     numbers = options["dimension_numbers"]
@@ -58,7 +58,7 @@ def convolve(x: Any, kernel: Any, **options: Any) -> Any:
     return convolutions.from_channels_last(result, numbers)
 
 
-def _is_thin(x: Any, kernel: Any, options: dict[str, Any]) -> bool:
+def _is_thin(x: Array, kernel: Array, options: dict[str, Any]) -> bool:
     """Whether each output needs few inputs, as in a first layer or a depthwise one."""
     groups = options["feature_group_count"]
     return (
@@ -70,7 +70,7 @@ def _is_thin(x: Any, kernel: Any, options: dict[str, Any]) -> bool:
     )
 
 
-def _thin_convolution(x: Any, kernel: Any, options: dict[str, Any]) -> Any:
+def _thin_convolution(x: Array, kernel: Array, options: dict[str, Any]) -> Array:
     """A sum of shifted products. XLA's kernels would spend longer gathering than multiplying."""
     padding = [(*sides, gap - 1) for sides, gap in zip(options["padding"], options["lhs_dilation"])]
     x = lax.pad(x, np.float32(0), [(0, 0, 0), *padding, (0, 0, 0)])
@@ -86,7 +86,7 @@ def _thin_convolution(x: Any, kernel: Any, options: dict[str, Any]) -> Any:
     return lax.optimization_barrier(functools.reduce(lax.add, products))
 
 
-def _has_few_outputs(x: Any, kernel: Any, options: dict[str, Any]) -> bool:
+def _has_few_outputs(x: Array, kernel: Array, options: dict[str, Any]) -> bool:
     """Whether the output channels fill at most one vector register, as for the gradient of a small
     network's second layer."""
     return (
@@ -100,7 +100,7 @@ def _has_few_outputs(x: Any, kernel: Any, options: dict[str, Any]) -> bool:
     )
 
 
-def _convolution_by_rows(x: Any, kernel: Any, options: dict[str, Any]) -> Any:
+def _convolution_by_rows(x: Array, kernel: Array, options: dict[str, Any]) -> Array:
     """Gives each row of the kernel its own output channels, then adds them up, shifted. These are
     the same products, in a shape for which XLA's kernels are up to three times faster."""
     side_by_side = lax.concatenate(list(kernel[:, None]), kernel.ndim - 1)

@@ -1,14 +1,12 @@
 """Faster forms of operations for XLA's GPU backend. `convolutions` has those for groups."""
 
-from typing import Any
-
-from jax import lax
+from jax import Array, lax
 
 from tff_jax_executor.modules import pooling
 from tff_jax_executor.modules.operations import Operation, Rule
 
 
-def _select(op: Operation, condition: Any, new: Any, old: Any) -> Any:
+def _select(op: Operation, condition: Array, new: Array, old: Array) -> Array:
     """A step that may be skipped ends in this for each weight. XLA fuses it into the product that
     gives the gradient only if it can't see how the condition is computed."""
     if condition.ndim or new.ndim < 2:

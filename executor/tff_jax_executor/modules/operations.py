@@ -12,13 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import primitives
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from tff_jax_executor.modules import groups
-from tff_jax_executor.modules.groups import Active
+from tff_jax_executor.modules.groups import Active, Tensors
 from tff_jax_proto import mlir_tools
 
 # All that the rules read, or may leave out without changing a result.
@@ -39,7 +39,7 @@ class Operation:
     """An MLIR operation, with its attributes as Python values."""
 
     mlir: Any
-    regions: Sequence[Callable[[Sequence[Any], Active], list[Any]]] = ()
+    regions: Sequence[Callable[[Sequence[Array], Active], Tensors]] = ()
     active: Active = None
 
     def __getitem__(self, name: str) -> Any:
@@ -86,9 +86,8 @@ class Operation:
         block = self.mlir.regions[region].blocks[0]
         first, last = block.operations[0], block.operations[len(block.operations) - 1]
         is_sole = len(block.operations) == 2 and list(last.operands) == list(first.results) * copies
-        return (
-            first.operation if is_sole and list(first.operands) == list(block.arguments) else None
-        )
+        is_in_order = list(first.operands) == list(block.arguments)
+        return first.operation if is_sole and is_in_order else None
 
     def combiner(self, region: int = 0, copies: int = 1) -> Callable[..., Any] | None:
         sole = self.sole_operation(region, copies)
@@ -143,11 +142,16 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "xor": lax.bitwise_xor,
 }
 _CHLO = ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"]
+_COMBINERS = lax.add, lax.mul, lax.max, lax.min
+_SCANS: dict[Any, Rule] = dict(zip(_COMBINERS, [lax.cumsum, lax.cumprod, lax.cummax, lax.cummin]))
+_SCATTERS: dict[Any, Rule] = dict(
+    zip(_COMBINERS, [lax.scatter_add, lax.scatter_mul, lax.scatter_max, lax.scatter_min])
+)
 _COMPARISONS = {"EQ": lax.eq, "NE": lax.ne, "LT": lax.lt, "LE": lax.le, "GT": lax.gt, "GE": lax.ge}
 
 
 def _elementwise(function: Callable[..., Any]) -> Rule:
-    def rule(op: Operation, *operands: Any) -> Any:
+    def rule(op: Operation, *operands: Array) -> Array:
         if "result_accuracy" in op and "DEFAULT" not in str(op["result_accuracy"]):
             raise NotImplementedError
         return function(*operands)
@@ -172,7 +176,7 @@ def comparison(operation: Any) -> str:
     return stablehlo.ComparisonDirectionAttr(attributes["comparison_direction"]).value
 
 
-def _convert(op: Operation, x: Any) -> Any:
+def _convert(op: Operation, x: Array) -> Array:
     if x.dtype.kind == "c":
         raise NotImplementedError
     # JAX would convert a constant with NumPy, whose NaNs and overflows differ from XLA's.
@@ -180,25 +184,25 @@ def _convert(op: Operation, x: Any) -> Any:
     return lax.convert_element_type(traced, op.dtype)
 
 
-def _broadcast_in_dim(op: Operation, x: Any) -> Any:
+def _broadcast_in_dim(op: Operation, x: Array) -> Array:
     dimensions = op.integers("broadcast_dimensions")
     order = np.argsort(dimensions).tolist()  # `lax` needs them in increasing order.
     return lax.broadcast_in_dim(lax.transpose(x, order), op.shape, sorted(dimensions))
 
 
-def _slice(op: Operation, x: Any) -> Any:
+def _slice(op: Operation, x: Array) -> Array:
     return lax.slice(x, *map(op.integers, ["start_indices", "limit_indices", "strides"]))
 
 
-def _dynamic_slice(op: Operation, x: Any, *starts: Any) -> Any:
+def _dynamic_slice(op: Operation, x: Array, *starts: Array) -> Array:
     return lax.dynamic_slice(x, starts, op.shape, allow_negative_indices=False)
 
 
-def _dynamic_update_slice(op: Operation, x: Any, update: Any, *starts: Any) -> Any:
+def _dynamic_update_slice(op: Operation, x: Array, update: Array, *starts: Array) -> Array:
     return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
 
 
-def _pad(op: Operation, x: Any, value: Any) -> Any:
+def _pad(op: Operation, x: Array, value: Any) -> Array:
     sides = map(op.integers, ["edge_padding_low", "edge_padding_high", "interior_padding"])
     return lax.pad(x, value, list(zip(*sides)))
 
@@ -211,13 +215,11 @@ def dot_dimensions(op: Operation) -> Any:
     )
 
 
-def _dot_general(op: Operation, a: Any, b: Any) -> Any:
-    return lax.dot_general(
-        a, b, dot_dimensions(op), precision=op.precision(), preferred_element_type=op.dtype
-    )
+def _dot_general(op: Operation, a: Array, b: Array) -> Array:
+    return lax.dot_general(a, b, dot_dimensions(op), op.precision(), op.dtype)
 
 
-def _dot(op: Operation, a: Any, b: Any) -> Any:
+def _dot(op: Operation, a: Array, b: Array) -> Array:
     return lax.dot(a, b, precision=op.precision(), preferred_element_type=op.dtype)
 
 
@@ -254,23 +256,18 @@ def _reducer(op: Operation, operands: tuple[Any, ...]) -> tuple[Any, Any, Callab
     return operands[:count], operands[count:], lambda a, b: tuple(op.regions[0]([*a, *b], None))
 
 
-def _reduce(op: Operation, *operands: Any) -> Any:
+def _reduce(op: Operation, *operands: Array) -> Array | Tensors:
     return lax.reduce(*_reducer(op, operands), op.integers("dimensions"))
 
 
-def _reduce_window(op: Operation, *operands: Any) -> Any:
+def _reduce_window(op: Operation, *operands: Array) -> Array | Tensors:
     ones = [1] * operands[0].ndim
-    return lax.reduce_window(
-        *_reducer(op, operands),
-        op.integers("window_dimensions"),
-        op.integers("window_strides", ones),
-        op.padding(len(ones)),
-        op.integers("base_dilations", ones),
-        op.integers("window_dilations", ones),
-    )
+    window, strides = op.integers("window_dimensions"), op.integers("window_strides", ones)
+    gaps = op.integers("base_dilations", ones), op.integers("window_dilations", ones)
+    return lax.reduce_window(*_reducer(op, operands), window, strides, op.padding(len(ones)), *gaps)
 
 
-def pool_gradient_options(op: Operation, initial: Any) -> dict[str, Any]:
+def pool_gradient_options(op: Operation, initial: Array) -> dict[str, Any]:
     """The parameters of a `select_and_scatter` that is the gradient of max or min pooling."""
     select = op.sole_operation(0)
     if not select or select.name != "stablehlo.compare" or comparison(select) not in ("GE", "LE"):
@@ -286,88 +283,67 @@ def pool_gradient_options(op: Operation, initial: Any) -> dict[str, Any]:
     }
 
 
-def _select_and_scatter(op: Operation, x: Any, source: Any, initial: Any) -> Any:
+def _select_and_scatter(op: Operation, x: Array, source: Array, initial: Array) -> Array:
     return primitives.select_and_scatter_add_p.bind(source, x, **pool_gradient_options(op, initial))
 
 
-def _index_vectors_last(indexes: Any, dimension: int, batching: list[int]) -> tuple[Any, Any]:
+def _vectors_last(indexes: Array, dimension: int, batching: list[int]) -> tuple[Any, Any]:
     if dimension == indexes.ndim:
         return lax.expand_dims(indexes, [dimension]), tuple(batching)
     return jnp.moveaxis(indexes, dimension, -1), tuple(d - (d > dimension) for d in batching)
 
 
-def _gather(op: Operation, x: Any, indexes: Any) -> Any:
+def _gather(op: Operation, x: Array, indexes: Array) -> Array:
     d = stablehlo.GatherDimensionNumbers(op["dimension_numbers"])
-    indexes, batching = _index_vectors_last(
-        indexes, d.index_vector_dim, d.start_indices_batching_dims
-    )
+    indexes, batching = _vectors_last(indexes, d.index_vector_dim, d.start_indices_batching_dims)
     fields = d.offset_dims, d.collapsed_slice_dims, d.start_index_map, d.operand_batching_dims
     numbers = lax.GatherDimensionNumbers(*map(tuple, [*fields, batching]))
     return lax.gather(x, indexes, numbers, op.integers("slice_sizes"), mode="clip")
 
 
-def _scatter(op: Operation, *operands: Any) -> Any:
+def _scatter(op: Operation, *operands: Array) -> Array:
     block = op.mlir.regions[0].blocks[0]
-    scatters: dict[Any, Callable[..., Any]] = {
-        lax.add: lax.scatter_add,
-        lax.mul: lax.scatter_mul,
-        lax.max: lax.scatter_max,
-        lax.min: lax.scatter_min,
-    }
-    overwrites = (
-        len(block.operations) == 1 and block.operations[0].operands[0] == block.arguments[1]
-    )
-    scatter = lax.scatter if overwrites else scatters.get(op.combiner())
+    first = block.operations[0]
+    overwrites = len(block.operations) == 1 and first.operands[0] == block.arguments[1]
+    scatter = lax.scatter if overwrites else _SCATTERS.get(op.combiner())
     if scatter is None or len(operands) != 3:
         raise NotImplementedError
     x, indexes, updates = operands
     d = stablehlo.ScatterDimensionNumbers(op["scatter_dimension_numbers"])
-    indexes, batching = _index_vectors_last(
-        indexes, d.index_vector_dim, d.scatter_indices_batching_dims
-    )
+    indexes, batching = _vectors_last(indexes, d.index_vector_dim, d.scatter_indices_batching_dims)
     fields = d.update_window_dims, d.inserted_window_dims, d.scattered_dims_to_operand_dims
     numbers = lax.ScatterDimensionNumbers(*map(tuple, [*fields, d.input_batching_dims, batching]))
-    return scatter(
-        x, indexes, updates, numbers, unique_indices=op.flag("unique_indices"), mode="drop"
-    )
+    is_unique = op.flag("unique_indices")
+    return scatter(x, indexes, updates, numbers, unique_indices=is_unique, mode="drop")
 
 
-def _while(op: Operation, *state: Any) -> Any:
+def _while(op: Operation, *state: Array) -> Tensors:
     condition, body = op.regions
     return groups.while_loop(lambda *args: condition(*args)[0], body, list(state), op.active)
 
 
-def _branch(op: Operation, index: Any) -> Any:
+def _branch(op: Operation, index: Array) -> Tensors:
     names = (inner.name.partition(".")[2] for inner in mlir_tools.nested_operations(op.mlir))
     types = (mlir_tools.describe(result.type) for result in op.mlir.results)
-    return groups.switch(
-        index,
-        [functools.partial(region, ()) for region in op.regions],
-        [jnp.zeros(shape, dtype) for dtype, shape in types],
-        op.active,
-        cheap=not any(name in _COSTLY for name in names),
-    )
+    branches = [functools.partial(region, ()) for region in op.regions]
+    like = [jnp.zeros(shape, dtype) for dtype, shape in types]
+    is_cheap = not any(name in _COSTLY for name in names)
+    return groups.switch(index, branches, like, op.active, cheap=is_cheap)
 
 
-def _case(op: Operation, index: Any) -> Any:
+def _case(op: Operation, index: Array) -> Tensors:
     last = np.int32(len(op.regions) - 1)  # Runs for any index out of range.
     return _branch(op, lax.select((index < 0) | (index > last), last, index))
 
 
-def _scan(op: Operation, *operands: Any) -> Any:
+def _scan(op: Operation, *operands: Array) -> tuple[Array, Array]:
     """The cumulative sums and the like that JAX writes for a GPU."""
-    scans: dict[Any, Callable[..., Any]] = {
-        lax.add: lax.cumsum,
-        lax.mul: lax.cumprod,
-        lax.max: lax.cummax,
-        lax.min: lax.cummin,
-    }
     combine = op.combiner(copies=2)
-    if len(operands) != 2 or combine is None or combine not in scans:
+    if len(operands) != 2 or combine is None or combine not in _SCANS:
         raise NotImplementedError
     (x, initial), axis, reverse = operands, op.integer("dimension"), op.flag("is_reverse")
     initial = jnp.broadcast_to(jnp.expand_dims(initial, axis), x.shape)
-    totals = combine(scans[combine](x, axis, reverse), initial)
+    totals = combine(_SCANS[combine](x, axis, reverse), initial)
     last = 0 if reverse else x.shape[axis] - 1
     return totals, lax.index_in_dim(totals, last, axis, keepdims=False)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from tff_jax_executor.modules import operations
 from tff_jax_executor.modules.operations import Operation
@@ -20,7 +20,7 @@ MAX_WINDOW = 27  # Elements; each becomes a few operations.
 
 
 def window_elements(
-    x: Any, window: Sequence[int], strides: Sequence[int], dilations: Sequence[int] | None = None
+    x: Array, window: Sequence[int], strides: Sequence[int], dilations: Sequence[int] | None = None
 ) -> list[Any]:
     """For each place in the window, in row-major order, that element of every window."""
     places = [range(0, size * gap, gap) for size, gap in zip(window, dilations or [1] * x.ndim)]
@@ -37,7 +37,7 @@ def window_elements(
     ]
 
 
-def pool(op: Operation, *operands: Any) -> Any:
+def pool(op: Operation, *operands: Array) -> Array:
     combiner, ones = op.combiner(), (1,) * operands[0].ndim
     dilations = op.integers("base_dilations", ones), op.integers("window_dilations", ones)
     if combiner not in (lax.max, lax.min) or dilations != (ones, ones):
@@ -49,7 +49,7 @@ def pool(op: Operation, *operands: Any) -> Any:
     return lax.optimization_barrier(pooled)  # Fused with a reshape, it is not vectorized.
 
 
-def gradient(op: Operation, x: Any, source: Any, initial: Any) -> Any:
+def gradient(op: Operation, x: Array, source: Array, initial: Array) -> Array:
     """Repeats `select_and_scatter`'s comparisons in its order, so ties and NaNs go the same way."""
     options = operations.pool_gradient_options(op, initial)
     window, strides = options["window_dimensions"], options["window_strides"]
@@ -67,9 +67,8 @@ def gradient(op: Operation, x: Any, source: Any, initial: Any) -> Any:
         tiles = [size for pair in zip(source.shape, window) for size in pair]
         outer, inner = range(0, len(tiles), 2), range(1, len(tiles), 2)
         places = np.arange(math.prod(window), dtype=np.int32).reshape(window)
-        won = lax.broadcast_in_dim(winner, tiles, outer) == lax.broadcast_in_dim(
-            places, tiles, inner
-        )
+        winners = lax.broadcast_in_dim(winner, tiles, outer)
+        won = winners == lax.broadcast_in_dim(places, tiles, inner)
         tiled = jnp.where(won, lax.broadcast_in_dim(source, tiles, outer), zero)
         joined = tiled.reshape([n * w for n, w in zip(source.shape, window)])
         return lax.pad(joined, zero, [(0, a - b, 0) for a, b in zip(x.shape, joined.shape)])

@@ -13,6 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import batching, mlir
 
+from tff_jax_executor.modules.groups import Tensors
 from tff_jax_executor.values.devices import Target
 from tff_jax_executor.values.tensors import is_inexact
 from tff_jax_proto import mlir_tools
@@ -22,7 +23,7 @@ _call_p = Primitive("tff_jax_call")
 _call_p.multiple_results = True
 
 
-def call(module: Module, arguments: Sequence[Any]) -> list[Any]:
+def call(module: Module, arguments: Sequence[Any]) -> Tensors:
     if b"lapack_" in module.bytecode or b"blas_" in module.bytecode:
         _initialize_lapack()
     return _call_p.bind(*arguments, module=module)
@@ -37,25 +38,25 @@ def _initialize_lapack() -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def compiled(module: Module, target: Target | None) -> Callable[[Sequence[Any]], list[Any]]:
+def compiled(module: Module, target: Target | None) -> Callable[[Sequence[Any]], Tensors]:
     """The module as a function of a list of arrays, compiled once for each set of shapes."""
     jit = jax.jit if target is None else target.jit
     return jit(lambda arguments: call(module, arguments))
 
 
-def call_differentiably(module: Module, arguments: Sequence[Any]) -> list[Any]:
+def call_differentiably(module: Module, arguments: Sequence[Any]) -> Tensors:
     """As `call`, with gradients from the stored VJP: StableHLO has lost `stop_gradient` and
     custom derivatives, so the module itself can't give them."""
 
     @jax.custom_vjp
-    def function(*primals: Any) -> list[Any]:
+    def function(*primals: Any) -> Tensors:
         return call(module, primals)
 
-    def forward(*primals: Any) -> tuple[list[Any], list[Any]]:
+    def forward(*primals: Any) -> tuple[Tensors, Tensors]:
         values = [primal.value for primal in primals]
         return function(*values), values
 
-    def backward(primals: list[Any], cotangents: list[Any]) -> tuple[Any, ...]:
+    def backward(primals: Tensors, cotangents: Tensors) -> tuple[Any, ...]:
         given = [c for c, result in zip(cotangents, module.results) if is_inexact(result)]
         if all(isinstance(cotangent, SymbolicZero) for cotangent in given):
             return (None,) * len(primals)
@@ -77,7 +78,7 @@ def _abstract_eval(*avals: Any, module: Module) -> list[jax.core.ShapedArray]:
     return [jax.core.ShapedArray(s, result.dtype) for s, result in zip(shapes, module.results)]
 
 
-def _lower(ctx: Any, *operands: Any, module: Module) -> list[Any]:
+def _lower(ctx: Any, *operands: Any, module: Module) -> Tensors:
     shapes = [aval.shape for aval in ctx.avals_in]
     platforms = ctx.module_context.platforms
     arguments = list(operands)
@@ -92,9 +93,8 @@ def _lower(ctx: Any, *operands: Any, module: Module) -> list[Any]:
             arguments = [*choose(index_ctx), *arguments]
     parsed = ir.Module.parse(bytecode)
     signature = mlir_tools.main(parsed).type
-    name = mlir.merge_mlir_modules(
-        ctx.module_context.module, "stored", parsed, ctx.module_context.symbol_table
-    )
+    outer = ctx.module_context
+    name = mlir.merge_mlir_modules(outer.module, "stored", parsed, outer.symbol_table)
     converted = mlir_tools.convert_all(arguments, signature.inputs)
     results = func.CallOp(signature.results, ir.FlatSymbolRefAttr.get(name), converted).results
     return mlir_tools.convert_all(results, [_tensor_type(aval) for aval in ctx.avals_out])
@@ -106,13 +106,11 @@ def _tensor_type(aval: Any) -> ir.Type:
     return ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(aval.dtype))
 
 
-def _batch(arguments: Any, axes: Any, *, module: Module) -> tuple[list[Any], list[int]]:
+def _batch(arguments: Any, axes: Any, *, module: Module) -> tuple[Tensors, list[int]]:
     """An opaque module is vectorized as a loop."""
-    mapped = [
-        None if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(arguments, axes)
-    ]
+    mapped = [None if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(arguments, axes)]
 
-    def one(slices: list[Any]) -> list[Any]:
+    def one(slices: Tensors) -> Tensors:
         return call(module, [whole if s is None else s for s, whole in zip(slices, arguments)])
 
     results = jax.lax.map(one, mapped)

@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
 from tff_jax_executor.modules import groups, primitive
-from tff_jax_executor.modules.groups import Active
+from tff_jax_executor.modules.groups import Active, Tensors
 from tff_jax_proto import mlir_tools
 from tff_jax_proto.module import Module
 
@@ -23,12 +23,12 @@ _STACKABLE = frozenset(
 )
 
 
-def call_module(module: Module, arguments: Sequence[Any], name: str, active: Active) -> list[Any]:
+def call_module(module: Module, arguments: Sequence[Any], name: str, active: Active) -> Tensors:
     """Under `vmap` it becomes a loop over the active clients, which `profile` calls `name`."""
     if active is None:
         return primitive.call(module, arguments)
 
-    def plain(*arguments: Any) -> list[Any]:
+    def plain(*arguments: Any) -> Tensors:
         return primitive.call(module, arguments)
 
     call = custom_vmap(lambda active, *arguments: plain(*arguments))
@@ -44,7 +44,7 @@ def call_module(module: Module, arguments: Sequence[Any], name: str, active: Act
     return call(active, *arguments)
 
 
-def call_operation(operation: Any, env: Mapping[ir.Value, Any], active: Active) -> list[Any]:
+def call_operation(operation: Any, env: Mapping[ir.Value, Any], active: Active) -> Tensors:
     """Runs `operation` in a module of its own. Raises `NotImplementedError` if it can't be."""
     module, inputs = _isolated(operation)
     arguments = [env[value] for value in inputs]
@@ -55,9 +55,8 @@ def call_operation(operation: Any, env: Mapping[ir.Value, Any], active: Active) 
 
     @call.def_vmap
     def call_for_group(size: int, varies: Sequence[bool], *arguments: Any) -> Any:
-        stacked = [
-            x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in zip(arguments, varies)
-        ]
+        pairs = zip(arguments, varies)
+        stacked = [x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs]
         return primitive.call(_stacked(module, size), stacked), [True] * len(module.results)
 
     return call(*arguments)

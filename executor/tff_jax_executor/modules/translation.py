@@ -21,7 +21,7 @@ from tff_jax_executor.modules import (
     stored,
     updates,
 )
-from tff_jax_executor.modules.groups import Active
+from tff_jax_executor.modules.groups import Active, Tensors
 from tff_jax_executor.modules.operations import Operation, Rule
 from tff_jax_proto import mlir_tools
 from tff_jax_proto.module import Module
@@ -30,7 +30,7 @@ _log = logging.getLogger("tff_jax")
 _UNSUPPORTED = (NotImplementedError, TypeError, ValueError, ir.MLIRError)
 
 
-def call(module: Module, arguments: Sequence[Any], active: Active, platform: str) -> list[Any]:
+def call(module: Module, arguments: Sequence[Any], active: Active, platform: str) -> Tensors:
     """Traces `module`. This needs `jax.enable_x64`, as even 32-bit modules use 64 bits inside."""
     shapes = tuple(argument.shape for argument in arguments)
     return _translate(module, shapes, platform)(active, *arguments)
@@ -47,10 +47,10 @@ def _tables(platform: str, vectorized: bool) -> list[Mapping[str, Rule]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _translate(module: Module, shapes: Any, platform: str) -> Callable[..., list[Any]]:
+def _translate(module: Module, shapes: Any, platform: str) -> Callable[..., Tensors]:
     bytecode = module.specialize(shapes, platform)
 
-    def translated(active: Active, *arguments: Any) -> list[Any]:
+    def translated(active: Active, *arguments: Any) -> Tensors:
         try:
             with mlir_tools.context():
                 parsed = ir.Module.parse(bytecode)
@@ -71,12 +71,12 @@ class _Translator:
         self._functions = ir.SymbolTable(module.operation)
         self._tables = tables
 
-    def call(self, name: str, arguments: Sequence[Any], active: Active) -> list[Any]:
+    def call(self, name: str, arguments: Sequence[Any], active: Active) -> Tensors:
         return self._region(self._functions[name].regions[0], {}, arguments, active)
 
     def _region(
         self, region: ir.Region, env: dict[ir.Value, Any], arguments: Sequence[Any], active: Active
-    ) -> list[Any]:
+    ) -> Tensors:
         block = region.blocks[0]
         env.update(zip(block.arguments, arguments))
         *body, last = (view.operation for view in block.operations)

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from jax import lax
+from jax import Array, lax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
@@ -18,7 +18,7 @@ _UPDATES = ("stablehlo.add", "stablehlo.subtract")
 _FUSED_WITH_AN_UPDATE = (*_UPDATES, "stablehlo.transpose", "stablehlo.multiply", "stablehlo.select")
 
 
-def weight_gradient(op: Operation, a: Any, b: Any) -> Any:
+def weight_gradient(op: Operation, a: Array, b: Array) -> Array:
     """With a small batch, a dense layer's gradient costs more to store and read back than to
     compute. As a sum of outer products, it fuses into the update of the weights."""
     if not _is_weight_gradient(op):
@@ -37,12 +37,12 @@ def _is_weight_gradient(op: Operation) -> bool:
     return batch != 0 and batch <= _MAX_OUTER_PRODUCTS and _only_updates_a_result(values[2])
 
 
-def _only_updates_a_result(value: Any) -> bool:
+def _only_updates_a_result(value: ir.Value) -> bool:
     """Whether `value` is just scaled and added to something that the module returns. With any
     other use, XLA would compute it again for each."""
     steps: list[str] = []
     while len(uses := list(value.uses)) == 1:
-        user = uses[0].owner.operation
+        user: Any = uses[0].owner.operation
         if user.name == "func.return":
             return any(step in _UPDATES for step in steps)
         if user.name == "stablehlo.return" and _picks_a_platform(user.parent):
@@ -92,8 +92,8 @@ def order_after_reads(module: ir.Module) -> None:
                 _order_after_reads(weight, block)
 
 
-def _order_after_reads(weight: Any, block: ir.Block) -> None:
-    def users(value: Any, *names: str) -> list[Any]:
+def _order_after_reads(weight: ir.Value, block: ir.Block) -> None:
+    def users(value: ir.Value, *names: str) -> list[Any]:
         found = (use.owner.operation for use in value.uses)
         return [op for op in found if op.name in names and op.block == block]
 

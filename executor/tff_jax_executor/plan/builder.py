@@ -8,8 +8,9 @@ import federated_language as fl
 import jax.numpy as jnp
 import numpy as np
 
+from tff_jax_executor.modules.groups import Tensors
 from tff_jax_executor.plan import graph
-from tff_jax_executor.plan.graph import Body, Op, Unfusable, Var
+from tff_jax_executor.plan.graph import Body, Op, Unfusable, Var, Vars, variables
 from tff_jax_executor.plan.interpreter import Interpreter, Rule
 from tff_jax_executor.values import arithmetic
 from tff_jax_proto import structs
@@ -20,31 +21,31 @@ INT32 = fl.TensorType(np.int32)
 
 @dataclasses.dataclass
 class Graph:
-    parameter: Any  # Nested tuples of variables, as is the result.
+    parameter: Vars
     per_client: list[Var]  # Those of the parameter that differ by client, and `client_index`.
     client_index: Var
     constants: dict[Var, Any]
     ops: list[Op]
     checks: list[tuple[str, Var]]  # An intrinsic, and the first client that fails its check.
-    result: Any
+    result: Vars
 
 
 class Mapped(NamedTuple):
     """A sequence whose function is applied in whichever loop comes to read it."""
 
     source: Var
-    function: Callable[[Any], Any]
+    function: Callable[[Vars], Vars]
 
-
-def variables(type_spec: fl.Type) -> list[Var]:
-    return [Var(leaf) for leaf in structs.leaf_types(type_spec)]
+    @classmethod
+    def of(cls, sequence: "Var | Mapped") -> "Mapped":
+        return sequence if isinstance(sequence, Mapped) else cls(sequence, lambda x: x)
 
 
 def like(var: Var, dtype: np.dtype) -> Var:
     return Var(fl.TensorType(dtype, var.type_signature.shape))
 
 
-def tensors_of(value: Any, role: str) -> list[Var]:
+def tensors_of(value: Vars, role: str) -> list[Var]:
     """The variables of `value`, which must be ones that XLA can hold."""
     leaves = structs.flatten(value)
     for leaf in leaves:
@@ -64,10 +65,10 @@ class Builder(Interpreter):
         self.per_client = [self.client_index]
         self._depth = 0
 
-    def parameter(self, type_spec: fl.Type) -> Any:
+    def parameter(self, type_spec: fl.Type) -> Vars:
         member = structs.member(type_spec)
         if isinstance(member, fl.StructType):
-            value: Any = tuple(map(self.parameter, member))
+            value: Vars = tuple(map(self.parameter, member))
         elif isinstance(member, fl.TensorType | fl.SequenceType):
             value = Var(member)
         else:
@@ -76,7 +77,7 @@ class Builder(Interpreter):
             self.per_client += structs.flatten(value)
         return value
 
-    def result(self, value: Any, type_spec: fl.Type) -> Any:
+    def result(self, value: Vars, type_spec: fl.Type) -> Vars:
         type_spec = structs.member(type_spec)
         if isinstance(type_spec, fl.StructType):
             return tuple(map(self.result, value, type_spec))
@@ -106,7 +107,7 @@ class Builder(Interpreter):
     ) -> list[Var]:
         """Emits `function` for each of `outputs`, on the matching variable of every input."""
 
-        def each(tensors: list[Any]) -> list[Any]:
+        def each(tensors: Tensors) -> Tensors:
             return [
                 function(*tensors[i :: len(outputs)], output.type_signature.dtype)
                 for i, output in enumerate(outputs)
@@ -130,7 +131,7 @@ class Builder(Interpreter):
         ops, self.ops = self.ops, outer
         return Body([var for group in parameters for var in group], ops, results)
 
-    def call_local(self, computation: LocalComputation, argument: Any) -> Any:
+    def call_local(self, computation: LocalComputation, argument: Vars) -> Vars:
         def emit(module: Any, inputs: list[Var]) -> list[Var]:
             outputs = [Var(fl.TensorType(*tensor)) for tensor in module.results]
             return self.emit(graph.Call("xla", inputs, outputs, module))
@@ -138,9 +139,9 @@ class Builder(Interpreter):
         return computation.call(emit, argument)
 
     def reduce(
-        self, sequence: Any, zero: Any, op: Callable[[Any], Any], state_type: fl.Type
-    ) -> Any:
-        source, function = as_mapped(sequence)
+        self, sequence: Var | Mapped, zero: Vars, op: Callable[[Vars], Vars], state_type: fl.Type
+    ) -> Vars:
+        source, function = Mapped.of(sequence)
         role = "the state of a sequence_reduce"
         initial = tensors_of(zero, role)
         types = [state_type, source.type_signature.element]
@@ -158,24 +159,17 @@ class Builder(Interpreter):
     ) -> list[Var]:
         inputs = [*values, *zero, *accumulate.captures(), *merge.captures()]
         outputs = [Var(var.type_signature) for var in accumulate.results]
-        return self.emit(
-            graph.CustomAggregate(label, inputs, outputs, values, zero, accumulate, merge)
-        )
+        op = graph.CustomAggregate(label, inputs, outputs, values, zero, accumulate, merge)
+        return self.emit(op)
 
-    def check(self, uri: str, value: Any, bounds: Any, member: fl.Type) -> None:
+    def check(self, uri: str, value: Vars, bounds: Vars, member: fl.Type) -> None:
         values, limits = structs.flatten(value), structs.flatten(bounds)
 
-        def offender(tensors: list[Any]) -> list[Any]:
-            client, *rest = tensors
-            return [
-                arithmetic.first_offender(uri, client, rest[: len(values)], rest[len(values) :])
-            ]
+        def offender(tensors: Tensors) -> Tensors:
+            (client, *rest), count = tensors, len(values)
+            return [arithmetic.first_offender(uri, client, rest[:count], rest[count:])]
 
         inputs = [self.client_index, *values, *limits]
         offenders = self.emit(graph.Apply("check", inputs, [Var(INT32)], offender))
         (first,) = self.fold("check", jnp.minimum, offenders)
         self.checks.append((arithmetic.check_name(uri, member), first))
-
-
-def as_mapped(sequence: Var | Mapped) -> Mapped:
-    return sequence if isinstance(sequence, Mapped) else Mapped(sequence, lambda x: x)

@@ -12,13 +12,14 @@ import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from tff_jax_executor.modules import groups
 from tff_jax_executor.modules.groups import Active, Tensors
 from tff_jax_executor.plan import rows
 from tff_jax_executor.plan.rows import Rows
 from tff_jax_executor.values import arithmetic
+from tff_jax_proto import structs
 from tff_jax_proto.module import Module
 
 
@@ -33,7 +34,12 @@ class Var:
     length: "Var | int | None" = None
 
 
+Vars = Any  # Nested tuples of variables, which stand for a struct.
 Env = dict[Var, Any]
+
+
+def variables(type_spec: fl.Type) -> list[Var]:
+    return [Var(leaf) for leaf in structs.leaf_types(type_spec)]
 
 
 class Tracer(NamedTuple):
@@ -71,12 +77,12 @@ class Body:
         used = [*(var for op in self.ops for var in op.inputs), *self.results]
         return list(dict.fromkeys(var for var in used if var not in own))
 
-    def call(self, arguments: Sequence[Any], outer: Env, tracer: Tracer) -> list[Any]:
+    def call(self, arguments: Sequence[Any], outer: Env, tracer: Tracer) -> Tensors:
         env = {var: outer[var] for var in self.captures()} | dict(zip(self.parameters, arguments))
         trace(self.ops, env, tracer)
         return [env[var] for var in self.results]
 
-    def step(self, state: list[Any], extra: Sequence[Any], outer: Env, tracer: Tracer) -> list[Any]:
+    def step(self, state: Tensors, extra: Sequence[Any], outer: Env, tracer: Tracer) -> Tensors:
         """Calls the body of a loop, whose state XLA needs to keep its shapes."""
         new = self.call([*state, *extra], outer, tracer)
         if [x.shape for x in new] != [x.shape for x in state]:
@@ -88,7 +94,7 @@ class Body:
 class Apply(Op):
     """Arithmetic of our own, from a list of tensors to another."""
 
-    function: Callable[[list[Any]], Sequence[Any]]
+    function: Callable[[Tensors], Sequence[Any]]
 
     def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
         return self.function([env[var] for var in self.inputs])
@@ -123,7 +129,7 @@ def repeat(count: Any, body: Callable[[Any, Any], Any], state: Any, tracer: Trac
     def release(held: Any) -> Any:
         return jax.tree.map(lambda x, yes: x[0].T if yes else x, held, flipped)
 
-    def step(index: Any, held: Any) -> Any:
+    def step(index: Array, held: Any) -> Any:
         return hold(body(lax.convert_element_type(index, np.int32), release(held)))
 
     count = np.int32(count) if isinstance(count, int) else count
@@ -142,7 +148,7 @@ def _loop(sequence: Rows, step: Step, state: Tensors, tracer: Tracer) -> Tensors
     if sequence.is_empty:
         return state
 
-    def body(index: Any, state: Tensors) -> Tensors:
+    def body(index: Array, state: Tensors) -> Tensors:
         active = tracer.active
         if tracer.ragged:
             active = active & (index < sequence.length)
@@ -209,10 +215,10 @@ class Unwritten(NamedTuple):
             return [arithmetic.zeros(var.type_signature) for var in self.body.results]
         return self._mapped(self.source.first(), tracer)
 
-    def write(self, arrays: Tensors, start: Any, tracer: Tracer) -> Tensors:
+    def write(self, arrays: Tensors, start: Array | np.int32, tracer: Tracer) -> Tensors:
         """`arrays`, with the elements in the rows from `start` on."""
 
-        def step(arrays: Tensors, index: Any, element: Tensors, tracer: Tracer) -> Tensors:
+        def step(arrays: Tensors, index: Array, element: Tensors, tracer: Tracer) -> Tensors:
             pairs = zip(arrays, self._mapped(element, tracer))
             if tracer.active is None:
                 return [rows.put(array, x[None], start + index) for array, x in pairs]
@@ -228,28 +234,28 @@ class Aggregate(Op):
 
     values: list[Var]
 
-    def start(self, values: Sequence[Any], env: Env) -> list[Any]:
+    def start(self, values: Sequence[Any], env: Env) -> Tensors:
         """The state before any client, given the shapes of one client's values."""
         raise NotImplementedError
 
-    def of_no_clients(self, env: Env) -> list[Any]:
+    def of_no_clients(self, env: Env) -> Tensors:
         return self.start((), env)
 
-    def add(self, state: list[Any], values: list[Any], env: Env, tracer: Tracer) -> list[Any]:
+    def add(self, state: Tensors, values: Tensors, env: Env, tracer: Tracer) -> Tensors:
         raise NotImplementedError
 
     def add_group(
-        self, state: list[Any], values: list[Any], count: Any, env: Env, tracer: Tracer
-    ) -> list[Any]:
+        self, state: Tensors, values: Tensors, count: Any, env: Env, tracer: Tracer
+    ) -> Tensors:
         """Adds the first `count` of several clients, whose values are stacked."""
 
-        def add(index: Any, state: list[Any]) -> list[Any]:
+        def add(index: Array, state: Tensors) -> Tensors:
             return self.add(state, [rows.pick(x, index) for x in values], env, tracer)
 
         loop = functools.partial(lax.fori_loop, np.int32(0), count, add, state)
         return groups.marked_as_looped(f"the fold of {self.label}", loop)
 
-    def merge(self, a: list[Any], b: list[Any], env: Env, tracer: Tracer) -> list[Any]:
+    def merge(self, a: Tensors, b: Tensors, env: Env, tracer: Tracer) -> Tensors:
         raise NotImplementedError
 
 
@@ -259,13 +265,13 @@ class CustomAggregate(Aggregate):
     accumulate: Body
     combine: Body
 
-    def start(self, values: Sequence[Any], env: Env) -> list[Any]:
+    def start(self, values: Sequence[Any], env: Env) -> Tensors:
         return [env[var] for var in self.zero]
 
-    def add(self, state: list[Any], values: list[Any], env: Env, tracer: Tracer) -> list[Any]:
+    def add(self, state: Tensors, values: Tensors, env: Env, tracer: Tracer) -> Tensors:
         return self.accumulate.step(state, values, env, tracer)
 
-    def merge(self, a: list[Any], b: list[Any], env: Env, tracer: Tracer) -> list[Any]:
+    def merge(self, a: Tensors, b: Tensors, env: Env, tracer: Tracer) -> Tensors:
         return self.combine.call([*a, *b], env, tracer)
 
 
@@ -281,14 +287,14 @@ class Fold(Aggregate):
         largest = self.ufunc is jnp.minimum
         return jnp.full(shape, arithmetic.extreme(dtype, largest=largest, finite=finite))
 
-    def start(self, values: Sequence[Any], env: Env) -> list[Any]:
+    def start(self, values: Sequence[Any], env: Env) -> Tensors:
         return [self._identity(x.shape, x.dtype) for x in values]
 
-    def of_no_clients(self, env: Env) -> list[Any]:
+    def of_no_clients(self, env: Env) -> Tensors:
         zeros = [arithmetic.zeros(var.type_signature) for var in self.values]
         return [self._identity(x.shape, x.dtype, finite=True) for x in zeros]
 
-    def add(self, state: list[Any], values: list[Any], env: Env, tracer: Tracer) -> list[Any]:
+    def add(self, state: Tensors, values: Tensors, env: Env, tracer: Tracer) -> Tensors:
         for a, b in zip(state, values):
             arithmetic.require_same_shape(a, b)
         return list(map(self.ufunc, state, values))
@@ -296,9 +302,9 @@ class Fold(Aggregate):
     merge = add  # type: ignore[assignment]
 
     def add_group(
-        self, state: list[Any], values: list[Any], count: Any, env: Env, tracer: Tracer
-    ) -> list[Any]:
-        def reduce(x: Any) -> Any:
+        self, state: Tensors, values: Tensors, count: Any, env: Env, tracer: Tracer
+    ) -> Tensors:
+        def reduce(x: Array) -> Any:
             counted = lax.broadcasted_iota(np.int32, x.shape, 0) < count
             kept = lax.select(counted, x, self._identity(x.shape, x.dtype))
             return self.ufunc.reduce(kept, axis=0).astype(x.dtype)

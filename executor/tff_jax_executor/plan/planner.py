@@ -4,9 +4,9 @@ Placement leaves no trace: a broadcast, a zip or a map just passes its variables
 on a per-client argument is per client, and everything else is computed once.
 """
 
-import functools
 from collections import ChainMap
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import federated_language as fl
@@ -14,17 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_jax_executor.plan import graph
-from tff_jax_executor.plan.builder import (
-    INT32,
-    Builder,
-    Graph,
-    Mapped,
-    as_mapped,
-    like,
-    tensors_of,
-    variables,
-)
-from tff_jax_executor.plan.graph import Unfusable, Var
+from tff_jax_executor.plan.builder import INT32, Builder, Graph, Mapped, like, tensors_of
+from tff_jax_executor.plan.graph import Unfusable, Var, Vars, variables
 from tff_jax_executor.plan.interpreter import Rule
 from tff_jax_executor.plan.rows import Rows
 from tff_jax_executor.values import arithmetic
@@ -36,15 +27,9 @@ def plan(function: fl.framework.ComputationBuildingBlock) -> Graph:
     type_spec = function.type_signature
     parameter = None if type_spec.parameter is None else builder.parameter(type_spec.parameter)
     result = builder.evaluate(function, ChainMap())(parameter)
-    return Graph(
-        parameter,
-        builder.per_client,
-        builder.client_index,
-        builder.constants,
-        builder.ops,
-        builder.checks,
-        builder.result(result, type_spec.result),
-    )
+    result = builder.result(result, type_spec.result)
+    inputs = parameter, builder.per_client, builder.client_index, builder.constants
+    return Graph(*inputs, builder.ops, builder.checks, result)
 
 
 def _dtypes(type_spec: fl.Type) -> list[np.dtype]:
@@ -55,12 +40,12 @@ def _wide_dtypes(type_spec: fl.Type) -> list[np.dtype]:
     return list(map(arithmetic.accumulator_dtype, _dtypes(type_spec)))
 
 
-def _sum(p: Builder, value: Any, member: fl.Type) -> Any:
+def _sum(p: Builder, value: Vars, member: fl.Type) -> Vars:
     totals = p.fold("sum", jnp.add, p.cast(structs.flatten(value), _wide_dtypes(member)))
     return structs.unflatten(member, p.cast(totals, _dtypes(member)))
 
 
-def _mean(p: Builder, value: Any, weight: Var | None, member: fl.Type) -> Any:
+def _mean(p: Builder, value: Vars, weight: Var | None, member: fl.Type) -> Vars:
     dtypes = _wide_dtypes(member)
     values = p.cast(structs.flatten(value), dtypes)
     distinct = list(dict.fromkeys(dtypes))
@@ -75,32 +60,27 @@ def _mean(p: Builder, value: Any, weight: Var | None, member: fl.Type) -> Any:
     return structs.unflatten(member, means)
 
 
-def _extreme(label: str, ufunc: Any) -> Rule:
-    return lambda p, value, t: structs.unflatten(
-        t.result.member, p.fold(label, ufunc, structs.flatten(value))
-    )
+def _extreme(label: str, ufunc: Any, p: Builder, value: Vars, type_spec: fl.FunctionType) -> Vars:
+    return structs.unflatten(type_spec.result.member, p.fold(label, ufunc, structs.flatten(value)))
 
 
-def _aggregate(p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
+def _aggregate(p: Builder, argument: Vars, type_spec: fl.FunctionType) -> Vars:
     value, zero, accumulate, merge, report = argument
     member, state = type_spec.parameter[0].member, type_spec.parameter[2].result
     role = "a federated_aggregate"
-    totals = p.aggregate(
-        "aggregate",
-        tensors_of(value, role),
-        tensors_of(zero, role),
-        p.body([state, member], lambda *pair: accumulate(pair), role),
-        p.body([state, state], lambda *pair: merge(pair), role),
-    )
+    values, start = tensors_of(value, role), tensors_of(zero, role)
+    add = p.body([state, member], lambda *pair: accumulate(pair), role)
+    join = p.body([state, state], lambda *pair: merge(pair), role)
+    totals = p.aggregate("aggregate", values, start, add, join)
     return report(structs.unflatten(state, totals))
 
 
-def _secure_sum(uri: str, p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
+def _secure_sum(uri: str, p: Builder, argument: Vars, type_spec: fl.FunctionType) -> Vars:
     p.check(uri, argument[0], argument[1], type_spec.result.member)
     return _sum(p, argument[0], type_spec.result.member)
 
 
-def _modular_sum(p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
+def _modular_sum(p: Builder, argument: Vars, type_spec: fl.FunctionType) -> Vars:
     p.check("federated_secure_modular_sum", argument[0], argument[1], type_spec.result.member)
     member, values = type_spec.result.member, structs.flatten(argument[0])
     moduli = arithmetic.spread(structs.flatten(argument[1]), values)
@@ -111,7 +91,7 @@ def _modular_sum(p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
     p.apply("residue", lambda x, m, _: arithmetic.residue(x, m), residues, values, moduli)
     state = fl.StructType([var.type_signature for var in residues])
 
-    def add(a: Sequence[Var], b: Sequence[Var]) -> Any:
+    def add(a: Sequence[Var], b: Sequence[Var]) -> Vars:
         function = lambda x, y, m, _: arithmetic.add_residues(x, y, m)  # noqa: E731
         return tuple(p.apply("add", function, variables(state), a, b, moduli))
 
@@ -120,13 +100,13 @@ def _modular_sum(p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
     return structs.unflatten(member, p.cast(totals, _dtypes(member)))
 
 
-def _static_zeros(p: Builder, type_spec: fl.Type) -> Any:
+def _static_zeros(p: Builder, type_spec: fl.Type) -> Vars:
     if not all(fl.array_shape_is_fully_defined(t.shape) for t in structs.leaf_types(type_spec)):
         raise Unfusable("a sequence_sum or a modular sum has tensors of unknown shape")
     return p.zeros(type_spec)
 
 
-def _select(uri: str, p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
+def _select(uri: str, p: Builder, argument: Vars, type_spec: fl.FunctionType) -> Vars:
     keys, max_key, table, select = argument
     p.check(uri, keys, max_key, INT32)
     (count,) = type_spec.parameter[0].member.shape
@@ -137,19 +117,16 @@ def _select(uri: str, p: Builder, argument: Any, type_spec: fl.FunctionType) -> 
     return Mapped(sequence, lambda key: select((table, key)))
 
 
-def _sequence_map(p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
-    outer, (source, inner) = argument[0], as_mapped(argument[1])
+def _sequence_map(p: Builder, argument: Vars, type_spec: fl.FunctionType) -> Vars:
+    outer, (source, inner) = argument[0], Mapped.of(argument[1])
     return Mapped(source, lambda element: outer(inner(element)))
 
 
-def _sequence_sum(p: Builder, sequence: Any, type_spec: fl.FunctionType) -> Any:
+def _sequence_sum(p: Builder, sequence: Vars, type_spec: fl.FunctionType) -> Vars:
     element = type_spec.result
-    leaves = structs.leaf_types(element)
-    state = fl.StructType(
-        [fl.TensorType(d, t.shape) for d, t in zip(_wide_dtypes(element), leaves)]
-    )
+    state = fl.StructType(arithmetic.widened(element))
 
-    def add(pair: Any) -> Any:
+    def add(pair: Vars) -> Vars:
         function = lambda total, x, _: total + arithmetic.widen(x)  # noqa: E731
         return tuple(p.apply("add", function, variables(state), *map(structs.flatten, pair)))
 
@@ -158,20 +135,20 @@ def _sequence_sum(p: Builder, sequence: Any, type_spec: fl.FunctionType) -> Any:
 
 
 def _generic(label: str, function: Callable[[Any, Any, np.dtype], Any]) -> Rule:
-    def apply(p: Builder, a: Any, b: Any, type_spec: fl.Type) -> Any:
+    def apply(p: Builder, a: Vars, b: Vars, type_spec: fl.Type) -> Vars:
         type_spec = structs.member(type_spec)
         if isinstance(type_spec, fl.StructType):
-            return tuple(map(functools.partial(apply, p), a, b, type_spec))
+            return tuple(map(partial(apply, p), a, b, type_spec))
         return p.apply(label, function, [Var(type_spec)], [a], [b])[0]
 
     return lambda p, pair, type_spec: apply(p, pair[0], pair[1], type_spec.result)
 
 
-def _same(p: Builder, value: Any, type_spec: fl.FunctionType) -> Any:
+def _same(p: Builder, value: Vars, type_spec: fl.FunctionType) -> Vars:
     return value
 
 
-def _call(p: Builder, argument: Any, type_spec: fl.FunctionType) -> Any:
+def _call(p: Builder, argument: Vars, type_spec: fl.FunctionType) -> Vars:
     function, value = argument
     return function(value)
 
@@ -184,16 +161,14 @@ _RULES: dict[str, Rule] = {
     "federated_eval_at_server": lambda p, f, t: f(None),
     "federated_map": _call,
     "federated_map_all_equal": _call,
-    "federated_max": _extreme("max", jnp.maximum),
+    "federated_max": partial(_extreme, "max", jnp.maximum),
     "federated_mean": lambda p, x, t: _mean(p, x, None, t.result.member),
-    "federated_min": _extreme("min", jnp.minimum),
+    "federated_min": partial(_extreme, "min", jnp.minimum),
     "federated_secure_modular_sum": _modular_sum,
-    "federated_secure_select": functools.partial(_select, "federated_secure_select"),
-    "federated_secure_sum": functools.partial(_secure_sum, "federated_secure_sum"),
-    "federated_secure_sum_bitwidth": functools.partial(
-        _secure_sum, "federated_secure_sum_bitwidth"
-    ),
-    "federated_select": functools.partial(_select, "federated_select"),
+    "federated_secure_select": partial(_select, "federated_secure_select"),
+    "federated_secure_sum": partial(_secure_sum, "federated_secure_sum"),
+    "federated_secure_sum_bitwidth": partial(_secure_sum, "federated_secure_sum_bitwidth"),
+    "federated_select": partial(_select, "federated_select"),
     "federated_sum": lambda p, x, t: _sum(p, x, t.result.member),
     "federated_value_at_clients": _same,
     "federated_value_at_server": _same,

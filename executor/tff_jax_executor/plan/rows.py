@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,20 +15,22 @@ from tff_jax_executor.modules.groups import Active, Tensors
 from tff_jax_executor.values.examples import Gather
 from tff_jax_executor.values.stores import Packed, Part
 
+Index = Any  # An int32 scalar, traced or known.
 
-def pick(array: Any, index: Any) -> Any:
+
+def pick(array: Any, index: Index) -> Any:
     if isinstance(array, Gather):
         return jnp.take(array.examples, pick(array.indexes, index), axis=0, mode="clip")
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
-def put(array: Any, rows: Any, index: Any) -> Any:
+def put(array: Any, rows: jax.Array, index: Index) -> Any:
     """`array` with `rows` written from `index` on."""
     return lax.dynamic_update_slice_in_dim(array, rows, index, 0, allow_negative_indices=False)
 
 
 @custom_vmap
-def put_shared(array: Any, row: Any, index: Any) -> Any:
+def put_shared(array: Any, row: jax.Array, index: Index) -> Any:
     """`array` with `row` at `index`, unless that is past its end.
 
     The clients of a group all write to the one array.
@@ -36,7 +39,9 @@ def put_shared(array: Any, row: Any, index: Any) -> Any:
 
 
 @put_shared.def_vmap
-def _put_for_group(size: int, varies: Sequence[bool], array: Any, row: Any, index: Any) -> Any:
+def _put_for_group(
+    size: int, varies: Sequence[bool], array: Any, row: jax.Array, index: Index
+) -> Any:
     return array.at[jnp.broadcast_to(index, size)].set(row, mode="drop"), False
 
 
@@ -44,8 +49,8 @@ class Rows(NamedTuple):
     """One sequence. Its length is a Python integer only where it is known while tracing."""
 
     packed: Packed
-    start: Any
-    length: Any
+    start: Index
+    length: Index
 
     @classmethod
     def of(cls, part: Part, length: Any) -> "Rows":
@@ -63,7 +68,7 @@ class Rows(NamedTuple):
 
     def read(
         self,
-        index: Any,
+        index: Index,
         function: Callable[[Tensors, Active], Tensors],
         like: Tensors,
         active: Active,
@@ -85,7 +90,7 @@ class Rows(NamedTuple):
         return groups.switch(jnp.argmax(part_kinds == pick(kinds, row)), branches, like, active)
 
 
-def _row(part: Part, position: Any) -> Tensors:
+def _row(part: Part, position: Index) -> Tensors:
     return [None if array is None else pick(array, position) for array in part]
 
 
@@ -96,7 +101,7 @@ class Feed(NamedTuple):
     starts: Any  # `None` if each client has the row at its own place.
     lengths: Any  # `None` for tensors, and an integer if it is static.
 
-    def at(self, client: Any) -> Any:
+    def at(self, client: Index) -> Any:
         start = client if self.starts is None else pick(self.starts, client)
         if self.lengths is None:
             return Rows(self.packed, start, 1).first()[0]

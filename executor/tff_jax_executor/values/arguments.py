@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from tff_jax_executor.values import pytrees, tensors
-from tff_jax_executor.values.columns import Clients, Column
+from tff_jax_executor.values.columns import Clients, Column, Value
 from tff_jax_proto import structs
 
 Where = Callable[[int], str]  # The path of the value at an index, for error messages.
@@ -25,7 +25,7 @@ class HasClients:
     _clients: Clients
 
 
-def ingest(value: Any, type_spec: fl.Type, path: str = "argument") -> Any:
+def ingest(value: Any, type_spec: fl.Type, path: str = "argument") -> Value:
     if isinstance(type_spec, fl.TensorType):
         return _tensor(value, type_spec, lambda _: path, 0)
     if isinstance(type_spec, fl.StructType):
@@ -53,17 +53,13 @@ def ingest_clients(values: Any, member_type: fl.Type, path: str) -> Clients:
     if members is None:
         expected = f"a list with a value of type {member_type} for each client"
         raise _refuse(path, expected, f"got {tensors.describe(values)}")
-    columns = [
-        leaf if isinstance(leaf, Column) else Column.of_tensors(t, leaf)
-        for leaf, t in zip(
-            _leaves(members, member_type, lambda i: f"{path}[client {i}]"),
-            structs.leaf_types(member_type),
-        )
-    ]
+    leaves = _leaves(members, member_type, lambda i: f"{path}[client {i}]")
+    pairs = zip(leaves, structs.leaf_types(member_type))
+    columns = [x if isinstance(x, Column) else Column.of_tensors(t, x) for x, t in pairs]
     return Clients(member_type, len(members), columns)
 
 
-def count_clients(value: Any, type_spec: fl.Type | None, default: int) -> int:
+def count_clients(value: Value, type_spec: fl.Type | None, default: int) -> int:
     counts = dict(_client_counts(value, type_spec, "argument"))
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{count} in {path}" for path, count in counts.items())
@@ -71,7 +67,7 @@ def count_clients(value: Any, type_spec: fl.Type | None, default: int) -> int:
     return next(iter(counts.values()), default)
 
 
-def _client_counts(value: Any, type_spec: fl.Type | None, path: str) -> list[tuple[str, int]]:
+def _client_counts(value: Value, type_spec: fl.Type | None, path: str) -> list[tuple[str, int]]:
     if isinstance(value, Clients):
         return [(path, value.count)]
     if not isinstance(type_spec, fl.StructType):
@@ -96,10 +92,8 @@ def _as_sequence(value: Any) -> Sequence[Any] | None:
         return value if value.ndim else None  # type: ignore[return-value]
     if isinstance(value, str | bytes | Mapping):
         return None
-    is_iterable = isinstance(value, Iterable) or (
-        hasattr(value, "__getitem__") and hasattr(value, "__len__")
-    )
-    if not is_iterable:
+    is_indexable = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    if not isinstance(value, Iterable) and not is_indexable:
         return None
     return list(value) if isinstance(value, Sequence) else list(map(_with_own_arrays, value))
 
@@ -144,9 +138,8 @@ def _leaves(values: Sequence[Any], type_spec: fl.Type, where: Where) -> list[Any
     if isinstance(type_spec, fl.SequenceType):
         return [_sequences(values, type_spec, where)]
     leaves = []
-    for children, child_type, step in zip(
-        _split(values, type_spec, where), type_spec, _steps(type_spec)
-    ):
+    fields = _split(values, type_spec, where)
+    for children, child_type, step in zip(fields, type_spec, _steps(type_spec)):
         leaves += _leaves(children, child_type, lambda i, step=step: where(i) + step)  # type: ignore[misc]
     return leaves
 
@@ -172,10 +165,8 @@ def _tensors(values: Any, type_spec: fl.TensorType, where: Where) -> Sequence[An
     """A list of arrays on the host, or one array that stacks them."""
     kinds = set(map(type, values)) if isinstance(values, list) else set()
     if kinds == {np.ndarray}:
-        distinct = {(value.dtype, value.shape) for value in values}
-        if all(
-            d == type_spec.dtype and tensors.fits_shape(s, type_spec.shape) for d, s in distinct
-        ):
+        forms = {(value.dtype, value.shape) for value in values}
+        if all(d == type_spec.dtype and tensors.fits_shape(s, type_spec.shape) for d, s in forms):
             return values
     is_scalars = len(kinds) == 1 and np.isscalar(values[0])
     if (is_scalars or not isinstance(values, list)) and type_spec.shape is not None:

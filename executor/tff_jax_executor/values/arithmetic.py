@@ -1,7 +1,6 @@
 """The arithmetic of the intrinsics on single tensors, for NumPy arrays and JAX tracers alike."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import federated_language as fl
 import jax
@@ -9,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_jax_executor.values import tensors
+from tff_jax_executor.values.tensors import Tensor
 from tff_jax_executor.values.tracing import array_module
+from tff_jax_proto import structs
 from tff_jax_proto.dimensions import ShapeError
 
 NO_CLIENT = np.int32(np.iinfo(np.int32).max)
@@ -35,11 +36,17 @@ def accumulator_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if tensors.kind(dtype) == "f" and dtype.itemsize < 4 else dtype
 
 
-def widen(value: Any) -> Any:
+def widened(type_spec: fl.Type) -> list[fl.TensorType]:
+    """The accumulator for each tensor of `type_spec`."""
+    leaves = structs.leaf_types(type_spec)
+    return [fl.TensorType(accumulator_dtype(leaf.dtype), leaf.shape) for leaf in leaves]
+
+
+def widen(value: Tensor) -> Tensor:
     return value.astype(accumulator_dtype(value.dtype))
 
 
-def require_same_shape(a: Any, b: Any) -> None:
+def require_same_shape(a: Tensor, b: Tensor) -> None:
     if a.shape != b.shape:
         raise ShapeError(
             f"Can't aggregate tensors of different shapes, {list(a.shape)} and {list(b.shape)}. "
@@ -47,7 +54,7 @@ def require_same_shape(a: Any, b: Any) -> None:
         )
 
 
-def divide(a: Any, b: Any, dtype: np.dtype) -> Any:
+def divide(a: Tensor, b: Tensor, dtype: np.dtype) -> Tensor:
     """`a / b` as `dtype`. An integer result is rounded down."""
     if tensors.kind(dtype) == "i":
         return (a // b).astype(dtype)
@@ -55,23 +62,23 @@ def divide(a: Any, b: Any, dtype: np.dtype) -> Any:
     return (a.astype(wide) / b.astype(wide)).astype(dtype)
 
 
-def spread(bounds: Sequence[Any], values: Sequence[Any]) -> Sequence[Any]:
+def spread(bounds: Sequence[Tensor], values: Sequence[Tensor]) -> Sequence[Tensor]:
     """A secure sum has a bound for each tensor, or one for them all."""
     return bounds if len(bounds) == len(values) else [*bounds] * len(values)
 
 
-def _unsigned(*values: Any) -> list[Any]:
+def _unsigned(*values: Tensor) -> list[Tensor]:
     dtype = np.dtype(f"u{max(value.dtype.itemsize for value in values)}")
     return [value.astype(dtype) for value in values]
 
 
-def exceeds(value: Any, bound: Any) -> Any:
+def exceeds(value: Tensor, bound: Tensor) -> Tensor:
     """Whether any of `value` is outside 0 to `bound`, whatever their integer dtypes."""
     wide_value, wide_bound = _unsigned(value, bound)
     return ((value < 0) | (bound < 0) | (wide_value > wide_bound)).any()
 
 
-def exceeds_bits(value: Any, bits: Any) -> Any:
+def exceeds_bits(value: Tensor, bits: Tensor) -> Tensor:
     xp = array_module()
     wide_value, wide_bits = _unsigned(value, bits)
     top = 8 * wide_value.dtype.itemsize - 1
@@ -79,11 +86,11 @@ def exceeds_bits(value: Any, bits: Any) -> Any:
     return ((value < 0) | (bits < 0) | too_large).any()
 
 
-def is_bad_modulus(value: Any, modulus: Any) -> Any:
+def is_bad_modulus(value: Tensor, modulus: Tensor) -> Tensor:
     return (modulus <= 0).any()
 
 
-def residue(value: Any, modulus: Any) -> Any:
+def residue(value: Tensor, modulus: Tensor) -> Tensor:
     """The floor modulus, in an unsigned dtype that holds both arguments."""
     xp = array_module()
     wide_value, wide_modulus = _unsigned(value, modulus)
@@ -95,7 +102,7 @@ def residue_dtype(value: np.dtype, modulus: np.dtype) -> np.dtype:
     return np.dtype(f"u{max(value.itemsize, modulus.itemsize)}")
 
 
-def add_residues(a: Any, b: Any, modulus: Any) -> Any:
+def add_residues(a: Tensor, b: Tensor, modulus: Tensor) -> Tensor:
     """`(a + b) % modulus`, without overflow."""
     room = modulus.astype(a.dtype) - b
     return array_module().where(a >= room, a - room, a + b)
@@ -114,7 +121,9 @@ CHECKS = {
 }
 
 
-def first_offender(uri: str, client: Any, values: Sequence[Any], bounds: Sequence[Any]) -> Any:
+def first_offender(
+    uri: str, client: Tensor, values: Sequence[Tensor], bounds: Sequence[Tensor]
+) -> Tensor:
     """`client` if its values fail the check of the intrinsic `uri`, else `NO_CLIENT`."""
     failed = np.False_
     for value, bound in zip(values, spread(bounds, values)):
@@ -128,7 +137,7 @@ def check_name(uri: str, member: fl.Type) -> str:
     return " of ".join([uri, *names])
 
 
-def raise_for_offender(name: str, client: Any) -> None:
+def raise_for_offender(name: str, client: Tensor) -> None:
     """Under a trace the client is not known yet, so the error comes when the code runs."""
     if isinstance(client, jax.core.Tracer):
         jax.debug.callback(lambda known: raise_for_offender(name, known), client)

@@ -18,6 +18,8 @@ from tff_jax_executor.values import tensors
 from tff_jax_executor.values.stores import ListStore, Store
 from tff_jax_proto import structs
 
+Value = Any  # In one of these forms.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Column:
@@ -67,7 +69,7 @@ class Column:
         offsets = np.cumsum(self.lengths) - self.lengths
         return np.repeat(self.starts - offsets, self.lengths) + np.arange(self.lengths.sum())
 
-    def item(self, client: int) -> Any:
+    def item(self, client: int) -> Value:
         start = int(self.starts[client])
         if self.lengths is None:
             return self.store.row(start)[0]
@@ -85,7 +87,7 @@ class Clients:
     def take(self, clients: np.ndarray) -> "Clients":
         return Clients(self.member_type, len(clients), [c.take(clients) for c in self.columns])
 
-    def item(self, client: int) -> Any:
+    def item(self, client: int) -> Value:
         return structs.unflatten(self.member_type, [c.item(client) for c in self.columns])
 
 
@@ -93,7 +95,7 @@ class PerClient(list[Any]):
     """One member for each client, in rows."""
 
 
-def to_rows(value: Any) -> Any:
+def to_rows(value: Value) -> Value:
     if type(value) is tuple:
         return tuple([to_rows(child) for child in value])
     if isinstance(value, Clients):
@@ -101,7 +103,7 @@ def to_rows(value: Any) -> Any:
     return value.item(0) if isinstance(value, Column) else value
 
 
-def from_rows(value: Any, type_spec: fl.Type, num_clients: int) -> Any:
+def from_rows(value: Value, type_spec: fl.Type, num_clients: int) -> Value:
     """The inverse of `to_rows`. Where `type_spec` is per client, a shared member is repeated."""
     if structs.is_per_client(type_spec):
         members = value if isinstance(value, PerClient) else [value] * num_clients
@@ -114,7 +116,7 @@ def from_rows(value: Any, type_spec: fl.Type, num_clients: int) -> Any:
     return column_of([value], type_spec) if isinstance(type_spec, fl.SequenceType) else value
 
 
-def owned(value: Any) -> Any:
+def owned(value: Value) -> Value:
     """`value` with its own copy of each array on the host, which the caller may go on to change."""
     if type(value) is tuple or type(value) is list:
         return type(value)(map(owned, value))
@@ -126,7 +128,7 @@ def owned(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def spread(value: Any, type_spec: fl.Type, num_clients: int) -> Any:
+def spread(value: Value, type_spec: fl.Type, num_clients: int) -> Value:
     """Repeats a member that all clients share, wherever `type_spec` has one for each."""
     if isinstance(type_spec, fl.StructType):
         return tuple(spread(v, t, num_clients) for v, t in zip(value, type_spec))
@@ -135,7 +137,7 @@ def spread(value: Any, type_spec: fl.Type, num_clients: int) -> Any:
     return value
 
 
-def column_of(items: Sequence[Any], type_spec: fl.Type) -> Column:
+def column_of(items: Sequence[Value], type_spec: fl.Type) -> Column:
     """A column from one tensor or one sequence, in rows, for each client."""
     if isinstance(type_spec, fl.TensorType):
         return Column.of_tensors(type_spec, items)
@@ -143,6 +145,6 @@ def column_of(items: Sequence[Any], type_spec: fl.Type) -> Column:
     return Column.of_sequences(type_spec, leaves, [len(item) for item in items])
 
 
-def _transpose(values: Sequence[Any], type_spec: fl.Type) -> list[Sequence[Any]]:
+def _transpose(values: Sequence[Value], type_spec: fl.Type) -> list[Sequence[Any]]:
     flat = [structs.flatten(value) for value in values]
     return [[row[i] for row in flat] for i in range(len(structs.leaf_types(type_spec)))]

@@ -53,9 +53,8 @@ class Target(NamedTuple):
         if self.deterministic and not self.is_cpu:  # No atomic sums, and no tuning by the clock.
             options = {**(options or {}), "xla_gpu_deterministic_ops": True}
         here = jax.sharding.make_single_device_sharding(self.device)
-        return jax.jit(
-            function, in_shardings=here, out_shardings=here, compiler_options=options, **more
-        )
+        more |= {"in_shardings": here, "out_shardings": here}
+        return jax.jit(function, compiler_options=options, **more)
 
 
 def target(device: Device, deterministic: bool = False) -> Target:

@@ -75,10 +75,8 @@ class ListStore(Store):
     def copied_bytes(self) -> int:
         """How much of a row `pack` copies."""
         resident = filter(_is_resident, self.leaves)
-        return self.row_bytes() - sum(
-            (items.examples.row_bytes - items.indexes.itemsize) * items.indexes.shape[1]
-            for items in resident
-        )
+        saved = ((x.examples.row_bytes - x.indexes.itemsize) * x.indexes.shape[1] for x in resident)
+        return self.row_bytes() - sum(saved)
 
     def pack(
         self, rows: np.ndarray, kinds: Sequence[int], capacity: int, device: Device | None
@@ -105,22 +103,18 @@ class ListStore(Store):
             positions[rows] = np.arange(len(rows))
             counts.append(max(len(rows), 1))
             room = buffers.resident_rows(counts[-1], self.row_bytes())
-            parts.append(self._stack(rows, kind, room, keep_strings=True))
+            parts.append(self._stack(rows, kind, room, texts=True))
         return ArrayStore(self.types, self.shapes, parts, self.kinds, positions, counts)
 
     def _stack(
-        self,
-        rows: np.ndarray,
-        kind: int,
-        capacity: int,
-        device: Device | None = None,
-        keep_strings: bool = False,
+        self, rows: np.ndarray, kind: int, capacity: int, device: Device = None, texts: bool = False
     ) -> Part:
+        """Strings are left out, unless `texts` are asked for."""
         indexes: dict[int, np.ndarray] = {}  # The features of a dataset share theirs.
 
         def stack(items: Any, shape: tuple[int, ...], type_spec: fl.TensorType) -> Any:
             if structs.is_string(type_spec):
-                return _stack(items, rows, shape, object, capacity) if keep_strings else None
+                return _stack(items, rows, shape, object, capacity) if texts else None
             if device is not None and _is_resident(items):
                 own = items.indexes
                 if id(own) not in indexes:
@@ -152,10 +146,8 @@ class ArrayStore(Store):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a cluster: the rows alone, from the host."""
-        parts = [
-            tuple(array[:count] for array in part)
-            for part, count in zip(jax.device_get(self.parts), self._counts)
-        ]
+        counted = zip(jax.device_get(self.parts), self._counts)
+        parts = [tuple(array[:count] for array in part) for part, count in counted]
         return ArrayStore, (self.types, self.shapes, parts, self.kinds, self.positions)
 
     def row(self, index: int) -> list[Any]:
@@ -171,18 +163,14 @@ class ArrayStore(Store):
             types = [self.types[i] for i in order]
             shapes = [tuple(row[i] for i in order) for row in self.shapes]
             parts = [tuple(part[i] for i in order) for part in self.parts]
-            self._reordered[order] = ArrayStore(
-                types, shapes, parts, self.kinds, self.positions, self._counts
-            )
+            store = ArrayStore(types, shapes, parts, self.kinds, self.positions, self._counts)
+            self._reordered[order] = store
         return self._reordered[order]
 
     def place(self, device: Device) -> None:
         """Moves the rows to `device`, letting go of any copy on the host."""
-        placed = self.packed(device).parts
-        self.parts = [
-            tuple(old if new is None else new for old, new in zip(*pair))
-            for pair in zip(self.parts, placed)
-        ]
+        pairs = zip(self.parts, self.packed(device).parts)
+        self.parts = [tuple(a if b is None else b for a, b in zip(*pair)) for pair in pairs]
 
     def packed(self, device: Device | None) -> Packed:
         """All the parts on `device`, with spare rows. Under a trace, `None` changes nothing."""

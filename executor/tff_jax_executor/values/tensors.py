@@ -9,6 +9,8 @@ import numpy as np
 
 from tff_jax_proto import structs
 
+Tensor = Any  # An array of NumPy's or JAX's, or a tracer.
+
 # The kinds of number that each kind of dtype accepts.
 _ACCEPTED = {"b": "b", "i": "i", "f": "if", "c": "ifc"}
 
@@ -42,7 +44,7 @@ def fits_shape(shape: tuple[Any, ...], expected: tuple[int | None, ...] | None) 
     return len(shape) == len(expected) and all(e is None or e == s for s, e in zip(shape, expected))
 
 
-def convert(value: Any, type_spec: fl.TensorType) -> Any:
+def convert(value: Any, type_spec: fl.TensorType) -> Tensor:
     """`value` as an array of `type_spec`. A JAX array that needs no change stays where it is."""
     array = _to_strings(value) if structs.is_string(type_spec) else cast(value, type_spec.dtype)
     if not fits_shape(array.shape, type_spec.shape):
@@ -50,7 +52,7 @@ def convert(value: Any, type_spec: fl.TensorType) -> Any:
     return array
 
 
-def cast(value: Any, dtype: np.dtype) -> Any:
+def cast(value: Any, dtype: np.dtype) -> Tensor:
     array = _to_array(value)
     if array.dtype == dtype:
         return array
@@ -79,7 +81,7 @@ def cast(value: Any, dtype: np.dtype) -> Any:
     return converted
 
 
-def _to_array(value: Any) -> Any:
+def _to_array(value: Any) -> Tensor:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise Mismatch("got a masked array; fill or drop its masked values")
     if isinstance(value, jax.Array):

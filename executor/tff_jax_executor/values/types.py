@@ -49,21 +49,17 @@ def _to_type(spec: Any, depth: int) -> fl.Type:
         fields = (item if is_named_field(item) else (None, item) for item in spec)
         return fl.StructType([(name, _to_type(field, deeper(depth))) for name, field in fields])
     node = None if isinstance(spec, jax.Array) else pytrees.open_node(spec)
-    return (
-        node.struct_type([_to_type(x, deeper(depth)) for x in node.children])
-        if node
-        else _leaf(spec)
-    )
+    if node is None:
+        return _leaf(spec)
+    return node.struct_type([_to_type(x, deeper(depth)) for x in node.children])
 
 
 def infer_type(value: Any, depth: int = 0) -> fl.Type:
     """The type of an argument. NumPy's 64-bit values narrow as they do in JAX."""
     node = None if isinstance(value, jax.Array) else pytrees.open_node(value)
-    return (
-        node.struct_type([infer_type(x, deeper(depth)) for x in node.children])
-        if node
-        else _leaf(value)
-    )
+    if node is None:
+        return _leaf(value)
+    return node.struct_type([infer_type(x, deeper(depth)) for x in node.children])
 
 
 def deeper(depth: int) -> int:
@@ -123,16 +119,14 @@ def _leaf(value: Any) -> fl.Type:
 
 
 def _is_prng(dtype: Any) -> bool:
-    return isinstance(getattr(dtype, "type", None), type) and issubclass(
-        dtype.type, jax.dtypes.prng_key
-    )
+    kind = getattr(dtype, "type", None)
+    return isinstance(kind, type) and issubclass(kind, jax.dtypes.prng_key)
 
 
 def _is_dtype(spec: Any) -> bool:
     if isinstance(spec, type):
-        return (
-            issubclass(spec, np.generic) or spec in (*_PYTHON_DTYPES, str) or hasattr(spec, "dtype")
-        )
+        is_pythons = spec in (*_PYTHON_DTYPES, str)
+        return is_pythons or issubclass(spec, np.generic) or hasattr(spec, "dtype")
     return isinstance(spec, np.dtype) or _is_prng(spec)
 
 
@@ -169,10 +163,9 @@ def _is_dtype_and_shape(spec: Any) -> bool:
 
 
 def _is_shape(spec: Any) -> bool:
-    return spec is None or (
-        type(spec) in (list, tuple)
-        and all(s is None or isinstance(s, int | np.integer) for s in spec)
-    )
+    if type(spec) not in (list, tuple):
+        return spec is None
+    return all(size is None or isinstance(size, int | np.integer) for size in spec)
 
 
 def is_named_field(spec: Any) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,9 +11,10 @@ import numpy as np
 from tff_jax_executor.kernels import feeds, strategy, transfers
 from tff_jax_executor.kernels.cohort import Chunk
 from tff_jax_executor.kernels.footprints import Footprint
-from tff_jax_executor.kernels.kernels import ChunkInputs, Kernels, Layout, Partial
+from tff_jax_executor.kernels.kernels import ChunkInputs, Inputs, Kernels, Layout, Partial
 from tff_jax_executor.kernels.strategy import Grouping
 from tff_jax_executor.kernels.values import Values
+from tff_jax_executor.modules.groups import Tensors
 from tff_jax_executor.plan.stages import Stage
 from tff_jax_executor.values.devices import Target
 from tff_jax_executor.workers.report import ChunkRecord
@@ -31,7 +31,7 @@ class ChunkRunner:
     target: Target | None
     grouping: Grouping
     values: Values
-    shared: Sequence[Any]
+    shared: Tensors
     largest: int  # The clients in the call's largest chunk. All get its room, to share its code.
     usual: int  # The clients to make groups for.
 
@@ -52,32 +52,26 @@ class ChunkRunner:
             records.append(ChunkRecord(count, layout.group, footprint, sent, *seconds))
         return partial
 
-    def _staged(self, chunk: Chunk, lengths: list[np.ndarray]) -> tuple[Layout, Any]:
+    def _staged(self, chunk: Chunk, lengths: list[np.ndarray]) -> tuple[Layout, Inputs]:
         stage, target, clients = self.stage, self.target, chunk.clients
-        columns = [
-            chunk.stored.get(var) or self.values.columns[var].take(clients)
-            for var in stage.per_client
-        ]
+        given = self.values.columns
+        columns = [chunk.stored.get(v) or given[v].take(clients) for v in stage.per_client]
         rows = [max(int(own.sum()), 1) for own in lengths]
         capacity = len(clients)
         if target is not None:
             rows = [strategy.rows(v.type_signature, n) for v, n in zip(stage.sequences, rows)]
             capacity = strategy.capacity(stage, columns, self.largest)
-        inputs = ChunkInputs(
-            [
-                feeds.feed(column, chunk.kinds.get(var, (0,)), capacity, target)
-                for var, column in zip(stage.per_client, columns)
-            ],
-            [feeds.padded(np.cumsum(own) - own, capacity) for own in lengths],
-            np.int32(len(clients)),
-        )
+        kinds = [chunk.kinds.get(var, (0,)) for var in stage.per_client]
+        fed = [feeds.feed(column, own, capacity, target) for column, own in zip(columns, kinds)]
+        starts = [feeds.padded(np.cumsum(own) - own, capacity) for own in lengths]
+        inputs = ChunkInputs(fed, starts, np.int32(len(clients)))
         is_ragged = strategy.vectorizes(target, self.grouping) and any(
             np.ptp(column.lengths) for column in columns if column.lengths is not None
         )
         layout = Layout(tuple(rows), capacity, ragged=is_ragged)
         return layout, inputs if target is None or target.is_cpu else transfers.bundle(inputs)
 
-    def _call(self, plain: Layout, inputs: Any) -> tuple[Layout, Footprint, Any]:
+    def _call(self, plain: Layout, inputs: Inputs) -> tuple[Layout, Footprint, Any]:
         kernels, shared, target = self.kernels, self.shared, self.target
         if target is None:
             return plain, Footprint(), kernels.run(plain, shared, inputs)

@@ -1,9 +1,10 @@
 """The one interface to whatever runs a cohort's shares: threads, devices or a cluster."""
 
-from typing import Any, Protocol
+from types import ModuleType
+from typing import Protocol
 
 from tff_jax_executor.kernels.kernels import Partial
-from tff_jax_executor.kernels.plans import Plan
+from tff_jax_executor.kernels.programs import Plan
 from tff_jax_executor.kernels.values import Values
 from tff_jax_executor.plan.graph import Var
 from tff_jax_executor.plan.stages import Stage
@@ -18,7 +19,7 @@ class Shares(Protocol):
     def run(self, stage: Stage, record: StageRecord | None) -> list[Partial]:
         """Runs a client stage, and returns partial aggregates in a fixed order."""
 
-    def column(self, var: Var, xp: Any) -> Column:
+    def column(self, var: Var, xp: ModuleType) -> Column:
         """Gathers what a stage stored, with NumPy or `jax.numpy`."""
 
 

@@ -4,15 +4,16 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import federated_language as fl
 import jax
 
 from tff_jax_executor.kernels.footprints import Footprint
+from tff_jax_executor.kernels.kernels import Partial
 from tff_jax_executor.plan.graph import Var
 from tff_jax_executor.plan.stages import Stage
-from tff_jax_executor.values.columns import Column
+from tff_jax_executor.values.columns import Column, Value
 from tff_jax_executor.values.devices import Device
 from tff_jax_proto import structs
 
@@ -39,23 +40,20 @@ class StageRecord:
     broadcast_bytes: int = 0
     partial_bytes: int = 0
 
-    def count(self, shared: Any, partials: Any) -> None:
-        self.broadcast_bytes = sum(
-            len(value.rows()) * value.store.row_bytes()
-            if isinstance(value, Column)
-            else value.nbytes
-            for value in shared
-        )
+    def count(self, shared: list[Value], partials: list[Partial]) -> None:
+        columns = [value for value in shared if isinstance(value, Column)]
+        self.broadcast_bytes = sum(len(c.rows()) * c.store.row_bytes() for c in columns)
+        self.broadcast_bytes += sum(x.nbytes for x in shared if not isinstance(x, Column))
         self.partial_bytes = sum(array.nbytes for array in jax.tree.leaves(partials))
 
 
 def describe(stage: Stage, number: int, record: StageRecord | None = None) -> list[str]:
     aggregates = _tally(aggregate.label for aggregate in stage.aggregates)
-    steps = [_tally(op.label for op in stage.ops)] * bool(stage.ops)
-    if aggregates:
-        steps = (
-            [*steps, f"fold {aggregates}"] if stage.at_clients else [f"merge {aggregates}", *steps]
-        )
+    steps = [_tally(op.label for op in stage.ops)] if stage.ops else []
+    if aggregates and stage.at_clients:
+        steps.append(f"fold {aggregates}")
+    elif aggregates:
+        steps.insert(0, f"merge {aggregates}")
     place = "clients" if stage.at_clients else "server"
     took = f", {milliseconds(record.seconds)}" if record else ""
     lines = [f"Stage {number} at {place}{took}: {'; '.join(steps)}"]
@@ -115,12 +113,7 @@ def _bytes(count: int) -> str:
 
 def _size(variables: Iterable[Var]) -> str:
     types = [var.type_signature for var in variables]
-    fixed = [
-        t
-        for t in types
-        if isinstance(t, fl.TensorType)
-        and fl.array_shape_is_fully_defined(t.shape)
-        and not structs.is_string(t)
-    ]
+    numeric = [t for t in types if isinstance(t, fl.TensorType) and not structs.is_string(t)]
+    fixed = [t for t in numeric if fl.array_shape_is_fully_defined(t.shape)]
     size = _bytes(sum(math.prod(t.shape) * t.dtype.itemsize for t in fixed))
     return size if len(fixed) == len(types) else f"over {size}"

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any
+from types import ModuleType
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from tff_jax_executor.kernels import cohort, feeds, strategy
 from tff_jax_executor.kernels.cohort import Share
 from tff_jax_executor.kernels.kernels import Layout, Partial
-from tff_jax_executor.kernels.plans import Plan
+from tff_jax_executor.kernels.programs import Plan
 from tff_jax_executor.kernels.strategy import Grouping
 from tff_jax_executor.kernels.values import Values
 from tff_jax_executor.plan.graph import Var
@@ -69,17 +69,13 @@ class LocalShares:
     def __init__(self, threads: Threads, plan: Plan, values: Values, numbers: np.ndarray) -> None:
         """`numbers` are the clients' places in the whole cohort, for errors."""
         self._threads, self._plan, self._values, self._numbers = threads, plan, values, numbers
-        inputs = {
-            var: column
-            for var, column in values.columns.items()
-            if any(var in stage.per_client for stage in plan.stages)
-        }
+        read = {var for stage in plan.stages for var in stage.per_client}
+        inputs = {var: column for var, column in values.columns.items() if var in read}
         target, workers, most = threads.target, len(threads.targets), cohort.MAX_CLIENTS
         if strategy.vectorizes(target, threads.grouping) and values.count > most:
             most = cohort.even_chunk(values.count, workers)  # A short one would be mostly padding.
-        self._shares = cohort.divide(
-            inputs, values.count, workers, strategy.chunk_bytes(target), most, static=target is None
-        )
+        room, static = strategy.chunk_bytes(target), target is None
+        self._shares = cohort.divide(inputs, values.count, workers, room, most, static)
 
     def _runner(self, stage: Stage, target: Target | None) -> ChunkRunner:
         grouping, workers = self._threads.grouping, len(self._threads.targets)
@@ -90,9 +86,8 @@ class LocalShares:
             grouping = grouping._replace(usual_cohort=None)
         kernels, values = self._plan.kernels(stage, target), self._values
         shared = values.shared_inputs(stage, target)
-        return ChunkRunner(
-            stage, kernels, target, grouping, values, shared, max(largest, usual), usual
-        )
+        largest = max(largest, usual)
+        return ChunkRunner(stage, kernels, target, grouping, values, shared, largest, usual)
 
     def run(self, stage: Stage, record: StageRecord | None) -> list[Partial]:
         targets = self._threads.targets[: len(self._shares)]
@@ -115,12 +110,10 @@ class LocalShares:
 
         if record:
             sizes = [sum(len(chunk.clients) for chunk in share) for share in self._shares]
-            record.shares = [
-                (size, target and target.device) for size, target in zip(sizes, targets)
-            ]
+            record.shares = [(n, target and target.device) for n, target in zip(sizes, targets)]
         return self._threads.run(run_share, self._shares)
 
-    def column(self, var: Var, xp: Any) -> Column:
+    def column(self, var: Var, xp: ModuleType) -> Column:
         pieces = [(chunk.clients, chunk.stored[var]) for share in self._shares for chunk in share]
         target = self._threads.target
         return feeds.join(pieces, target and target.device, xp)

@@ -95,13 +95,9 @@ def _reduce(argument: Block, captured: Block, call: Callable[..., Block]) -> Blo
 def _aggregate(argument: Block, captured: Block, call: Callable[..., Block]) -> Block:
     value, zero, accumulate, merge, report = argument.children()
     types = [report.type_signature.parameter, captured.type_signature]
-    return bb.create_federated_aggregate(
-        value,
-        bb.Struct([zero, captured]),
-        _step(accumulate, captured, call),
-        _step(merge, captured, call, merges=True),
-        _function(report, types, lambda own, passed: call(report, own, passed)),
-    )
+    steps = _step(accumulate, captured, call), _step(merge, captured, call, merges=True)
+    closed = _function(report, types, lambda own, passed: call(report, own, passed))
+    return bb.create_federated_aggregate(value, bb.Struct([zero, captured]), *steps, closed)
 
 
 def _map(argument: Block, captured: Block, call: Callable[..., Block]) -> Block:
@@ -109,9 +105,8 @@ def _map(argument: Block, captured: Block, call: Callable[..., Block]) -> Block:
     placed = bb.create_federated_value(captured, value.type_signature.placement)
     types = [value.type_signature.member, captured.type_signature]
     closed = _function(function, types, lambda own, passed: call(function, own, passed))
-    return bb.create_federated_map_or_apply(
-        closed, bb.create_federated_zip(bb.Struct([value, placed]))
-    )
+    both = bb.create_federated_zip(bb.Struct([value, placed]))
+    return bb.create_federated_map_or_apply(closed, both)
 
 
 def _eval(placement: Any) -> Callable[..., Block]:

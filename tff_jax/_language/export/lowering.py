@@ -25,9 +25,8 @@ def refusal(what: str, fix: str) -> ValueError:
 
 
 def lower(function: Block) -> Block:
-    gives_sequence = bb.type_contains(
-        function.type_signature.result, lambda each: isinstance(each, fl.SequenceType)
-    )
+    result = function.type_signature.result
+    gives_sequence = bb.type_contains(result, lambda each: isinstance(each, fl.SequenceType))
     if gives_sequence and bb.contains_called_intrinsic(function, "sequence_map"):
         raise refusal("a program that returns a sequence_map", "Reduce the sequence")
     return _Lowering().rewrite(function, {})

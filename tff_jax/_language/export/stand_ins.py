@@ -37,14 +37,9 @@ def constant(value: Any, type_spec: fl.TensorType) -> Block:
     return _constants([np.asarray(value, type_spec.dtype)], type_spec)
 
 
-def _widened(type_spec: fl.Type) -> list[fl.TensorType]:
-    leaves = structs.leaf_types(type_spec)
-    return [fl.TensorType(api.accumulator_dtype(t.dtype), t.shape) for t in leaves]
-
-
 def _weighted_mean(type_spec: fl.FunctionType) -> Block:
     member, argument = type_spec.result.member, bb.Reference("argument", type_spec.parameter)
-    wide = _widened(member)
+    wide = api.widened(member)
     totals = fl.StructType([*wide, *(fl.TensorType(leaf.dtype) for leaf in wide)])
 
     def weigh(*leaves: jax.Array) -> list[jax.Array]:
@@ -57,9 +52,8 @@ def _weighted_mean(type_spec: fl.FunctionType) -> Block:
 
     pairs = bb.create_federated_zip(argument)
     weighted = bb.create_federated_map(_local(weigh, pairs.type_signature.member, totals), pairs)
-    mean = bb.create_federated_apply(
-        _local(divide, totals, member), bb.create_federated_sum(weighted)
-    )
+    sums = bb.create_federated_sum(weighted)
+    mean = bb.create_federated_apply(_local(divide, totals, member), sums)
     return bb.Lambda(argument.name, type_spec.parameter, mean)
 
 
@@ -79,19 +73,16 @@ def _extreme(ufunc: Callable[..., jax.Array], type_spec: fl.FunctionType) -> Blo
         return [*merged, has_ours | has_theirs]
 
     accumulate = _local(lambda *xs: merge(*xs, np.True_), fl.StructType([state, member]), state)
-    result = bb.create_federated_aggregate(
-        argument,
-        _constants([*(np.full(t.shape, x) for t, x in zip(leaves, limits)), np.False_], state),
-        accumulate,
-        _local(merge, fl.StructType([state, state]), state),
-        _local(lambda *tensors: tensors[:count], state, member),
-    )
+    zero = _constants([*(np.full(t.shape, x) for t, x in zip(leaves, limits)), np.False_], state)
+    join = _local(merge, fl.StructType([state, state]), state)
+    report = _local(lambda *tensors: tensors[:count], state, member)
+    result = bb.create_federated_aggregate(argument, zero, accumulate, join, report)
     return bb.Lambda(argument.name, type_spec.parameter, result)
 
 
 def _sequence_sum(type_spec: fl.FunctionType) -> Block:
     element, argument = type_spec.result, bb.Reference("argument", type_spec.parameter)
-    state = fl.StructType(_widened(element))
+    state = fl.StructType(api.widened(element))
 
     def add(*leaves: jax.Array) -> list[jax.Array]:
         return [total + api.widen(x) for total, x in zip(leaves, leaves[len(state) :])]

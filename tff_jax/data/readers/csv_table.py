@@ -53,9 +53,8 @@ class _File:
                 features[name] = read(name, cells, row_numbers)
             clients: Any = [self._source.client]
             if self._client:
-                clients = self._texts(
-                    self._client, columns[self._places[self._client]], row_numbers
-                )
+                ids = columns[self._places[self._client]]
+                clients = self._texts(self._client, ids, row_numbers)
             yield Piece(features, clients)
 
     def _chunks(self) -> Iterator[tuple[Sequence[int], list[Sequence[str]]]]:
@@ -89,10 +88,8 @@ class _File:
             return not any(cells[1:]) or cells[0].startswith("# ")
         place, name = next((p, n) for n, p in self._places.items())
         starts_alike = place < len(cells) and cells[place].strip("\ufeff \xa0").lower() == name
-        return (
-            starts_alike
-            and [base.tidy(c).lower() for c in cells][: len(self._header)] == self._header
-        )
+        first = cells[: len(self._header)]
+        return starts_alike and [base.tidy(cell).lower() for cell in first] == self._header
 
     def _texts(self, name: str, cells: Sequence[str], row_numbers: Sequence[int]) -> list[str]:
         cleaned = {}
@@ -146,12 +143,9 @@ class _File:
         if self._options.decimal:
             return self._options.decimal
         for _, columns in self._chunks():
-            numeric = (columns[self._places[name]] for name in self._features)
-            samples = (
-                itertools.islice(filter(_may_show_mark, cells), 200)
-                for cells in numeric
-                if not _is_mostly_text(cells)
-            )
+            read = (columns[self._places[name]] for name in self._features)
+            numeric = (cells for cells in read if not _is_mostly_text(cells))
+            samples = (itertools.islice(filter(_may_show_mark, cells), 200) for cells in numeric)
             possible = map(numbers.marks, itertools.chain.from_iterable(samples))
             shown = {marks[0] for marks in possible if len(marks) == 1}
             if shown:

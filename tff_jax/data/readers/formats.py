@@ -145,9 +145,8 @@ class Files:
                 yield from read if self._reader in _TABLES else map(self._without_ignored, read)
 
         if self._options.client_column and self._reader not in _TABLES:
-            warnings.warn(
-                f"{self._path} is no table, so the client column is unused.", stacklevel=2
-            )
+            unused = f"{self._path} is no table, so the client column is unused."
+            warnings.warn(unused, stacklevel=2)
 
         with _reading(current):
             data = collect(pieces())
@@ -209,12 +208,11 @@ def _suffix_reader(path: Path) -> ModuleType | None:
 def _data_files(folder: Path, depth: int = MAX_DEPTH, only: ModuleType | None = None) -> list[Path]:
     """The files of the first format in `_SUFFIXES` that the folder has."""
     paths = sorted(path for n in range(depth) for path in folder.glob("/".join("*" * (n + 1))))
-    visible = [
-        path
-        for path in paths
-        if path.is_file()
-        and not any(part.startswith((".", "~$", "__")) for part in path.relative_to(folder).parts)
-    ]
+
+    def is_hidden(path: Path) -> bool:
+        return any(part.startswith((".", "~$", "__")) for part in path.relative_to(folder).parts)
+
+    visible = [path for path in paths if path.is_file() and not is_hidden(path)]
     for reader in [only] if only else _SUFFIXES.values():
         found: dict[tuple[Path, str], Path] = {}
         for path in visible:

@@ -29,6 +29,5 @@ def pieces_of_all(sources: Sequence[Source]) -> Iterator[Piece]:
 
 def _stream(file: IO[bytes]) -> arrays.Stream:
     _, code, rank = struct.unpack(">HBB", file.read(4))
-    return arrays.Stream(
-        file, np.dtype(DTYPES[code]), struct.unpack(f">{rank}I", file.read(4 * rank))
-    )
+    shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+    return arrays.Stream(file, np.dtype(DTYPES[code]), shape)

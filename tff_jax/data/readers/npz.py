@@ -36,10 +36,8 @@ def pieces(source: Source, options: Options) -> Iterator[Piece]:
         own = {feature: m for m, (split, feature) in members.items() if split == source.split}
         own = own or {feature: m for m, (split, feature) in members.items() if split is None}
         client, features = options.columns(own)
-        streams = {
-            name: _stream(name, stack.enter_context(archive.open(own[name])))
-            for name in [*features, *([client] if client else [])]
-        }
+        names = [*features, client] if client else features
+        streams = {n: _stream(n, stack.enter_context(archive.open(own[n]))) for n in names}
         for piece in arrays.together({n: s for n, s in streams.items() if s.shape}):
             yield Piece(piece, piece.pop(client).tolist() if client else [source.client])
 

@@ -37,9 +37,8 @@ def splits(source: Source) -> list[str]:
         if "examples" not in tables:
             return []
         table = "client_metadata" if "client_metadata" in tables else "examples"
-        return sorted(
-            name for (name,) in database.execute(f"SELECT DISTINCT split_name FROM {table}")
-        )
+        rows = database.execute(f"SELECT DISTINCT split_name FROM {table}")
+        return sorted(name for (name,) in rows)
 
 
 def pieces(source: Source, options: Options) -> Iterator[Piece]:

@@ -48,10 +48,9 @@ def _holds_classes(data: FederatedData, label: str) -> bool:
 
 def _labels(data: FederatedData, label: str) -> Iterator[str]:
     values, codes = np.unique(rows_of(data).column(label), return_inverse=True)
-    names = [
-        repr(int(x) if isinstance(x, float) and x.is_integer() else x)[:30]
-        for x in values[:1000].tolist()
-    ]
+    first = values[: _LISTED + 1].tolist()
+    shown = [int(x) if isinstance(x, float) and x.is_integer() else x for x in first]
+    names = [repr(value)[:30] for value in shown]
     totals = np.bincount(codes)
     listed = _some([f"{name} ({total:,})" for name, total in zip(names, totals)])
     yield f"{len(values):,} labels in {label!r}: {listed}"

@@ -127,12 +127,8 @@ def build(
     memories = client.memory(network.shared.params), aggregator.memory(zero_update())
     memory = Memory(network.local, *jax.device_get(trees.as_arrays(memories)))
     initialize = Initialize(first_state, network.shared)
-    next = federated_computation(
-        phases.next,
-        initialize.type_signature.result,
-        fl.FederatedType(cohort_type(batch), fl.CLIENTS),
-        fl.FederatedType(api.infer_type(memory), fl.CLIENTS),
-    )
+    given = [fl.FederatedType(t, fl.CLIENTS) for t in (cohort_type(batch), api.infer_type(memory))]
+    next = federated_computation(phases.next, initialize.type_signature.result, *given)
     size = structs.leaf_types(batch)[0].shape[0]
     names = tuple(name for name in sums if name != "examples")
     next = _Next(next, memory, aggregator)

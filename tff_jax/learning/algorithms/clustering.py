@@ -57,9 +57,8 @@ def k_means(
     """
     checks.number("decay", decay, "[0, 1]")
     if drawn_from is not None or np.ndim(centroids) == 0:
-        centroids = _drawn(
-            drawn_from, checks.integer("The number of centroids", centroids), options
-        )
+        count = checks.integer("The number of centroids", centroids)
+        centroids = _drawn(drawn_from, count, options)
 
     def start(inputs: Inputs) -> Carry:
         return jnp.zeros_like(inputs.params), jnp.zeros(len(inputs.params))

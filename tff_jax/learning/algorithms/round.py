@@ -172,9 +172,7 @@ class Phases(NamedTuple):
         metrics = {"skipped": (~applies).astype(jnp.int32)}
         if self.unnoised_metrics or not privacy:
             count = tally.sums["examples"]
-            means = {
-                name: total / count for name, total in tally.sums.items() if name != "examples"
-            }
+            means = {name: x / count for name, x in tally.sums.items() if name != "examples"}
             metrics = means | tally.counts | metrics
         return round + 1, new, metrics
 

@@ -36,9 +36,8 @@ def run(target: Any, context: Context, args: Any, kwargs: dict[str, Any]) -> Res
         raise NotImplementedError(f"PyTorch's {name}")
     if isinstance(result, tuple | list):
         return result
-    dtype = jax.dtypes.canonicalize_dtype(
-        jnp.dtype(str(context.result.dtype).removeprefix("torch."))
-    )
+    declared = jnp.dtype(str(context.result.dtype).removeprefix("torch."))
+    dtype = jax.dtypes.canonicalize_dtype(declared)
     return jnp.asarray(result).astype(dtype).reshape(context.result.shape)
 
 
@@ -63,9 +62,8 @@ def _pool(
         raise NotImplementedError("pooling with ceil_mode")
     lead = [1] * (x.ndim - 2)
     pairs = [(0, 0)] * len(lead) + [(p, p) for p in _each(padding, 2)]
-    return lax.reduce_window(
-        x, start, op, lead + _each(window, 2), lead + _each(stride or window, 2), pairs
-    )
+    window, stride = lead + _each(window, 2), lead + _each(stride or window, 2)
+    return lax.reduce_window(x, start, op, window, stride, pairs)
 
 
 def _max_pool(
@@ -190,9 +188,8 @@ def _divide(a: Array, b: Array, rounding_mode: str | None = None) -> Result:
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     def reduce(x: Array, dim: Any = None, keepdim: bool = False, **options: Any) -> Result:
-        return function(
-            x, axis=dim if isinstance(dim, int | None) else tuple(dim) or None, **options
-        )
+        axis = dim if isinstance(dim, int | None) else tuple(dim) or None
+        return function(x, axis=axis, **options)
 
     return reduce
 

@@ -54,9 +54,8 @@ def builtin_model(name: str, task: Task, *, seed: int = 0, **options: Any) -> Mo
         options.setdefault("loss", optax.squared_error)
     else:
         shape = (*shape, len(task.classes))
-    apply, params = BUILTIN[name.lower()](
-        np.random.default_rng([checks.seed(seed), 5]), task, shape
-    )
+    rng = np.random.default_rng([checks.seed(seed), 5])
+    apply, params = BUILTIN[name.lower()](rng, task, shape)
     return from_jax(lambda params, x: apply(params, x).reshape(len(x), *shape), params, **options)
 
 

@@ -135,9 +135,8 @@ def in_precision(model: Model, compute_dtype: DTypeLike | None) -> Model:
     network, dtype = network_of(model), precision.checked(compute_dtype)
     if dtype is None:
         return model
-    shared, local = precision.cast(
-        (network.shared._replace(frozen=None), network.local), np.float32
-    )
+    trained = network.shared._replace(frozen=None)
+    shared, local = precision.cast((trained, network.local), np.float32)
     shared = shared._replace(frozen=network.shared.frozen)
     return Model(replace(network, shared=shared, local=local, compute_dtype=dtype))
 

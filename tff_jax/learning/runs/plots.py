@@ -64,13 +64,11 @@ def _draw(runs: Mapping[str, Sequence[Row]], path: Path, metrics: Sequence[str])
     present = [m for m in DEFAULT_METRICS if any(points(rows, m) for rows in runs.values())]
     shown = metrics or present or DEFAULT_METRICS[:1]
     figure = Figure(figsize=(3.8 * len(shown), 3.2), layout="constrained")
-    lines = []
     for axes, metric in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown):
-        curves = [points(rows, metric) for rows in runs.values()]
-        lines = [
-            axes.plot([x for x, _ in c], [y for _, y in c], marker="." * (len(c) < 25), lw=1.3)[0]
-            for c in curves
-        ]
+        lines = []
+        for curve in (points(rows, metric) for rows in runs.values()):
+            x, y = [x for x, _ in curve], [y for _, y in curve]
+            lines += axes.plot(x, y, marker="." if len(curve) < 25 else "", lw=1.3)
         axes.set_title(metric.replace("_", " "), parse_math=False)
         axes.set_xlabel("round")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))

@@ -117,9 +117,8 @@ def train(
     checks.integer("checkpoint_every", 1 if checkpoint_every is None else checkpoint_every)
     privacy, seed = algorithm.aggregator.privacy, checks.seed(seed)
     if privacy:
-        delta = (
-            default_delta(len(data)) if delta is None else checks.number("delta", delta, "(0, 1)")
-        )
+        delta = default_delta(len(data)) if delta is None else delta
+        delta = checks.number("delta", delta, "(0, 1)")
     elif delta is not None:
         raise ValueError("delta is for a private algorithm, and this one adds no noise.")
 

@@ -19,6 +19,7 @@ from tff_jax_executor.workers.dask import tasks
 Future = Any
 
 _POLL_SECONDS = 0.5
+_LOST = OSError, concurrent.futures.CancelledError, distributed.client.ClosedClientError
 _RESUME = "A training run resumes from its checkpoint once the cluster is back."
 
 
@@ -34,11 +35,7 @@ class Connection:
             if self._client.status != "running":
                 raise OSError(f"the client is {self._client.status}")
             yield
-        except (
-            OSError,
-            concurrent.futures.CancelledError,
-            distributed.client.ClosedClientError,
-        ) as error:
+        except _LOST as error:
             raise ConnectionError(
                 f"Lost the Dask scheduler at {self._address} ({str(error) or 'no answer'}). "
                 f"{_RESUME}"
@@ -49,9 +46,8 @@ class Connection:
         deadline = time.monotonic() + self._timeout
         while True:
             with self._reaching_scheduler():
-                found = self._client.sync(
-                    self._client.scheduler.ncores, callback_timeout=self._timeout
-                )
+                cores = self._client.scheduler.ncores
+                found = self._client.sync(cores, callback_timeout=self._timeout)
             if found:
                 self._check_versions([worker for worker in found if worker not in self._checked])
                 return dict(sorted(found.items()))

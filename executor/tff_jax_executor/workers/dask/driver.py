@@ -3,13 +3,14 @@
 import functools
 import hashlib
 import operator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tff_jax_executor.kernels import cohort, feeds
 from tff_jax_executor.kernels.kernels import Partial
-from tff_jax_executor.kernels.plans import Plan
+from tff_jax_executor.kernels.programs import Plan
 from tff_jax_executor.kernels.values import Values
 from tff_jax_executor.plan.graph import Var
 from tff_jax_executor.plan.stages import Stage
@@ -148,7 +149,7 @@ class ClusterShares:
             return None
         return data
 
-    def column(self, var: Var, xp: Any) -> Column:
+    def column(self, var: Var, xp: ModuleType) -> Column:
         stage = next(stage for stage in self._stored if var in stage.outputs)
         if stage not in self._fetched:
             self._fetched[stage] = self._connection.results(self._stored[stage])

@@ -13,7 +13,7 @@ from federated_language.proto import computation_pb2 as pb
 
 from tff_jax_executor.kernels import programs
 from tff_jax_executor.kernels.kernels import Layout
-from tff_jax_executor.kernels.plans import Plan
+from tff_jax_executor.kernels.programs import Plan
 from tff_jax_executor.kernels.values import Values
 from tff_jax_executor.plan.graph import Var
 from tff_jax_executor.values import devices
@@ -26,9 +26,8 @@ PACKAGES = ["tff-jax", "federated-language", "jax"]
 
 @functools.cache
 def versions() -> dict[str, str]:
-    return {"Python": platform.python_version()} | {
-        name: metadata.version(name) for name in PACKAGES
-    }
+    packages = {name: metadata.version(name) for name in PACKAGES}
+    return {"Python": platform.python_version(), **packages}
 
 
 def require_compatible(worker: str, theirs: dict[str, Any], ours: dict[str, str]) -> None:
@@ -90,11 +89,7 @@ class _Stage:
 
 
 def run_share(
-    program: Parcel,
-    broadcast: Parcel,
-    share: Parcel,
-    residents: list[Parcel],
-    earlier: list[Parcel],
+    program: Parcel, broadcast: Parcel, share: Parcel, data: list[Parcel], earlier: list[Parcel]
 ) -> tuple[Parcel, Parcel]:
     """Returns the partial aggregate, and what the stage stores for each client.
 
@@ -102,15 +97,13 @@ def run_share(
     """
     with jax.enable_x64(True):
         job, own = _Stage(program, broadcast), share.content
-        columns = job.unpack(own.columns, [parcel.content for parcel in residents])
+        columns = job.unpack(own.columns, [parcel.content for parcel in data])
         for stored in earlier:
             columns |= job.unpack(stored.content, [])
         values = Values(len(own.numbers), job.shared, columns)
         shares = LocalShares(Threads([job.target]), job.plan, values, own.numbers)
         (partial,) = shares.run(job.stage, None)
-        outputs = {
-            job.numbers[var]: wire.whole(shares.column(var, np)) for var in job.stage.outputs
-        }
+        outputs = {job.numbers[v]: wire.whole(shares.column(v, np)) for v in job.stage.outputs}
         return Parcel(jax.device_get(partial)), Parcel(outputs)
 
 
@@ -123,6 +116,5 @@ def merge(program: Parcel, broadcast: Parcel, partials: list[Parcel]) -> Parcel:
         job = _Stage(program, broadcast)
         shared = Values(0, job.shared, {}).shared_inputs(job.stage, job.target)
         kernels = job.plan.kernels(job.stage, job.target)
-        return Parcel(
-            jax.device_get(kernels.merge(Layout(), shared, [p.content for p in partials]))
-        )
+        merged = kernels.merge(Layout(), shared, [partial.content for partial in partials])
+        return Parcel(jax.device_get(merged))

@@ -36,10 +36,7 @@ class Parcel:
 
     def __sizeof__(self) -> int:
         """Dask weighs this against the gain of moving a task to another worker."""
-        content = self.content
-        arrays = (
-            content.parts if isinstance(content, ArrayStore) else getattr(content, "array", content)
-        )
+        arrays = getattr(self.content, "parts", getattr(self.content, "array", self.content))
         return 64 + sum(x.nbytes for x in jax.tree.leaves(arrays) if isinstance(x, np.ndarray))
 
 
@@ -75,10 +72,9 @@ def unpack(sent: Any, var: Var, residents: Sequence[Any]) -> Any:
     if isinstance(store, Resident):
         store = residents[store.place]
     elif isinstance(store, tuple):
-        leaves = [
-            Batches(residents[x[0].place], x[1]) if isinstance(x, tuple) else x for x in store[1]
-        ]
-        store = ListStore(store[0], leaves)
+        types, items = store
+        leaves = [Batches(residents[x[0].place], x[1]) if type(x) is tuple else x for x in items]
+        store = ListStore(types, leaves)
     return Column(var.type_signature, store, sent.starts, sent.lengths)
 
 
