@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test thorough lint benchmark schemas
+.PHONY: demo test test-quick test-all thorough lint benchmark schemas
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed
@@ -13,8 +13,15 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
+test-quick:
+	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
+
+# PyTorch is large, so `make test` skips its tests unless it is there.
+test-all: $(VENV)/installed-torch
+	$(MAKE) test
+
 thorough:
-	$(MAKE) test ARGS="--thorough tests/test_harnesses.py $(wildcard tests/test_generated_*.py) $(ARGS)"
+	$(MAKE) test ARGS='--thorough -k "test_harnesses or test_generated_" $(ARGS)'
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

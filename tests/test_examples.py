@@ -29,6 +29,7 @@ def test_tuning_the_learning_rate_lowers_the_loss():
     assert losses[-1] < losses[0] / 10
 
 
+@pytest.mark.slow
 def test_lora_adapts_the_frozen_model():
     before, after = example("lora")["main"]()
     assert before < 0.3 < 0.7 < after
@@ -40,6 +41,7 @@ def test_analytics_match_numpy():
     assert ninetieth == pytest.approx(np.quantile(values, 0.9, method="inverted_cdf"), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_clinics(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     accuracies = example("clinics")["main"]()
@@ -48,6 +50,7 @@ def test_clinics(tmp_path, monkeypatch):
     assert Path("clinics.png").stat().st_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name
 )
@@ -59,3 +62,11 @@ def test_the_code_on_each_page_runs_and_prints_what_it_says(page, tmp_path, monk
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert promised
     assert [line for line in promised if line not in printed] == []
+
+
+def test_the_links_in_the_docs_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+            assert (page.parent / path).exists(), (page.name, path)
+            if anchor:
+                assert f"# {anchor.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()

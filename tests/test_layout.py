@@ -1,90 +1,128 @@
-"""The shape of the project: who may import whom, and what is public."""
+"""The shape of the source: who may import whom. docs/architecture.md gives the reasons."""
 
 import ast
-import inspect
-import re
+import graphlib
 from pathlib import Path
 
 import pytest
 
-import tff_jax as tff
-from helpers import DATA
-from tff_jax import _cli
-
 ROOT = Path(__file__).parent.parent
-MADE_FOR_YOU = ["Algorithm", "FederatedData", "Model", "Task", "XlaValue"]
-LAYERS = ["proto/tff_jax_proto", "executor/tff_jax_executor", "tff_jax"]
+PACKAGES = [ROOT / "proto/tff_jax_proto", ROOT / "executor/tff_jax_executor", ROOT / "tff_jax"]
+
+# A module is in the longest of these that its name starts with. Each may import from itself and
+# from those before it.
+ROOMS = """
+    tff_jax_proto
+    tff_jax_executor.values tff_jax_executor.modules tff_jax_executor.plan
+    tff_jax_executor.kernels tff_jax_executor.workers tff_jax_executor tff_jax_executor.api
+    tff_jax._support tff_jax._language
+    tff_jax.data tff_jax.data.readers tff_jax.data.tasks tff_jax.data.__init__
+    tff_jax.aggregators
+    tff_jax.learning.models tff_jax.learning.algorithms tff_jax.learning.training
+    tff_jax.learning.runs tff_jax.learning.__init__
+    tff_jax.executor tff_jax.xla_serialization tff_jax.__init__
+    tff_jax._cli tff_jax.__main__
+""".split()
+
+TREES = {
+    ".".join(path.relative_to(package.parent).with_suffix("").parts): ast.parse(path.read_text())
+    for package in PACKAGES
+    for path in package.rglob("*.py")
+}
 
 
-def imports(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield path.name, node.module
+def resolved(name):
+    """The module, or the name in one, as its file. Other libraries' stay as they are."""
+    for candidate in name, f"{name}.__init__":
+        if candidate in TREES:
+            return candidate
+    return resolved(name.rpartition(".")[0]) if name.startswith("tff_jax") else name
 
 
-@pytest.mark.parametrize("layer", range(3))
-def test_imports_point_only_downwards(layer):
-    above = {Path(folder).name for folder in LAYERS[layer + 1 :]}
-    found = list(imports(LAYERS[layer]))
-    assert found
-    assert not [pair for pair in found if pair[1].split(".")[0] in above]
+def imported(tree):
+    """Also those inside functions."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "A relative import would go unchecked."
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+IMPORTS = {module: set(map(resolved, imported(tree))) for module, tree in TREES.items()}
+
+
+def room(module):
+    return max((name for name in ROOMS if f"{module}.".startswith(f"{name}.")), key=len)
+
+
+@pytest.mark.parametrize("name", ROOMS)
+def test_imports_point_only_downwards(name):
+    modules = [module for module in TREES if room(module) == name]
+    above = ROOMS[ROOMS.index(name) + 1 :]
+    assert modules
+    assert not [
+        (module, other)
+        for module in modules
+        for other in IMPORTS[module] & TREES.keys()
+        if room(other) in above
+    ]
+
+
+def test_tff_jax_imports_the_executor_through_one_module():
+    used = set().union(*(IMPORTS[module] for module in TREES if module.startswith("tff_jax.")))
+    assert {name for name in used if name.startswith("tff_jax_executor")} == {
+        "tff_jax_executor.api"
+    }
+
+
+def test_no_imports_go_in_a_circle():
+    order = list(graphlib.TopologicalSorter(IMPORTS).static_order())
+    assert set(order) >= TREES.keys()
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name not in ("_replace", "_fields")
+
+
+@pytest.mark.parametrize("package", [package.name for package in PACKAGES])
+def test_nothing_reaches_for_another_modules_private_attribute(package):
+    found = []
+    for module, tree in TREES.items():
+        if module.partition(".")[0] != package or module.endswith("_pb2"):
+            continue
+        own, used = set(), set()
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef):
+                own.add(node.name)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                own.add(node.id)
+            elif isinstance(node, ast.Attribute):
+                is_inside = ast.unparse(node.value) in ("self", "super()")
+                (own if is_inside else used).add(node.attr)
+        used = (used - own) | {
+            name.rpartition(".")[2]
+            for name in imported(tree)
+            if not resolved(name).startswith(name)
+        }
+        found += [(module, name) for name in used if is_private(name)]
+    assert not found
 
 
 def test_only_one_module_reaches_outside_jaxs_public_api():
-    private = {
-        name
-        for folder in LAYERS
-        for name, module in imports(folder)
-        if module.startswith(("jaxlib", "jax._src"))
+    outside = {
+        module
+        for module, others in IMPORTS.items()
+        if any(other.startswith(("jaxlib", "jax._src")) for other in others)
     }
-    assert private == {"xla_client.py"}
+    assert outside == {"tff_jax_proto.xla_client"}
 
 
-def describe(name, value):
-    if inspect.ismodule(value):
-        for inner in value.__all__:
-            yield from describe(f"{name}.{inner}", getattr(value, inner))
-    elif not getattr(value, "__module__", "").startswith("tff_jax"):
-        yield name
-    elif inspect.isclass(value):
-        members = {*dir(value), *getattr(value, "__dataclass_fields__", ())} - {*dir(tuple)}
-        yield f"{name}: {' '.join(sorted(m for m in members if not m.startswith('_')))}".strip()
-        if inspect.isfunction(value.__init__) and name.rpartition(".")[2] not in MADE_FOR_YOU:
-            yield from describe(f"{name}.__init__", value.__init__)
-    else:
-        signature = inspect.signature(value)
-        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-        yield name + re.sub(r"<function.*?>", "...", str(inspect.Signature(bare)))
-
-
-def interface():
-    yield from describe("tff_jax", tff)
-    for name, command in sorted(_cli.command.commands.items()):
-        for param in command.params:
-            default = param.default if isinstance(param.default, str | int | float) else ""
-            yield f"tff-jax {name} {' '.join(param.opts)} {default or ''}".strip()
-
-
-def test_the_public_names_and_flags_are_pinned():
-    """A released line may gain optional parts, but never lose or change one."""
-    assert list(interface()) == (DATA / "interface.txt").read_text().splitlines()
-
-
-@pytest.mark.parametrize("name", ["", "aggregators", "data", "learning"])
-def test_every_public_name_is_listed_and_documented(name):
-    module = getattr(tff, name) if name else tff
-    public = {name for name in dir(module) if not name.startswith("_")}
-    assert public == set(module.__all__)
-    reference = (ROOT / "docs" / "api.md").read_text()
-    assert not [name for name in public if f"`{name}" not in reference]
-
-
-def test_the_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-            assert (page.parent / path).exists(), (page.name, path)
-            if anchor:
-                assert f"# {anchor.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
+def test_the_tests_are_in_the_sources_folders():
+    names = {"executor": PACKAGES[1], "proto": PACKAGES[0]}
+    names |= {path.name.lstrip("_"): path for path in PACKAGES[2].iterdir() if path.is_dir()}
+    folders = {
+        path.parent.relative_to(ROOT / "tests") for path in ROOT.glob("tests/*/**/test_*.py")
+    }
+    assert folders
+    assert not [f for f in folders if not names[f.parts[0]].joinpath(*f.parts[1:]).is_dir()]

@@ -1,0 +1,224 @@
+"""The `tff-jax` command."""
+
+import csv
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import tff_jax as tff
+from helpers import DATA, clients, product_dtypes, run_python
+from tff_jax._cli import main, train
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder with `table.csv`, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    lines = ["Clinic;Weight;Height;Outcome"] + [
+        f"{i % 8:03};{70 + 9 * a:.2f};{1700 + 90 * b:.1f};{'well' if a > b else 'ill'}".replace(
+            ".", ","
+        )
+        for i, (a, b) in enumerate(np.random.default_rng(0).normal(size=(400, 2)))
+    ]
+    Path("table.csv").write_text("\n".join(lines))
+
+    def run(line, status=0):
+        assert main(line.split()) == status, capsys.readouterr()
+        out, err = capsys.readouterr()
+        assert not status or (err.startswith("Error: ") and err.count("\n") == 1)
+        return err if status else out
+
+    return run
+
+
+TABLE = "--data table.csv --client-column clinic --label-column outcome"
+SHORT = f"train {TABLE} --model linear --rounds 12 --clients-per-round 5 --out run"
+
+
+def metrics(folder="run"):
+    with open(Path(folder, "metrics.csv")) as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.slow
+def test_no_arguments_train_on_digits_and_the_same_command_resumes(cli):
+    assert "round 100" in cli("train")
+    (folder,) = Path("runs").iterdir()
+    assert float(metrics(folder)[-1]["test_accuracy"]) > 0.9
+    weights = safetensors.numpy.load_file(folder / "weights.safetensors")
+    assert [x.shape for n, x in sorted(weights.items()) if "kernel" in n] == [
+        (64, 200),
+        (200, 200),
+        (200, 10),
+    ]
+    assert "Resuming after round 100" in cli("train --rounds 102")
+    assert [int(row["round"]) for row in metrics(folder)] == list(range(1, 103))
+    assert "lr was 0.1 and is now 0.2" in cli(f"train --rounds 103 --lr 0.2 --out {folder}", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--algorithm fedsgd --lr 1 --sampler weighted",
+        "--algorithm fedprox --mu 0.1 --steps 3 --unweighted --aggregator secure:5",
+        "--algorithm fedavgm --momentum 0.5 --clip quantile:0.8 --zero 100",
+        "--algorithm fedadam --server-lr 0.1 --top-k 0.5 --quantize 4 --rotate",
+        "--algorithm fedyogi --server-lr 0.1 --aggregator median --sampler poisson",
+        "--algorithm fedadagrad --server-lr 0.2 --aggregator multi-krum:1,2 --dropout 0.2",
+        "--algorithm scaffold --aggregator trimmed-mean:0.2 --partition dirichlet:0.5 --clients 6",
+        "--algorithm fednova --optimizer momentum --partition quantity:1 --clients 6",
+        "--algorithm mime --lr-decay 0.9 --aggregator geometric-median",
+        "--algorithm mimelite --optimizer momentum --local output/bias",
+        "--algorithm dp-fedavg --noise-multiplier 0.2 --clip quantile:0.5",
+        "--noise-multiplier 0.2 --tree --unnoised-metrics",
+    ],
+)
+def test_algorithms_aggregators_and_privacy_learn(options, cli):
+    if "noise" in options:  # Then the columns are left in their own scales.
+        x = RNG.normal(size=(400, 2))
+        np.savez("table.npz", x=x, outcome=x[:, 0] > x[:, 1], clinic=np.arange(400) % 8)
+        options += " --data table.npz"
+    cli(f"{SHORT} {options}")
+    assert float(metrics()[-1]["test_accuracy"]) > 0.85
+
+
+@pytest.mark.slow
+def test_a_target_epsilon_is_spent_and_cannot_be_stretched(cli):
+    command = "train --model linear --clients 200 --epsilon 4 --out run --quiet"
+    assert cli(f"{command} --rounds 5") == ""
+    assert 3.95 < float(metrics()[-1]["epsilon"]) <= 4
+    assert {row["train_loss"] for row in metrics()} == {""}
+    assert "noise_multiplier was" in cli(f"{command} --rounds 6", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--model cnn --partition shards:2 --clients 20",
+        "--model lstm --clients 10 --freeze lstm/bias",
+        "--algorithm kmeans",
+        "--data play.txt --lr 1",
+        "--data table.csv --client-column clinic --label-column weight --lr 0.001",
+        f"{TABLE} --model mine:make",
+    ],
+)
+def test_models_lower_the_loss(options, cli):
+    Path("play.txt").write_text(f"ONE:\n{'to and fro ' * 90}\n\nTWO:\n{'fro and to ' * 50}\n")
+    Path("mine.py").write_text(
+        "import numpy as np, tff_jax as tff\n"
+        "def make(task):\n"
+        "    return tff.learning.from_jax(lambda w, x: x @ w, np.zeros((2, len(task.classes))))\n"
+    )
+    cli(f"train --rounds 4 --out run {options}")
+    assert float(metrics()[-1]["test_loss"]) < float(metrics()[0]["test_loss"])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --data nowhere.csv", "no file or folder 'nowhere.csv'"),
+        ("train --data table.csv", "Name its label column"),
+        (f"train {TABLE} --label-column outcom", "Did you mean 'outcome'"),
+        (f"train {TABLE} --model cnn", "needs images"),
+        (f"train {TABLE} --clients-per-round 9", "only 8 clients"),
+        (f"train {TABLE} --clients 3", "add --partition"),
+        ("train --model resnet", "linear, mlp, cnn, lstm or module:function"),
+        ("train --model absent:make", "No module named 'absent'"),
+        ("train --model math:nothing", "no function 'nothing'"),
+        ("train --partition shards:two", "--partition must be one of"),
+        ("train --partition dirichlet:0", "alpha must be"),
+        ("train --rounds 0", "--rounds"),
+        ("train --lr nan", "--lr"),
+        ("train --round 5", "--rounds"),
+        ("train --mu 0", "--mu needs --algorithm fedprox"),
+        ("train --algorithm dp-fedavg", "--noise-multiplier or --epsilon"),
+        ("train --epsilon 1 --aggregator median", "only for the mean"),
+        ("train --noise-multiplier 1 --algorithm scaffold", "void the privacy guarantee"),
+        ("train --out table.csv", "is a file"),
+        ("plot .", "no metrics.csv"),
+        ("plot table.csv", "no column `round`"),
+        ("run table.csv", "neither a file from tff_jax.save"),
+    ],
+)
+def test_a_mistake_gets_one_line(line, message, cli, capsys):
+    assert main(line.split()) in (1, 2)
+    error = capsys.readouterr().err
+    assert error.startswith("Error: ")
+    assert (error.count("\n"), message in error) == (1, True), error
+
+
+def test_help_lists_every_flag_and_does_not_load_jax():
+    code = """
+        import sys
+        from tff_jax._cli import main
+        main(["train", "--help"])
+        assert not {"jax", "matplotlib"} & set(sys.modules)
+    """
+    text = run_python(code)
+    assert all(param.opts[0] in text and param.help for param in train.train.params)
+
+
+def test_precision_narrows_the_products_and_still_learns(cli):
+    cli(f"{SHORT} --precision bfloat16 --deterministic")
+    assert product_dtypes(tff.load("run/next.tffjax")) == {"bf16"}
+    assert float(metrics()[-1]["test_accuracy"]) > 0.9
+    assert "bfloat16" in cli(f"{SHORT} --rounds 13", 1)
+
+
+def test_plot_compares_runs(cli):
+    for name, delimiter in [("_first", ","), ("$second^$", ";")]:
+        Path("runs", name).mkdir(parents=True)
+        Path("runs", name, "metrics.csv").write_text(
+            "Title\nround,test_loss,x\n1,n/a,\n2.0,1,3\n3,".replace(",", delimiter)
+        )
+    cli("plot runs -o figures/both.svg")
+    drawn = Path("figures/both.svg").read_text()
+    assert all(text in drawn for text in ["test loss", "_first", r"second^"])
+    assert "Did you mean 'test_loss'" in cli("plot runs --metric testloss", 2)
+
+
+def test_inspect_a_dataset_prints_ids_as_text(cli):
+    Path("odd.csv").write_text("client,x,label\n\x1b[2J,1,a\n\x1b[2J,2,a\n007,3,b\n007,4,b\n")
+    text = cli("inspect odd.csv")
+    assert all(
+        part in text for part in ["2 clients, 4 examples", "Label skew: 0.500", "'007'", r"\x1b[2J"]
+    )
+    assert "\x1b" not in text
+    assert "école 3" in cli(f"inspect {DATA / 'datasets' / 'tff.sqlite'}")
+
+
+def test_inspect_run_and_export_a_computation(cli):
+    scale = tff.jax_computation(lambda x, by: x * by)
+
+    @tff.federated_computation(clients((np.float32, [2])), clients(np.float32))
+    def total(x, by):
+        return {"sum": tff.federated_sum(tff.federated_map(scale, (x, by))), "by": by}
+
+    tff.save(total, "total.tffjax")
+    assert all(
+        part in cli("inspect total.tffjax")
+        for part in [str(total.type_signature), "at clients", "StableHLO"]
+    )
+    cli("export total.tffjax")
+    assert "  HLO" in cli("inspect total.pb")
+    assert "overwrite" in cli("export total.pb", 2)
+    arguments = {"by": [1, 10], "x": [[1, 2], [3, 4]]}
+    Path("in.json").write_text(json.dumps(arguments), "utf-16")
+    np.savez("in.npz", **arguments)
+    for line in "run total.tffjax in.json", "run total.pb in.npz --engine reference":
+        assert json.loads(cli(line)) == {"sum": [31, 42], "by": [1, 10]}
+    cli("run total.tffjax in.json --out out.npz")
+    with np.load("out.npz") as result:
+        assert (result["sum"].tolist(), result["by/1"]) == ([31, 42], 10)
+    Path("in.json").write_text('{"by": [1, "x"], "x": [[1, 2], [3, 4]]}')
+    assert "argument.by[client 1]" in cli("run total.tffjax in.json", 1)
+    assert "takes a file with an argument" in cli("run total.tffjax", 2)

@@ -1,0 +1,81 @@
+"""That the CPU's rewrites apply. The generated tests check that they change no result."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import tff_jax as tff
+from helpers import assert_same, at_clients
+from tff_jax import data, learning
+from tff_jax_executor.kernels.kernels import Kernels
+from tff_jax_executor.values import devices
+
+pytestmark = pytest.mark.slow
+
+F32 = np.float32
+
+
+@pytest.fixture
+def client_stages(monkeypatch):
+    """The optimized HLO of each client stage that runs on the CPU."""
+    texts, init = [], Kernels.__init__
+
+    def spy(kernels, stage, target):
+        init(kernels, stage, target)
+        jitted = kernels.run
+
+        def run(*arguments):
+            texts.append(jitted.lower(*arguments).compile().as_text())
+            return jitted(*arguments)
+
+        kernels.run = run if stage.at_clients else jitted
+
+    monkeypatch.setattr(Kernels, "__init__", spy)
+    monkeypatch.setattr(devices, "target", lambda device, *_: devices.Target(device, "cpu"))
+    with tff.create_local_execution_context(devices=jax.devices("cpu")[:1]):
+        yield texts
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["x @ w", "x @ w.T"])
+def test_a_step_copies_no_hidden_layer_and_holds_the_classifier_transposed(
+    client_stages, transposed
+):
+    rng = np.random.default_rng(0)
+    shapes = [(20, 48), (48, 80), (80, 3)]
+    weights = [F32(rng.normal(size=shape[::-1] if transposed else shape) / 8) for shape in shapes]
+
+    def apply(weights, x):
+        for w in weights:
+            x = jnp.tanh(x @ (w.T if transposed else w))
+        return x
+
+    dataset = data.from_clients([(0, (F32(rng.normal(size=(30, 20))), rng.integers(0, 3, 30)))])
+    algorithm = learning.fed_avg(learning.from_jax(apply, weights), dataset.batch_type(10), 0.1)
+    learning.train(algorithm, dataset, 1, progress=False)
+    (step,) = [
+        part
+        for part in client_stages[0].split("\n\n")
+        if "opt-barrier" in part and "f32[10,80]" in part
+    ]
+    assert not re.search(r"= f32\[(48,80|80,48)\]\S* copy\(", step)
+    assert "f32[80,3]" not in step
+
+
+@pytest.mark.parametrize("lhs_dilation", [1, 2])
+def test_a_convolution_by_rows_keeps_infinities_in_their_places(client_stages, lhs_dilation):
+    def convolve(pair):
+        numbers = ("NHWC", "HWIO", "NHWC")
+        return lax.conv_general_dilated(
+            *pair, (1, 2), [(2, 1), (0, 2)], (lhs_dilation, 1), (1, 1), numbers
+        )
+
+    rng = np.random.default_rng(0)
+    x, kernel = F32(rng.normal(size=(2, 9, 8, 6))), F32(rng.normal(size=(3, 2, 6, 7)))
+    x[0, 4, 3, 2], x[1, 0, 0, 0] = np.inf, np.nan
+    (result,) = at_clients(convolve, (x, kernel))([(x, kernel)])
+    assert_same(result, jax.jit(convolve)((x, kernel)), atol=1e-4)
+    assert "f32[1,2,6,21]" in client_stages[0]

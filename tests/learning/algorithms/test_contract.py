@@ -1,0 +1,57 @@
+"""What holds for every algorithm and every aggregator."""
+
+import jax
+import numpy as np
+import pytest
+
+import tff_jax as tff
+from helpers import assert_same
+from learning_helpers import AGGREGATORS, ALGORITHMS, DATA, EVERYTHING, MODEL, TYPE, algorithm, run
+from tff_jax_executor.values import pytrees
+
+pytestmark = pytest.mark.slow
+
+
+def leaves(tree):
+    """In the order of the TFF type, which loaded computations keep in other containers."""
+    node = pytrees.open_node(tree)
+    return [leaf for child in node.children for leaf in leaves(child)] if node else [tree]
+
+
+@pytest.mark.parametrize("name", EVERYTHING)
+def test_contract(name, tmp_path):
+    built = algorithm(name)
+    parameter, result = built.next.type_signature.parameter, built.next.type_signature.result
+    assert built.initialize.type_signature.result.is_equivalent_to(parameter[0])
+    assert result[0].is_equivalent_to(parameter[0])
+    assert result[2].is_equivalent_to(parameter[2])
+
+    expected = run(built, seed=3)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))
+    assert not np.allclose(expected[0][0][0].weights.params, expected[0][-1][0].weights.params)
+    assert "reference engine" not in tff.profile(
+        built.next, built.initialize(), DATA.cohort([0], 4)
+    )
+
+    again = ALGORITHMS.get(
+        name, lambda: tff.learning.fed_avg(MODEL, TYPE, 0.02, aggregator=AGGREGATORS[name]())
+    )()
+    assert again.next.to_proto() == built.next.to_proto()
+    assert_same(run(again, seed=3), expected, rtol=0, atol=0)
+
+    loaded = {}
+    for part in "initialize", "next":
+        tff.save(getattr(built, part), tmp_path / part)
+        loaded[part] = tff.load(tmp_path / part)
+    assert_same(leaves(run(built, **loaded, seed=3)), leaves(expected), rtol=0, atol=0)
+
+    with tff.create_local_execution_context(engine="reference"):
+        assert_same(run(built, seed=3), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["scaffold", "compressed", "median"])
+@pytest.mark.parametrize("options", [{"group_size": 2}, {"devices": "cpu", "keep_on_device": True}])
+def test_other_strategies_agree(name, options):
+    expected = run(algorithm(name), seed=3)
+    with tff.create_local_execution_context(**options):
+        assert_same(run(algorithm(name), seed=3), expected, rtol=1e-4, atol=1e-5)

@@ -1,0 +1,148 @@
+"""Mixed precision, against plain JAX with the casts written out."""
+
+import re
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax import lax
+
+from helpers import assert_same, product_dtypes
+from tff_jax import data, learning
+
+pytestmark = pytest.mark.slow
+
+F32, BF16 = np.float32, jnp.bfloat16
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(24, 6, 6, 2)).astype(F32)
+Y = (X[..., 0].mean((1, 2)) > 0).astype(np.int32)
+IMAGES = data.from_arrays((X, Y), np.arange(24) % 3)
+KERNELS = {"conv": RNG.normal(0, 0.3, (3, 3, 2, 4)), "dense": RNG.normal(0, 0.5, (4, 2))}
+
+
+def convolve(x, w):
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+
+def plain(p, x):
+    return jnp.tanh(convolve(x, p["conv"])).mean((1, 2)) @ p["dense"]
+
+
+def with_constants(p, x):
+    """The float32 mean widens `x`, and `lax` refuses to convolve that with a narrow kernel."""
+    rows = jnp.tanh(convolve(x - F32([0.1, -0.1]), p["conv"])).mean(2).swapaxes(0, 1)
+    step = lambda total, row: (total + jax.nn.relu(row @ p["dense"]), None)  # noqa: E731
+    return lax.scan(step, jnp.zeros((len(x), 2)), rows)[0]
+
+
+class Linen(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.BatchNorm(not train)(nn.Conv(4, (3, 3))(x * np.ones(2, F32)))
+        return nn.Dense(2)(nn.Conv(4, (3, 3))(jnp.tanh(x)).mean((1, 2)))
+
+
+class Nnx(nnx.Module):
+    def __init__(self, rngs):
+        self.conv, self.norm = nnx.Conv(2, 4, (3, 3), rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+        self.dense = nnx.Linear(4, 2, rngs=rngs)
+
+    def __call__(self, x):
+        return self.dense(jnp.tanh(self.norm(self.conv(x))).mean((1, 2)))
+
+
+class Equinox(eqx.Module):
+    layers: list
+
+    def __init__(self, key):
+        norm = eqx.nn.BatchNorm(4, "batch", mode="batch")
+        self.layers = [eqx.nn.Conv2d(6, 4, 1, key=key), norm, eqx.nn.Conv2d(4, 2, 1, key=key)]
+
+    def __call__(self, x, state):
+        x, state = self.layers[1](self.layers[0](x), state)
+        return self.layers[2](jnp.tanh(x)).mean((1, 2)), state
+
+
+KEY = jax.random.key(0)
+MODELS = {
+    "jax": lambda **options: learning.from_jax(plain, KERNELS, **options),
+    "constants": lambda **options: learning.from_jax(with_constants, KERNELS, **options),
+    "linen": lambda **options: learning.from_flax(Linen(), Linen().init(KEY, X, False), **options),
+    "nnx": lambda **options: learning.from_flax(Nnx(nnx.Rngs(0)), **options),
+    "equinox": lambda **options: learning.from_equinox(
+        *eqx.nn.make_with_state(Equinox)(KEY), **options
+    ),
+}
+
+
+def train(model, rate=0.1, dataset=IMAGES, rounds=3, **options):
+    algorithm = learning.fed_avg(model, dataset.batch_type(4), rate)
+    return algorithm, learning.train(
+        algorithm, dataset, rounds, test=dataset, progress=False, **options
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_products_are_narrow_and_all_that_is_kept_is_float32(name):
+    wide, expected = train(MODELS[name]())
+    narrow, result = train(MODELS[name](compute_dtype=BF16))
+    assert (product_dtypes(wide.next), product_dtypes(narrow.next)) == ({"f32"}, {"bf16"})
+    assert narrow.next.type_signature == wide.next.type_signature
+    assert_same(result.state, expected.state, rtol=0.03, atol=0.01)
+    assert_same(result.metrics[-1]["test_loss"], expected.metrics[-1]["test_loss"], rtol=0.03)
+
+
+def test_a_step_is_jaxs_own_with_the_casts_written_out():
+    def loss(p):
+        logits = plain(*jax.tree.map(lambda a: a.astype(BF16), (p, X[:4]))).astype(F32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, Y[:4]).mean()
+
+    start = jax.tree.map(F32, KERNELS)
+    options = {"rate": 1.0, "dataset": data.from_arrays((X[:4], Y[:4])), "rounds": 1}
+    trained = train(MODELS["jax"](compute_dtype="bfloat16"), shuffle=False, **options)[1].weights
+    for name, gradient in jax.jit(jax.grad(loss))(start).items():
+        rounding = 2**-7 * float(np.abs(gradient).max())  # XLA may skip a rounding where it fuses.
+        assert_same(start[name] - trained[name], gradient, atol=rounding)
+
+
+def test_updates_too_small_for_bfloat16_add_up():
+    def weight(**options):
+        ones = data.from_arrays((np.ones((400, 1), F32), np.zeros(400, F32)))
+        start = np.ones(1, BF16)
+        model = learning.from_jax(lambda w, x: x @ w, start, loss=optax.l2_loss, **options)
+        return train(model, 1e-4, ones, rounds=1)[1].weights[0]
+
+    assert weight() == 1
+    assert weight(compute_dtype=BF16) == pytest.approx((1 - 1e-4) ** 100, rel=1e-4)
+
+
+def test_integers_and_tables_of_positions_are_not_rounded():
+    def apply(p, tokens):
+        positions = jnp.arange(1001.0, 1003.0)[:, None] @ jnp.ones((1, 1))
+        return p["table"][tokens] + (positions[:, 0] - 1001)
+
+    table = np.zeros((1000, 2), F32)
+    table[999] = 3, 0
+    model = learning.from_jax(apply, {"table": table}, compute_dtype=BF16)
+    found = learning.evaluate(model, None, (np.array([999]), np.array([0])))
+    assert found["loss"] == pytest.approx(np.log(1 + np.exp(1 - 3)), rel=1e-5)
+
+
+def test_a_run_resumes_only_in_its_own_precision(tmp_path):
+    train(MODELS["jax"](), out=tmp_path)
+    with pytest.raises(ValueError, match="compute_dtype was None and is now 'bfloat16'"):
+        train(MODELS["jax"](compute_dtype=BF16), out=tmp_path)
+    assert len(train(MODELS["jax"](compute_dtype=F32), rounds=4, out=tmp_path)[1].metrics) == 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "message"), [(np.float16, "small gradients would vanish"), ("int8", "got int8")]
+)
+def test_other_dtypes_are_refused(dtype, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        MODELS["jax"](compute_dtype=dtype)

@@ -1,0 +1,124 @@
+"""PyTorch modules, against PyTorch's own training on unpadded batches."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import tff_jax as tff
+from helpers import product_dtypes, run_python
+from tff_jax import data, learning
+
+pytestmark = pytest.mark.slow
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+RNG = np.random.default_rng(0)
+IMAGES, TOKENS = RNG.normal(size=(7, 2, 8, 8)).astype("f"), RNG.integers(0, 9, (7, 5))
+LABELS = RNG.integers(0, 3, 7)
+
+
+def cnn():
+    return nn.Sequential(
+        *(
+            nn.Conv2d(2, 4, 3, padding=1, bias=False),
+            nn.BatchNorm2d(4),
+            nn.ReLU(inplace=True),
+            nn.MaxPool2d(2),
+        ),
+        *(
+            nn.Conv2d(4, 4, 3, padding="same", groups=2),
+            nn.GroupNorm(2, 4),
+            nn.GELU(),
+            nn.InstanceNorm2d(4),
+        ),
+        *(
+            nn.AvgPool2d(2, 1, 1),
+            nn.SiLU(),
+            nn.AdaptiveAvgPool2d((2, 3)),
+            nn.LeakyReLU(),
+            nn.ELU(),
+            nn.ReLU6(),
+        ),
+        *(nn.Flatten(), nn.Linear(24, 3), nn.LogSoftmax(1)),
+    )
+
+
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(9, 4, padding_idx=0)
+        self.lstm = nn.LSTM(4, 4, batch_first=True)
+        self.attend = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+        self.conv, self.head = nn.Conv1d(4, 4, 2), nn.Linear(4, 9)
+        self.head.weight = self.embed.weight
+        self.conv.bias.requires_grad_(False)
+
+    def forward(self, x):
+        hidden = self.attend(self.lstm(self.embed(x))[0])
+        return self.head(self.conv(hidden.transpose(1, 2)).max(dim=2).values)
+
+
+def train(module, x, **options):
+    clients, model = data.from_arrays((x, LABELS)), learning.from_torch(module, **options)
+    built = learning.fed_avg(model, clients.batch_type(4), 0.1)
+    return model, built, built.next(built.initialize(), clients.cohort([0], 4)).state
+
+
+@pytest.mark.parametrize(("make", "x"), [(cnn, IMAGES), (Text, TOKENS)])
+def test_training_and_evaluation_match_pytorch(make, x):
+    torch.manual_seed(0)
+    module = make()
+    model, _, state = train(module, x)
+    inputs, labels = torch.tensor(x), torch.tensor(LABELS)
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for rows in slice(0, 4), slice(4, 7):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(module(inputs[rows]), labels[rows]).backward()
+        optimizer.step()
+    torch.testing.assert_close(
+        model.weights(state), dict(module.state_dict()), atol=2e-5, rtol=1e-4
+    )
+    copy.deepcopy(module).load_state_dict(model.weights(state))
+    expected = nn.functional.cross_entropy(module.eval()(inputs), labels).item()
+    assert learning.evaluate(model, state, (x, LABELS))["loss"] == pytest.approx(expected, 1e-4)
+
+
+@pytest.mark.parametrize(("make", "x"), [(cnn, IMAGES), (Text, TOKENS)])
+def test_mixed_precision_takes_nearly_the_same_step(make, x):
+    torch.manual_seed(0)
+    module = make()
+    model, built, state = train(module, x, compute_dtype=torch.bfloat16)
+    plain_model, _, plain_state = train(module, x)
+    assert product_dtypes(built.next) == {"bf16"}
+    start, narrow, wide = (
+        torch.cat([weights[name].flatten() for name, _ in module.named_parameters()])
+        for weights in (module.state_dict(), model.weights(state), plain_model.weights(plain_state))
+    )
+    assert narrow.dtype == torch.float32
+    assert 0 < (narrow - wide).norm() < 0.2 * (wide - start).norm()
+
+
+def test_a_saved_round_with_dropout_runs_without_pytorch(tmp_path):
+    module = nn.Sequential(nn.Dropout2d(), nn.Flatten(), nn.Dropout(), nn.Linear(128, 3))
+    _, built, state = train(module, IMAGES)
+    tff.save(built.initialize, tmp_path / "initialize")
+    tff.save(built.next, tmp_path / "next")
+    np.savez(tmp_path / "data.npz", x=IMAGES, y=LABELS)
+    code = """
+        import sys
+        sys.modules["torch"] = None
+        import tff_jax as tff
+        cohort = tff.data.read("data.npz").cohort([0], 4)
+        result = tff.load("next")(tff.load("initialize")(), cohort, [(((), (), ()), (), ())])
+        print(result["state"]["weights"]["params"]["3.bias"].tolist())
+    """
+    assert run_python(code, cwd=tmp_path) == str(state.weights.params["3.bias"].tolist())
+
+
+def test_an_unsupported_layer_is_named():
+    module = nn.Sequential(nn.ConvTranspose2d(2, 1, 1), nn.Flatten(), nn.Linear(64, 3))
+    with pytest.raises(
+        NotImplementedError, match=r"transposed convolution.*'0' \(ConvTranspose2d\)"
+    ):
+        train(module, IMAGES)

@@ -1,0 +1,62 @@
+"""The rules that keep a private run private hold from Python too."""
+
+import json
+
+import pytest
+
+from helpers import DATA
+from tff_jax import aggregators, data, learning
+
+TASK = data.load(DATA / "runs" / "table.csv")
+RAW = data.load(DATA / "runs" / "table.csv", standardize=False)
+
+
+def private(noise=1.0):
+    model, batch = learning.builtin_model("linear", TASK), TASK.train.batch_type(10)
+    options = {"noise_multiplier": noise, "clip_norm": 1.0, "clients_per_round": 2}
+    return learning.dp_fed_avg(model, batch, 0.1, **options)
+
+
+def test_data_that_was_standardized_by_its_own_statistics_gets_a_warning():
+    algorithm = private()
+    for clients in TASK.train, data.partition_iid(TASK.train, 5), TASK.train.map(dict):
+        with pytest.warns(UserWarning, match="standardize=False") as caught:
+            learning.train(algorithm, clients, 1, progress=False)
+        assert caught[0].filename == __file__
+    assert learning.train(algorithm, RAW.train, 1, progress=False).metrics[0]["epsilon"] > 0
+
+
+def test_other_noise_is_refused_on_resuming_even_after_an_upgrade(tmp_path):
+    learning.train(private(0.5), RAW.train, 1, out=tmp_path, progress=False)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["program"]["versions"]["jax"] = "0.1"
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"noise_multiplier was 0\.5 and is now 5"):
+        learning.train(private(5.0), RAW.train, 2, out=tmp_path, progress=False)
+
+
+def test_a_tree_restarts_when_its_sampler_comes_round():
+    sampler = data.CyclicSampler(12, 3)
+    tree = aggregators.private_mean(sampler, noise_multiplier=2.0, tree=True)
+    by_hand = aggregators.tree_aggregation(2.0, 1.0, 3, restart_every=4)
+    assert tree.privacy == by_hand.privacy
+
+
+@pytest.mark.parametrize(
+    ("sampler", "options", "message"),
+    [
+        (lambda round: [0], {"noise_multiplier": 1.0}, "no privacy accounting"),
+        (data.WeightedSampler([1, 2], 1), {"epsilon": 1.0}, "no privacy accounting"),
+        (data.PoissonSampler(9, 3), {}, "either noise_multiplier"),
+        (data.PoissonSampler(9, 3), {"epsilon": 1.0}, "rounds must be"),
+    ],
+)
+def test_a_private_mean_that_could_not_be_accounted_is_refused(sampler, options, message):
+    with pytest.raises(ValueError, match=message):
+        aggregators.private_mean(sampler, **options)
+
+
+def test_private_k_means_does_not_start_from_clients_examples():
+    options = {"drawn_from": RAW.train, "aggregator": aggregators.gaussian(1.0, 1.0, 2)}
+    with pytest.raises(ValueError, match="no private aggregator"):
+        learning.k_means(2, RAW.train.batch_type(10), **options)
