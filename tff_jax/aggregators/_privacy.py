@@ -195,9 +195,8 @@ def _mechanism(noise_multiplier: float, clients_per_round: float, **tree: Any) -
 
 
 def _normal(key: jax.Array, like: Tree) -> Tree:
-    def draw(
-        key: jax.Array, x: jax.Array
-    ) -> Any:  # Each part of a complex number needs unit variance.
+    def draw(key: jax.Array, x: jax.Array) -> jax.Array:
+        # Each part of a complex number needs unit variance.
         return jax.random.normal(key, x.shape, x.dtype) * (2**0.5 if jnp.iscomplexobj(x) else 1)
 
     return jax.tree.map(draw, trees.split_key(key, like), like)
