@@ -24,6 +24,7 @@ def test_digits_passes_90_percent_on_the_compiled_engine(capsys):
     assert "at clients" in tff.explain(digits["one_round"])
 
 
+@pytest.mark.slow
 def test_tuning_the_learning_rate_lowers_the_loss():
     losses = example("tune_learning_rate")["main"]()
     assert losses[-1] < losses[0] / 10

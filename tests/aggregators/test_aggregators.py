@@ -133,6 +133,7 @@ def test_adaptive_clipping_spends_part_of_the_noise_multiplier():
     assert np.mean(on_values) ** -2 + (0.5 / 0.7) ** 2 == pytest.approx(1, rel=0.005)
 
 
+@pytest.mark.slow
 def test_a_trees_prefix_sums_have_a_nodes_noise_for_each_set_bit():
     process = Process(agg.tree_aggregation(2.0, 0.5, 1, restart_every=8), ZERO[0])
     draws = np.array([process(ZERO) for _ in range(11)])
@@ -269,6 +270,7 @@ def test_quantization_is_unbiased_and_each_client_and_round_rounds_anew(rotate):
         assert_same(first["same"], value["same"])
 
 
+@pytest.mark.slow
 def test_rotation_lessens_the_error_of_a_spiky_value():
     value = RNG.normal(size=(1, 256)).astype(np.float32)
     value[0, :2] = 100, -100

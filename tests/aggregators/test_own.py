@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import tff_jax as tff
 from tff_jax import aggregators, data, learning
@@ -21,6 +22,7 @@ def train(aggregator, rounds, **options):
     return learning.train(algorithm, CLIENTS, rounds, progress=False, **options)
 
 
+@pytest.mark.slow
 def test_state_memories_and_metrics_last_through_a_resumed_run(tmp_path):
     add = tff.jax_computation(lambda a, b: a + b)
 

@@ -167,6 +167,7 @@ def test_help_lists_every_flag_and_does_not_load_jax():
     assert all(param.opts[0] in text and param.help for param in train.train.params)
 
 
+@pytest.mark.slow
 def test_precision_narrows_the_products_and_still_learns(cli):
     cli(f"{SHORT} --precision bfloat16 --deterministic")
     assert product_dtypes(tff.load("run/next.tffjax")) == {"bf16"}

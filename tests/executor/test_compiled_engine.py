@@ -233,6 +233,7 @@ def test_results_can_stay_on_the_device_and_go_back_in(name):
     assert list(memory) == [{"n": 4 * 2**40 + 3 + n, "id": str(n)} for n in range(3)]
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_with_jaxs_persistent_cache(tmp_path):
     code = """
         import jax, numpy as np, tff_jax as tff

@@ -189,6 +189,7 @@ def fill(nest, values):
 
 @settings(max_examples=80)
 @given(nests(st.just(0)), nests(st.integers(0, 99)))
+@pytest.mark.slow
 def test_bindings_over_random_structures(parameter, picks):
     # All tensors have one type, so only the bindings can tell them apart.
     numbers = iter(range(1, 1000))

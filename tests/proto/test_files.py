@@ -63,6 +63,7 @@ def test_a_new_process_runs_and_differentiates_a_whole_program(path):
     assert run_python(code, path, cwd=DATA.parent) == "1"
 
 
+@pytest.mark.slow
 def test_the_same_program_gives_the_same_bytes_from_any_folder(tmp_path):
     folder = tmp_path / "private-folder"
     folder.mkdir()

@@ -119,6 +119,7 @@ def test_options_settle_what_the_file_cannot(write):
         data.read(write(CLEAN), client_column="clint")
 
 
+@pytest.mark.slow
 def test_the_decimal_mark_and_the_encoding_may_show_only_far_down(write):
     dataset = data.read(write(("client;x\n" + "a;1,250\n" * 140_000 + "é;0,5\n").encode("cp1252")))
     assert (set(dataset["a"]["x"]), dataset["é"]["x"]) == ({1.25}, 0.5)

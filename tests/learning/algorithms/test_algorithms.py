@@ -163,6 +163,7 @@ def test_k_means_is_lloyds_or_sculleys_and_an_unused_centroid_stays(decay):
     assert_follows(learning.k_means(first, TYPE, decay=decay), lloyd(decay), first)
 
 
+@pytest.mark.slow
 def test_dp_fed_avg_without_noise_clips_and_divides_by_the_expected_cohort():
     def rule(w, cohort, _):
         moves = [local(w, client) - w for client in cohort]
@@ -279,6 +280,7 @@ def test_a_sum_that_overflows_is_skipped():
     assert_same(state.weights.params, START)
 
 
+@pytest.mark.slow
 def test_a_private_round_adds_noise_even_with_no_clients_and_tells_nothing_of_them():
     ((state, metrics),), _ = run(algorithm("gaussian"), [[]])
     assert np.isfinite(state.weights.params).all()
@@ -304,6 +306,7 @@ def test_what_would_leak_past_a_private_aggregator_is_refused():
         learning.fed_avg(stateful, TYPE, 0.1, **private)
 
 
+@pytest.mark.slow
 def test_keys_differ_by_client_round_step_and_seed():
     def draws(seed):
         def apply(w, seen, x, key):

@@ -88,6 +88,7 @@ def test_linen_batch_statistics_ignore_padding_and_bypass_the_optimizer():
     )
 
 
+@pytest.mark.slow
 def test_local_layers_and_state_stay_with_each_client():
     model = learning.from_flax(Linen(), VARIABLES, local="Dense_1", local_state=True)
     state, memories = one_round(model)
@@ -105,6 +106,7 @@ def test_local_layers_and_state_stay_with_each_client():
         )
 
 
+@pytest.mark.slow
 def test_frozen_parameters_are_neither_decayed_nor_aggregated():
     model = learning.from_flax(Linen(), VARIABLES, frozen=["Dense_0", "*/scale"])
     optimizer = optax.adamw(0.1, weight_decay=0.5)
@@ -245,6 +247,7 @@ def test_evaluation_is_the_same_federated_or_central_at_any_batch_size(size, eng
     assert np.isnan(each["none"]["loss"])
 
 
+@pytest.mark.slow
 def test_fine_tuning_uses_each_clients_own_training_data():
     test = data.from_clients({"b": (X, Y), "stranger": (X, Y)})
     options = {"fine_tune_on": DATA, "optimizer": 0.1, "epochs": 3, "per_client": True}
@@ -288,6 +291,7 @@ def test_a_label_without_a_logit_is_not_silently_another():
     assert np.isnan(learning.evaluate(LINEAR, None, (X, Y + 1))["loss"])
 
 
+@pytest.mark.slow
 def test_half_precision_weights_keep_their_dtype():
     model = learning.from_jax(lambda w, x: x.astype(w.dtype) @ w, W["w"].astype(jnp.bfloat16))
     trained = one_round(model)[0].weights.params

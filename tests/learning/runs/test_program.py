@@ -34,6 +34,7 @@ async def logic(initialize, train, source, rounds, states, releases):
 
 
 @pytest.mark.parametrize("name", ["fed_adam", "dp_fed_avg"])
+@pytest.mark.slow
 async def test_program_logic_runs_and_resumes(name, tmp_path):
     built, source = algorithm(name), learning.DataSource(DATA, BATCH, seed=2)
 

@@ -17,6 +17,7 @@ def private(noise=1.0):
     return learning.dp_fed_avg(model, batch, 0.1, **options)
 
 
+@pytest.mark.slow
 def test_data_that_was_standardized_by_its_own_statistics_gets_a_warning():
     algorithm = private()
     for clients in TASK.train, data.partition_iid(TASK.train, 5), TASK.train.map(dict):
@@ -26,6 +27,7 @@ def test_data_that_was_standardized_by_its_own_statistics_gets_a_warning():
     assert learning.train(algorithm, RAW.train, 1, progress=False).metrics[0]["epsilon"] > 0
 
 
+@pytest.mark.slow
 def test_other_noise_is_refused_on_resuming_even_after_an_upgrade(tmp_path):
     learning.train(private(0.5), RAW.train, 1, out=tmp_path, progress=False)
     config = json.loads((tmp_path / "config.json").read_text())
