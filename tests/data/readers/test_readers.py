@@ -1,6 +1,5 @@
 """Every format but CSV, and the built-in datasets."""
 
-import gzip
 import io
 import json
 import lzma
@@ -18,6 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from helpers import DATA
+from idx_files import IDX, IMAGES, write_idx
 from tff_jax import data
 
 SAMPLES = DATA / "datasets"  # Written by TFF 0.87.0 and FedJAX 0.0.17.
@@ -211,25 +211,6 @@ def test_a_play_is_split_by_role(save, tmp_path):
     assert roles["ANNE"]["x"].tolist() == [said[:80], said[80:160], said[-81:-1]]
     task = data.load(tmp_path / "play.txt", test_fraction=0)
     assert "".join(task.classes[code] for code in task.train["ANNE"]["y"][0]) == said[1:81]
-
-
-IMAGES = np.arange(36, dtype=np.uint8).reshape(4, 3, 3)
-IDX = {
-    f"{split}-{name}-ubyte": struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
-    + array.tobytes()
-    for split, count in [("train", 4), ("t10k", 2)]
-    for name, array in [
-        ("images-idx3", IMAGES[:count]),
-        ("labels-idx1", np.uint8([1, 0, 0, 1])[:count]),
-    ]
-}
-
-
-def write_idx(folder):
-    folder.mkdir(exist_ok=True)
-    for name, content in IDX.items():
-        (folder / f"{name}.gz").write_bytes(gzip.compress(content))
-    return folder / "train-images-idx3-ubyte.gz"
 
 
 def test_idx_from_a_folder_or_one_of_its_files_plain_or_gzipped(tmp_path):

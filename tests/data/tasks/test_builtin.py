@@ -1,30 +1,16 @@
 """The datasets that have a name, and what is said of a dataset."""
 
 import functools
-import gzip
 import hashlib
 import http.server
-import struct
 import threading
 
 import numpy as np
 import pytest
 
+from idx_files import IDX, write_idx
 from tff_jax import data
 from tff_jax.data.tasks import builtin
-
-IDX = {
-    "train-images-idx3-ubyte": struct.pack(">4I", 0x803, 4, 1, 2) + bytes(range(8)),
-    "train-labels-idx1-ubyte": struct.pack(">2I", 0x801, 4) + bytes([1, 0, 0, 1]),
-    "t10k-images-idx3-ubyte": struct.pack(">4I", 0x803, 2, 1, 2) + bytes(range(4)),
-    "t10k-labels-idx1-ubyte": struct.pack(">2I", 0x801, 2) + bytes([1, 0]),
-}
-
-
-def write_site(folder):
-    folder.mkdir()
-    for name, content in IDX.items():
-        (folder / f"{name}.gz").write_bytes(gzip.compress(content))
 
 
 def test_digits_and_synthetic():
@@ -45,7 +31,7 @@ def test_a_download_happens_once_and_is_checked(tmp_path, monkeypatch):
         def log_message(self, *_):
             pass
 
-    write_site(tmp_path / "site")
+    write_idx(tmp_path / "site")
     monkeypatch.setenv("TFF_JAX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "*")
     with http.server.HTTPServer(
