@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import operator
+from collections.abc import Callable, Collection
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -29,10 +30,7 @@ MIN_SHARES, MAX_SHARES = 8, 256
 _WORK_PER_SHARE = 24  # Clients and their batches, to outweigh what a task costs.
 _FAN_IN = 4
 
-
-class _Home(NamedTuple):
-    worker: str
-    program: Future  # That worker's copy.
+_Common = tuple[Parcel, Future]  # The program's name and the broadcast.
 
 
 class Cluster:
@@ -63,26 +61,40 @@ class ClusterShares:
         self._shares = cohort.balance(work, min(count, values.count))
         self._stored: dict[Stage, list[Future]] = {}
         self._fetched: dict[Stage, list[Parcel]] = {}
+        self._futures: list[Future] = []  # Dask retries only those that are still held.
+        self._names: dict[Any, str | None] = {}  # Of what this call has resident, by its owner.
 
     def run(self, stage: Stage, record: StageRecord | None) -> list[Partial]:
         if not self._shares:
             return []
         threads = self._connection.threads()
         self._workers = list(threads)
+        self._spread(self._workers)
         homes = self._homes(threads)
-        broadcast = self._broadcast(stage)
-        partials = self._submit_shares(stage, broadcast, homes)
-        merged = self._submit_merges(partials, broadcast, homes)
+        # In a parcel, or Dask would take the program's name for a dependency.
+        common = Parcel(self._resident(self._plan, self._serialized)), self._broadcast(stage)
+        merged = self._submit_merges(self._submit_shares(stage, common, homes), common, homes)
         if record:
             record.shares = [(len(share), None) for share in self._shares]
-        return [parcel.content for parcel in self._connection.results(merged)]
+        return [parcel.content for parcel in self._connection.results(merged, self._spread)]
 
-    def _homes(self, threads: dict[str, int]) -> list[_Home]:
+    def _submit(self, *args: Any, **place: Any) -> Future:
+        self._futures.append(self._connection.submit(*args, **place))
+        return self._futures[-1]
+
+    def _resident(self, owner: Any, content: Callable[[], Any]) -> str | None:
+        if owner not in self._names:
+            self._names[owner] = self._cluster.residents.name(owner, content, self._workers)
+        return self._names[owner]
+
+    def _spread(self, workers: Collection[str]) -> None:
+        """A share may move to a worker that has just joined."""
+        for owner in self._names:
+            self._cluster.residents.spread(owner, workers)
+
+    def _homes(self, threads: dict[str, int]) -> list[str]:
         """One for each share. Neighbours go to one worker, so that most merges move nothing."""
-        slots: list[_Home] = []
-        for worker, count in threads.items():
-            program = self._cluster.residents.at(worker, self._plan, self._serialized, threads)
-            slots += [_Home(worker, program)] * count
+        slots = [worker for worker, count in threads.items() for _ in range(count)]
         return [slots[i * len(slots) // len(self._shares)] for i in range(len(self._shares))]
 
     def _broadcast(self, stage: Stage) -> Future:
@@ -94,28 +106,27 @@ class ClusterShares:
         common = tasks.Broadcast(tasks.versions(), self._plan.stages.index(stage), shared)
         return self._connection.submit(tasks.hold, Parcel(common))
 
-    def _submit_shares(self, stage: Stage, broadcast: Future, homes: list[_Home]) -> list[Future]:
+    def _submit_shares(self, stage: Stage, common: _Common, homes: list[str]) -> list[Future]:
         """Gives their partial aggregates. What they store stays on the workers."""
-        submit, results = self._connection.submit, []
+        submit, results = self._submit, []
         function = tasks.run_share if stage.outputs else tasks.run_share_storing_nothing
-        for index, (worker, program) in enumerate(homes):
-            own = self._share(stage, index, worker)
-            results.append(submit(function, program, broadcast, *own, near=worker))
+        for index, worker in enumerate(homes):
+            results.append(submit(function, *common, *self._share(stage, index), near=worker))
         if not stage.outputs:
             return results
         self._stored[stage] = [submit(operator.getitem, pair, 1) for pair in results]
         return [submit(operator.getitem, pair, 0) for pair in results]
 
     def _submit_merges(
-        self, parts: list[Future], broadcast: Future, homes: list[_Home]
+        self, parts: list[Future], common: _Common, homes: list[str]
     ) -> list[Future]:
         """A tree, which leaves the driver at most two to fetch."""
         while len(parts) > 2:
             groups = [parts[i : i + _FAN_IN] for i in range(0, len(parts), _FAN_IN)]
             homes = homes[::_FAN_IN]
             parts = [
-                self._connection.submit(tasks.merge, program, broadcast, group, near=worker)
-                for group, (worker, program) in zip(groups, homes)
+                self._submit(tasks.merge, *common, group, near=worker)
+                for group, worker in zip(groups, homes)
             ]
         return parts
 
@@ -123,16 +134,15 @@ class ClusterShares:
         serialized = self._plan.function.to_proto().SerializeToString(deterministic=True)
         return hashlib.sha256(serialized).digest(), serialized
 
-    def _share(self, stage: Stage, index: int, worker: str) -> tuple[Any, ...]:
-        """A share's own arguments: its columns, resident data, and what earlier stages stored."""
+    def _share(self, stage: Stage, index: int) -> tuple[Any, ...]:
+        """A share's own arguments: its columns, and what earlier stages stored."""
         clients, residents = self._shares[index], []
 
         def keep(data: ArrayStore | Examples) -> Resident | None:
-            content = functools.partial(self._if_reachable, data)
-            future = self._cluster.residents.at(worker, data, content, self._workers)
-            if future is None:
+            name = self._resident(data, functools.partial(self._if_reachable, data))
+            if name is None:
                 return None
-            residents.append(future)
+            residents.append(name)
             return Resident(len(residents) - 1)
 
         sent = {
@@ -142,7 +152,7 @@ class ClusterShares:
         }
         needed = set(stage.per_client)
         earlier = [stored[index] for s, stored in self._stored.items() if needed & set(s.outputs)]
-        return Parcel(tasks.Share(clients, sent)), residents, earlier
+        return Parcel(tasks.Share(clients, sent, residents)), earlier
 
     def _if_reachable(self, data: ArrayStore | Examples) -> ArrayStore | Examples | None:
         if isinstance(data, InFile) and not self._connection.all_can_read(data.path, self._workers):
@@ -152,7 +162,7 @@ class ClusterShares:
     def column(self, var: Var, xp: ModuleType) -> Column:
         stage = next(stage for stage in self._stored if var in stage.outputs)
         if stage not in self._fetched:
-            self._fetched[stage] = self._connection.results(self._stored[stage])
+            self._fetched[stage] = self._connection.results(self._stored[stage], self._spread)
         sent = (parcel.content[self._numbers[var]] for parcel in self._fetched[stage])
         pieces = [(clients, wire.unpack(x, var, [])) for clients, x in zip(self._shares, sent)]
         return feeds.join(pieces, self._cluster.target.device, np)

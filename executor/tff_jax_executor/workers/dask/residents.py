@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from typing import Any
 
 from tff_jax_executor.workers.dask import tasks
@@ -14,7 +14,8 @@ class Residents:
     """The driver sends each thing once, and workers pass it among themselves.
 
     Every worker then holds it under a key of its own, because Dask drops the extra copies of a key
-    a few seconds after their last use.
+    a few seconds after their last use. A task gets only its name and finds the copy where it runs;
+    as a dependency, another copy would follow a task that moves.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -23,18 +24,31 @@ class Residents:
         self._held: weakref.WeakKeyDictionary[Any, tuple[Future, dict[str, Future]]]
         self._held = weakref.WeakKeyDictionary()
 
-    def at(
-        self, worker: str, owner: Any, content: Callable[[], Any], alive: Container[str]
-    ) -> Future | None:
-        """`content()` at `worker`, for as long as `owner` lives here. `None` stays `None`."""
-        submit = self._connection.submit
+    def name(self, owner: Any, content: Callable[[], Any], workers: Collection[str]) -> str | None:
+        """Puts `content()` at `workers` for as long as `owner` lives here, unless it is `None`."""
         with self._lock:
-            sent, copies = self._held.get(owner, (None, {}))
+            sent, _ = self._held.get(owner, (None, {}))
             if owner not in self._held or (sent and sent.status in ("cancelled", "error")):
                 made = content()
-                sent, copies = self._held[owner] = made and submit(tasks.hold, Parcel(made)), {}
-            if sent and (worker not in copies or copies[worker].status in ("cancelled", "error")):
-                for gone in [address for address in copies if address not in alive]:
+                sent = made and self._connection.submit(tasks.hold, Parcel(made))
+                self._held[owner] = sent, {}
+        self.spread(owner, workers)
+        return sent and sent.key
+
+    def spread(self, owner: Any, workers: Collection[str]) -> None:
+        """Waits until every live worker has a copy. `workers` are those last known."""
+        with self._lock:
+            sent, copies = self._held[owner]
+            while sent:
+                for gone in copies.keys() - workers:
                     del copies[gone]
-                copies[worker] = submit(tasks.hold, sent, near=worker)
-            return sent and copies[worker]
+                for worker in workers:
+                    if worker not in copies or copies[worker].status == "cancelled":
+                        copies[worker] = self._connection.copy(sent, worker)
+                    elif copies[worker].status == "error":
+                        self._connection.results([copies.pop(worker)])  # Raises that error.
+                coming = [copy for copy in copies.values() if copy.status != "finished"]
+                if not coming:
+                    return
+                self._connection.is_done(coming[0])
+                workers = self._connection.threads()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import platform
 from importlib import metadata
 from typing import Any
@@ -62,6 +63,7 @@ class Broadcast:
 class Share:
     numbers: np.ndarray  # The clients' places in the cohort.
     columns: dict[int, wire.SentColumn]
+    residents: list[str]  # The names of the data that they refer to.
 
 
 def hold(parcel: Parcel) -> Parcel:
@@ -69,12 +71,30 @@ def hold(parcel: Parcel) -> Parcel:
     return parcel
 
 
+class Absent(LookupError):
+    """A task ran on a worker that has just joined, and has no copy yet of what it needs."""
+
+
+def own_key(name: str, worker: str) -> str:
+    return (
+        f"tff_jax_copy-{name.rpartition('-')[2]}{hashlib.sha256(worker.encode()).hexdigest()[:16]}"
+    )
+
+
+def _resident(name: str) -> Any:
+    worker = distributed.get_worker()
+    parcel = worker.data.get(own_key(name, worker.address))
+    if parcel is None:
+        raise Absent(name)
+    return parcel.content
+
+
 class _Stage:
     def __init__(self, program: Parcel, broadcast: Parcel) -> None:
         sent: Broadcast = broadcast.content
         # A worker that joined in mid-round has not been checked by the driver.
         require_compatible(distributed.get_worker().address, versions(), sent.versions)
-        digest, serialized = program.content
+        digest, serialized = _resident(program.content)
         plan = programs.from_digest(digest, lambda: pb.Computation.FromString(serialized)).plan
         assert isinstance(plan, Plan)
         self.plan, self.stage = plan, plan.stages[sent.stage]
@@ -89,7 +109,7 @@ class _Stage:
 
 
 def run_share(
-    program: Parcel, broadcast: Parcel, share: Parcel, data: list[Parcel], earlier: list[Parcel]
+    program: Parcel, broadcast: Parcel, share: Parcel, earlier: list[Parcel]
 ) -> tuple[Parcel, Parcel]:
     """Returns the partial aggregate, and what the stage stores for each client.
 
@@ -97,7 +117,7 @@ def run_share(
     """
     with jax.enable_x64(True):
         job, own = _Stage(program, broadcast), share.content
-        columns = job.unpack(own.columns, [parcel.content for parcel in data])
+        columns = job.unpack(own.columns, list(map(_resident, own.residents)))
         for stored in earlier:
             columns |= job.unpack(stored.content, [])
         values = Values(len(own.numbers), job.shared, columns)

@@ -18,7 +18,7 @@ from tff_jax_executor.values.stores import ArrayStore, ListStore
 
 @dataclasses.dataclass(frozen=True)
 class Resident:
-    place: int  # Among the task's resident arguments.
+    place: int  # Among the share's residents.
 
 
 @dataclasses.dataclass(frozen=True)
