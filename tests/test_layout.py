@@ -82,7 +82,11 @@ def test_no_imports_go_in_a_circle():
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__") and name not in ("_replace", "_fields")
+    return (
+        name.startswith("_")
+        and not name.endswith("__")
+        and name not in ("_asdict", "_replace", "_fields")
+    )
 
 
 @pytest.mark.parametrize("package", [package.name for package in PACKAGES])

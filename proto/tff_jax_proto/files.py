@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 
 from federated_language.proto import computation_pb2 as pb
@@ -40,6 +41,11 @@ def write(proto: pb.Computation, path: str | os.PathLike[str]) -> None:
 
 
 def write_atomically(path: Path, *parts: bytes) -> None:
+    write_pieces(path, parts)
+
+
+def write_pieces(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """Replaces `path` in one step, once all are on the disk."""
     target = path.resolve()  # Through a symbolic link, not over it.
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Can't write {path}: the folder {path.parent} does not exist.")

@@ -227,6 +227,37 @@ def geometric_median(values):
     return scipy.optimize.minimize(total, np.zeros(5), tol=1e-10).x.astype(np.float32)
 
 
+def test_the_geometric_median_is_not_held_by_a_value_that_it_starts_at():
+    process = Process(agg.geometric_median(capacity=5), np.zeros(2, "f"))
+    triangle = np.float32([[100, 100], [110, 100], [100, 110]])
+    assert_same(process(triangle[[0, 0, 1, 2]]), triangle[0], rtol=0, atol=0)
+    assert_same(process(triangle), np.float32([100 + 10 * (3 - 3**0.5) / 6] * 2))  # Fermat's point.
+    assert_same(process(triangle[:1]), triangle[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("inner", [None, agg.sum(), agg.mean()], ids=["default", "sum", "mean"])
+def test_a_mean_divides_once_whatever_is_inside(inner):
+    assert Process(agg.mean(agg.clipping(9.0, inner)), np.float32(0))(np.float32([1, 2, 3, 6])) == 3
+
+
+@pytest.mark.slow
+def test_the_pld_accountant_is_dp_accountings_and_needs_less_noise():
+    sampler = data.PoissonSampler(10_000, 100)
+    rdp, pld = (
+        agg.private_mean(sampler, epsilon=2.0, rounds=500, accountant=name)
+        for name in ("rdp", "pld")
+    )
+    noise, expected = pld.privacy.noise_multiplier, dp.pld.PLDAccountant()
+    expected.compose(dp.PoissonSampledDpEvent(0.01, dp.GaussianDpEvent(noise)), 500)
+    assert noise < 0.95 * rdp.privacy.noise_multiplier
+    assert 1.99 < expected.get_epsilon(1e-5) <= agg.epsilon(pld, sampler, 500, 1e-5) <= 2
+    tree, cyclic = agg.tree_aggregation(3.0, 1.0, 10, restart_every=7), data.CyclicSampler(70, 10)
+    exact = dp.get_epsilon_gaussian(3 / (3 + 3 + 2) ** 0.5, 1e-5)  # Trees of 7, 7 and 2 leaves.
+    assert agg.epsilon(tree, cyclic, 16, 1e-5, accountant="pld") == pytest.approx(exact, 1e-3)
+    with pytest.raises(ValueError, match="can't account for uniform"):
+        agg.epsilon(pld, data.UniformSampler(100, 10), 5, 1e-5)
+
+
 ROBUST = {
     "median": (agg.median(capacity=12), lambda x: np.median(x, axis=0)),
     "trimmed": (agg.trimmed_mean(0.25, capacity=12), lambda x: scipy.stats.trim_mean(x, 0.25)),

@@ -11,6 +11,8 @@ from tff_jax._cli import files, train
 from tff_jax._cli.output import one_line
 from tff_jax._support.checks import Unsuitable
 
+_EXPLAINED = ValueError, TypeError, OSError, ImportError, RuntimeError, UserWarning
+
 
 @click.group(
     commands=[train.train, files.plot, files.inspect, files.run, files.export],
@@ -50,5 +52,5 @@ def main(args: Sequence[str] | None = None) -> int:
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    is_ours = isinstance(error, ValueError | TypeError | OSError | ImportError | RuntimeError)
+    is_ours = isinstance(error, _EXPLAINED)
     return str(error) if is_ours else f"{type(error).__name__}: {error}"

@@ -1,5 +1,6 @@
 """Turns the options of `tff-jax train` into data, a sampler, an aggregator and an algorithm."""
 
+import csv
 import importlib
 import inspect
 import sys
@@ -16,8 +17,11 @@ from tff_jax._cli import options
 from tff_jax._cli.options import Flags
 from tff_jax.aggregators._clipping import Bound
 from tff_jax.data._samplers import SeededSampler, largest_size
+from tff_jax.learning.models import weighting
 from tff_jax.learning.models.builtin import BUILTIN
-from tff_jax.learning.models.model import in_precision
+from tff_jax.learning.models.metrics import by_name
+from tff_jax.learning.models.model import amended, in_precision, network_of
+from tff_jax.learning.models.weighting import ClassWeights
 
 _PARTITIONS = ["iid", "shards:N", "dirichlet:ALPHA", "quantity:SIGMA"]
 _AGGREGATORS = (
@@ -39,6 +43,8 @@ def check_flags(flags: Flags) -> None:
         "mu": (algorithm == "fedprox", "--algorithm fedprox"),
         "clusters": (algorithm == "kmeans", "--algorithm kmeans"),
         "model": (algorithm != "kmeans", "an algorithm other than kmeans"),
+        "class_weights": (algorithm != "kmeans", "an algorithm other than kmeans"),
+        "metric": (algorithm != "kmeans", "an algorithm other than kmeans"),
         "momentum": (has_momentum, "fedavgm or --optimizer momentum"),
         "server_lr": (algorithm not in ("fedsgd", "kmeans"), "an algorithm with local steps"),
         "unweighted": (algorithm not in _ALWAYS_WEIGHTED, f"an algorithm other than {algorithm}"),
@@ -48,10 +54,12 @@ def check_flags(flags: Flags) -> None:
         "shares": (flags["scheduler"], "--scheduler"),
         "device": (is_local, "a local run; a cluster's workers use their own"),
         "deterministic": (is_local, "a local run; give a cluster's workers XLA_FLAGS"),
-        **dict.fromkeys(["delta", "tree", "unnoised_metrics"], (_is_private(flags), noise)),
+        **dict.fromkeys(
+            ["delta", "accountant", "tree", "unnoised_metrics"], (_is_private(flags), noise)
+        ),
     }
     for name, (is_met, need) in needs.items():
-        if flags[name] is not None and flags[name] is not False and not is_met:
+        if flags[name] not in (None, ()) and flags[name] is not False and not is_met:
             raise click.UsageError(f"--{name.replace('_', '-')} needs {need}.")
     if algorithm == "kmeans" and flags["precision"] != "float32":
         raise click.UsageError("--precision needs an algorithm other than kmeans.")
@@ -61,9 +69,10 @@ def check_flags(flags: Flags) -> None:
         raise click.UsageError("The privacy guarantee holds only for the mean of model updates.")
     options.parse("--partition", flags["partition"] or "iid", _PARTITIONS)
     options.parse("--aggregator", flags["aggregator"], _AGGREGATORS)
+    by_name(flags["metric"])
 
 
-def load_data(flags: Flags) -> tuple[datasets.Task, datasets.FederatedData]:
+def load_data(flags: Flags, version: int) -> tuple[datasets.Task, datasets.FederatedData]:
     task = datasets.load(
         flags["data"],
         **options.reading(flags),
@@ -72,6 +81,9 @@ def load_data(flags: Flags) -> tuple[datasets.Task, datasets.FederatedData]:
         standardize=not (flags["no_standardize"] or _is_private(flags)),
         regression=flags["regression"],
         seed=flags["seed"],
+        weight_column=flags["weight_column"],
+        categories=dict(map(_categories, flags["categories"])),
+        version=version,
     )
     data = task.train
     if flags["partition"] is None and (len(data) > 1 or flags["client_column"]):
@@ -88,6 +100,13 @@ def load_data(flags: Flags) -> tuple[datasets.Task, datasets.FederatedData]:
     name, values = options.parse("--partition", flags["partition"] or "iid", _PARTITIONS)
     clients = flags["clients"] or int(np.clip(data.sizes.sum() // 10, 1, 100))
     return task, getattr(datasets, f"partition_{name}")(data, clients, *values, seed=flags["seed"])
+
+
+def _categories(spec: str) -> tuple[str, list[str]]:
+    column, _, values = spec.partition("=")
+    if not values:
+        raise click.UsageError(f"--categories must be such as blood=A,B,AB,O; got {spec!r}.")
+    return column, [value.strip() for value in next(csv.reader([values], skipinitialspace=True))]
 
 
 def make_sampler(flags: Flags, data: datasets.FederatedData) -> SeededSampler:
@@ -108,6 +127,7 @@ def make_aggregator(flags: Flags, sampler: SeededSampler) -> aggregators.Aggrega
     Private clipping comes last, so that nothing stands between it and the noise."""
     if _is_private(flags):
         same = {name: flags[name] for name in "noise_multiplier epsilon rounds delta tree".split()}
+        same["accountant"] = flags["accountant"] or "rdp"
         norm = _norm("--clip", flags["clip"] or "1")
         aggregator = aggregators.private_mean(sampler, clip_norm=norm, **same)
     else:
@@ -177,8 +197,32 @@ def make_algorithm(
         more["weighted"] = False
     server = [flags["server_lr"]] if flags["server_lr"] else []
     more["unnoised_metrics"] = flags["unnoised_metrics"]
-    model = in_precision(_model(flags, task), flags["precision"])
-    return make(model, batch, optimizer, *server, **own, **more)
+    return make(
+        _amended(_model(flags, task), flags, task), batch, optimizer, *server, **own, **more
+    )
+
+
+def _amended(model: learning.Model, flags: Flags, task: datasets.Task) -> learning.Model:
+    """With the options that hold for any model."""
+    changes: dict[str, Any] = {"is_regression": task.classes is None}
+    if flags["class_weights"]:
+        changes["class_weights"] = _class_weights(flags["class_weights"], task)
+    network = amended(network_of(model), flags["metric"], **changes)
+    return in_precision(learning.Model(network), flags["precision"])
+
+
+def _class_weights(spec: str, task: datasets.Task) -> ClassWeights:
+    if task.classes is None:
+        raise click.UsageError("--class-weights needs classes, and this task is a regression.")
+    if spec.strip().lower() == "balanced":
+        return learning.balanced_weights(task.train, len(task.classes))
+    try:
+        return weighting.checked(list(map(float, spec.split(","))))
+    except ValueError:
+        raise click.UsageError(
+            "--class-weights must be balanced, or numbers of 0 or more in the sorted order of the "
+            f"classes, as in 1,9; got {spec!r}."
+        ) from None
 
 
 def _model(flags: Flags, task: datasets.Task) -> learning.Model:

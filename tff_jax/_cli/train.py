@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ def train(**flags: Any) -> None:
     With no options, it trains FedAvg on built-in handwritten digits.
     """
     from tff_jax._cli import compile_cache, setup
+    from tff_jax.learning.runs.config import began_in
 
     tell = (lambda text: None) if flags["quiet"] else say
     setup.check_flags(flags)
@@ -38,13 +40,14 @@ def train(**flags: Any) -> None:
         del config["precision"]
     out = flags["out"] or _default_folder(config)
     with compile_cache.enabled(), _context(flags):
-        task, data = setup.load_data(flags)
+        task, data = setup.load_data(flags, began_in(out.expanduser()))
         tested = task.test.sizes.sum()
         tell(f"{len(data):,} clients with {data.sizes.sum():,} examples; {tested:,} to test on")
         sampler = setup.make_sampler(flags, data)
         algorithm = setup.make_algorithm(flags, task, data, sampler)
         if privacy := algorithm.aggregator.privacy:
             tell(f"The noise multiplier is {privacy.noise_multiplier:.4g}")
+        warnings.simplefilter("error", tff_jax.learning.DivergenceWarning)
         tff_jax.learning.train(
             algorithm,
             data,

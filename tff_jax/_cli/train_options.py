@@ -32,6 +32,13 @@ SECTIONS = [
         option("--test-data PATH", str, "The test set, if --data has none."),
         option("--test-fraction F", BELOW_ONE, "To hold out if there is no test set.", 0.2),
         option("--no-standardize", bool, "Leave a table's columns in their own scales."),
+        option("--weight-column NAME", str, "How much each example counts."),
+        option(
+            "--categories COLUMN=A,B",
+            str,
+            "All the values of a column of text or labels, for a private run. Repeatable.",
+            multiple=True,
+        ),
         option("--regression", bool, "Treat whole-number labels as quantities."),
         option(
             "--partition SPEC",
@@ -59,6 +66,16 @@ SECTIONS = [
         ),
         option(
             "--local PATTERN", str, "Weights that stay on each client. Repeatable.", multiple=True
+        ),
+        option(
+            "--class-weights SPEC", str, "In the loss: balanced, or one for each class, as in 1,9."
+        ),
+        option(
+            "--metric NAME",
+            str,
+            "precision, recall, f1, balanced_accuracy, roc_auc, average_precision, top_K_accuracy, "
+            "confusion_matrix, perplexity, rmse, mae or r2. Repeatable.",
+            multiple=True,
         ),
         option(
             "--precision",
@@ -135,6 +152,11 @@ SECTIONS = [
         ),
         option("--epsilon E", POSITIVE, "Instead, find the noise that spends this in --rounds."),
         option("--delta D", POSITIVE, "[default: 1e-5, or less for over 10,000 clients]"),
+        option(
+            "--accountant",
+            click.Choice(["rdp", "pld"], False),
+            "pld is tighter, and slower.  [default: rdp]",
+        ),
         option("--tree", bool, "Use the correlated noise of DP-FTRL."),
         option("--unnoised-metrics", bool, "Log the clients' metrics, outside the guarantee."),
     ),

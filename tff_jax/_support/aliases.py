@@ -16,5 +16,5 @@ Carry = Any  # What a client passes from one step to the next.
 ServerState = Any  # What the server keeps beside the model.
 
 Batch = dict[str, Tree]  # The inputs `x`, the labels `y` if there are any, and the `mask`.
-Sums = dict[str, Any]  # Of the loss and each metric over examples, and of 1 as "examples".
+Sums = dict[str, Any]  # The statistics of the loss and each metric, and the number of "examples".
 Row = dict[str, Any]  # A round's metrics by name, as Python numbers.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -56,6 +57,16 @@ def widen(tree: Tree) -> Tree:
 
 def as_arrays(tree: Tree) -> Tree:
     return jax.tree.map(jnp.asarray, tree)
+
+
+def to_array(leaf: Tree) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if api.is_prng_key(leaf) else leaf)
+
+
+def from_array(array: Tree, like: Tree) -> Tree:
+    if api.is_prng_key(like):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+    return array[()]
 
 
 def is_finite(tree: Tree) -> jax.Array:

@@ -1,34 +1,43 @@
-"""The privacy that a run spends, by Rényi accounting in `dp-accounting`."""
+"""The privacy that a run spends, and the noise that keeps it within a budget."""
 
 import dataclasses
-import functools
-import logging
 import math
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from tff_jax._support import checks
+from tff_jax.aggregators import _ledger
 from tff_jax.aggregators._base import Aggregator, Privacy
+from tff_jax.aggregators._ledger import Spending
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
 
 
-def epsilon(aggregator: Aggregator, sampler: Sampler, rounds: int, delta: float) -> float:
-    """The privacy that a run spends, by Rényi accounting. It needs the extra `privacy`.
+def epsilon(
+    aggregator: Aggregator,
+    sampler: Sampler,
+    rounds: int,
+    delta: float,
+    *,
+    accountant: str | None = None,
+) -> float:
+    """The privacy that a run spends. It needs the extra `privacy`.
 
     Neighbouring datasets differ by adding or removing a client under a `PoissonSampler`, by
     replacing one under a `UniformSampler`, and by emptying one under a `CyclicSampler`. Dropout
     earns no credit, since who drops out is no secret in practice.
 
     Mironov, "Rényi Differential Privacy" (2017).
+    Doroshenko et al., "Connect the Dots: Tighter Discrete Approximations of Privacy Loss
+    Distributions" (2022).
 
     Args:
         aggregator: A private one, or one that nests it.
         sampler: One of those three, which draws the run's cohorts.
         rounds: How many are run.
         delta: The chance that the guarantee fails. Keep it well below one over the population.
+        accountant: "rdp" for Rényi accounting, or "pld" for the privacy loss distribution, which is
+            tighter and slower, and takes no `UniformSampler`. By default "rdp", unless
+            `private_mean` was given the other.
 
     Returns:
         Epsilon, with one client as the unit of privacy.
@@ -39,11 +48,17 @@ def epsilon(aggregator: Aggregator, sampler: Sampler, rounds: int, delta: float)
         >>> round(aggregators.epsilon(private, sampler, 1000, 1e-5), 1)
         2.1
     """
-    return _epsilon(_mechanism(aggregator), sampler, rounds, delta)
+    return _epsilon(_mechanism(aggregator), sampler, rounds, delta, accountant)
 
 
 def noise_for_epsilon(
-    make: Callable[[float], Aggregator], sampler: Sampler, rounds: int, delta: float, target: float
+    make: Callable[[float], Aggregator],
+    sampler: Sampler,
+    rounds: int,
+    delta: float,
+    target: float,
+    *,
+    accountant: str | None = None,
 ) -> float:
     """Finds the least noise with which a run stays within an epsilon. It needs the extra `privacy`.
 
@@ -53,6 +68,7 @@ def noise_for_epsilon(
         rounds: How many are run.
         delta: The chance that the guarantee fails.
         target: The epsilon to spend.
+        accountant: "rdp" or "pld", as for `epsilon`.
 
     Returns:
         The noise multiplier, to 0.1%.
@@ -71,7 +87,7 @@ def noise_for_epsilon(
 
     def spent(multiplier: float) -> float:
         noisy = dataclasses.replace(privacy, noise_multiplier=multiplier)
-        return _epsilon(noisy, sampler, rounds, delta)
+        return _epsilon(noisy, sampler, rounds, delta, accountant)
 
     if spent(high) > target:
         raise ValueError(
@@ -121,56 +137,26 @@ def check_sampling(privacy: Privacy, sampler: Any, rounds: int) -> None:
         )
 
 
-def _epsilon(privacy: Privacy, sampler: Sampler, rounds: int, delta: float) -> float:
-    dp = _library()
+def check_accountant(accountant: str, sampler: str) -> None:
+    if accountant not in ("rdp", "pld"):
+        raise ValueError(f"accountant must be 'rdp' or 'pld', got {accountant!r}.")
+    if accountant == "pld" and sampler == UniformSampler.__name__:
+        raise checks.Unsuitable(
+            "The PLD accountant can't account for uniform sampling. Use Poisson or cyclic "
+            "sampling, or the accountant rdp."
+        )
+
+
+def _epsilon(
+    privacy: Privacy, sampler: Any, rounds: int, delta: float, accountant: str | None
+) -> float:
     checks.number("delta", delta, "(0, 1)")
     check_sampling(privacy, sampler, checks.integer("rounds", rounds, 0))
-    if not rounds:
-        return 0.0
-    if not privacy.noise_multiplier:
-        return math.inf
-    parts = _events(privacy, sampler, rounds)
-    curves = [(_curve(event, relation), count) for event, relation, count in parts if count]
-    total = sum(count * rdp for (_, rdp), count in curves)
-    return float(dp.rdp.compute_epsilon(curves[0][0][0], total, delta)[0])
+    accountant = accountant or privacy.accountant
+    check_accountant(accountant, type(sampler).__name__)
+    return _ledger.epsilon([spending(privacy, sampler, rounds)], delta, accountant)
 
 
-def _events(privacy: Privacy, sampler: Any, rounds: int) -> list[tuple[Any, Any, int]]:
-    """Each event of a run, with its neighbouring relation and how often it happens."""
-    dp, noise = _library(), privacy.noise_multiplier
-    relations = dp.NeighboringRelation
-    if isinstance(sampler, PoissonSampler):
-        rate = sampler.clients_per_round / sampler.population
-        event = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
-        return [(event, relations.ADD_OR_REMOVE_ONE, rounds)]
-    if not isinstance(sampler, CyclicSampler):
-        # Replacing a client moves the sum by up to twice the clipping norm.
-        sizes = sampler.population, sampler.clients_per_round
-        event = dp.SampledWithoutReplacementDpEvent(*sizes, dp.GaussianDpEvent(noise / 2))
-        return [(event, relations.REPLACE_ONE, rounds)]
-    period = sampler.period
-    if not privacy.tree:
-        return [(dp.GaussianDpEvent(noise), relations.REPLACE_SPECIAL, -(-rounds // period))]
-    whole, rest = divmod(rounds, period)
-    return [
-        (dp.SingleEpochTreeAggregationDpEvent(noise, steps), relations.REPLACE_SPECIAL, count)
-        for steps, count in [(period, whole), (rest, int(rest > 0))]
-    ]
-
-
-@functools.lru_cache(maxsize=64)
-def _curve(event: Any, relation: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The Rényi orders, and what `event` spends at each. Rounds add up, so it is found once."""
-    accountant = _library().rdp.RdpAccountant(neighboring_relation=relation)
-    # It warns of each order that it can't evaluate and leaves out, which only loosens the bound.
-    log, errors_only = logging.getLogger("absl"), lambda record: record.levelno >= logging.ERROR
-    log.addFilter(errors_only)
-    try:
-        accountant.compose(event)
-    finally:
-        log.removeFilter(errors_only)
-    return accountant.orders, accountant.rdp
-
-
-def _library() -> ModuleType:
-    return checks.extra("dp_accounting", "privacy", "Privacy accounting")
+def spending(privacy: Privacy, sampler: Any, rounds: int) -> Spending:
+    sizes = int(sampler.population), int(sampler.clients_per_round)
+    return Spending(privacy.noise_multiplier, privacy.tree, type(sampler).__name__, *sizes, rounds)

@@ -15,6 +15,7 @@ from tff_jax._language.placed import apply, zeros
 from tff_jax._language.values import to_value
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree, TypeSpec
+from tff_jax._support.origins import recorded
 from tff_jax_executor import api
 
 
@@ -58,6 +59,7 @@ class Privacy:
     clients_per_round: float
     tree: bool = False
     restart_every: int | None = None
+    accountant: str = "rdp"  # The one that its noise was chosen by.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Aggregator:
         memory: From a zero value, a new client's memory, in JAX. By default there is none.
         capacity: The largest cohort that it takes.
         privacy: The mechanism that a private one is, for accounting.
+        averages: Whether its result is on the scale of one client's value, and not a total.
 
     Example:
         >>> import numpy as np, tff_jax as tff
@@ -91,6 +94,7 @@ class Aggregator:
     memory: Callable[[Tree], Tree] = trees.empty
     capacity: int | None = None
     privacy: Privacy | None = None
+    averages: bool = False
 
     def initialize(self, value_type: TypeSpec, seed: int = 0) -> Placed:
         """Makes the first state. Call it inside a federated computation.
@@ -121,6 +125,7 @@ class Aggregator:
         return self.next(state, Contributions(values, weights, ids, memories))
 
 
+@recorded
 def sum() -> Aggregator:
     """The weighted sum: `sum(weight * value)`.
 
@@ -150,11 +155,13 @@ def sum() -> Aggregator:
     return Aggregator(next)
 
 
+@recorded
 def mean(total: Aggregator | None = None) -> Aggregator:
     """The weighted mean: `sum(weight * value) / sum(weight)`, or zero if there is no weight.
 
     Args:
-        total: Does the summing, such as `secure_sum(bound)`. By default, `sum()`.
+        total: Does the summing, such as `secure_sum(bound)`. By default, `sum()`. One that
+            averages already, as `clipping(norm)` does, is not divided again.
 
     Returns:
         The aggregator, which algorithms use by default.
@@ -174,6 +181,8 @@ def mean(total: Aggregator | None = None) -> Aggregator:
             "A private aggregator gives a mean already, and dividing it by the clients' true "
             "weight would void its guarantee. Use it without mean()."
         )
+    if inner.averages:
+        return inner
 
     def next(state: Placed, clients: Contributions) -> Aggregated:
         def divide(value: Tree, weight: jax.Array) -> Tree:
@@ -183,7 +192,7 @@ def mean(total: Aggregator | None = None) -> Aggregator:
         result = inner.next(state, clients)
         return result._replace(value=apply(divide, result.value, federated_sum(clients.weights)))
 
-    return dataclasses.replace(inner, next=next)
+    return dataclasses.replace(inner, next=next, averages=True)
 
 
 def restore_floats(result: Tree, clients: Contributions) -> Tree:

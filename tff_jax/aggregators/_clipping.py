@@ -10,6 +10,7 @@ from tff_jax._language.intrinsics import federated_sum, federated_zip
 from tff_jax._language.placed import apply
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree
+from tff_jax._support.origins import recorded
 from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, nested, with_metrics
 
 
@@ -80,6 +81,7 @@ def clip(value: Tree, norm: jax.Array, limit: jax.Array) -> Tree:
     return trees.keep(jnp.isfinite(norm), trees.scale(factor, value))
 
 
+@recorded
 def clipping(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator:
     """Scales each value down to a bound, which limits how far one client can move the result.
 
@@ -108,6 +110,7 @@ def clipping(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator
     return _limiting(clip, "clipping_norm", "clipped", as_bound(norm), nested(inner, "clipping"))
 
 
+@recorded
 def zeroing(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator:
     """Replaces with zero each value that is over a bound or not finite, as corrupt data gives.
 
@@ -161,8 +164,11 @@ def _limiting(
         estimate, inner_state = state
         values, counts = apply(at_client, clients.values, clients.weights, estimate)
         result = inner.next(inner_state, clients._replace(values=values))
-        estimate, used, over = apply(at_server, estimate, federated_sum(counts))
-        metrics = {norm_name: used} | ({} if inner.privacy else {count_name: over})
+        if inner.privacy:  # The counts have no noise, so they stay with the clients.
+            metrics = {norm_name: estimate}
+        else:
+            estimate, used, over = apply(at_server, estimate, federated_sum(counts))
+            metrics = {norm_name: used, count_name: over}
         state = federated_zip((estimate, result.state))
         return with_metrics(result._replace(state=state), **metrics)
 

@@ -14,6 +14,7 @@ from tff_jax._language.intrinsics import federated_value, federated_zip
 from tff_jax._language.placed import apply, zeros
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree
+from tff_jax._support.origins import recorded
 from tff_jax.aggregators._base import (
     Aggregated,
     Aggregator,
@@ -26,6 +27,7 @@ from tff_jax.aggregators._base import (
 _BLOCK = 256  # Coordinates that are rotated together.
 
 
+@recorded
 def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = False) -> Aggregator:
     """Rounds each tensor at random to `2**bits` even levels between its extremes.
 
@@ -88,6 +90,7 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
     return dataclasses.replace(after, next=next, init=init)
 
 
+@recorded
 def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
     """Sends only the coordinates that are largest in size, at eight bytes each.
 

@@ -4,6 +4,7 @@ They take no inner aggregator: anything between the clipping and the noise could
 one client counts.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,9 @@ from jax import lax
 
 from tff_jax._language.intrinsics import federated_sum
 from tff_jax._language.placed import apply
-from tff_jax._support import checks, trees
+from tff_jax._support import checks, origins, trees
 from tff_jax._support.aliases import Placed, Tree
+from tff_jax._support.origins import recorded
 from tff_jax.aggregators import _accounting
 from tff_jax.aggregators._base import (
     Aggregated,
@@ -27,6 +29,7 @@ from tff_jax.aggregators._clipping import Bound, as_bound, clip
 from tff_jax.data._samplers import SeededSampler
 
 
+@recorded
 def gaussian(
     noise_multiplier: float,
     clip_norm: float | Bound,
@@ -79,6 +82,7 @@ def gaussian(
     return _noisy_mean(privacy, bound, on_values, count_noise, _independent_noise)
 
 
+@recorded
 def tree_aggregation(
     noise_multiplier: float,
     clip_norm: float | Bound,
@@ -144,6 +148,7 @@ def private_mean(
     rounds: int = 0,
     delta: float | None = None,
     tree: bool = False,
+    accountant: str = "rdp",
 ) -> Aggregator:
     """`gaussian` or `tree_aggregation`, set up for a sampler as `tff-jax train` does it.
 
@@ -157,6 +162,7 @@ def private_mean(
         rounds: Those of the whole run. More would spend more.
         delta: For `epsilon`. By default that of `train`: 1e-5, or less for a large population.
         tree: Use the correlated noise of `tree_aggregation`.
+        accountant: "rdp" or "pld", as for `epsilon`. `train` then reports by the same one.
 
     Returns:
         The aggregator. Nest compression or `zeroing` outside it, so that its clipping comes last.
@@ -171,13 +177,18 @@ def private_mean(
     if (noise_multiplier is None) == (epsilon is None):
         raise ValueError("Give either noise_multiplier=, or epsilon= and rounds=.")
     _accounting.accountable(sampler)
+    _accounting.check_accountant(accountant, type(sampler).__name__)
     cohort = sampler.clients_per_round * (1 - sampler.dropout)
     period = getattr(sampler, "period", None)
 
     def make(noise: Any) -> Aggregator:
-        if tree:
-            return tree_aggregation(noise, clip_norm, cohort, restart_every=period)
-        return gaussian(noise, clip_norm, cohort)
+        made: Any = (
+            tree_aggregation(noise, clip_norm, cohort, restart_every=period)
+            if tree
+            else gaussian(noise, clip_norm, cohort)
+        )
+        privacy = dataclasses.replace(made.privacy, accountant=accountant)
+        return origins.inherited(dataclasses.replace(made, privacy=privacy), made)
 
     if epsilon is None:
         return make(noise_multiplier)
@@ -215,7 +226,8 @@ def _noisy_mean(
         norm = trees.norm(value)
         clipped = clip(trees.widen(value), norm, bound.multiplier * estimate)
         below = jnp.where(norm <= estimate, 0.5, -0.5)  # Centred, which halves its sensitivity.
-        return trees.keep(weight != 0, (clipped, below.astype(jnp.float32)))
+        counted = below.astype(jnp.float32) if bound.learning_rate else ()  # Only that is noised.
+        return trees.keep(weight != 0, (clipped, counted))
 
     def next(state: Placed, clients: Contributions) -> Aggregated:
         def at_server(state: Tree, totals: Tree) -> Tree:
@@ -223,8 +235,10 @@ def _noisy_mean(
             value_key, count_key = jax.random.split(key)
             norm = bound.multiplier * estimate
             total = trees.add(total, noise(value_key, round, total), on_values * norm)
-            below += on_count * _independent_noise(count_key, round, below)
-            state = bound.updated(estimate, below / cohort + 0.5), round + 1, key
+            if bound.learning_rate:
+                below += on_count * _independent_noise(count_key, round, below)
+                estimate = bound.updated(estimate, below / cohort + 0.5)
+            state = estimate, round + 1, key
             return restore_floats(trees.scale(1 / cohort, total), clients), state, norm
 
         totals = federated_sum(apply(at_client, clients.values, clients.weights, state[0]))
@@ -234,4 +248,4 @@ def _noisy_mean(
     def init(zero: Tree, key: jax.Array) -> Tree:
         return jnp.float32(bound.initial), jnp.int32(0), key
 
-    return Aggregator(next, init, privacy=privacy)
+    return Aggregator(next, init, privacy=privacy, averages=True)

@@ -25,12 +25,14 @@ from tff_jax._language.intrinsics import (
 from tff_jax._language.placed import apply, zeros
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree
+from tff_jax._support.origins import recorded
 from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, restore_floats
 
 Rule = Callable[[jax.Array, jax.Array], jax.Array]  # From the rows and how many count, one row.
 _Stack = tuple[jax.Array, jax.Array]  # Rows, and how many count. The others are zero.
 
 
+@recorded
 def median(*, capacity: int) -> Aggregator:
     """The median of each coordinate over the clients, which fewer than half can't move far.
 
@@ -56,6 +58,7 @@ def median(*, capacity: int) -> Aggregator:
     return _stacking(_median, capacity)
 
 
+@recorded
 def trimmed_mean(fraction: float, *, capacity: int) -> Aggregator:
     """The mean of each coordinate, without its `floor(fraction * n)` largest and smallest.
 
@@ -85,6 +88,7 @@ def trimmed_mean(fraction: float, *, capacity: int) -> Aggregator:
     return _stacking(lambda rows, n: _trimmed(rows, n, jnp.asarray(trimmed)[n]), capacity)
 
 
+@recorded
 def krum(byzantine: int, *, capacity: int, select: int = 1) -> Aggregator:
     """The value that lies nearest to the others.
 
@@ -131,6 +135,7 @@ def krum(byzantine: int, *, capacity: int, select: int = 1) -> Aggregator:
     return _stacking(rule, capacity)
 
 
+@recorded
 def geometric_median(*, capacity: int, iterations: int = 50, smoothing: float = 1e-6) -> Aggregator:
     """The point with the least total distance to the values, by Weiszfeld's algorithm, smoothed.
 
@@ -138,6 +143,9 @@ def geometric_median(*, capacity: int, iterations: int = 50, smoothing: float = 
 
         w_i = 1 / max(smoothing, norm(value_i - point))
         point = sum(w_i * value_i) / sum(w_i)
+
+    The nearest value's distance is minimized exactly instead, since its weight would hold the point
+    fast (Vardi and Zhang, 2000).
 
     Each client counts once, whatever its weight, and one that isn't finite is left out.
 
@@ -165,10 +173,16 @@ def geometric_median(*, capacity: int, iterations: int = 50, smoothing: float = 
 
     def rule(rows: jax.Array, count: jax.Array) -> jax.Array:
         def step(_: int, point: jax.Array) -> jax.Array:
-            distances = jnp.maximum(jnp.linalg.norm(rows - point, axis=1), smoothing)
-            weights = jnp.where(jnp.arange(len(rows)) < count, 1 / distances, 0)
-            moved = jnp.matmul(weights / weights.sum(), rows, precision="highest")
-            return jnp.where(weights.sum() > 0, moved, point)
+            counts = jnp.arange(len(rows)) < count
+            distances = jnp.where(counts, jnp.linalg.norm(rows - point, axis=1), jnp.inf)
+            nearest = rows[distances.argmin()]
+            is_there = counts & (jnp.linalg.norm(rows - nearest, axis=1) <= smoothing)
+            weights = jnp.where(is_there, 0, 1 / jnp.maximum(distances, smoothing))
+            offsets = jnp.where(weights[:, None] > 0, rows - nearest, 0)
+            pull = jnp.matmul(weights, offsets, precision="highest")
+            left = 1 - is_there.sum() / jnp.linalg.norm(pull)  # Of the others' pull.
+            moved = nearest + jnp.where(left > 0, left * pull / weights.sum(), 0)
+            return jnp.where(jnp.isfinite(distances.min()), moved, point)
 
         return lax.fori_loop(0, iterations, step, _median(rows, count))
 
@@ -221,7 +235,7 @@ def _stacking(rule: Rule, capacity: int) -> Aggregator:
         _require_at_most(capacity)
         return Aggregated(value, state, {}, clients.memories)
 
-    return Aggregator(next, capacity=capacity)
+    return Aggregator(next, capacity=capacity, averages=True)
 
 
 def _require_at_most(capacity: int) -> None:

@@ -8,11 +8,13 @@ from tff_jax._language.intrinsics import federated_secure_sum_bitwidth
 from tff_jax._language.placed import apply, zeros
 from tff_jax._support import checks
 from tff_jax._support.aliases import Placed, Tree
+from tff_jax._support.origins import recorded
 from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions
 
 _WEIGHT_BITS = 24
 
 
+@recorded
 def secure_sum(bound: float, bits: int = 24) -> Aggregator:
     """As `sum`, through the integers that a secure protocol would add. It uses no cryptography.
 

@@ -28,7 +28,7 @@ def plan(
 ) -> Plan:
     """An epoch ends with a short batch. `steps` goes through as many epochs as it takes.
 
-    With a `seed`, each epoch has its own order, which depends on the client but not the cohort.
+    With a `seed`, each epoch has its own order, which depends on the number in `clients` alone.
     """
     per_epoch = -(-sizes // batch_size)
     batches = int(per_epoch.sum()) * epochs if steps is None else len(sizes) * steps
@@ -46,25 +46,25 @@ def plan(
     if seed is not None:
         starts = batch == 0
         lengths = sizes[owner[starts]]
-        orders = _permutations(lengths, clients[owner[starts]], epoch[starts], seed)
+        orders = permutations(lengths, clients[owner[starts]], epoch[starts], seed)
         offsets = (np.cumsum(lengths) - lengths)[np.cumsum(starts) - 1]
         positions = orders[offsets[:, None] + positions]
     return Plan(counts, positions, mask)
 
 
-def _permutations(
+def permutations(
     lengths: np.ndarray, clients: np.ndarray, epochs: np.ndarray, seed: np.random.SeedSequence
 ) -> np.ndarray:
     """A permutation of each length, joined. One sort by hashes makes them all."""
-    by_client = _mix(seed.generate_state(1, np.uint64) + clients.astype("u8"))
-    salts = _mix(by_client + epochs.astype("u8"))
+    by_client = mix(seed.generate_state(1, np.uint64) + clients.astype("u8"))
+    salts = mix(by_client + epochs.astype("u8"))
     positions = ranges(lengths)
-    hashes = _mix(np.repeat(salts, lengths) + positions.astype("u8")) >> 32
+    hashes = mix(np.repeat(salts, lengths) + positions.astype("u8")) >> 32
     groups = np.repeat(np.arange(len(lengths), dtype="u8"), lengths)
     return positions[np.argsort(groups << 32 | hashes, kind="stable")]
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
+def mix(x: np.ndarray) -> np.ndarray:
     """The output function of SplitMix64."""
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)

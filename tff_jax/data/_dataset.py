@@ -10,14 +10,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tff_jax._support import checks
-from tff_jax.data import _batching, _table
+from tff_jax.data import _batching, _splits, _table
 from tff_jax.data._table import Features, Rows
 from tff_jax_executor import api
 
 ClientId = str | bytes | int
 Examples = Any  # A dict of arrays, or a pair that becomes the features `x` and `y`.
 
+WEIGHT = "example_weight"  # The feature that says how much an example counts.
+IGNORED = -100  # The label that doesn't count, as in PyTorch.
+
 _INT32 = fl.TensorType(np.int32)
+
+
+class _Nobody(int):
+    """It reads as 0, but can be told from the id of a client."""
+
+
+NOBODY = _Nobody(0)  # Holds central data.
 
 
 class FederatedData:
@@ -83,41 +93,60 @@ class FederatedData:
             A dataset of the same clients, with storage of its own.
         """
         mapped = from_clients((client, function(self[client])) for client in self.ids)
-        mapped._rows.table.is_standardized = self._rows.table.is_standardized
-        return mapped
+        return FederatedData(mapped.ids, mapped.sizes, mapped._rows.leaking(*self._rows.leaks))
 
-    def split_clients(self, fraction: float, seed: int = 0) -> "tuple[FederatedData, ...]":
+    def split_clients(
+        self,
+        fraction: float,
+        seed: int = 0,
+        *,
+        independent: bool = False,
+        version: int = _splits.VERSION,
+    ) -> "tuple[FederatedData, ...]":
         """Holds out whole clients, to test on those that training never saw.
 
         Args:
             fraction: Of the clients, from 0 to 1.
-            seed: Chooses them.
+            seed: Chooses them, together with their ids.
+            independent: Choose each client by itself, as a private run needs. The number held out
+                is then only about that fraction.
+            version: 1 gives the split that a run stored in that version of the format began with.
 
         Returns:
             The rest, and the clients held out.
         """
-        count = round(len(self) * checks.number("fraction", fraction, "[0, 1]"))
-        held = np.random.default_rng(checks.seed(seed)).permutation(len(self)) < count
-        return self._subset(np.flatnonzero(~held)), self._subset(np.flatnonzero(held))
+        fraction, seed = checks.number("fraction", fraction, "[0, 1]"), checks.seed(seed)
+        checks.integer("version", version, 1 + independent, _splits.VERSION)
+        if independent:
+            whole, held = self, _splits.chances(self._keys, seed, 8) < fraction
+        else:
+            whole = FederatedData(self.ids, self.sizes, self._rows.leaking(_splits.EXACT_COUNT))
+            held = _splits.clients(self._keys, fraction, seed, version)
+        return whole._subset(np.flatnonzero(~held)), whole._subset(np.flatnonzero(held))
 
-    def split_examples(self, fraction: float, seed: int = 0) -> "tuple[FederatedData, ...]":
-        """Holds out part of each client's examples.
+    def split_examples(
+        self, fraction: float, seed: int = 0, *, version: int = _splits.VERSION
+    ) -> "tuple[FederatedData, ...]":
+        """Holds out part of each client's examples, whatever the other clients have.
 
         Args:
-            fraction: From 0 to 1. What rounding takes from one client carries over to the next.
-            seed: Chooses them.
+            fraction: From 0 to 1. A client's count is rounded up or down at random.
+            seed: Chooses them, together with the client's id.
+            version: 1 gives the split that a run stored in that version of the format began with.
 
         Returns:
             The rest, and the examples held out. Both have all the clients, if only as empty ones.
         """
-        checks.number("fraction", fraction, "[0, 1]")
-        counts = np.diff(np.floor(np.cumsum(self.sizes) * fraction + 0.5).astype(int), prepend=0)
-        shuffled = np.random.default_rng(checks.seed(seed)).permutation(self.sizes.sum())
-        order = shuffled[np.argsort(owners(self)[shuffled], kind="stable")]
-        held = np.zeros(len(order), bool)
-        held[order] = _batching.ranges(self.sizes) < np.repeat(counts, self.sizes)
-        rest = FederatedData(self.ids, self.sizes - counts, self._rows.at(~held))
-        return rest, FederatedData(self.ids, counts, self._rows.at(held))
+        fraction, seed = checks.number("fraction", fraction, "[0, 1]"), checks.seed(seed)
+        rows = self._rows
+        if checks.integer("version", version, 1, _splits.VERSION) == 1 or is_central(self):
+            held = _splits.examples_altogether(self.sizes, fraction, seed)
+            rows = rows.leaking(_splits.ALTOGETHER) if len(self) > 1 and fraction else rows
+        else:
+            held = _splits.examples(self.sizes, self._keys, fraction, seed)
+        counts = np.bincount(owners(self)[held], minlength=len(self))
+        rest = FederatedData(self.ids, self.sizes - counts, rows.at(~held))
+        return rest, FederatedData(self.ids, counts, rows.at(held))
 
     def batch_type(self, batch_size: int) -> fl.Type:
         """The type of a batch, which an algorithm is built for.
@@ -151,11 +180,23 @@ class FederatedData:
             batch_size: That of the algorithm.
             epochs: The passes over each client's examples; by default one.
             steps: Instead, each client's number of batches.
-            seed: Such as `(run_seed, round)`, to shuffle each epoch. Without it, none is.
+            seed: Such as `(run_seed, round)`, to shuffle each epoch. Without it, none is. A
+                client's order depends on its id, and not on the other clients.
 
         Returns:
             For each client its `batches`, its `index` and its `size`.
         """
+        return self._cohort(indexes, batch_size, False, epochs, steps, seed)
+
+    def _cohort(
+        self,
+        indexes: ArrayLike,
+        batch_size: int,
+        by_id: bool,
+        epochs: int | None = None,
+        steps: int | None = None,
+        seed: int | Sequence[int] | None = None,
+    ) -> api.ClientArray:
         if epochs is not None and steps is not None:
             raise ValueError("Count local work in epochs or in steps, not in both.")
         member, clients = self._cohort_type(batch_size), positions(self, indexes)
@@ -163,14 +204,15 @@ class FederatedData:
         epochs = checks.integer("epochs", 1 if epochs is None else epochs, 1, _batching.MAX_PLACES)
         steps = None if steps is None else checks.integer("steps", steps, 1, _batching.MAX_PLACES)
         shuffle = None if seed is None else np.random.SeedSequence(seed)
-        plan = _batching.plan(clients, sizes, batch_size, epochs, steps, shuffle)
+        keys = self._keys[clients]
+        plan = _batching.plan(keys, sizes, batch_size, epochs, steps, shuffle)
         starts = np.repeat(self._starts[clients], plan.steps)[:, None]
         table, rows = self._rows.table, self._rows.numbers[starts + plan.positions].astype(np.int32)
         leaves: list[Any] = [
             plan.mask if name == "mask" else api.Batches(table.narrowed(name), rows)
             for name in sorted([*table.numeric, "mask"])
         ]
-        numbers: Any = np.array([clients, sizes], np.int32)
+        numbers: Any = np.array([keys % 2**31 if by_id else clients, sizes], np.int32)
         columns = [api.Column.of_sequences(member[0], leaves, plan.steps)]
         columns += [api.Column.of_tensors(_INT32, each) for each in numbers]
         return api.client_array(member, len(clients), columns)
@@ -183,6 +225,18 @@ class FederatedData:
     @functools.cached_property
     def _indexes(self) -> dict[ClientId, int]:
         return {client: index for index, client in enumerate(self.ids)}
+
+    @functools.cached_property
+    def _keys(self) -> np.ndarray:
+        """For each client, the number behind its random choices. An integer id is its own."""
+
+        def key(client: ClientId) -> int:
+            if isinstance(client, int):
+                return client % 2**64
+            raw = client.encode(errors="surrogatepass") if isinstance(client, str) else client
+            return int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest())
+
+        return np.fromiter(map(key, self.ids), np.uint64, len(self))
 
     def _index(self, client: ClientId) -> int:
         if client not in self._indexes:
@@ -203,6 +257,17 @@ def rows_of(data: FederatedData, indexes: np.ndarray | None = None) -> Rows:
     return data._rows if indexes is None else data._rows_of(indexes)
 
 
+def cohort_by_id(
+    data: FederatedData, indexes: ArrayLike, size: int, **work: Any
+) -> api.ClientArray:
+    """As `data.cohort`, but a client's `index`, and so its random keys, come from its id."""
+    return data._cohort(indexes, size, True, **work)
+
+
+def is_central(data: FederatedData) -> bool:
+    return len(data) == 1 and data.ids[0] is NOBODY
+
+
 def owners(data: FederatedData) -> np.ndarray:
     """For each example, its client's position."""
     return np.repeat(np.arange(len(data)), data.sizes)
@@ -217,6 +282,10 @@ def positions(data: FederatedData, indexes: ArrayLike) -> np.ndarray:
     return array.astype(np.int64)
 
 
+def position(data: FederatedData, client: ClientId) -> int:
+    return data._index(client)
+
+
 def without_empty(data: FederatedData) -> FederatedData:
     return data if data.sizes.all() else data._subset(np.flatnonzero(data.sizes))
 
@@ -229,6 +298,10 @@ def digest(data: FederatedData) -> str:
         for name, each in hashes.items():
             each.update(piece[name].tobytes())
     return hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest()[:16]
+
+
+def ids_digest(data: FederatedData) -> str:
+    return hashlib.sha256(data._keys.tobytes()).hexdigest()[:16]
 
 
 def cohort_type(batch_type: fl.Type) -> fl.StructType:
@@ -300,7 +373,8 @@ def from_arrays(examples: Examples, client_ids: Any = None) -> FederatedData:
 
     Args:
         examples: A dict of arrays, or a pair that becomes the features `x` and `y`.
-        client_ids: An id for each example. Without it there is one client, 0, to partition.
+        client_ids: An id for each example. Without it the data is central: one client, 0, to
+            partition or to test on.
 
     Returns:
         A copy of the examples, with the clients in the order in which they first appear.
@@ -323,7 +397,7 @@ def from_arrays(examples: Examples, client_ids: Any = None) -> FederatedData:
 
     def piece(start: int) -> Piece:
         features = {name: array[start : start + step] for name, array in arrays.items()}
-        return Piece(features, [0] if ids is None else ids[start : start + step])
+        return Piece(features, [NOBODY] if ids is None else ids[start : start + step])
 
     return collect(map(piece, range(0, max(lengths.values()) or 1, step)))
 

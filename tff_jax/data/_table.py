@@ -19,8 +19,6 @@ _TEXT_BYTES = 64  # What Python needs for a string, beside its characters.
 
 
 class Table:
-    is_standardized = False  # By statistics of all clients' examples, which a private run leaks.
-
     def __init__(self, columns: dict[str, api.Examples], scratch: Scratch | None = None) -> None:
         self.columns, self._scratch = columns, scratch
         self.numeric = [name for name, column in columns.items() if column.dtype != object]
@@ -49,9 +47,14 @@ class Rows(NamedTuple):
 
     table: Table
     numbers: np.ndarray
+    # Each way in which a client's examples depend on other clients, and how to avoid it.
+    leaks: tuple[str, ...] = ()
 
     def at(self, places: np.ndarray | slice) -> "Rows":
-        return Rows(self.table, self.numbers[places])
+        return self._replace(numbers=self.numbers[places])
+
+    def leaking(self, *leaks: str) -> "Rows":
+        return self._replace(leaks=self.leaks + leaks)
 
     def read(self, *names: str) -> Features:
         """These features, or all if none is named."""

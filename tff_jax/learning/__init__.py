@@ -27,17 +27,21 @@ from tff_jax.learning.models.builtin import builtin_model
 from tff_jax.learning.models.equinox_adapter import from_equinox
 from tff_jax.learning.models.flax_adapter import from_flax
 from tff_jax.learning.models.jax_adapter import from_jax
+from tff_jax.learning.models.metrics import Metric, builtin_metric
 from tff_jax.learning.models.model import Model
 from tff_jax.learning.models.torch_adapter import from_torch
+from tff_jax.learning.models.weighting import balanced_weights
 from tff_jax.learning.runs.managers import ReleaseManager, StateManager
 from tff_jax.learning.runs.plots import plot
 from tff_jax.learning.runs.run import Result, train
+from tff_jax.learning.training.divergence import DivergenceWarning
 from tff_jax.learning.training.evaluation import evaluate
 from tff_jax.learning.training.source import DataSource
 
 __all__ = [
-    "Algorithm", "Client", "DataSource", "Inputs", "Model", "ReleaseManager", "Report", "Result",
-    "Server", "StateManager", "Step", "Totals", "build", "builtin_model", "dp_fed_avg", "evaluate",
+    "Algorithm", "Client", "DataSource", "DivergenceWarning", "Inputs", "Metric", "Model",
+    "ReleaseManager", "Report", "Result", "Server", "StateManager", "Step", "Totals",
+    "balanced_weights", "build", "builtin_metric", "builtin_model", "dp_fed_avg", "evaluate",
     "fed_adagrad", "fed_adam", "fed_avg", "fed_avgm", "fed_nova", "fed_prox", "fed_sgd", "fed_yogi",
     "from_equinox", "from_flax", "from_jax", "from_torch", "k_means", "mime", "mime_lite",
     "optimizer_client", "optimizer_server", "plot", "scaffold", "train",

@@ -15,6 +15,7 @@ import distributed
 import numpy as np
 import pytest
 
+import metric_cases
 import tff_jax as tff
 from conformance_cases import CASES, read_case
 from helpers import assert_same, clients
@@ -115,6 +116,11 @@ class TestOnTwoWorkers:
             assert_same(run(algorithm(name), seed=3), first, rtol=0, atol=0)
         assert_same(first, expected, rtol=1e-4, atol=1e-5)
 
+    @pytest.mark.parametrize("name", ["one logit", "tokens", "three targets"])
+    def test_metrics_are_scikit_learns(self, name, shared):
+        with shared.context():
+            metric_cases.check(name)
+
     def test_ragged_values_are_stored_between_stages_and_returned(self, shared):
         double, total = tff.jax_computation(lambda x: 2 * x), tff.jax_computation(lambda x: x.sum())
 
@@ -160,7 +166,7 @@ class TestOnTwoWorkers:
             wait_until(lambda: not set(sent) & set(shared.client.who_has()))
         assert_same(result, run(algorithm("fed_avg")))
 
-    def test_data_outlasts_dasks_trimming_of_copies(self, shared):
+    def test_data_outlasts_dasks_trimming_and_follows_no_share(self, shared, monkeypatch):
         dataset = tff.data.partition_iid(
             tff.data.from_arrays((np.ones((10**6, 3), "f"), np.ones(10**6, "f"))), 10**5
         )
@@ -169,12 +175,18 @@ class TestOnTwoWorkers:
             logs = shared.client.run(lambda dask_worker: list(dask_worker.transfer_incoming_log))
             return sum(entry["total"] for log in logs.values() for entry in log)
 
+        def elsewhere(function, *args, **options):
+            if "run_share" in options["key"]:
+                options["workers"] = list(shared.client.nthreads().keys() - options["workers"])
+            return submit(function, *args, **options)
+
         with shared.context():
-            totals = [received()]
+            totals, submit = [received()], shared.client.submit
             for _ in range(2):
                 run(algorithm("fed_avg"), [range(8)], dataset)
                 totals.append(received())
                 shared.client.amm.run_once()
+                monkeypatch.setattr(shared.client, "submit", elsewhere)
         first, second = np.diff(totals)
         assert first > 10**7 > 100 * second
 
@@ -212,7 +224,7 @@ def slow_program():
     return program, tff.ClientArray(np.linspace(0, 1, 32), np.float32)
 
 
-def test_workers_that_die_join_or_lag_in_mid_round_change_nothing(cluster):
+def test_workers_that_die_join_lag_or_freeze_in_mid_round_change_nothing(cluster):
     program, values = slow_program()
 
     def lag():
@@ -234,6 +246,11 @@ def test_workers_that_die_join_or_lag_in_mid_round_change_nothing(cluster):
             assert_same(program(values), expected, rtol=0, atol=0)
             thread.join()
         assert [worker.poll() for worker in cluster.workers] == [-9, -9, None]
+    with cluster.add().context(timeout=3):  # Dask by itself would wait five minutes for this one.
+        thread = cluster.when_busy(lambda: cluster.workers[2].send_signal(signal.SIGSTOP))
+        assert_same(program(values), expected, rtol=0, atol=0)
+        thread.join()
+        assert len(cluster.client.nthreads()) == 1
     assert_same(program(values), expected, rtol=1e-4)
 
 

@@ -202,6 +202,26 @@ def test_equinox_batch_norm_ignores_padding():
     assert_same(arrays(model.weights(one_round(model, cohort=[0])[0])), arrays(expected), atol=1e-5)
 
 
+def frozen_norm(framework):
+    if framework == "linen":
+        return learning.from_flax(Linen(), VARIABLES, frozen="BatchNorm_0")
+    if framework == "nnx":
+        return learning.from_flax(Nnx(), frozen=lambda name: name.startswith("norm"))
+    module, state = eqx.nn.make_with_state(Normed)()
+    _, state = jax.vmap(module, (0, None), (0, None), "batch")(X, state)
+    return learning.from_equinox(module, state, frozen=["norm/weight", "norm/bias"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["linen", "nnx", "equinox"])
+def test_a_frozen_batch_norm_keeps_its_statistics_and_trains_with_them(framework):
+    model = frozen_norm(framework)
+    built = learning.fed_sgd(model, TYPE, 0.1)
+    ((state, metrics),), _ = run(built, [[0, 1]], DATA)
+    assert_same(state.weights.state, built.initialize().weights.state, rtol=0, atol=0)
+    assert metrics["loss"] == pytest.approx(learning.evaluate(model, None, DATA)["loss"], 1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
@@ -272,6 +292,11 @@ def test_the_default_loss_and_its_gradient_are_optaxs(shape, scale):
     loss, gradient = jax.value_and_grad(lambda w: entropy(w, labels))(logits)
     assert metrics["loss"] == pytest.approx(float(loss), 1e-5)
     assert_same(state.weights.params, logits - scale * gradient, atol=1e-6 * scale)
+
+
+def test_fine_tuning_takes_an_array_as_its_rate():
+    tuned = learning.evaluate(LINEAR, None, DATA, fine_tune_on=DATA, optimizer=jnp.float32(0.5))
+    assert tuned == learning.evaluate(LINEAR, None, DATA, fine_tune_on=DATA, optimizer=0.5)
 
 
 def test_initialize_gives_the_same_state_called_nested_or_saved(tmp_path):

@@ -84,6 +84,24 @@ def test_training_and_evaluation_match_pytorch(make, x):
     assert learning.evaluate(model, state, (x, LABELS))["loss"] == pytest.approx(expected, 1e-4)
 
 
+def test_class_weights_ignored_labels_and_a_frozen_norm_match_pytorch():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+    module[1].requires_grad_(False)
+    x, y, weights = TOKENS.astype("f"), np.array([0, 1, -100, 2, 2, -100, 1]), [0.5, 4.0, 2.0]
+    clients, model = data.from_arrays((x, y)), learning.from_torch(module, class_weights=weights)
+    built = learning.fed_avg(model, clients.batch_type(4), 0.1)
+    state = built.next(built.initialize(), clients.cohort([0], 4)).state
+    module[1].eval()
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for rows in slice(0, 4), slice(4, 7):
+        optimizer.zero_grad()
+        loss = nn.CrossEntropyLoss(torch.tensor(weights))
+        loss(module(torch.tensor(x[rows])), torch.tensor(y[rows])).backward()
+        optimizer.step()
+    torch.testing.assert_close(model.weights(state), dict(module.state_dict()))
+
+
 @pytest.mark.parametrize(("make", "x"), [(cnn, IMAGES), (Text, TOKENS)])
 def test_mixed_precision_takes_nearly_the_same_step(make, x):
     torch.manual_seed(0)

@@ -1,11 +1,13 @@
-"""What version 1 of each stored format looks like. These samples never change."""
+"""What each version of each stored format looks like. These samples never change."""
 
 import csv
 import json
 import shutil
 
+import pytest
 import safetensors.numpy
 
+import stored_run
 import tff_jax as tff
 from helpers import DATA, assert_same
 from tff_jax._cli import main
@@ -22,12 +24,45 @@ def rows(folder):
         return list(csv.DictReader(file))
 
 
+def assert_continued(folder, sample):
+    """`SAMPLE-continued` has what the release that stored it got when it went on."""
+    assert rows(folder)[:3] == rows(SAMPLES / sample)
+    folders = folder, SAMPLES / f"{sample}-continued"
+    numbers = ([{n: float(x) for n, x in row.items() if x} for row in rows(f)] for f in folders)
+    for got, expected in zip(*numbers, strict=True):
+        assert got == pytest.approx(expected, 1e-5)
+    assert_same(*(safetensors.numpy.load_file(f / "weights.safetensors") for f in folders), 1e-4)
+
+
 def test_a_stored_run_continues_as_if_it_had_never_stopped(tmp_path):
-    old, new = shutil.copytree(SAMPLES / "v1", tmp_path / "old"), tmp_path / "new"
-    for folder in old, new:
-        assert main([*COMMAND, "--rounds", "6", "--out", str(folder)]) == 0
-    assert rows(old)[:3] == rows(SAMPLES / "v1")
-    assert_same(*(safetensors.numpy.load_file(f / "weights.safetensors") for f in (old, new)), 1e-4)
+    folder = shutil.copytree(SAMPLES / "v1", tmp_path / "old")
+    for rounds in "4", "6":  # The second time, it has been migrated.
+        assert main([*COMMAND, "--rounds", rounds, "--out", str(folder)]) == 0
+    assert_continued(folder, "v1")
+
+
+@pytest.mark.filterwarnings("ignore:Epsilon does not cover a split")
+def test_a_run_stored_from_python_needs_its_own_split_and_noise(tmp_path):
+    folder = shutil.copytree(SAMPLES / "v1-python", tmp_path / "old")
+    with pytest.raises(ValueError, match=r"data_digest.*pass version=1 to data\.load"):
+        stored_run.train(folder, 6)
+    with pytest.raises(ValueError, match=r"had spent epsilon.*the noise that it began with"):
+        stored_run.train(folder, 6, noise=20.0, version=1)
+    stored_run.train(folder, 6, version=1)
+    assert_continued(folder, "v1-python")
+
+
+def test_a_run_of_version_2_continues(tmp_path):
+    folder = shutil.copytree(SAMPLES / "v2-python", tmp_path / "old")
+    stored_run.train(folder, 6)
+    assert_continued(folder, "v2-python")
+
+
+def test_a_stored_run_refuses_another_runs_checkpoint_of_version_1(tmp_path, capsys):
+    folder = shutil.copytree(SAMPLES / "v1", tmp_path / "old")
+    shutil.copytree(SAMPLES / "v1-python/checkpoints", folder / "checkpoints", dirs_exist_ok=True)
+    assert main([*COMMAND, "--rounds", "6", "--out", str(folder)]) == 1
+    assert "is of another run" in capsys.readouterr().err
 
 
 def test_a_stored_run_keeps_its_precision(tmp_path, capsys):
@@ -49,9 +84,12 @@ def test_a_stored_runs_other_files_open(tmp_path):
     assert main(["plot", str(folder), "-o", str(tmp_path / "curves.png")]) == 0
 
 
-async def test_a_stored_program_state_opens(tmp_path):
+@pytest.mark.parametrize("format", [1, 2])
+async def test_a_stored_program_state_opens(format, tmp_path):
     source = tff.learning.DataSource(tff.data.from_arrays({"x": [1, 2, 3]}, "abc"), 1)
-    manager = tff.learning.StateManager(shutil.copytree(SAMPLES / "program-v1", tmp_path / "copy"))
+    folder = shutil.copytree(SAMPLES / f"program-v{format}", tmp_path / "copy")
+    manager = tff.learning.StateManager(folder)
     state, version = await manager.load_latest({"w": 0, "note": "", "iterator": source.iterator()})
     assert (version, state["note"], state["w"].tolist()) == (7, "é", [0, 1, 2])
-    assert json.loads(state["iterator"].to_bytes())["round"] == 1
+    saved = json.loads(state["iterator"].to_bytes())
+    assert (saved["version"], saved["round"]) == (format, 1)

@@ -148,7 +148,7 @@ test_train.train(name, out=folder, checkpoint_every=2)
 @pytest.mark.parametrize("name", ["scaffold", "dp_fed_avg"])
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(name, unbroken, tmp_path):
     # Within a row, within a checkpoint, and just before the weights are in place.
-    for place, count, newest in [("append", 4, 2), ("fsync", 3, 4), ("replace", 6, 9)]:
+    for place, count, newest in [("append", 4, 2), ("fsync", 5, 4), ("replace", 6, 9)]:
         command = [sys.executable, "-c", KILLED, name, str(tmp_path), place, str(count)]
         done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, timeout=300)
         assert done.returncode == -signal.SIGKILL, done.stderr
@@ -203,7 +203,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, unbroken, tmp
 
 def test_a_checkpoint_from_a_newer_version_is_refused_and_kept(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "VERSION", 2)
+        patch.setattr(checkpoints, "VERSION", checkpoints.VERSION + 1)
         train(rounds=1, out=tmp_path)
     with pytest.raises(ValueError, match="Upgrade tff-jax"):
         train(out=tmp_path)
@@ -215,7 +215,7 @@ def test_a_full_disk_loses_nothing_that_was_saved(unbroken, tmp_path, monkeypatc
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        fill = lambda _, row: patch.setattr(os, "fsync", full) if row["round"] == 4 else None  # noqa: E731
+        fill = lambda _, row: patch.setattr(os, "fsync", full) if row["round"] == 5 else None  # noqa: E731
         train(out=tmp_path, checkpoint_every=2, callbacks=[fill])
     assert sorted(path.name[7] for path in (tmp_path / "checkpoints").iterdir()) == ["2", "4"]
     train(out=tmp_path)
@@ -226,13 +226,15 @@ def test_another_configuration_is_refused_and_nothing_is_touched(tmp_path):
     train("fed_avg", 2, out=tmp_path)
     before = outputs(tmp_path)
     moved = learning.from_jax(lambda w, x: x @ w, START + 1, loss=optax.l2_loss)
+    other_loss = learning.from_jax(lambda w, x: x @ w, START, loss=optax.huber_loss)
     for change, message in [
         ({"seed": 1}, "seed was 0 and is now 1"),
         ({"epochs": 2}, "epochs was 1"),
-        ({"clients_per_round": 2}, "sampler was"),
+        ({"clients_per_round": 2}, "sampler's clients_per_round was 3"),
         ({"config": {"note": 1}}, "note was None"),
         ({"dataset": DATA.map(lambda own: own | {"y": -own["y"]})}, "data_digest"),
-        ({"name": learning.fed_avg(MODEL, TYPE, 0.2)}, "learning rate"),
+        ({"name": learning.fed_avg(MODEL, TYPE, 0.2)}, "client_optimizer was 0.1"),
+        ({"name": learning.fed_avg(other_loss, TYPE, 0.1)}, "perhaps in a loss"),
         ({"name": learning.fed_avg(MODEL, TYPE, 0.1, seed=1)}, "algorithm_key"),
         ({"name": learning.fed_avg(moved, TYPE, 0.1)}, "initial_weights"),
     ]:
@@ -284,7 +286,7 @@ def test_a_million_clients():
 
 
 def test_a_diverging_run_warns_once():
-    with pytest.warns(UserWarning, match="Lower the learning rate") as caught:
+    with pytest.warns(learning.DivergenceWarning, match="Lower the learning rate") as caught:
         result = train(learning.fed_avg(MODEL, TYPE, 1e30), test=None)
     assert len(caught) == 1
     assert np.isfinite(result.weights).all()

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from tff_jax._support import checks
+from tff_jax.data._dataset import NOBODY
 
 CLIENT_NAMES = ["client", "client_id", "client_ids", "writer_id", "character_id", "user", "user_id"]
 LABEL_NAMES = ["label", "labels", "target", "targets", "class", "character", "y"]
@@ -22,7 +23,7 @@ class Source:
     path: Path  # Decompressed, if it was not plain.
     name: Path  # As the user knows it.
     split: str | None = None  # Within the file.
-    client: str | int = 0  # Who has the examples if the file does not say.
+    client: str | int = NOBODY  # Who has the examples if the file does not say.
 
 
 @dataclasses.dataclass(frozen=True)

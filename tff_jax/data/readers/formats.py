@@ -3,21 +3,16 @@
 import bz2
 import contextlib
 import dataclasses
+import errno
 import gzip
 import lzma
 import os
 import re
 import shutil
-import sqlite3
-import struct
 import warnings
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-
-from google.protobuf import message
 
 from tff_jax._support import checks
 from tff_jax.data import _storage
@@ -45,17 +40,6 @@ _SUFFIXES = {
     ".txt": play,
 }
 _TABLES = (csv_table, npz, parquet)  # They choose their own columns to read.
-_DAMAGE = (
-    EOFError,
-    OSError,
-    RecursionError,
-    lzma.LZMAError,
-    message.DecodeError,
-    sqlite3.Error,
-    struct.error,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 
 
 def read(
@@ -177,11 +161,14 @@ def _reading(name: Path | list[Path]) -> Iterator[None]:
     """Names the file in an error. In a list, the name may change as reading goes on."""
     try:
         yield
-    except (ValueError, *_DAMAGE) as error:
+    except (ImportError, Warning):
+        raise
+    except Exception as error:  # A library may fail on a damaged file in any way at all.
         where = name[0] if isinstance(name, list) else name
-        if isinstance(error, OSError) and (error.errno or error.__cause__):
+        is_the_systems = isinstance(error, OSError) and (error.errno or error.__cause__)
+        if is_the_systems and getattr(error, "errno", None) != errno.EINVAL:  # That is a bad seek.
             raise
-        problem = str(error)
+        problem = str(error) or type(error).__name__
         if isinstance(error, UnicodeError):
             encoding = getattr(error, "encoding", "")
             problem = f"It is not in the encoding {encoding}. Set the right one."

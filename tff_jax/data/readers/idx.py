@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from tff_jax.data._dataset import Piece
+from tff_jax.data._dataset import NOBODY, Piece
 from tff_jax.data.readers import arrays
 from tff_jax.data.readers.base import Source
 
@@ -24,7 +24,7 @@ def pieces_of_all(sources: Sequence[Source]) -> Iterator[Piece]:
                 f"{[source.name.name for source in sources]}. Give a folder with one such dataset."
             )
         for features in arrays.together(dict(sorted(named.items()))):
-            yield Piece(features, [0])
+            yield Piece(features, [NOBODY])
 
 
 def _stream(file: IO[bytes]) -> arrays.Stream:

@@ -3,14 +3,23 @@
 import math
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tff_jax._support import checks
 from tff_jax.data import _table
-from tff_jax.data._dataset import FederatedData, rows_of
+from tff_jax.data._dataset import (
+    IGNORED,
+    NOBODY,
+    WEIGHT,
+    ClientId,
+    FederatedData,
+    is_central,
+    owners,
+    rows_of,
+)
 from tff_jax.data._table import Features, Rows
 from tff_jax.data.readers import base
 
@@ -21,18 +30,25 @@ MAX_CHARACTERS = 4096  # In a text that is the input.
 Input = dict[str, Any]  # A `column`, with its `mean` and `scale` or its `categories`.
 
 
+class Roles(NamedTuple):
+    """What the caller of `load` said about the columns."""
+
+    label: str | None
+    weight: str | None
+    categories: Mapping[str, Sequence[str | int]]
+    standardize: bool
+    regression: bool
+    version: int
+
+
 class Encoder:
-    def __init__(
-        self,
-        train: FederatedData,
-        test: FederatedData,
-        label_column: str | None,
-        standardize: bool,
-        regression: bool,
-    ) -> None:
-        self._train, self._test = train, test
-        self._label = _label(train, label_column)
-        names = _input_names(train, self._label)
+    def __init__(self, train: FederatedData, test: FederatedData, roles: Roles) -> None:
+        self._train, self._test, self._version = train, test, roles.version
+        self._label = _label(train, roles.label)
+        self._weight = roles.weight and base.find(roles.weight, train.features)
+        self._given = {base.find(name, train.features): x for name, x in roles.categories.items()}
+        self._leaks: list[str] = []
+        names = _input_names(train, self._label, self._weight)
         for name in [*names, self._label]:
             if _form(test, name) != _form(train, name):
                 raise ValueError(
@@ -46,22 +62,38 @@ class Encoder:
         if len(names) == 1 and train.features[names[0]] == (object, ()):
             self._learn_text(names[0])
         else:
-            self._learn_columns(standardize)
+            self._learn_columns(roles.standardize)
         if not self._label_length:
-            self._learn_labels(regression)
+            self._learn_labels(roles.regression)
+        for name in self._given:
+            raise ValueError(
+                f"Categories are for text or for class labels, and {name!r} is neither."
+            )
 
     def _values(self, name: str) -> Iterator[np.ndarray]:
         for data in self._train, self._test:
             yield from (piece[name] for piece in rows_of(data).pieces(name))
 
     def _distinct(self, name: str, limit: int) -> list[Any] | None:
-        found: set[Any] = set()
-        for values in self._values(name):
-            found.update(_texts(values) if values.dtype == object else np.unique(values).tolist())
-            if len(found) > limit:
-                return None
-        _warn_of_look_alikes(name, found)
-        return sorted(found)
+        """The values that the column may have, in order; or `None` if they are too many."""
+        given, holders = self._given.pop(name, None), dict[Any, set[ClientId]]()
+        for data in self._train, self._test:
+            for value, client in _some_holders(data, name):
+                holders.setdefault(value, set()).add(client)
+                if given is None and len(holders) > limit:
+                    return None
+        signed = [value for value in holders if not isinstance(value, str) and value < 0]
+        if signed == [IGNORED] and self._version > 1:
+            del holders[IGNORED]
+        if given is not None:
+            return _declared(name, given, list(holders), self._train.features[name][0] == object)
+        if any(len(own) == 1 and next(iter(own)) is not NOBODY for own in holders.values()):
+            self._leaks.append(
+                f"the list of values in {name!r}, one of which only one client has. Give that list "
+                "in categories=, or with --categories"
+            )
+        _warn_of_look_alikes(name, set(holders))
+        return sorted(holders)
 
     def _learn_text(self, name: str) -> None:
         """The input is characters. If the labels are as long, each character has its own."""
@@ -72,6 +104,11 @@ class Encoder:
                 lengths.setdefault(column, set()).update(map(len, texts))
                 characters.update("".join(texts))
         self.vocabulary, self._length = sorted(characters), max(lengths[name])
+        if not is_central(self._train):
+            self._leaks.append(
+                "the vocabulary and the longest text, which were found in the data. Encode the "
+                "text by a public vocabulary yourself"
+            )
         if self._length > MAX_CHARACTERS:
             raise ValueError(
                 f"A text in {name!r} has {self._length:,} characters, and the limit is "
@@ -91,6 +128,10 @@ class Encoder:
             elif standardize and not shape:
                 scalars.append(entry)
         if scalars:
+            self._leaks.append(
+                "the exact means and deviations that standardized this data. Load it with "
+                "standardize=False, and scale it by public figures"
+            )
             means, deviations = _moments(self._train, [entry["column"] for entry in scalars])
             for entry, mean, deviation in zip(scalars, means.tolist(), deviations.tolist()):
                 entry.update(mean=mean, scale=deviation if deviation > 1e-12 * abs(mean) else 1.0)
@@ -125,11 +166,12 @@ class Encoder:
 
     def apply(self, data: FederatedData) -> FederatedData:
         writer, names = _table.Writer(), [entry["column"] for entry in self.inputs]
-        for piece in rows_of(data).pieces(*names, self._label):
-            writer.append({"x": self._x(piece), "y": self._y(piece[self._label])})
-        table = writer.finish()
-        table.is_standardized = any("mean" in entry for entry in self.inputs)
-        return FederatedData(data.ids, data.sizes, Rows(table, np.arange(data.sizes.sum())))
+        weight = self._weight if self._weight in data.features else None  # A test set may lack it.
+        for piece in rows_of(data).pieces(*names, self._label, *filter(None, [weight])):
+            weights = {WEIGHT: _weights(weight, piece[weight])} if weight else {}
+            writer.append({"x": self._x(piece), "y": self._y(piece[self._label]), **weights})
+        rows = Rows(writer.finish(), np.arange(data.sizes.sum()), rows_of(data).leaks)
+        return FederatedData(data.ids, data.sizes, rows.leaking(*self._leaks))
 
     def _x(self, piece: Features) -> np.ndarray:
         if self.vocabulary:
@@ -147,7 +189,10 @@ class Encoder:
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
         if self.classes is None:
             return _encode({"column": self._label}, labels)
-        return _positions(self.classes, labels)
+        places = _positions(self.classes, labels)
+        if labels.dtype.kind in "if" and IGNORED not in self.classes:
+            places[labels == IGNORED] = IGNORED
+        return places
 
     def _characters(self, texts: np.ndarray, length: int) -> np.ndarray:
         joined = "".join(text.rjust(length, "\0") for text in _texts(texts))
@@ -164,9 +209,9 @@ def _label(data: FederatedData, given: str | None) -> str:
     return found
 
 
-def _input_names(data: FederatedData, label: str) -> list[str]:
+def _input_names(data: FederatedData, label: str, weight: str | None) -> list[str]:
     """The one array of numbers, such as an image, if there is just one; else all other columns."""
-    others = {name: form for name, form in data.features.items() if name != label}
+    others = {name: form for name, form in data.features.items() if name not in (label, weight)}
     arrays = [name for name, (dtype, shape) in others.items() if dtype != object and shape]
     if not others:
         raise ValueError(f"It has no column but its labels, {label!r}.")
@@ -184,6 +229,33 @@ def _form(data: FederatedData, name: str) -> str:
 
 def _texts(values: np.ndarray) -> list[str]:
     return [x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.flat]
+
+
+def _some_holders(data: FederatedData, name: str) -> Iterator[tuple[Any, ClientId]]:
+    """Each value with the first and the last client that has it, in each piece of the data."""
+    clients, start = owners(data), 0
+    for values in (piece[name] for piece in rows_of(data).pieces(name)):
+        flat = _texts(values) if values.dtype == object else values.ravel().tolist()
+        own = np.repeat(clients[start : start + len(values)], math.prod(values.shape[1:])).tolist()
+        for found in dict(zip(flat, own)), dict(zip(reversed(flat), reversed(own))):
+            yield from ((value, data.ids[client]) for value, client in found.items())
+        start += len(values)
+
+
+def _declared(name: str, given: Sequence[str | int], found: list[Any], is_text: bool) -> list[Any]:
+    if isinstance(given, str) or not (is_text or all(str(x).lstrip("-").isdigit() for x in given)):
+        kind = "texts" if is_text else "whole numbers"
+        raise ValueError(f"The categories of {name!r} must be a list of {kind}, got {given!r}.")
+    declared: set[Any] = set(map(str if is_text else int, given))
+    for value in sorted(set(found) - declared):
+        raise ValueError(f"The column {name!r} has {value!r}. Add it to the column's categories.")
+    return sorted(declared)
+
+
+def _weights(name: str, values: np.ndarray) -> np.ndarray:
+    if values.dtype == object or values.size != len(values) or (_finite(name, values) < 0).any():
+        raise ValueError(f"The weights in {name!r} must be a number, 0 or more, for each example.")
+    return values.ravel().astype(np.float32)
 
 
 def _warn_of_look_alikes(name: str, values: set[Any]) -> None:

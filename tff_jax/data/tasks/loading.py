@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tff_jax._support import checks
 from tff_jax.data._dataset import FederatedData, without_empty
+from tff_jax.data._splits import VERSION
 from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.formats import Files
 from tff_jax.data.tasks import builtin, encoders
@@ -47,6 +48,9 @@ def load(
     standardize: bool = True,
     regression: bool = False,
     seed: int = 0,
+    weight_column: str | None = None,
+    categories: Mapping[str, Sequence[str | int]] | None = None,
+    version: int = VERSION,
 ) -> Task:
     """Reads a dataset, holds out a test set, and encodes both as inputs `x` and labels `y`.
 
@@ -68,6 +72,10 @@ def load(
             Those statistics are exact, so turn it off for a private run.
         regression: Treat whole-number labels as quantities. Fractions always are.
         seed: Of the examples held out, and of the synthetic data.
+        weight_column: How much each example counts. It becomes the feature `example_weight`.
+        categories: For columns of text or of labels, all the values that they may have. Otherwise
+            those are found in the data, which a private run's guarantee doesn't cover.
+        version: 1 splits and encodes as a run stored in that version of the format began.
 
     Returns:
         The `Task`.
@@ -78,17 +86,19 @@ def load(
         FederatedData(1 clients, 359 examples of x float32[8, 8], y int32)
     """
     checks.number("test_fraction", test_fraction, "[0, 1)")
+    checks.integer("version", version, 1, VERSION)
     options = Options(client_column, label_column, ignore_columns, text_columns, encoding, decimal)
     train, test = read_splits(source, options, split, checks.seed(seed))
     if test_source is not None:
         files = Files(test_source, options)
         test = files.read("test" if "test" in files.splits else None)
     if test is None:
-        train, test = train.split_examples(test_fraction, seed)
+        train, test = train.split_examples(test_fraction, seed, version=version)
     if not train.sizes.any():
         raise ValueError(f"No examples of {source} are left to train on. Lower the test fraction.")
     try:
-        encoder = encoders.Encoder(train, test, label_column, standardize, regression)
+        roles = label_column, weight_column, categories or {}, standardize, regression, version
+        encoder = encoders.Encoder(train, test, encoders.Roles(*roles))
         train, test = (without_empty(encoder.apply(data)) for data in (train, test))
     except ValueError as error:
         raise ValueError(f"Can't train on {source}. {error}") from None

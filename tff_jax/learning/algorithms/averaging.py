@@ -12,6 +12,7 @@ import optax
 from tff_jax import aggregators
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Optimizer, Params, Tree, TypeSpec
+from tff_jax._support.origins import recorded
 from tff_jax.aggregators._clipping import Bound
 from tff_jax.learning.algorithms import parts
 from tff_jax.learning.algorithms.builder import Algorithm, build
@@ -19,6 +20,7 @@ from tff_jax.learning.algorithms.parts import Inputs, Step
 from tff_jax.learning.models.model import Model
 
 
+@recorded
 def fed_avg(
     model: Model,
     batch: TypeSpec,
@@ -65,6 +67,7 @@ def fed_avg(
     return build(model, batch, client, parts.optimizer_server(server_optimizer), **options)
 
 
+@recorded
 def fed_prox(
     model: Model,
     batch: TypeSpec,
@@ -119,6 +122,7 @@ def fed_prox(
     return build(model, batch, plain._replace(step=step), server, **options)
 
 
+@recorded
 def dp_fed_avg(
     model: Model,
     batch: TypeSpec,
@@ -170,6 +174,7 @@ def dp_fed_avg(
     return fed_avg(model, batch, client_optimizer, server_optimizer, aggregator=private, **options)
 
 
+@recorded
 def fed_sgd(
     model: Model,
     batch: TypeSpec,
@@ -211,6 +216,7 @@ def fed_sgd(
     return build(model, batch, parts.gradient_client(weighted), server, **options)
 
 
+@recorded
 def fed_avgm(
     model: Model,
     batch: TypeSpec,
@@ -255,6 +261,7 @@ def fed_avgm(
     return fed_avg(model, batch, client_optimizer, server, **options)
 
 
+@recorded
 def fed_adagrad(
     model: Model,
     batch: TypeSpec,
@@ -303,6 +310,7 @@ def fed_adagrad(
     return fed_avg(model, batch, client_optimizer, server, **options)
 
 
+@recorded
 def fed_adam(
     model: Model,
     batch: TypeSpec,
@@ -351,6 +359,7 @@ def fed_adam(
     return fed_avg(model, batch, client_optimizer, server, **options)
 
 
+@recorded
 def fed_yogi(
     model: Model,
     batch: TypeSpec,

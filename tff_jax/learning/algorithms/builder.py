@@ -14,6 +14,7 @@ from tff_jax._language.decorators import federated_computation
 from tff_jax._language.intrinsics import federated_value
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Batch, Optimizer, Tree, TypeSpec
+from tff_jax._support.origins import recorded
 from tff_jax.aggregators._base import Aggregator, nested
 from tff_jax.data._dataset import cohort_type
 from tff_jax.learning.algorithms import local_training
@@ -21,6 +22,7 @@ from tff_jax.learning.algorithms.initialize import Initialize
 from tff_jax.learning.algorithms.parts import Client, Server
 from tff_jax.learning.algorithms.round import Memory, Phases, State
 from tff_jax.learning.models.model import Model, Network, network_of
+from tff_jax.learning.models.weighting import Balanced
 from tff_jax.learning.models.weights import Weights
 from tff_jax_executor import api
 from tff_jax_proto import structs
@@ -53,6 +55,7 @@ class Algorithm:
     memory: Memory
 
 
+@recorded
 def build(
     model: Model,
     batch: TypeSpec,
@@ -109,9 +112,14 @@ def build(
     if local_optimizer is None and network.local.params is not None:
         raise ValueError("The model has local parameters. Pass local_optimizer= to train them.")
     aggregator, batch = nested(aggregator, "aggregator="), local_training.batch_type(batch)
-    seed, sums = checks.seed(seed), local_training.zero_sums(network, batch)
+    seed, sums = checks.seed(seed), local_training.zero_sums(network, batch, True)
+    names = tuple(name for name in sums if name != "examples")
+    is_silent = bool(aggregator.privacy) and not unnoised_metrics
+    if is_silent:
+        network = dataclasses.replace(network, objective=network.objective.without_metrics())
+        sums = {name: sums[name] for name in ("loss", "examples")}
     trainer = local_training.Trainer(network, client, local_optimizer, sums)
-    phases = Phases(trainer, aggregator, server, survey, unnoised_metrics)
+    phases = Phases(trainer, aggregator, server, survey, is_silent)
     report = phases.report_shapes()
     if aggregator.privacy:
         _refuse_leaks(network, report.averaged, survey)
@@ -130,13 +138,17 @@ def build(
     given = [fl.FederatedType(t, fl.CLIENTS) for t in (cohort_type(batch), api.infer_type(memory))]
     next = federated_computation(phases.next, initialize.type_signature.result, *given)
     size = structs.leaf_types(batch)[0].shape[0]
-    names = tuple(name for name in sums if name != "examples")
     next = _Next(next, memory, aggregator)
     return Algorithm(initialize, next, model, aggregator, size, names, memory)
 
 
 def _refuse_leaks(network: Network, averaged: Tree, survey: Client | None) -> None:
-    if network.shared.state is not None:
+    if isinstance(network.objective.class_weights, Balanced):
+        raise ValueError(
+            "Balanced class weights are counted from all clients' labels without noise, which "
+            "would void the privacy guarantee. Give weights that are public."
+        )
+    if network.moving(network.shared.state) is not None:
         raise ValueError(
             "The model's state, such as batch statistics, would be averaged without noise and void "
             "the privacy guarantee. Give the model local_state=True, or use group norm."

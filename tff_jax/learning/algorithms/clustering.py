@@ -11,12 +11,15 @@ from jax.typing import ArrayLike
 
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Carry, Params, TypeSpec
+from tff_jax._support.origins import recorded
 from tff_jax.data._dataset import FederatedData, rows_of
 from tff_jax.learning.algorithms.builder import Algorithm, build
 from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Server, Step, Totals
+from tff_jax.learning.models import weighting
 from tff_jax.learning.models.jax_adapter import from_jax
 
 
+@recorded
 def k_means(
     centroids: ArrayLike,
     batch: TypeSpec,
@@ -64,8 +67,8 @@ def k_means(
         return jnp.zeros_like(inputs.params), jnp.zeros(len(inputs.params))
 
     def step(inputs: Inputs, carry: Carry, at: Step) -> tuple[Params, Carry]:
-        x, mask = at.batch["x"], at.batch["mask"]
-        nearest = jax.nn.one_hot(_distances(at.params, x).argmin(1), len(at.params)) * mask[:, None]
+        x, weights = at.batch["x"], weighting.of_examples(at.batch | {"y": None})[:, None]
+        nearest = jax.nn.one_hot(_distances(at.params, x).argmin(1), len(at.params)) * weights
         sums = jnp.tensordot(nearest.T, x, 1, precision="highest").reshape(at.params.shape)
         return at.params, trees.add(carry, (sums, nearest.sum(0)))
 

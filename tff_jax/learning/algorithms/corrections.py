@@ -10,12 +10,14 @@ import optax
 
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Carry, Optimizer, Params, ServerState, TypeSpec
+from tff_jax._support.origins import recorded
 from tff_jax.learning.algorithms import parts
 from tff_jax.learning.algorithms.builder import Algorithm, build
 from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Server, Step, Totals
 from tff_jax.learning.models.model import Model
 
 
+@recorded
 def scaffold(
     model: Model,
     batch: TypeSpec,
@@ -93,6 +95,7 @@ def scaffold(
     return build(model, batch, client, Server(init, apply, lambda state: state[1]), **options)
 
 
+@recorded
 def fed_nova(
     model: Model,
     batch: TypeSpec,
@@ -160,6 +163,7 @@ def fed_nova(
     return build(model, batch, Client(start, step, finish), server._replace(apply=apply), **options)
 
 
+@recorded
 def mime(
     model: Model,
     batch: TypeSpec,
@@ -208,6 +212,7 @@ def mime(
     return build(model, batch, lite._replace(step=step), server, **options)
 
 
+@recorded
 def mime_lite(
     model: Model,
     batch: TypeSpec,

@@ -59,32 +59,33 @@ class Trainer(NamedTuple):
         optimizer = ()
         if local.params is not None:
             optimizer = parts.transformation(self.local_optimizer, inputs.round).init(local.params)
-        carry = self.client.start(inputs)
-        return Work(shared, local, optimizer, carry, self.zero_sums, jnp.int32(0))
+        carry, sums = self.client.start(inputs), optax.tree.zeros_like(self.zero_sums)
+        return Work(shared, local, optimizer, carry, sums, jnp.int32(0))
 
     def _step(self, context: Context, old: Work, batch: Batch) -> Work:
         inputs, batch = context.inputs, unpad(batch)
-        key, count = jax.random.fold_in(inputs.key, old.steps), batch["mask"].sum()
+        key = jax.random.fold_in(inputs.key, old.steps)
 
         def loss(params: Params, own: Params) -> tuple[jax.Array, Tree]:
             shared = Weights(params, context.rest.frozen, old.shared.state)
             sums, state = self.network.run(shared, old.local._replace(params=own), batch, key, True)
-            return sums["loss"] / jnp.maximum(count, 1), (sums, state)
+            total, weight = sums["loss"]
+            return total / jnp.where(weight == 0, 1, weight), (sums, state)
 
         params, own, optimizer = old.shared.params, old.local.params, old.local_optimizer
         differentiated = jax.value_and_grad(loss, (0, 1), has_aux=True)
         (value, (sums, state)), (gradient, own_gradient) = differentiated(params, own)
-        at = Step(params, value, gradient, lambda x: loss(x, old.local.params)[0], batch)
+        weight = sums["loss"][1]
+        at = Step(params, value, gradient, lambda x: loss(x, old.local.params)[0], batch, weight)
         params, carry = self.client.step(inputs, old.carry, at)
         if own is not None:
-            at_own = Step(own, value, own_gradient, lambda x: loss(at.params, x)[0], batch)
+            at_own = Step(own, value, own_gradient, lambda x: loss(at.params, x)[0], batch, weight)
             plain = parts.optimizer_client(self.local_optimizer)
             own, optimizer = plain.step(inputs, optimizer, at_own)
         shared = Weights(params, None, weights.like(old.shared.state, state))
         local = Weights(own, None, weights.like(old.local.state, state))
-        sums = trees.add(old.sums, sums | {"examples": count})
-        new = Work(shared, local, optimizer, carry, sums, old.steps + 1)
-        return trees.select(count > 0, new, old)
+        new = Work(shared, local, optimizer, carry, old.sums, old.steps + 1)
+        return trees.select(weight != 0, new, old)._replace(sums=trees.add(old.sums, sums))
 
 
 def fold(
@@ -129,9 +130,9 @@ def unpad(batch: Batch) -> Batch:
     return jax.tree.map(lambda x: jnp.take(x, rows, axis=0, mode="clip"), batch) | {"mask": mask}
 
 
-def zero_sums(network: Network, batch: fl.Type) -> Sums:
+def zero_sums(network: Network, batch: fl.Type, training: bool) -> Sums:
     def sums(shared: Weights, local: Weights, batch: Batch) -> Sums:
-        return network.run(shared, local, unpad(batch), jax.random.key(0), False)[0]
+        return network.run(shared, local, unpad(batch), jax.random.key(0), training)[0]
 
-    names = jax.eval_shape(sums, network.shared, network.local, zeros(batch))
-    return {name: np.float32(0) for name in names} | {"examples": np.int32(0)}
+    shapes = jax.eval_shape(sums, network.shared, network.local, zeros(batch))
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)

@@ -42,6 +42,7 @@ class Step(NamedTuple):
         gradient: Of that loss.
         loss_at: The same batch's loss, as a function of the parameters.
         batch: The inputs `x`, the labels `y`, and a `mask` that is false for padding.
+        weight: What that mean is over: the number of the batch's examples, or their total weight.
     """
 
     params: Params
@@ -49,6 +50,7 @@ class Step(NamedTuple):
     gradient: Params
     loss_at: Callable[[Params], jax.Array]
     batch: Batch
+    weight: jax.Array
 
 
 class Report(NamedTuple):
@@ -56,7 +58,8 @@ class Report(NamedTuple):
 
     Attributes:
         update: Goes through the aggregator. Start minus end makes it like a gradient.
-        weight: How much the client counts.
+        weight: How much the client counts. `Inputs.size` itself stands for the total weight of its
+            examples, which is less where labels don't count, and follows class or example weights.
         memory: What it keeps for its next round, shaped as `Client.memory` gives it.
         averaged: Goes past the aggregator, to a plain weighted mean.
     """
@@ -185,7 +188,7 @@ def gradient_client(weighted: bool) -> Client:
         return optax.tree.zeros_like(trees.widen(inputs.params)), 0.0
 
     def step(inputs: Inputs, carry: Carry, at: Step) -> tuple[Params, Carry]:
-        (total, seen), count = carry, at.batch["mask"].sum()
+        (total, seen), count = carry, at.weight
         return at.params, (trees.add(total, at.gradient, count), seen + count)
 
     def finish(inputs: Inputs, carry: Carry, params: Params) -> Report:

@@ -18,7 +18,7 @@ from tff_jax._support.aliases import ModelState, Params, Placed, ServerState, Su
 from tff_jax.aggregators import Aggregator, mean
 from tff_jax.learning.algorithms.local_training import Context, Trainer, Work
 from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Server, Totals
-from tff_jax.learning.models.weights import Weights
+from tff_jax.learning.models.weights import Weights, updated
 from tff_jax_executor import api
 
 
@@ -87,7 +87,7 @@ class Phases(NamedTuple):
     aggregator: Aggregator
     server: Server
     survey: Client | None
-    unnoised_metrics: bool
+    is_silent: bool  # Whether clients send nothing but their update, as in a private round.
 
     def next(self, state: Placed, cohort: Placed, memories: Placed) -> Round:
         round, weights = state.round, state.weights
@@ -104,7 +104,7 @@ class Phases(NamedTuple):
         aggregated = self.aggregator(
             state.aggregator, outcomes.update, outcomes.weight, cohort["index"], memories.aggregator
         )
-        tally = federated_sum(outcomes.tally)
+        tally = federated_value((), fl.SERVER) if self.is_silent else federated_sum(outcomes.tally)
 
         # Apply.
         old = federated_zip(_Learned(weights.params, weights.state, state.server))
@@ -137,12 +137,15 @@ class Phases(NamedTuple):
     def _report(self, client: Client, context: Context, end: Work) -> _Outcome:
         """A client that is empty or not finite sends zeros, and keeps what it came with."""
         inputs = context.inputs
-        report = trees.as_arrays(client.finish(inputs, end.carry, end.shared.params))
-        is_present = end.sums["examples"] > 0
+        report, seen = client.finish(inputs, end.carry, end.shared.params), end.sums["loss"][1]
+        if report.weight is inputs.size:
+            report = report._replace(weight=inputs.size * (seen / end.sums["examples"]))
+        report, is_present = trees.as_arrays(report), seen != 0
         is_finite = trees.is_finite((report, end.shared.state, end.local, end.sums["loss"]))
         is_counted = is_present & is_finite
         weight = jnp.where(is_counted, jnp.asarray(report.weight, jnp.float32), 0)
-        weighted = trees.scale(weight, trees.widen((report.averaged, end.shared.state)))
+        moving = self.trainer.network.moving(end.shared.state)
+        weighted = trees.scale(weight, trees.widen((report.averaged, moving)))
         (averaged, statistics), sums = trees.keep(is_counted, (weighted, end.sums))
         counts = {
             "clients": (weight != 0).astype(jnp.int32),
@@ -160,20 +163,22 @@ class Phases(NamedTuple):
         self, old: _Learned, round: Array, update: Tree, tally: _Tally, survey: Tree
     ) -> tuple[Array, _Learned, dict[str, Array]]:
         """The next round's number, what was learned, and the metrics."""
-        weight, clients, privacy = tally.weight, tally.counts["clients"], self.aggregator.privacy
+        network, privacy = self.trainer.network, self.aggregator.privacy
         if privacy:  # Even whether anyone took part is a secret, so the noise is always applied.
             weight = clients = jnp.float32(privacy.clients_per_round)
-        averaged, statistics = trees.scale(1 / weight, (tally.averaged, tally.state))
+            averaged, statistics = (), old.statistics
+        else:
+            weight, clients = tally.weight, tally.counts["clients"]
+            averaged, moved = trees.scale(1 / weight, (tally.averaged, tally.state))
+            moved = jax.tree.map(_round_integers, moved, network.moving(old.statistics))
+            statistics = updated(old.statistics, moved)
         totals = Totals(update, averaged, weight, clients, round, survey)
         params, server = self.server.apply(old.params, old.server, totals)
-        statistics = jax.tree.map(_round_integers, statistics, old.statistics)
         applies = (weight != 0) & trees.is_finite((params, statistics))
         new = trees.select(applies, _Learned(params, statistics, server), old)
         metrics = {"skipped": (~applies).astype(jnp.int32)}
-        if self.unnoised_metrics or not privacy:
-            count = tally.sums["examples"]
-            means = {name: x / count for name, x in tally.sums.items() if name != "examples"}
-            metrics = means | tally.counts | metrics
+        if not self.is_silent:
+            metrics = network.objective.values(tally.sums) | tally.counts | metrics
         return round + 1, new, metrics
 
     def report_shapes(self) -> Report:

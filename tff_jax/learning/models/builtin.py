@@ -13,7 +13,7 @@ from tff_jax._support import checks
 from tff_jax._support.aliases import Params, Tree
 from tff_jax.data import Task
 from tff_jax.learning.models.jax_adapter import from_jax
-from tff_jax.learning.models.model import Model
+from tff_jax.learning.models.model import Model, amended, network_of
 
 Shape = tuple[int, ...]
 Layers = tuple[Callable[[Params, jax.Array], jax.Array], Params]
@@ -31,7 +31,7 @@ def builtin_model(name: str, task: Task, *, seed: int = 0, **options: Any) -> Mo
             "lstm": `lstm` of 128 units along an example's first axis, then `output`. Text first
                 goes through an `embedding` of 16 numbers.
         task: From `data.load`. It gives the shapes, and the loss: cross-entropy for classes, and
-            the squared error for regression.
+            the squared error for regression, whose evaluation adds `r2`.
         seed: Of the first weights.
         **options: Metrics, frozen and local weights and so on, as for `from_jax`.
 
@@ -56,7 +56,8 @@ def builtin_model(name: str, task: Task, *, seed: int = 0, **options: Any) -> Mo
         shape = (*shape, len(task.classes))
     rng = np.random.default_rng([checks.seed(seed), 5])
     apply, params = BUILTIN[name.lower()](rng, task, shape)
-    return from_jax(lambda params, x: apply(params, x).reshape(len(x), *shape), params, **options)
+    model = from_jax(lambda params, x: apply(params, x).reshape(len(x), *shape), params, **options)
+    return Model(amended(network_of(model), is_regression=task.classes is None))
 
 
 def _layer(rng: np.random.Generator, *shape: int, gain: float = 2.0) -> Params:

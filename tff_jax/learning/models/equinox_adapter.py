@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import ModelState, Native, Params, Tree
+from tff_jax.learning.models import weights
 from tff_jax.learning.models.jax_adapter import accepted
 from tff_jax.learning.models.model import Call, Model, make_model
 
@@ -35,12 +37,21 @@ def from_equinox(module: Native, state: ModelState = None, **options: Any) -> Mo
     params, static = eqx.partition(module, eqx.is_array)
     leaves, structure = jax.tree.flatten(state)
 
+    def is_norm(layer: Tree) -> bool:
+        return isinstance(layer, eqx.nn.BatchNorm)
+
     def export(params: Params, leaves: ModelState) -> Native:
         whole = eqx.combine(params, static)
         return whole if state is None else (whole, jax.tree.unflatten(structure, leaves))
 
     def forward(params: Params, old: ModelState, call: Call) -> tuple[Tree, ModelState]:
         whole = eqx.nn.inference_mode(eqx.combine(params, static), not call.training)
+
+        def freeze(path: jax.tree_util.KeyPath, layer: Tree) -> Tree:
+            is_frozen = is_norm(layer) and weights.name_of(path) in call.frozen
+            return eqx.nn.inference_mode(layer) if is_frozen else layer
+
+        whole = jax.tree.map_with_path(freeze, whole, is_leaf=is_norm) if call.frozen else whole
 
         def one(x: Tree, key: jax.Array) -> tuple[Tree, ModelState]:
             extras = accepted(whole.__call__, key=key)
@@ -55,7 +66,23 @@ def from_equinox(module: Native, state: ModelState = None, **options: Any) -> Mo
             return batched(call.x, keys)
         return _without_padding(batched, call.mask, call.x, keys)
 
-    return make_model(params, leaves or None, forward, export, **options)
+    names = _state_names(eqx, module, jax.tree.unflatten(structure, range(len(leaves))))
+    return make_model(params, leaves or None, forward, export, lambda n: names.get(n, n), **options)
+
+
+def _state_names(eqx: ModuleType, module: Native, numbered: ModelState) -> dict[str, str]:
+    """For the number of each array in the state, the path of the index that it is kept under."""
+
+    def is_index(x: object) -> bool:
+        return isinstance(x, eqx.nn.StateIndex)
+
+    found = jax.tree.leaves_with_path(module, is_leaf=is_index) if numbered is not None else []
+    return {
+        str(number): weights.name_of(path)
+        for path, index in found
+        if is_index(index)
+        for number in jax.tree.leaves(numbered.get(index))
+    }
 
 
 def _without_padding(function: Callable[..., Tree], mask: jax.Array, *inputs: Tree) -> Tree:

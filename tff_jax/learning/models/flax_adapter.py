@@ -47,6 +47,8 @@ def from_flax(module: Native, variables: Tree = None, **options: Any) -> Model:
         def masking(method: Callable[..., Tree], args: Any, kwargs: Any, context: Any) -> Tree:
             if isinstance(context.module, linen.BatchNorm) and context.method_name == "__call__":
                 kwargs = _with_mask(call.mask, args, kwargs)
+                if "/".join(context.module.path) in call.frozen:
+                    args, kwargs = _in_inference(context.module, args, kwargs)
             return method(*args, **kwargs)
 
         rngs = {"params": call.key}  # Flax derives from this any stream that it is not given.
@@ -56,7 +58,10 @@ def from_flax(module: Native, variables: Tree = None, **options: Any) -> Model:
             outputs, new = module.apply(variables, call.x, rngs=rngs, mutable=list(state), **extras)
         return outputs, dict(new) or None
 
-    return make_model(variables["params"], state or None, forward, export, **options)
+    def in_layer(name: str) -> str:
+        return name.partition("/")[2]  # Without its collection.
+
+    return make_model(variables["params"], state or None, forward, export, in_layer, **options)
 
 
 def _from_nnx(module: Native, options: dict[str, Any]) -> Model:
@@ -83,9 +88,15 @@ def _from_nnx(module: Native, options: dict[str, Any]) -> Model:
 
         class Masked(nnx.BatchNorm):
             def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-                return super().__call__(*args, **_with_mask(call.mask, args, kwargs))
+                kwargs = _with_mask(call.mask, args, kwargs)
+                if id(self) in frozen:
+                    args, kwargs = _in_inference(self, args, kwargs)
+                return super().__call__(*args, **kwargs)
 
-        for _, layer in nnx.iter_modules(copy):
+        frozen = set()
+        for path, layer in nnx.iter_modules(copy):
+            if "/".join(map(str, path)) in call.frozen:
+                frozen.add(id(layer))
             if type(layer) is nnx.BatchNorm:
                 object.__setattr__(layer, "__class__", Masked)
         return copy(call.x, **accepted(copy.__call__, **modes(call.training))), parts(copy)[1]
@@ -105,6 +116,12 @@ def _with_mask(mask: jax.Array, args: Any, kwargs: dict[str, Any]) -> dict[str, 
     rows = jnp.repeat(mask, x.shape[0] // len(mask)).reshape(-1, *[1] * (x.ndim - 1))
     own = kwargs.get("mask")
     return kwargs | {"mask": jnp.broadcast_to(rows if own is None else rows & own, x.shape)}
+
+
+def _in_inference(norm: Native, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments for a batch norm to use its running statistics. Linen takes that only once."""
+    object.__setattr__(norm, "use_running_average", True)
+    return args[:1], kwargs | {"use_running_average": None}
 
 
 def _reseed(leaf: jax.Array, key: jax.Array) -> jax.Array:

@@ -23,10 +23,15 @@ def from_jax(
         **options: These, which every kind of model takes:
             loss: From the outputs and the labels `y`, a value for each example, as optax's losses
                 give. The default is the cross-entropy of logits and integer labels.
-            metrics: More such functions, by name. A classifier gets `accuracy`, unless that is
-                given as `None`.
+            metrics: A list of built-in names, such as ["f1", "roc_auc"]. Or a dict from names
+                of your own to those, to functions like the loss, or to `Metric`s. A classifier
+                gets `accuracy`, unless that is given as `None`.
+            class_weights: How much each class counts in the loss: a list, or a dict by class.
+            ignore_label: The label that counts in no loss or metric. By default -100, if the
+                model gives a logit for each class.
             frozen: The parameters that are neither trained nor aggregated: patterns such as
-                "Dense_0" or "*/bias", or a function of a parameter's name.
+                "Dense_0" or "*/bias", or a function of a parameter's name. A layer whose
+                parameters are all frozen keeps its statistics too.
             local: The weights that stay on each client, chosen in the same way.
             local_state: Whether all state stays on each client. Otherwise it is averaged.
             compute_dtype: "bfloat16" for mixed precision. The model computes in it, and its

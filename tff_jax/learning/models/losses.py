@@ -1,6 +1,4 @@
-"""The default loss and metrics, and how any of them gets a value for each example."""
-
-from collections.abc import Callable
+"""The default loss and metric, and the kinds of outputs and labels."""
 
 import jax
 import jax.numpy as jnp
@@ -8,21 +6,32 @@ import jax.numpy as jnp
 from tff_jax._support import trees
 from tff_jax._support.aliases import Tree
 
-Metric = Callable[[Tree, Tree], jax.Array]  # From the outputs and the labels, a value per example.
 
-
-def _classifies(outputs: Tree, labels: Tree) -> bool:
+def classifies(outputs: Tree, labels: Tree) -> bool:
     is_integer = isinstance(labels, jax.Array) and jnp.issubdtype(labels.dtype, jnp.integer)
     is_scores = isinstance(outputs, jax.Array) and outputs.ndim > 1 and outputs.shape[-1] > 1
     return is_integer and is_scores and outputs.shape[:-1] == labels.shape
 
 
+def classes(outputs: Tree, labels: Tree) -> int | None:
+    """How many the shapes stand for: each label has a logit for each, or one logit for two."""
+    if not isinstance(outputs, jax.Array) or not isinstance(labels, jax.Array):
+        return None
+    *places, last = (*outputs.shape, 1) if outputs.ndim == 1 else outputs.shape
+    return max(last, 2) if labels.shape in [(*places,), (*places, 1)] else None
+
+
+def shapes(outputs: Tree, labels: Tree) -> str:
+    """A sentence for an error."""
+    given = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", (outputs, labels))
+    return f"The model gives {given[0]} and the labels are {given[1]}."
+
+
 def cross_entropy(logits: Tree, labels: Tree) -> jax.Array:
-    if not _classifies(logits, labels):
-        shapes = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", (logits, labels))
+    if not classifies(logits, labels):
         raise TypeError(
-            "The default loss is the cross-entropy of logits and integer labels `y`, but the model "
-            f"gives {shapes[0]} and the labels are {shapes[1]}. Pass loss=."
+            "The default loss is the cross-entropy of logits and integer labels `y`. "
+            f"{shapes(logits, labels)} Pass loss=."
         )
     # A label that has no logit gives NaN, where indexing would silently pick another.
     known = (labels >= 0) & (labels < logits.shape[-1])
@@ -45,24 +54,7 @@ def _picked_jvp(primals: Tree, tangents: Tree) -> tuple[jax.Array, jax.Array]:
     return _picked(scores, labels), jnp.where(is_label, tangents[0], 0).sum(axis=-1)
 
 
-def default_metrics(outputs: Tree, labels: Tree) -> dict[str, Metric]:
-    return {"accuracy": _accuracy} if _classifies(outputs, labels) else {}
-
-
-def _accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """As by `argmax`, which takes longer on the CPU than these two plain reductions."""
     is_best = logits == logits.max(axis=-1, keepdims=True)
     return jnp.where(is_best, jnp.arange(logits.shape[-1]), 2**31 - 1).min(axis=-1) == labels
-
-
-def per_example(name: str, function: Metric, outputs: Tree, labels: Tree, size: int) -> jax.Array:
-    values = jnp.asarray(function(outputs, labels))
-    if values.ndim == 0:  # It averages over its batch, so give it each example as a batch.
-        batches = jax.tree.map(lambda x: x[:, None], (outputs, labels))
-        values = jax.vmap(function)(*batches)
-    if len(values) != size:
-        raise ValueError(
-            f"The {name} must have a value for each of the {size} examples in a batch, but its "
-            f"shape is {list(values.shape)}."
-        )
-    return values.astype(jnp.float32).reshape(size, -1).mean(axis=1)

@@ -1,22 +1,20 @@
 """A model as algorithms see it, whichever framework it was written in."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from tff_jax._support import trees
 from tff_jax._support.aliases import Batch, ModelState, Native, Params, Sums, Tree
-from tff_jax.learning.models import losses, precision, weights
-from tff_jax.learning.models.losses import Metric
+from tff_jax.learning.models import losses, precision, weighting, weights
+from tff_jax.learning.models.metrics import Function, Given, by_name
+from tff_jax.learning.models.objective import Objective
 from tff_jax.learning.models.weights import Selector, Weights
 from tff_jax_executor import api
-
-_TAKEN = ("round", "clients", "examples", "rejected", "skipped", "loss", "per_client")
 
 
 class Call(NamedTuple):
@@ -26,6 +24,7 @@ class Call(NamedTuple):
     mask: jax.Array  # False for padding.
     key: jax.Array
     training: bool
+    frozen: frozenset[str]  # The layers whose statistics are fixed, and used in training too.
 
 
 Forward = Callable[[Params, ModelState, Call], tuple[Tree, ModelState]]  # Gives the outputs first.
@@ -39,8 +38,8 @@ class Network:
     local: Weights  # Those of a client that is new.
     forward: Forward
     export: Callable[[Params, ModelState], Native]
-    loss: Metric
-    metrics: dict[str, Metric | None]
+    objective: Objective
+    frozen_state: dict[str, str]  # The names of the state that never changes, with their layers'.
     compute_dtype: np.dtype | None = None
 
     def run(
@@ -48,19 +47,19 @@ class Network:
     ) -> tuple[Sums, ModelState]:
         """The sums of the loss and the metrics over a batch, and the whole new state."""
         params, state = weights.joined(shared, local)
-        mask, labels = batch["mask"], batch.get("y")
+        frozen = frozenset(self.frozen_state.values())
 
         def forward(params: Params, x: Tree) -> tuple[Tree, ModelState]:
-            return self.forward(params, state, Call(x, mask, key, training))
+            return self.forward(params, state, Call(x, batch["mask"], key, training, frozen))
 
         outputs, new_state = precision.computed_in(self.compute_dtype, forward, params, batch["x"])
-        functions = {"loss": self.loss, **losses.default_metrics(outputs, labels), **self.metrics}
-        sums = {}
-        for name, function in functions.items():
-            if function is not None:
-                values = losses.per_example(name, function, outputs, labels, len(mask))
-                sums[name] = jnp.where(mask, values, 0).sum()
-        return sums, trees.cast_like(new_state, state) if training else state
+        if training:
+            state = weights.updated(state, self.moving(trees.cast_like(new_state, state)))
+        return self.objective.sums(outputs, batch, training), state
+
+    def moving(self, state: ModelState) -> ModelState:
+        """`state` without what is frozen."""
+        return weights.partition(state, lambda name, _: name in self.frozen_state)[1]
 
 
 class Model:
@@ -103,22 +102,30 @@ def make_model(
     state: ModelState,
     forward: Forward,
     export: Callable[[Params, ModelState], Native],
+    in_layer: Callable[[str], str] = str,
+    /,
     *,
-    loss: Metric | None = None,
-    metrics: Mapping[str, Metric | None] | None = None,
+    loss: Function | None = None,
+    metrics: Given = None,
+    class_weights: weighting.ClassWeights = None,
+    ignore_label: int | None = None,
     frozen: Selector = None,
     local: Selector = None,
     local_state: bool = False,
     compute_dtype: DTypeLike | None = None,
 ) -> Model:
-    """What each framework's adapter ends in. `from_jax` documents the options."""
-    metrics = dict(metrics or {})
-    for name in metrics:
-        if name in _TAKEN or not isinstance(name, str):
-            raise ValueError(f"A metric can't be named {name!r}. Choose another name.")
+    """What each framework's adapter ends in. `from_jax` documents the options.
+
+    `in_layer` renames an array of the state as if it were a parameter of its layer.
+    """
+    loss, class_weights = loss or losses.cross_entropy, weighting.checked(class_weights)
+    objective = Objective(loss, by_name(metrics), class_weights, ignore_label)
     params, state = jax.tree.map(_as_array, (params, state))
     names = [*weights.named_leaves(params), *weights.named_leaves(state)]
-    is_frozen = weights.predicate("frozen", frozen, names)
+    arrays = weights.named_leaves(state).items()
+    statistics = {name: in_layer(name) for name, x in arrays if not api.is_prng_key(x)}
+    is_frozen = weights.predicate("frozen", frozen, [*names, *statistics.values()])
+    frozen_state = weights.frozen_state(params, statistics, is_frozen, not callable(frozen))
     is_local = weights.predicate("local", local, names)
     fixed, trained = weights.partition(params, lambda n, x: is_frozen(n) or not api.is_inexact(x))
     own_params, shared_params = weights.partition(trained, lambda name, _: is_local(name))
@@ -126,7 +133,7 @@ def make_model(
         state, lambda name, x: local_state or is_local(name) or api.is_prng_key(x)
     )
     shared, own = Weights(shared_params, fixed, shared_state), Weights(own_params, None, own_state)
-    network = Network(shared, own, forward, export, loss or losses.cross_entropy, metrics)
+    network = Network(shared, own, forward, export, objective, frozen_state)
     return in_precision(Model(network), compute_dtype)
 
 
@@ -139,6 +146,12 @@ def in_precision(model: Model, compute_dtype: DTypeLike | None) -> Model:
     shared, local = precision.cast((trained, network.local), np.float32)
     shared = shared._replace(frozen=network.shared.frozen)
     return Model(replace(network, shared=shared, local=local, compute_dtype=dtype))
+
+
+def amended(network: Network, metrics: Given = None, **changes: Any) -> Network:
+    """With more metrics, and other fields of its `Objective`."""
+    merged = network.objective.metrics | by_name(metrics)
+    return replace(network, objective=replace(network.objective, metrics=merged, **changes))
 
 
 def _as_array(leaf: Tree) -> Tree:

@@ -48,7 +48,7 @@ def from_torch(module: Native, **options: Any) -> Model:
         if call.x.dtype == jnp.bfloat16 and jnp.bfloat16 not in dtypes.values():
             call = call._replace(x=call.x.astype(jnp.float32))
         named = by_every_name({n: x.astype(dtypes[n]) for n, x in params.items()}, state)
-        graph = program(call.training, call.x.shape, call.x.dtype)
+        graph = program(call.training, call.frozen, call.x.shape, call.x.dtype)
         outputs, changed = torch_graph.interpret(graph, named, call)
         changed = {canonical[name]: x for name, x in changed.items() if name in named}
         return outputs, state and state | changed

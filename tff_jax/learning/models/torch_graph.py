@@ -16,13 +16,17 @@ from tff_jax.learning.models.model import Call
 
 
 def export(
-    module: Native, training: bool, shape: tuple[int, ...], dtype: np.dtype
+    module: Native, training: bool, frozen: frozenset[str], shape: tuple[int, ...], dtype: np.dtype
 ) -> ExportedProgram:
     x = torch.zeros(shape, dtype=torch.int64 if dtype.kind in "iu" else getattr(torch, dtype.name))
+    module.train(training)
+    for name, layer in module.named_modules():
+        if name in frozen and getattr(layer, "track_running_stats", False):
+            layer.eval()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about PyTorch's own internals.
-            return torch.export.export(module.train(training), (x,)).run_decompositions()
+            return torch.export.export(module, (x,)).run_decompositions()
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(

@@ -32,10 +32,10 @@ def weights_in(holder: Tree) -> Weights:
 
 def named_leaves(tree: Tree) -> dict[str, Any]:
     """The arrays of a tree by their paths, such as `Dense_0/kernel`."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _name(path: jax.tree_util.KeyPath) -> str:
+def name_of(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
@@ -55,10 +55,40 @@ def predicate(option: str, selector: Selector, names: list[str]) -> Callable[[st
     return chosen.__contains__
 
 
+def frozen_state(
+    params: Params, statistics: dict[str, str], is_frozen: Callable[[str], bool], by_name: bool
+) -> dict[str, str]:
+    """Those of `statistics` whose layer is frozen, each with that layer's name.
+
+    A layer is frozen if all its parameters are; one without any goes by the layer around it. With
+    `by_name`, a statistic that `is_frozen` chooses counts too.
+    """
+    is_whole: dict[str, bool] = {}
+    for name in named_leaves(params) if statistics else ():
+        for layer in _layers(name):
+            is_whole[layer] = is_whole.get(layer, True) and is_frozen(name)
+
+    def stays(name: str, alias: str) -> bool:
+        nearest = next((is_whole[layer] for layer in _layers(alias) if layer in is_whole), False)
+        return nearest or (by_name and (is_frozen(name) or is_frozen(alias)))
+
+    return {name: _layers(alias)[0] for name, alias in statistics.items() if stays(name, alias)}
+
+
+def _layers(name: str) -> list[str]:
+    """Those that hold it, from the innermost to the whole model, which has no name."""
+    return [name[:end] for end in reversed(range(len(name))) if name[end] in "/."] + [""]
+
+
+def updated(whole: Tree, part: Tree) -> Tree:
+    """`whole`, with the leaves that `part` has in place of its own."""
+    return _merge(part, whole)
+
+
 def partition(tree: Tree, chosen: Callable[[str, jax.Array], bool]) -> tuple[Tree, Tree]:
     """The leaves that are chosen, and the others. A part with no leaves is `None`."""
-    taken = jax.tree.map_with_path(lambda path, x: x if chosen(_name(path), x) else None, tree)
-    left = jax.tree.map_with_path(lambda path, x: None if chosen(_name(path), x) else x, tree)
+    taken = jax.tree.map_with_path(lambda path, x: x if chosen(name_of(path), x) else None, tree)
+    left = jax.tree.map_with_path(lambda path, x: None if chosen(name_of(path), x) else x, tree)
     return taken if jax.tree.leaves(taken) else None, left if jax.tree.leaves(left) else None
 
 

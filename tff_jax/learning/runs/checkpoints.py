@@ -1,38 +1,41 @@
 """Numbered checkpoints in a folder. docs/format.md specifies the file."""
 
+import dataclasses
 import hashlib
 import json
+import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-import safetensors.numpy
 
-from tff_jax._support.aliases import Tree
-from tff_jax_executor import api
-from tff_jax_proto.files import write_atomically
+from tff_jax.data._table import PIECE_BYTES
+from tff_jax_proto.files import write_pieces
 
-VERSION = 1
+VERSION = 2
 
 
 class Damaged(ValueError):
     """The file is not what was written."""
 
 
+Sliceable = Any  # An array, or whatever has a `dtype` and a `shape` and gives slices of its rows.
+
+
 class Checkpoint(NamedTuple):
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, Sliceable]
     facts: dict[str, Any]  # Anything that JSON can hold.
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int | None) -> None:
-        self._folder, self._keep = folder, keep
+    def __init__(self, folder: Path, keep: int | None, left: str | None = None) -> None:
+        """Arrays whose names start with `left` are left in the file, to be read in `pieces`."""
+        self._folder, self._keep, self._left = folder, keep, left
 
     def path(self, number: int) -> Path:
         return self._folder / f"{number:08}.safetensors"
@@ -43,26 +46,22 @@ class Checkpoints:
 
     def write(self, number: int, checkpoint: Checkpoint) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.path(number), _encode(checkpoint))
+        write_pieces(self.path(number), _encoded(checkpoint))
         for old in self.numbers()[: -self._keep] if self._keep else ():
             self.path(old).unlink()
 
     def read(self, number: int) -> Checkpoint:
         path = self.path(number)
         try:
-            header, raw = _decode(path)
+            version, checkpoint = _decode(path, self._left)
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"The checkpoint {path} is damaged") from error
-        if header["version"] > VERSION:
+        if version > VERSION:
             raise ValueError(
-                f"{path} has format version {header['version']}, and this tff-jax reads version "
+                f"{path} has format version {version}, and this tff-jax reads version "
                 f"{VERSION}. Upgrade tff-jax."
             )
-        arrays = {
-            name: raw[name].view(jnp.dtype(dtype)).reshape(shape)
-            for name, (dtype, shape) in header["arrays"].items()
-        }
-        return Checkpoint(arrays, header["facts"])
+        return checkpoint
 
     def latest(self) -> tuple[int, Checkpoint] | None:
         """The newest that is whole. Damaged ones are set aside, with a warning."""
@@ -76,36 +75,73 @@ class Checkpoints:
         return None
 
 
-def _checksum(header: str, raw: Mapping[str, np.ndarray]) -> str:
+def pieces(array: Sliceable) -> Iterator[np.ndarray]:
+    """Its rows, a few megabytes at a time."""
+    if not array.shape:
+        yield np.asarray(array)
+        return
+    row_bytes = array.dtype.itemsize * math.prod(array.shape[1:])
+    step = max(PIECE_BYTES // max(row_bytes, 1), 1)
+    yield from (array[start : start + step] for start in range(0, array.shape[0], step))
+
+
+def _bytes(array: Sliceable) -> Iterator[memoryview]:
+    return (np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data for piece in pieces(array))
+
+
+def _checksum(header: str, arrays: Mapping[str, Sliceable]) -> str:
     digest = hashlib.sha256(header.encode())
-    for name in sorted(raw):
+    for name in sorted(arrays):
         digest.update(name.encode())
-        digest.update(raw[name].data)
+        for piece in _bytes(arrays[name]):
+            digest.update(piece)
     return digest.hexdigest()
 
 
-def _encode(checkpoint: Checkpoint) -> bytes:
-    arrays = checkpoint.arrays
-    raw = {name: np.ascontiguousarray(a).reshape(-1).view(np.uint8) for name, a in arrays.items()}
+def _encoded(checkpoint: Checkpoint) -> Iterator[bytes | memoryview]:
+    """A safetensors file in pieces. The library would want all the arrays in memory at once."""
+    arrays, index, end = checkpoint.arrays, dict[str, Any](), 0
     forms = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
     header = json.dumps({"version": VERSION, "arrays": forms, "facts": checkpoint.facts})
-    return safetensors.numpy.save(raw, {"tff-jax": _checksum(header, raw) + header})
+    for name, array in arrays.items():
+        start, end = end, end + array.dtype.itemsize * math.prod(array.shape)
+        index[name] = {"dtype": "U8", "shape": [end - start], "data_offsets": [start, end]}
+    text = json.dumps({"__metadata__": {"tff-jax": _checksum(header, arrays) + header}, **index})
+    yield len(text).to_bytes(8, "little") + text.encode()
+    for array in arrays.values():
+        yield from _bytes(array)
 
 
-def _decode(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """An array that stays in its file. Each read opens that anew, so that none stays mapped."""
+
+    path: Path
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        size = self.dtype.itemsize * math.prod(self.shape[1:])
+        with safetensors.safe_open(self.path, "numpy") as file:
+            raw = file.get_slice(self.name)[start * size : stop * size]
+        return raw.view(self.dtype).reshape(stop - start, *self.shape[1:])
+
+
+def _decode(path: Path, left: str | None) -> tuple[int, Checkpoint]:
+    arrays: dict[str, Any] = {}
     with safetensors.safe_open(path, "numpy") as file:
         stored = file.metadata()["tff-jax"]
-        raw = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if stored[:64] != _checksum(stored[64:], raw) or any(a.dtype != np.uint8 for a in raw.values()):
+        header = json.loads(stored[64:])
+        for name, (kind, shape) in header["arrays"].items():
+            dtype, (size,) = jnp.dtype(kind), file.get_slice(name).get_shape()
+            if size != dtype.itemsize * math.prod(shape):
+                raise ValueError("An array has the wrong size.")
+            if left and name.startswith(left) and size:
+                arrays[name] = _Stored(path, name, dtype, tuple(shape))
+            else:
+                arrays[name] = file.get_tensor(name).view(dtype).reshape(shape)
+    if stored[:64] != _checksum(stored[64:], arrays):
         raise ValueError("The checksum is wrong.")
-    return json.loads(stored[64:]), raw
-
-
-def to_array(leaf: Tree) -> np.ndarray:
-    return np.asarray(jax.random.key_data(leaf) if api.is_prng_key(leaf) else leaf)
-
-
-def from_array(array: Tree, like: Tree) -> Tree:
-    if api.is_prng_key(like):
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
-    return array[()]
+    return header["version"], Checkpoint(arrays, header["facts"])

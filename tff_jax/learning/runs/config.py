@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -12,24 +12,38 @@ from typing import Any
 import jax
 import numpy as np
 
+from tff_jax._support import trees
 from tff_jax.data import _dataset
-from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
+from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler
 from tff_jax.learning.algorithms.round import State
 from tff_jax.learning.models.model import network_of
-from tff_jax.learning.runs.checkpoints import to_array
+from tff_jax.learning.runs import descriptions
 from tff_jax.learning.training.experiment import Experiment
+from tff_jax.learning.training.schedule import Schedule
+from tff_jax_proto.files import write_atomically
 
 Json = dict[str, Any]
 
-VERSION = 1
-_BEFORE_THEY_WERE_STORED = {"compute_dtype": None}  # What older runs had for newer settings.
+VERSION = 2
+# What older runs had for newer settings.
+_BEFORE_THEY_WERE_STORED = dict.fromkeys(["compute_dtype", "class_weights", "ignore_label"])
+_TOLERANCES = {
+    "about": {"rel_tol": 1e-3, "abs_tol": 1e-3},
+    "relative": {"rel_tol": 1e-4, "abs_tol": 1e-12},
+    "absolute": {"abs_tol": 1e-4},
+}
+_OLD_SPLIT = (
+    " That run began in version 1 of the format, whose splits were others: to get its own, pass "
+    "version=1 to data.load, split_examples or split_clients."
+)
 
 
-def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any]) -> str:
-    """The file's text, with the user's `own` settings."""
+def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any]) -> Json:
+    """For a new run, with the user's `own` settings."""
     algorithm, schedule, test = experiment.algorithm, experiment.schedule, experiment.test
-    leaves = map(to_array, jax.tree.leaves(first_state))
-    weights = map(to_array, jax.tree.leaves(first_state.weights))
+    network, budget = network_of(algorithm.model), experiment.budget
+    leaves = map(trees.to_array, jax.tree.leaves(first_state))
+    weights = map(trees.to_array, jax.tree.leaves(first_state.weights))
     settings = {
         **own,
         "seed": schedule.seed,
@@ -38,24 +52,33 @@ def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any])
         "steps": schedule.steps,
         "shuffle": schedule.shuffle,
         "eval_every": experiment.eval_every,
-        "compute_dtype": getattr(network_of(algorithm.model).compute_dtype, "name", None),
-        "sampler": _sampler(schedule.sampler),
+        "compute_dtype": getattr(network.compute_dtype, "name", None),
+        "class_weights": network.objective.class_weights,
+        "ignore_label": network.objective.ignore_label,
+        "sampler": _sampler(schedule),
         "data_digest": _dataset.digest(schedule.data),
+        "ids_digest": _dataset.ids_digest(schedule.data) if schedule.by_id else None,
         "test_digest": None if test is None else _dataset.digest(test),
         "state_digest": _digest(str([(x.dtype.name, x.shape) for x in leaves]).encode()),
         "algorithm_key": np.asarray(first_state.key).tolist(),
+        "initial_weights": descriptions.of_weights((network.shared, network.local)),
         "initial_weights_sum": {
             "about": sum(float(np.nan_to_num(x.real.sum(dtype=float))) for x in weights)
         },
-        "delta": experiment.delta,
+        "delta": budget and budget.delta,
     }
-    # Epsilon is reckoned as if every round had this noise.
     if algorithm.aggregator.privacy and settings.get("noise_multiplier") is None:
         settings["noise_multiplier"] = algorithm.aggregator.privacy.noise_multiplier
     proto = algorithm.next.to_proto().SerializeToString(deterministic=True)
-    program = {"digest": _digest(proto), "versions": _versions()}
-    config = {"version": VERSION, "settings": settings, "program": program}
-    return json.dumps(config, indent=2, default=_plain) + "\n"
+    parts = {
+        "algorithm": descriptions.of_algorithm(algorithm),
+        "aggregator": descriptions.of_aggregator(algorithm.aggregator),
+        "settings": settings,
+        "program": {"digest": _digest(proto), "versions": _versions()},
+    }
+    text = json.dumps(parts, default=_plain)
+    identity = {"version": VERSION, "began_in": VERSION, "run": _digest(text.encode())}
+    return identity | json.loads(text)
 
 
 def _versions() -> dict[str, str]:
@@ -68,12 +91,18 @@ def _versions() -> dict[str, str]:
     return versions | {"tff-jax": _digest(b"".join(path.read_bytes() for path in sources))}
 
 
-def _sampler(sampler: Sampler) -> Json:
-    """By its settings, or else by its first cohorts."""
+def _sampler(schedule: Schedule) -> Json:
+    """By its settings, or else by its first cohort and, if it has so many, its first three."""
+    sampler = schedule.sampler
     if isinstance(sampler, UniformSampler | PoissonSampler | CyclicSampler):
         return {"kind": type(sampler).__name__, **dataclasses.asdict(sampler)}
-    cohorts = [np.asarray(sampler(round)).tolist() for round in range(3)]
-    return {"first_cohorts": _digest(str(cohorts).encode())}
+    cohorts = [schedule.clients(0).tolist()]
+    found = {"first_cohort": _digest(str(cohorts).encode())}
+    try:
+        cohorts += [schedule.clients(round).tolist() for round in (1, 2)]
+    except IndexError:
+        return found
+    return found | {"first_cohorts": _digest(str(cohorts).encode())}
 
 
 def _digest(content: bytes) -> str:
@@ -86,40 +115,71 @@ def _plain(value: object) -> object:
     raise TypeError(f"config= must hold only what JSON can, not a {type(value).__name__}.")
 
 
-def _read(path: Path) -> Json:
+def write(folder: Path, configuration: Json) -> None:
+    write_atomically(folder / "config.json", (json.dumps(configuration, indent=2) + "\n").encode())
+
+
+def stored(folder: Path) -> Json | None:
+    path = folder / "config.json"
+    if not path.exists():
+        return None
     try:
         config = json.loads(path.read_bytes())
         if config["version"] <= VERSION:
-            return {part: dict(config[part]) for part in ("settings", "program")}
-    except (ValueError, KeyError, TypeError):
+            if config["version"] == 1:
+                run = _digest(json.dumps(config).encode())
+                config |= {"began_in": 1, "run": run, "algorithm": {}, "aggregator": {}}
+            parts = {p: dict(config[p]) for p in ("algorithm", "aggregator", "settings", "program")}
+            return {"began_in": int(config["began_in"]), "run": str(config["run"])} | parts
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(
             f"{path} is damaged, or was not written by tff-jax. Restore it, or use another folder."
         ) from None
     raise ValueError(f"{path} is from a newer tff-jax. Upgrade it to continue that run.")
 
 
-def require_same(path: Path, text: str) -> None:
-    """A setting that an older version did not know is new, and can't conflict."""
-    old, new = _read(path), json.loads(text)
+def began_in(folder: Path) -> int:
+    """The version in which the folder's run began. It keeps that one's splits and shuffling."""
+    return (stored(folder) or {"began_in": VERSION})["began_in"]
+
+
+def continuing(folder: Path, old: Json, new: Json) -> Json:
+    """`new` with the identity of `old`, if they are the same run."""
     was, now = _BEFORE_THEY_WERE_STORED | old["settings"], new["settings"]
     same_versions = old["program"].get("versions") == new["program"]["versions"]
-    names = was | now if same_versions else was
+    # A setting that an older version did not know is new, and can't conflict.
     changes = [
-        f"{name} was {was.get(name)!r} and is now {now.get(name)!r}"
-        for name in names
-        if not _agree(was.get(name), now.get(name))
+        change
+        for name in (was | now if same_versions else was)
+        for change in _changes(name, was.get(name), now.get(name), is_ours=name == "sampler")
     ]
-    if not changes and same_versions and old["program"].get("digest") != new["program"]["digest"]:
-        changes = ["the model or the algorithm differs, perhaps in a learning rate"]
+    if not changes and old["program"].get("digest") != new["program"]["digest"]:
+        for part in "algorithm", "aggregator":
+            changes += _changes(f"the {part}", old[part] or new[part], new[part], is_ours=True)
+        if same_versions and not changes:
+            changes = ["the model or the algorithm differs, perhaps in a loss or a learning rate"]
     if changes:
+        is_split = old["began_in"] == 1 and any("_digest" in change for change in changes)
         raise ValueError(
-            f"{path.parent} holds a run with another configuration: {'; '.join(changes[:3])}. "
-            "Use another folder, or the same configuration; only the number of rounds may change."
+            f"{folder} holds a run with another configuration: {'; '.join(changes[:3])}. Use "
+            "another folder, or the same configuration; only the number of rounds may change."
+            + _OLD_SPLIT
+            * is_split
         )
+    return new | {"began_in": old["began_in"], "run": old["run"]}
 
 
-def _agree(old: object, new: object) -> bool:
-    """Another machine may round the initial weights differently."""
-    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys() == {"about"}:
-        return math.isclose(old["about"], new["about"], rel_tol=1e-3, abs_tol=1e-3)
-    return old == new
+def _changes(name: str, old: Any, new: Any, is_ours: bool) -> Iterator[str]:
+    """In a description that `is_ours`, another version may have more fields, or fewer."""
+    are_dicts = isinstance(old, dict) and isinstance(new, dict)
+    shared = [key for key in old if key in new] if are_dicts else []
+    if are_dicts and old.keys() == new.keys() and len(shared) == 1 and shared[0] in _TOLERANCES:
+        pairs = zip(np.ravel(old[shared[0]]), np.ravel(new[shared[0]]))
+        if all(math.isclose(*pair, **_TOLERANCES[shared[0]]) for pair in pairs):
+            return
+    elif is_ours and shared:
+        for key in shared:
+            yield from _changes(f"{name}'s {key}", old[key], new[key], is_ours)
+        return
+    if old != new:
+        yield f"{name} was {old!r} and is now {new!r}"

@@ -10,21 +10,23 @@ import numpy as np
 import safetensors.numpy
 
 from tff_jax._language import saving
+from tff_jax._support import trees
 from tff_jax.data import Task
 from tff_jax.learning.algorithms.builder import Algorithm
 from tff_jax.learning.algorithms.round import State
 from tff_jax.learning.models import weights
 from tff_jax.learning.models.model import Model, network_of
-from tff_jax.learning.runs import checkpoints, config
+from tff_jax.learning.runs import config
+from tff_jax.learning.runs.config import Json
 from tff_jax_proto.files import write_atomically
 
 _WEIGHTS_VERSION = _TASK_VERSION = 1
-_OUTPUTS = ["metrics.csv", "weights.safetensors", "checkpoints"]
+_OUTPUTS = ["metrics.csv", "weights.safetensors", "checkpoints", "history.jsonl"]
 
 
 @contextlib.contextmanager
-def claim(folder: Path, configuration: str) -> Iterator[None]:
-    """Holds the folder for a run, whose `config.json` has this text."""
+def claim(folder: Path, configuration: Json) -> Iterator[Json]:
+    """Holds the folder for a run. Gives its configuration, with the identity of any run there."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Give a folder for the run.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -33,27 +35,26 @@ def claim(folder: Path, configuration: str) -> Iterator[None]:
     except filelock.Timeout:
         raise RuntimeError(f"Another run is using {folder}. Wait, or use another folder.") from None
     with held:
-        path = folder / "config.json"
-        if path.exists():
-            config.require_same(path, configuration)
+        if stored := config.stored(folder):
+            configuration = config.continuing(folder, stored, configuration)
         elif found := [name for name in _OUTPUTS if (folder / name).exists()]:
             raise FileExistsError(
                 f"{folder} has {found[0]} but no config.json, so it may be another run's. Use an "
                 "empty folder."
             )
         else:
-            write_atomically(path, configuration.encode())
+            config.write(folder, configuration)
         for place in folder, folder / "checkpoints":
             for leftover in place.glob(".tff-jax-*.tmp"):
                 leftover.unlink()
-        yield
+        yield configuration
 
 
 def write_weights(folder: Path, model: Model, state: State) -> None:
     whole = weights.joined(state.weights, network_of(model).local)
     params, statistics = map(weights.named_leaves, whole)
     named = params | {f"state/{n}" if n in params else n: x for n, x in statistics.items()}
-    arrays = {n or "params": np.array(checkpoints.to_array(x), order="C") for n, x in named.items()}
+    arrays = {n or "params": np.array(trees.to_array(x), order="C") for n, x in named.items()}
     content = safetensors.numpy.save(arrays, {"tff-jax-weights": str(_WEIGHTS_VERSION)})
     write_atomically(folder / "weights.safetensors", content)
 

@@ -151,7 +151,7 @@ class ReleaseManager(program.ReleaseManager):
             self._last = row["round"]
 
     def _rewrite(self, row: Row) -> None:
-        rows = logs.read_csv(self._path) if self._path.exists() else []
+        rows = logs.read_csv(self._path, as_text=True) if self._path.exists() else []
         rows = [*(old for old in rows if old["round"] < row["round"]), row]
         self._columns = list(dict.fromkeys(["round", *(name for each in rows for name in each)]))
         self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from tff_jax._support.aliases import Row
 from tff_jax.learning.runs.logs import is_number, read_csv
 from tff_jax_proto.files import write_atomically
 
-DEFAULT_METRICS = ["train_loss", "test_loss", "test_accuracy", "epsilon"]
+DEFAULT_METRICS = ["train_loss", "test_loss", "test_accuracy", "test_r2", "epsilon"]
 
 
 def plot(
@@ -24,13 +24,14 @@ def plot(
         runs: Runs' folders, folders of those, or metrics files. Or a dict from a run's name to
             its `Result.metrics`.
         path: The picture to write: a .png, .svg or .pdf file.
-        metrics: Columns of `metrics.csv`. By default the losses, the test accuracy and epsilon.
+        metrics: Columns of `metrics.csv`. By default the losses, the test accuracy or R², and
+            epsilon.
     """
     if not isinstance(runs, Mapping):
         runs = _read([runs] if isinstance(runs, str | os.PathLike) else runs)
     metrics = [metrics] if isinstance(metrics, str) else metrics
     cells = (cell for rows in runs.values() for row in rows for cell in row.items())
-    known = dict.fromkeys(name for name, value in cells if not isinstance(value, str))
+    known = dict.fromkeys(name for name, value in cells if not isinstance(value, str | list))
     for name in metrics:
         if name not in known:
             raise checks.Unsuitable(

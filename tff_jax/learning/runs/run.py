@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +17,17 @@ from tff_jax.data._dataset import ClientId, Examples, FederatedData, from_arrays
 from tff_jax.data._samplers import Sampler
 from tff_jax.learning.algorithms.builder import Algorithm
 from tff_jax.learning.algorithms.round import Memory, State
+from tff_jax.learning.runs import config as configs
 from tff_jax.learning.runs import folders, plots
-from tff_jax.learning.runs.config import describe
+from tff_jax.learning.runs.archive import Archive
 from tff_jax.learning.runs.logs import Logs
-from tff_jax.learning.runs.recorder import Recorder, resumed
+from tff_jax.learning.runs.recorder import Recorder
 from tff_jax.learning.training import display, loop
-from tff_jax.learning.training.experiment import Experiment, Progress
-from tff_jax.learning.training.loop import Callback
+from tff_jax.learning.training.budget import Budget
+from tff_jax.learning.training.callbacks import Callback
+from tff_jax.learning.training.divergence import DivergenceWarning
+from tff_jax.learning.training.experiment import Experiment
+from tff_jax.learning.training.memories import ById
 from tff_jax.learning.training.schedule import Schedule, default_sampler
 
 
@@ -33,13 +38,14 @@ class Result(NamedTuple):
         state: The algorithm's last, for `evaluate` or its `next`.
         weights: The trained model, in its framework's own form.
         metrics: A dict for each round, as in `metrics.csv`: `round`, `train_loss`, `test_loss`...
-        memories: By id, of the clients that have any.
+        memories: By id, of the clients that have any. It is a dict up to 100,000 clients and the
+            data limit, and past that a mapping that reads each when asked.
     """
 
     state: State
     weights: Native
     metrics: list[Row]
-    memories: dict[ClientId, Memory]
+    memories: Mapping[ClientId, Memory]
 
 
 def train(
@@ -64,10 +70,12 @@ def train(
     progress: bool = True,
     task: Task | None = None,
     save_computations: bool = False,
+    accountant: str | None = None,
 ) -> Result:
     """Runs an algorithm for many rounds in the current context, with evaluation and checkpoints.
 
-    A private algorithm's run reports `epsilon`, and refuses a sampler that it can't account for.
+    A private algorithm's run reports `epsilon`, and refuses a sampler that it can't account for. A
+    run that diverges stops early, with a `DivergenceWarning`.
 
     Args:
         algorithm: Such as `fed_avg(...)`.
@@ -86,11 +94,13 @@ def train(
         config: Settings of your own, to store there and to compare when resuming.
         checkpoint_every: In rounds. By default as often as costs about 3% of the time.
         tensorboard: Also write TensorBoard logs there.
-        callbacks: Called after each round with the state and the row of metrics. One that returns
-            `True` ends the run. On a GPU the state has `jax.Array`s, which stay there unless read.
+        callbacks: Called after each round with the state and the row of metrics. One adds metrics
+            by returning a dict or by adding to the row, and ends the run by returning `True`. On a
+            GPU the state has `jax.Array`s, which stay there unless read.
         progress: Show a bar and some of the metrics.
         task: The one that `data` is from. The folder gets `task.json`, with its encoding.
         save_computations: The folder gets `initialize.tffjax` and `next.tffjax`, for `load`.
+        accountant: Of a private algorithm's epsilon: "rdp" or "pld", as in `aggregators.epsilon`.
 
     Returns:
         The `Result`: the last `state`, the `weights`, all `metrics` and the clients' `memories`.
@@ -116,36 +126,40 @@ def train(
     checks.integer("eval_every", eval_every)
     checks.integer("checkpoint_every", 1 if checkpoint_every is None else checkpoint_every)
     privacy, seed = algorithm.aggregator.privacy, checks.seed(seed)
+    for name, given in {"delta": delta, "accountant": accountant}.items():
+        if given is not None and not privacy:
+            raise ValueError(f"{name} is for a private algorithm, and this one adds no noise.")
+
+    folder = None if out is None else Path(out).expanduser()
+    sampler = sampler or default_sampler(privacy, len(data), clients_per_round, seed)
+    work = algorithm.batch_size, 1 if epochs is None and steps is None else epochs, steps
+    by_id = folder is None or configs.began_in(folder) > 1
+    schedule, budget = Schedule(data, sampler, *work, shuffle, seed, by_id), None
+    schedule.check()
     if privacy:
         delta = default_delta(len(data)) if delta is None else delta
         delta = checks.number("delta", delta, "(0, 1)")
-    elif delta is not None:
-        raise ValueError("delta is for a private algorithm, and this one adds no noise.")
-
-    sampler = sampler or default_sampler(privacy, len(data), clients_per_round, seed)
-    epochs = 1 if epochs is None and steps is None else epochs
-    schedule = Schedule(data, sampler, algorithm.batch_size, epochs, steps, shuffle, seed)
-    schedule.check()
+        budget = Budget(privacy, schedule, rounds, delta, accountant or privacy.accountant)
     test = test if test is None or isinstance(test, FederatedData) else from_arrays(test)
-    experiment = Experiment(algorithm, schedule, test, eval_every, delta)
-    experiment.check_privacy(rounds)
+    experiment = Experiment(algorithm, schedule, test, eval_every, budget)
 
-    current = Progress(experiment.first_state())
+    current = experiment.start()
     record: loop.Listener = lambda row: None  # noqa: E731
     show = record
     with contextlib.ExitStack() as stack:
-        if out is not None:
-            folder = Path(out).expanduser()
-            configuration = describe(experiment, current.state, config or {})
-            stack.enter_context(folders.claim(folder, configuration))
-            current = resumed(folder, current.state, algorithm.memory, rounds)
+        if folder:
+            configuration = configs.describe(experiment, current.state, config or {})
+            archive = Archive(folder, stack.enter_context(folders.claim(folder, configuration)))
+            archive.restore(current, budget)
             logs = Logs(folder, experiment.columns(), tensorboard)
-            recorder = stack.enter_context(Recorder(folder, current, logs, checkpoint_every))
+            logs.keep_beyond(len(current.rows), rounds)
+            recorder = stack.enter_context(Recorder(archive, current, logs, checkpoint_every))
             record = recorder.record
         if progress:
-            show = stack.enter_context(display.showing(len(current.rows), rounds, eval_every))
-        rows = loop.run(experiment, current, rounds, callbacks, record, show)
-        if out is not None:
+            done, has_ended = len(current.rows), loop.has_ended(current, callbacks)
+            show = stack.enter_context(display.showing(done, rounds, eval_every, has_ended))
+        rows, divergence = loop.run(experiment, current, rounds, callbacks, record, show)
+        if folder:
             recorder.finish(rows)
             folders.write_weights(folder, algorithm.model, current.state)
             plots.plot({"": rows}, folder / "curves.png")
@@ -153,6 +167,10 @@ def train(
                 folders.write_task(folder, task)
             if save_computations:
                 folders.write_computations(folder, algorithm)
-    memories = {data.ids[client]: memory for client, memory in current.memories.items()}
+    if divergence:
+        warnings.warn(divergence, DivergenceWarning, stacklevel=2)
+    memories: Mapping[ClientId, Memory] = ById(current.memories, data)
+    if current.memories.is_small:
+        memories = dict(zip(memories, current.memories.values()))
     state = experiment.residence.fetched(current.state)
     return Result(state, algorithm.model.weights(state), rows, memories)

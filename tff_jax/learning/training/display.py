@@ -7,27 +7,35 @@ from collections.abc import Callable, Iterator
 from rich import progress
 from rich.console import Console
 
+from tff_jax._support import checks
 from tff_jax._support.aliases import Row
 
-_FORMATS = {"train_loss": ".4f", "test_loss": ".4f", "test_accuracy": ".2%", "epsilon": ".3g"}
+_FORMATS = {"test_accuracy": ".2%", "epsilon": ".3g"}
 
 
 def summary(row: Row) -> str:
-    known = [name for name in _FORMATS if not math.isnan(row.get(name, math.nan))]
-    return "  ".join(f"{name.replace('_', ' ')} {row[name]:{_FORMATS[name]}}" for name in known)
+    tested = [name for name in row if name.startswith("test_")]
+    names = dict.fromkeys(["train_loss", "test_loss", *tested, "epsilon"])
+    known = [n for n in names if isinstance(row.get(n), float) and not math.isnan(row[n])]
+    parts = (f"{name.replace('_', ' ')} {row[name]:{_FORMATS.get(name, '.4f')}}" for name in known)
+    return checks.printable("  ".join(parts))
 
 
 @contextlib.contextmanager
-def showing(done: int, rounds: int, eval_every: int) -> Iterator[Callable[[Row], None]]:
+def showing(
+    done: int, rounds: int, eval_every: int, has_ended: bool
+) -> Iterator[Callable[[Row], None]]:
     console = Console(highlight=False, markup=False, soft_wrap=True)
-    if done:
+    if has_ended:
+        console.print(f"A callback ended this run after round {done}. To go on, leave it out.")
+    elif done:
         console.print(f"Resuming after round {done}.")
     every = eval_every * max(round(rounds / 10 / eval_every), 1)
     columns = (
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
-        progress.TextColumn("{task.description}"),
+        progress.TextColumn("{task.description}", markup=False),
     )
     is_live = console.is_terminal or console.is_jupyter
     with progress.Progress(

@@ -4,18 +4,21 @@ import dataclasses
 import warnings
 from collections import ChainMap
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from tff_jax._support.aliases import Row
-from tff_jax.aggregators import _accounting
+from tff_jax.aggregators._ledger import Ledger
 from tff_jax.data import _samplers
-from tff_jax.data._dataset import FederatedData, rows_of
+from tff_jax.data._dataset import FederatedData, is_central
 from tff_jax.learning.algorithms.builder import Algorithm
 from tff_jax.learning.algorithms.round import Memory, State
 from tff_jax.learning.models.model import network_of
-from tff_jax.learning.training.evaluation import evaluate
+from tff_jax.learning.training.budget import Budget
+from tff_jax.learning.training.evaluation import evaluate, metric_names
+from tff_jax.learning.training.memories import ById, Memories
 from tff_jax.learning.training.residence import Residence
 from tff_jax.learning.training.schedule import Cohort, Schedule
 
@@ -28,6 +31,7 @@ class Change(NamedTuple):
     state: State
     memories: dict[int, Memory]  # Of its cohort.
     row: Row
+    ledger: Ledger
 
 
 @dataclasses.dataclass
@@ -35,13 +39,15 @@ class Progress:
     """All that a run needs to go on."""
 
     state: State
-    memories: dict[int, Memory] = dataclasses.field(default_factory=dict)  # By client's position.
+    memories: Memories
     rows: list[Row] = dataclasses.field(default_factory=list)  # One for each finished round.
+    ledger: Ledger = ()  # What those rounds spent, if they were private.
+    ended_by: str | None = None  # The callback that ended it, by its `signature`.
     is_whole: bool = True
 
     def advance(self, change: Change) -> None:
         self.is_whole = False  # Ctrl-C may come between any two of the next lines.
-        self.state = change.state
+        self.state, self.ledger, self.ended_by = change.state, change.ledger, None
         self.memories.update(change.memories)
         self.rows.append(change.row)
         self.is_whole = True
@@ -53,68 +59,61 @@ class Experiment:
     schedule: Schedule
     test: FederatedData | None
     eval_every: int
-    delta: float | None  # `None` unless the algorithm is private.
+    budget: Budget | None  # `None` unless the algorithm is private.
 
     def __post_init__(self) -> None:
-        self._reports_epsilon = False
+        model, test = self.algorithm.model, self.test
         self._has_memory = bool(jax.tree.leaves(self.algorithm.memory))
+        self._tested = [] if test is None else metric_names(model, test)
         self.residence = Residence(_samplers.usual_size(self.schedule.sampler))
+        # Local layers are their clients' secrets, which a private run's metrics may not depend on.
+        self._is_personal = bool(jax.tree.leaves(network_of(model).local)) and not self.budget
+        is_unowned = test is not None and is_central(test) and not is_central(self.schedule.data)
+        if self._is_personal and is_unowned:
+            self._is_personal = False
+            warnings.warn(
+                "The test set is central, so it is evaluated with the initial local weights and "
+                "not with any client's. To test theirs, make it with the clients' split_examples.",
+                stacklevel=4,
+            )
 
-    def first_state(self) -> State:
+    def start(self) -> Progress:
         with self.residence.keeping:
-            return self.algorithm.initialize()
-
-    def check_privacy(self, rounds: int) -> None:
-        """Tells now, and not in some later round, what the guarantee would not hold for."""
-        if privacy := self.algorithm.aggregator.privacy:
-            _accounting.check_sampling(privacy, self.schedule.sampler, rounds)
-            if rows_of(self.schedule.data).table.is_standardized:
-                warnings.warn(
-                    "Epsilon does not cover the exact means and deviations that standardized this "
-                    "data. Load it with standardize=False, and scale it by public figures.",
-                    stacklevel=3,
-                )
-            try:
-                self._epsilon(rounds)
-                self._reports_epsilon = True
-            except ModuleNotFoundError as error:
-                warnings.warn(f"Epsilon won't be reported. {error}", stacklevel=3)
+            state = self.algorithm.initialize()
+        return Progress(state, Memories(self.algorithm.memory, len(self.schedule.data)))
 
     def columns(self) -> list[str]:
-        """All that a row may have, in the order of `metrics.csv`."""
+        """All that it puts in a row, in the order of `metrics.csv`."""
         released = self.algorithm.next.type_signature.result[1].member.fields()
-        tested = [] if self.test is None else [f"test_{name}" for name in self.algorithm.metrics]
-        spent = ["epsilon"] if self._reports_epsilon else []
+        tested = [f"test_{name}" for name in self._tested]
+        spent = ["epsilon"] if self.budget and self.budget.is_reported else []
         return list(dict.fromkeys([*_ALWAYS, *tested, *spent, *map(self._column, released)]))
 
     def _column(self, metric: str) -> str:
         return f"train_{metric}" if metric in self.algorithm.metrics else metric
 
-    def _epsilon(self, rounds: int) -> float:
-        assert self.delta
-        aggregator, sampler = self.algorithm.aggregator, self.schedule.sampler
-        return _accounting.epsilon(aggregator, sampler, rounds, self.delta)
-
     def run_round(self, progress: Progress, cohort: Cohort) -> Change:
-        number, clients = len(progress.rows) + 1, cohort.clients.tolist()
+        number, clients, ledger = len(progress.rows) + 1, cohort.clients.tolist(), progress.ledger
         known = list(map(progress.memories.get, clients)) if self._has_memory else None
         with self.residence.keeping:
             state, metrics, memories = self.algorithm.next(progress.state, cohort.batches, known)
         changed = dict(zip(clients, memories)) if self._has_memory else {}
         values = jax.device_get(list(metrics.values()))  # In one wait.
-        row = {"round": number} | {self._column(n): x.item() for n, x in zip(metrics, values)}
-        if self._reports_epsilon:
-            row["epsilon"] = self._epsilon(number)
+        row = {"round": number} | {self._column(n): x.tolist() for n, x in zip(metrics, values)}
+        if self.budget:
+            ledger = self.budget.after_a_round(ledger)
+            row |= self.budget.row(ledger)
         if number % self.eval_every == 0:
-            row |= self.evaluate(state, ChainMap(changed, progress.memories))
-        return Change(state, changed, row)
+            maps: list[Any] = [changed, progress.memories]
+            row |= self.tested(state, ChainMap(*maps))
+        return Change(state, changed, row, ledger)
 
-    def evaluate(self, state: State, memories: Mapping[int, Memory]) -> Row:
-        if self.test is None:
-            return {}
-        model, own = self.algorithm.model, {}
-        # Local layers are their clients' secrets, which a private run's metrics may not depend on.
-        if jax.tree.leaves(network_of(model).local) and not self.algorithm.aggregator.privacy:
-            own = {self.schedule.data.ids[client]: memory for client, memory in memories.items()}
-        results = evaluate(model, state, self.test, memories=own)
-        return {f"test_{name}": results[name] for name in self.algorithm.metrics}
+    def tested(self, state: State, memories: Mapping[int, Memory]) -> Row:
+        results = {} if self.test is None else self.evaluate(state, memories, self.test)
+        return {f"test_{name}": np.asarray(results[name]).tolist() for name in self._tested}
+
+    def evaluate(
+        self, state: State | None, memories: Mapping[int, Memory], data: FederatedData
+    ) -> dict[str, Any]:
+        own = ById(memories, self.schedule.data) if self._is_personal else None
+        return evaluate(self.algorithm.model, state, data, memories=own)

@@ -1,6 +1,8 @@
 """Who takes part in each round, and with which batches."""
 
+import contextlib
 import dataclasses
+import functools
 from concurrent import futures
 from typing import NamedTuple
 
@@ -29,6 +31,13 @@ class Schedule:
     steps: int | None
     shuffle: bool
     seed: int
+    by_id: bool = True  # In version 1, a client's shuffling and keys followed its position.
+
+    @functools.cached_property
+    def _keyed(self) -> FederatedData:
+        data = self.data
+        positions = range(len(data))
+        return data if self.by_id else FederatedData(positions, data.sizes, _dataset.rows_of(data))
 
     def check(self) -> None:
         """Refuses now what would otherwise fail in the first round."""
@@ -40,12 +49,19 @@ class Schedule:
         self.data.cohort([], self.batch_size, epochs=self.epochs, steps=self.steps)
 
     def clients(self, round: int) -> np.ndarray:
-        return _dataset.positions(self.data, self.sampler(round))
+        try:
+            chosen = self.sampler(round)
+        except (LookupError, StopIteration) as error:
+            raise IndexError(
+                f"The sampler has no cohort for round {round}, counted from 0 ({error!r}). Give it "
+                "one for each round, or run fewer rounds."
+            ) from error
+        return _dataset.positions(self.data, chosen)
 
     def cohort(self, round: int) -> Cohort:
         clients, seed = self.clients(round), (self.seed, round) if self.shuffle else None
-        work = {"epochs": self.epochs, "steps": self.steps}
-        return Cohort(clients, self.data.cohort(clients, self.batch_size, **work, seed=seed))
+        work = {"epochs": self.epochs, "steps": self.steps, "seed": seed}
+        return Cohort(clients, _dataset.cohort_by_id(self._keyed, clients, self.batch_size, **work))
 
 
 class ReadAhead(futures.ThreadPoolExecutor):
@@ -59,7 +75,8 @@ class ReadAhead(futures.ThreadPoolExecutor):
     def start(self, round: int) -> None:
         data, is_idle = self._schedule.data, not self._reading or self._reading.done()
         if is_idle and _dataset.rows_of(data).table.is_in_files:
-            self._reading = self.submit(_read, data, self._schedule.clients(round))
+            with contextlib.suppress(IndexError):  # That round may never come.
+                self._reading = self.submit(_read, data, self._schedule.clients(round))
 
 
 def _read(data: FederatedData, clients: np.ndarray) -> None:

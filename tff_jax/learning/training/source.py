@@ -12,6 +12,8 @@ from tff_jax.data._samplers import UniformSampler
 from tff_jax.learning.training.schedule import Schedule
 from tff_jax_executor import api
 
+VERSION = 2  # Of a saved iterator.
+
 
 class DataSource(program.FederatedDataSource):
     """Uniform cohorts of a dataset, shuffled, as `train` would draw them.
@@ -54,8 +56,8 @@ _sources: weakref.WeakSet[DataSource] = weakref.WeakSet()
 class SourceIterator(program.FederatedDataSourceIterator):
     """Its bytes hold its position and a digest of its source, but no data."""
 
-    def __init__(self, source: DataSource, round: int) -> None:
-        self._source, self._round = source, round
+    def __init__(self, source: DataSource, round: int, version: int = VERSION) -> None:
+        self._source, self._round, self._version = source, round, version
 
     @property
     def federated_type(self) -> fl.FederatedType:
@@ -64,20 +66,21 @@ class SourceIterator(program.FederatedDataSourceIterator):
     def select(self, k: int | None = None) -> api.ClientArray:
         source, data = self._source, self._source._data
         sampler = UniformSampler(len(data), len(data) if k is None else k, seed=source._seed)
-        schedule = Schedule(data, sampler, source._batch_size, *source._work, True, source._seed)
+        work = source._batch_size, *source._work
+        schedule = Schedule(data, sampler, *work, True, source._seed, by_id=self._version > 1)
         self._round += 1
         return schedule.cohort(self._round - 1).batches
 
     def to_bytes(self) -> bytes:
-        saved = {"version": 1, "source": self._source._name, "round": self._round}
+        saved = {"version": self._version, "source": self._source._name, "round": self._round}
         return json.dumps(saved).encode()
 
     def resumed(self, content: bytes) -> "SourceIterator":
         """The one of the same source that `to_bytes` gave `content` for."""
         saved = json.loads(content)
-        if (saved["version"], saved["source"]) != (1, self._source._name):
+        if saved["version"] > VERSION or saved["source"] != self._source._name:
             raise ValueError("The saved iterator is of other data or settings than this source.")
-        return SourceIterator(self._source, saved["round"])
+        return SourceIterator(self._source, saved["round"], saved["version"])
 
     @classmethod
     def from_bytes(cls, buffer: bytes) -> "SourceIterator":

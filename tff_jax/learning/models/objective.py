@@ -1,0 +1,101 @@
+"""A model's loss and metrics: from a batch's outputs to sums, and from sums to values."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tff_jax._support import checks, trees
+from tff_jax._support.aliases import Batch, Sums, Tree
+from tff_jax.data._dataset import IGNORED, WEIGHT
+from tff_jax.learning.models import losses, regression, user_functions, weighting
+from tff_jax.learning.models.metrics import Builtin, Function, Metric, builtin_metric
+from tff_jax.learning.models.user_functions import Checker
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Objective:
+    """The sums of the loss, as of any plain function, are its weighted total and the weight."""
+
+    loss: Function
+    metrics: dict[str, Metric | Function | None]
+    class_weights: weighting.ClassWeights = None
+    ignore_label: int | None = None
+    is_regression: bool = False  # Then evaluation adds R².
+    checker: Checker = dataclasses.field(default_factory=Checker)
+
+    def __post_init__(self) -> None:
+        if not callable(self.loss):
+            raise TypeError("loss= must be a function that gives a value for each example.")
+        if self.ignore_label is not None:
+            checks.integer("ignore_label", self.ignore_label, -(2**31), 2**31 - 1)
+
+    def without_metrics(self) -> "Objective":
+        return dataclasses.replace(self, metrics={"accuracy": None})
+
+    def sums(self, outputs: Tree, batch: Batch, training: bool) -> Sums:
+        labels, weights = batch.get("y"), weighting.of_examples(batch)
+        if self.ignore_label is not None or losses.classifies(outputs, labels):
+            ignored = IGNORED if self.ignore_label is None else self.ignore_label
+            labels, weights = weighting.without(ignored, labels, weights)
+        sums = {"loss": self._mean("loss", self.loss, outputs, batch, labels, weights)}
+        outputs = jax.lax.stop_gradient(outputs)
+        for name, metric in (self._defaults(outputs, labels, training) | self.metrics).items():
+            title = f"metric {name!r}"
+            if isinstance(metric, Builtin):
+                sums[name] = metric.statistics(outputs, labels, weights)
+            elif isinstance(metric, Metric):
+                statistics = self.checker.statistics(title, metric, outputs, labels, weights)
+                sums[name] = jax.tree.map(_summable, trees.as_arrays(statistics))
+            elif metric is not None:
+                sums[name] = self._mean(title, metric, outputs, batch, labels, weights)
+        return sums | {"examples": batch["mask"].sum()}
+
+    def values(self, total: Sums) -> dict[str, Any]:
+        """Of the loss and each metric, from the arrays of JAX or NumPy."""
+        known = ({"r2": builtin_metric("r2")} if self.is_regression else {}) | self.metrics
+
+        def value(name: str) -> Any:
+            metric = known.get(name)
+            return (metric.value if isinstance(metric, Metric) else regression.mean)(total[name])
+
+        return {name: value(name) for name in total if name != "examples"}
+
+    def _defaults(self, outputs: Tree, labels: Tree, training: bool) -> dict[str, Any]:
+        if losses.classifies(outputs, labels):
+            return {"accuracy": losses.accuracy}
+        has_r2 = self.is_regression and not training and regression.fits(outputs, labels)
+        return {"r2": builtin_metric("r2")} if has_r2 else {}
+
+    def _mean(
+        self, name: str, function: Function, outputs: Tree, batch: Batch, y: Tree, weights: Array
+    ) -> Array:
+        size, given = len(weights), batch.get("y")
+        by_label = WEIGHT in batch and batch[WEIGHT].size > size
+        if name == "loss" and self.class_weights is not None:
+            weights = weights * weighting.of_classes(self.class_weights, outputs, y)
+            by_label = weights.size > size
+        if function is losses.cross_entropy or function is losses.accuracy:
+            values = function(outputs, y)
+        else:
+            finely = by_label or y is not given
+            values = self.checker.values(name, function, outputs, y, given, finely)
+        is_fine = user_functions.is_for_each_label(values, y)
+        if len(values) != size or (by_label and not is_fine):
+            wanted = "label" if by_label else f"of the {size} examples"
+            raise ValueError(
+                f"The {name} must have a value for each {wanted} in a batch, but its shape is "
+                f"{list(values.shape)}."
+            )
+        weights = weights.reshape(size, -1)
+        weights = weights if is_fine else weights.max(axis=1, keepdims=True)
+        values = values.astype(jnp.float32).reshape(*weights.shape, -1).mean(axis=2)
+        weighted = jnp.where(weights == 0, 0, weights * values)
+        return jnp.stack([weighted, weights]).mean(axis=2).sum(axis=1)
+
+
+def _summable(x: Array) -> Array:
+    is_whole = x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer)
+    return x.astype(jnp.int32 if is_whole else jnp.float32)
