@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+import scipy.special
+from sklearn import metrics as sk
 
 import tff_jax as tff
 from helpers import DATA, clients, product_dtypes, run_python
@@ -138,6 +140,20 @@ def test_models_lower_the_loss(options, cli):
         ("train --partition dirichlet:0", "alpha must be"),
         ("train --rounds 0", "--rounds"),
         ("train --lr nan", "--lr"),
+        ("train --lr 1e39", "'--lr': 1e39 is beyond float32"),
+        ("train --noise-multiplier 1e-200", "'--noise-multiplier': 1e-200 is beyond"),
+        ("train --clip 1e308", "In --clip, 1e+308 is beyond"),
+        ("train --partition dirichlet:1e308", "In --partition"),
+        (f"train --rounds {10**400}", "'--rounds'"),
+        ("train --batch-size 50000000", "nearly all padding"),
+        ("train --model :", "or module:function"),
+        ("train --metric f2", "The built-in ones are"),
+        ("train --metric r2", "needs a regression"),
+        ("train --class-weights 1,9", "2 class weights for a model of 10"),
+        ("train --class-weights balanced --epsilon 1", "void the privacy guarantee"),
+        ("train --accountant pld", "--accountant needs"),
+        ("train --epsilon 1 --accountant pld --sampler uniform", "can't account for uniform"),
+        (f"train {TABLE} --categories outcome=well,dead", "has 'ill'. Add it"),
         ("train --round 5", "--rounds"),
         ("train --mu 0", "--mu needs --algorithm fedprox"),
         ("train --algorithm dp-fedavg", "--noise-multiplier or --epsilon"),
@@ -154,6 +170,36 @@ def test_a_mistake_gets_one_line(line, message, cli, capsys):
     error = capsys.readouterr().err
     assert error.startswith("Error: ")
     assert (error.count("\n"), message in error) == (1, True), error
+
+
+@pytest.mark.slow
+def test_metrics_and_class_weights_are_scikit_learns(cli):
+    printed = cli(f"{SHORT} --metric F1 --metric auc --metric confusion_matrix --class-weights 1,9")
+    task = tff.data.load("table.csv", client_column="clinic", label_column="outcome")
+    x, y = (np.concatenate([task.test[client][name] for client in task.test]) for name in "xy")
+    weights, last = safetensors.numpy.load_file("run/weights.safetensors"), metrics()[-1]
+    chances = scipy.special.softmax(x @ weights["output/kernel"] + weights["output/bias"], 1)
+    expected = {
+        "test_f1": sk.f1_score(y, chances.argmax(1)),
+        "test_roc_auc": sk.roc_auc_score(y, chances[:, 1]),
+        "test_loss": sk.log_loss(y, chances, sample_weight=1 + 8 * y),
+    }
+    assert {name: float(last[name]) for name in expected} == pytest.approx(expected, 1e-5)
+    confusion = json.loads(last["test_confusion_matrix"])
+    assert confusion == sk.confusion_matrix(y, chances.argmax(1)).tolist()
+    assert f"test roc auc {expected['test_roc_auc']:.4f}" in printed
+    assert 0 < float(last["train_f1"]) < 1
+
+
+@pytest.mark.slow
+def test_a_regression_has_r2_and_fails_if_it_diverges(cli):
+    command = "train --data table.csv --client-column clinic --label-column weight --model linear"
+    cli(f"{command} --rounds 20 --out run")
+    task = tff.data.load("table.csv", client_column="clinic", label_column="weight")
+    y, last = np.concatenate([task.test[client]["y"] for client in task.test]), metrics()[-1]
+    assert float(last["test_r2"]) == pytest.approx(1 - float(last["test_loss"]) / y.var(), 1e-4)
+    assert "diverged" in cli(f"{command} --lr 0.9 --out wild", 1)
+    assert 3 <= len(metrics("wild")) < 30
 
 
 def test_help_lists_every_flag_and_does_not_load_jax():

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,31 @@ import click
 Flags = dict[str, Any]  # The options' values, by their names in Python.
 
 
+_BEYOND = "is beyond float32. A number must be 0, or from 1e-37 to 1e38 in size"
+
+
 class Number(click.FloatRange):
     name = "number"
 
     def convert(self, value: Any, param: Any, ctx: Any) -> float:
         number = super().convert(value, param, ctx)
-        return number if math.isfinite(number) else self.fail(f"{value} is not finite.", param, ctx)
+        return number if _fits(number) else self.fail(f"{value} {_BEYOND}.", param, ctx)
+
+
+def _fits(number: float) -> bool:
+    return number == 0 or 1e-37 <= abs(number) <= 1e38
+
+
+def checked(flag: str, number: float) -> float:
+    """For a number inside an option's text."""
+    if not _fits(number):
+        raise click.UsageError(f"In {flag}, {number} {_BEYOND}.")
+    return number
 
 
 POSITIVE = Number(0, min_open=True)
 BELOW_ONE, UP_TO_ONE = Number(0, 1, max_open=True), Number(0, 1, min_open=True)
-COUNT = click.IntRange(1)
+COUNT = click.IntRange(1, 2**63 - 1)
 PATH = click.Path(path_type=Path)
 
 
@@ -77,7 +90,7 @@ def parse(flag: str, spec: str, forms: Sequence[str]) -> tuple[str, list[Any]]:
         kinds = [int if part in "NM" else float for part in letters.split(",") if part]
         if known == name.strip() and len(kinds) == len(values):
             with contextlib.suppress(ValueError):
-                return known, [kind(value) for kind, value in zip(kinds, values)]
+                return known, [checked(flag, kind(value)) for kind, value in zip(kinds, values)]
     raise click.UsageError(f"{flag} must be one of {', '.join(forms)}; got {spec!r}.")
 
 

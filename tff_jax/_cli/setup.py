@@ -27,6 +27,7 @@ _PARTITIONS = ["iid", "shards:N", "dirichlet:ALPHA", "quantity:SIGMA"]
 _AGGREGATORS = (
     "mean median trimmed-mean:FRACTION krum:N multi-krum:N,M geometric-median secure:BOUND"
 ).split()
+_MOST_PADDING = 2**20
 _ALWAYS_WEIGHTED = ["fednova", "mime", "mimelite", "kmeans"]
 
 
@@ -146,7 +147,7 @@ def make_aggregator(flags: Flags, sampler: SeededSampler) -> aggregators.Aggrega
 
 def _norm(flag: str, spec: str, **adaptive: float) -> float | Bound:
     try:
-        return float(spec)
+        return options.checked(flag, float(spec))
     except ValueError:
         _, (target,) = options.parse(flag, spec, ["a number", "quantile:Q"])
         return aggregators.quantile(target, **adaptive)
@@ -165,6 +166,11 @@ def _center(flags: Flags, sampler: SeededSampler) -> aggregators.Aggregator:
 def make_algorithm(
     flags: Flags, task: datasets.Task, data: datasets.FederatedData, sampler: SeededSampler
 ) -> learning.Algorithm:
+    if flags["batch_size"] > max(data.sizes.max(), _MOST_PADDING):
+        raise click.UsageError(
+            f"--batch-size {flags['batch_size']} would be nearly all padding. For whole clients as "
+            f"batches, give the size of the largest, {data.sizes.max()}."
+        )
     name, batch = flags["algorithm"], data.batch_type(flags["batch_size"])
     momentum = 0.9 if flags["momentum"] is None else flags["momentum"]
     more = {"aggregator": make_aggregator(flags, sampler), "seed": flags["seed"]}
@@ -217,11 +223,13 @@ def _class_weights(spec: str, task: datasets.Task) -> ClassWeights:
     if spec.strip().lower() == "balanced":
         return learning.balanced_weights(task.train, len(task.classes))
     try:
-        return weighting.checked(list(map(float, spec.split(","))))
+        return weighting.checked(
+            [options.checked("--class-weights", float(x)) for x in spec.split(",")]
+        )
     except ValueError:
         raise click.UsageError(
-            "--class-weights must be balanced, or numbers of 0 or more in the sorted order of the "
-            f"classes, as in 1,9; got {spec!r}."
+            "--class-weights must be balanced, or numbers of 0 or more, not all 0, in the sorted "
+            f"order of the classes, as in 1,9; got {spec!r}."
         ) from None
 
 
@@ -230,7 +238,7 @@ def _model(flags: Flags, task: datasets.Task) -> learning.Model:
     if name.lower() in BUILTIN:
         roles = {"frozen": flags["freeze"], "local": flags["local"]}
         return learning.builtin_model(name, task, seed=flags["seed"], **roles)
-    if ":" not in name:
+    if not all(name.rpartition(":")):
         known = ", ".join(BUILTIN)
         raise click.UsageError(f"--model must be {known} or module:function; got {name!r}.")
     if flags["freeze"] or flags["local"]:

@@ -127,7 +127,7 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
                 "top_k needs memories= for its error feedback. A new client's is "
                 "aggregator.memory(a zero value)."
             )
-        count = math.ceil(fraction * sum(_sizes(clients)) - 1e-9)
+        count = math.ceil(fraction * sum(_sizes(clients)) * (1 - 1e-12))
 
         def at_client(value: Tree, weight: jax.Array, error: Tree) -> tuple[Tree, Tree]:
             flat, unravel = ravel_pytree(trees.add(error, value))

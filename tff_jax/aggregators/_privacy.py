@@ -78,7 +78,7 @@ def gaussian(
             f"With count_noise={count_noise}, the count alone spends more privacy than the noise "
             f"multiplier {total} allows. Make it more than {total / 2}."
         )
-    on_values = (total**-2 - (2 * count_noise) ** -2) ** -0.5  # Andrew et al. (2021), theorem 1.
+    on_values = total / (1 - (total / count_noise / 2) ** 2) ** 0.5  # Andrew et al., theorem 1.
     return _noisy_mean(privacy, bound, on_values, count_noise, _independent_noise)
 
 

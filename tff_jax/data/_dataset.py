@@ -23,11 +23,11 @@ IGNORED = -100  # The label that doesn't count, as in PyTorch.
 _INT32 = fl.TensorType(np.int32)
 
 
-class _Nobody(int):
-    """It reads as 0, but can be told from the id of a client."""
+class Nobody(int):
+    """The id that holds central data. It reads as 0, but can be told from a client's."""
 
 
-NOBODY = _Nobody(0)  # Holds central data.
+NOBODY = Nobody(0)
 
 
 class FederatedData:
@@ -265,7 +265,7 @@ def cohort_by_id(
 
 
 def is_central(data: FederatedData) -> bool:
-    return len(data) == 1 and data.ids[0] is NOBODY
+    return len(data) == 1 and isinstance(data.ids[0], Nobody)
 
 
 def owners(data: FederatedData) -> np.ndarray:

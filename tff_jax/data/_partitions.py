@@ -60,7 +60,7 @@ def partition_dirichlet(
     Returns:
         The clients 0, 1, ..., which share the storage of `data`.
     """
-    checks.number("alpha", alpha)
+    checks.number("alpha", alpha, "(0, 1e290]")
     rng, count = _start(data, clients, seed)
     order, owners = rng.permutation(count), np.arange(count)
     labels = _codes(data, label)[1][order][clients:]

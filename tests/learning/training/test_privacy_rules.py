@@ -1,5 +1,6 @@
 """The rules that keep a private run private hold from Python too."""
 
+import functools
 import json
 
 import pytest
@@ -11,6 +12,7 @@ TASK = data.load(DATA / "runs" / "table.csv")
 RAW = data.load(DATA / "runs" / "table.csv", standardize=False)
 
 
+@functools.cache
 def private(noise=1.0):
     model, batch = learning.builtin_model("linear", TASK), TASK.train.batch_type(10)
     options = {"noise_multiplier": noise, "clip_norm": 1.0, "clients_per_round": 2}
@@ -25,6 +27,25 @@ def test_data_that_was_standardized_by_its_own_statistics_gets_a_warning():
             learning.train(algorithm, clients, 1, progress=False)
         assert caught[0].filename == __file__
     assert learning.train(algorithm, RAW.train, 1, progress=False).metrics[0]["epsilon"] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"version": 1, "categories": {"kind": "a b".split()}}, "leave version=1 out"),
+        ({}, "values in 'kind', one of which only one client has"),
+        ({"categories": {"kind": "a b".split()}}, "independent=True"),
+    ],
+)
+def test_whatever_ties_a_clients_data_to_others_gets_a_warning(options, message, tmp_path):
+    rows = [f"{i % 4},{'b' if i == 5 else 'a'},{i},{i // 4 % 2}" for i in range(40)]
+    (tmp_path / "t.csv").write_text("\n".join(["client,kind,size,label", *rows]))
+    clients = data.load(tmp_path / "t.csv", standardize=False, **options).train
+    clients = clients.split_clients(0.25, independent="independent" not in message)[0]
+    clients = clients.map(lambda own: own | {"x": own["x"][:, 1:]})
+    with pytest.warns(UserWarning, match=f"Epsilon does not cover.*{message}") as caught:
+        learning.train(private(), clients, 1, progress=False)
+    assert len(caught) == 1
 
 
 @pytest.mark.slow

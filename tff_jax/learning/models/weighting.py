@@ -55,6 +55,8 @@ def checked(given: ClassWeights) -> ClassWeights:
         checks.integer("A class", label, 0): checks.number("A class weight", weight, "[0, 1e30)")
         for label, weight in pairs
     }
+    if not isinstance(given, Mapping) and not any(weights.values()):
+        raise ValueError("The class weights are all 0, so nothing would be learned.")
     return weights if isinstance(given, Mapping) else tuple(weights.values())
 
 

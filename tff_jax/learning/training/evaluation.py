@@ -24,6 +24,7 @@ from tff_jax.data._dataset import (
     ClientId,
     Examples,
     FederatedData,
+    Nobody,
     cohort_by_id,
     cohort_type,
     from_arrays,
@@ -93,7 +94,7 @@ def evaluate(
         raise ValueError("Fine-tuning needs both fine_tune_on= and optimizer=.")
     data = data if isinstance(data, FederatedData) else from_arrays(data)
     network = _with_metrics(network_of(model), tuple(by_name(metrics).items()))
-    if memories and is_central(data) and next(iter(memories)) is not data.ids[0]:
+    if memories and is_central(data) and not isinstance(next(iter(memories)), Nobody):
         memories = None  # Its id, 0, only looks like a client's.
     is_personal = bool(memories and jax.tree.leaves(network.local)) or fine_tune_on is not None
     if not per_client and not is_personal:
@@ -127,7 +128,7 @@ def evaluate(
 
 def metric_names(model: Model, data: FederatedData) -> list[str]:
     """Those that `evaluate` gives, with the loss. It refuses a metric that doesn't fit."""
-    batch = local_training.batch_type(data.batch_type(2))
+    batch = local_training.batch_type(data.batch_type(_fitting_batch(_in_equal_parts(data))))
     sums = local_training.zero_sums(network_of(model), batch, False)
     return [name for name in sums if name != "examples"]
 
