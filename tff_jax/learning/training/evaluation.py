@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ from tff_jax_executor import api
 
 _MAX_BATCH = 128
 _CALL_EXAMPLES = 1 << 20  # A call's float32 sums, and its indexes, cover about this many.
+_equal_parts = weakref.WeakKeyDictionary[FederatedData, FederatedData]()
 
 
 class _Tuning(NamedTuple):
@@ -155,9 +157,11 @@ def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _in_equal_parts(data: FederatedData) -> FederatedData:
     """The same examples as clients of one size, which keeps all cores busy and pads least."""
-    count, size = data.sizes.sum(), 4 * _MAX_BATCH
-    sizes = np.diff(np.append(np.arange(0, count, size), count))
-    return FederatedData(range(len(sizes)), sizes, rows_of(data))
+    if data not in _equal_parts:
+        count, size = data.sizes.sum(), 4 * _MAX_BATCH
+        sizes = np.diff(np.append(np.arange(0, count, size), count))
+        _equal_parts[data] = FederatedData(range(len(sizes)), sizes, rows_of(data))
+    return _equal_parts[data]
 
 
 def _fitting_batch(data: FederatedData) -> int:
