@@ -8,6 +8,7 @@ import sys
 import time
 
 import distributed
+import jax
 import numpy as np
 import psutil
 from tornado.iostream import IOStream
@@ -73,7 +74,7 @@ def main():
         print(f"one over two: {np.median(times[:, 0] / times[:, 1]):.2f}")
         print(f"two over local: {np.median(times[:, 1] / times[:, 2]):.2f}")
 
-        print(f"model: {sum(w.nbytes for w in state.weights.params):,} bytes")
+        print(f"model: {sum(w.nbytes for w in jax.tree.leaves(state.weights)):,} bytes")
         for clients in 40, 400:
             before, wire = dict(driver_bytes), psutil.net_io_counters(True)["lo"].bytes_sent
             for _ in range(5):

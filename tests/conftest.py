@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import hypothesis
 import jax
@@ -9,6 +10,7 @@ from helpers import pretending_gpu
 
 # Several devices, for the tests that spread a cohort. The default is still the first alone.
 jax.config.update("jax_num_cpu_devices", 3)
+gc.set_threshold(50_000)  # Tracing makes so many objects that the default slows the tests.
 
 
 def pytest_addoption(parser):

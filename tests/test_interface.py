@@ -75,7 +75,8 @@ PUBLIC = dict(public(tff))
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_docstring_covers_each_argument_and_the_result(name):
     value, text = PUBLIC[name], PUBLIC[name].__doc__
-    signature = inspect.signature(value)
+    is_warning = inspect.isclass(value) and issubclass(value, Warning)
+    signature = inspect.Signature() if is_warning else inspect.signature(value)
     is_called = name.rpartition(".")[2] not in MADE_FOR_YOU
     arguments = set(signature.parameters) - {"self"} if is_called else ()
     assert text

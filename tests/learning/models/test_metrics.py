@@ -158,6 +158,11 @@ def test_shapes_that_broadcast_only_by_the_batchs_size_are_refused():
         measured(SCORES.reshape(15, 3), TARGETS[:15], squared, size=3)
 
 
+def test_a_value_for_each_class_is_not_taken_for_one_for_each_example():
+    with pytest.raises(ValueError, match=r"shape is \[3\] for any number.*learning\.Metric"):
+        measured(SCORES.reshape(15, 3), TARGETS[:15], size=3, metrics={"m": lambda o, y: o.mean(0)})
+
+
 def test_a_loss_may_compare_examples_on_purpose():
     def contrastive(z, y):
         return optax.softmax_cross_entropy_with_integer_labels(z @ z.T, jnp.arange(len(z)))

@@ -8,8 +8,8 @@ from tff_jax._support.aliases import Tree
 
 
 def classifies(outputs: Tree, labels: Tree) -> bool:
-    is_integer = isinstance(labels, jax.Array) and jnp.issubdtype(labels.dtype, jnp.integer)
-    is_scores = isinstance(outputs, jax.Array) and outputs.ndim > 1 and outputs.shape[-1] > 1
+    is_integer = hasattr(labels, "dtype") and jnp.issubdtype(labels.dtype, jnp.integer)
+    is_scores = hasattr(outputs, "ndim") and outputs.ndim > 1 and outputs.shape[-1] > 1
     return is_integer and is_scores and outputs.shape[:-1] == labels.shape
 
 

@@ -33,7 +33,7 @@ class Metric(NamedTuple):
         >>> relative = learning.Metric(sums, lambda total: total[0] / total[1])
         >>> model = learning.from_jax(lambda w, x: w * x, 2.0, loss=lambda o, y: (o - y) ** 2)
         >>> learning.evaluate(model, None, ([1.0, 2.0], [3.0, 5.0]), metrics={"error": relative})
-        {'loss': 1.0, 'error': 0.25, 'examples': 2}
+        {'error': 0.25, 'loss': 1.0, 'examples': 2}
     """
 
     statistics: Callable[[Tree, Tree, jax.Array], Tree]

@@ -46,8 +46,15 @@ class Checker:
         over a batch is taken apart by label if it can be.
         """
         reshape = _reshaping(name, function, outputs, labels)
+        way = _WAY_FOR_A_LOSS if name == "loss" else _WAY_FOR_A_METRIC
         rank = labels.ndim if isinstance(labels, Array) else 1
         values = jnp.asarray(function(outputs, reshape(labels)))
+        traced = _at_odd_size(function, outputs, reshape(labels)) if values.ndim else None
+        if traced and len(values) != _ODD_SIZE and traced.out_avals[0].shape == values.shape:
+            raise ValueError(
+                f"The {name} must have a value for each example in a batch, but its shape is "
+                f"{list(values.shape)} for any number of them. {way}"
+            )
         if is_for_each_label(values, labels):
             return values
         joined = reshape(given if rank > 1 else labels)
@@ -63,7 +70,7 @@ class Checker:
         raise ValueError(
             f"The {name} gives one number for a batch, and that is not a mean over its examples, "
             "so it would change with the batches and their padding. Return a value for each "
-            f"example. {_WAY_FOR_A_LOSS if name == 'loss' else _WAY_FOR_A_METRIC}"
+            f"example. {way}"
         )
 
     def statistics(
@@ -101,7 +108,8 @@ def _reshaping(
         lambda y: y[..., 0] if y.ndim > 1 and y.shape[-1] == 1 else y,
     ]
     for way in ways:
-        if _keeps_examples_apart(function, outputs, jax.tree.map(way, labels)):
+        traced = _at_odd_size(function, outputs, jax.tree.map(way, labels))
+        if traced and not _has_pairs(traced.jaxpr):
             return functools.partial(jax.tree.map, way)
     jax.eval_shape(lambda: function(outputs, labels))  # An error of its own comes first.
     try:  # It may well mean to compare examples, as a contrastive loss does.
@@ -115,17 +123,20 @@ def _reshaping(
     return lambda labels: labels
 
 
-def _keeps_examples_apart(function: Callable[..., Tree], *batch: Tree) -> bool:
-    def has_pairs(jaxpr: core.Jaxpr) -> bool:
-        shapes = (getattr(var.aval, "shape", ()) for each in jaxpr.eqns for var in each.outvars)
-        is_here = any(shape.count(_ODD_SIZE) > 1 for shape in shapes)
-        return is_here or any(map(has_pairs, core.subjaxprs(jaxpr)))
+def _at_odd_size(function: Callable[..., Tree], *batch: Tree) -> Any:
+    """Its jaxpr for an imagined batch, or `None` if that fails."""
 
     def imagined(x: Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((_ODD_SIZE, *x.shape[1:]) if x.ndim else (), x.dtype)
 
     try:
-        traced = jax.make_jaxpr(lambda *batch: function(*batch))(*jax.tree.map(imagined, batch))
+        return jax.make_jaxpr(lambda *batch: function(*batch))(*jax.tree.map(imagined, batch))
     except trials.MISFITS:
-        return False
-    return not has_pairs(traced.jaxpr)
+        return None
+
+
+def _has_pairs(jaxpr: core.Jaxpr) -> bool:
+    """Whether some array in it has two axes of examples."""
+    shapes = (getattr(var.aval, "shape", ()) for each in jaxpr.eqns for var in each.outvars)
+    is_here = any(shape.count(_ODD_SIZE) > 1 for shape in shapes)
+    return is_here or any(map(_has_pairs, core.subjaxprs(jaxpr)))

@@ -39,6 +39,7 @@ from tff_jax.learning.algorithms.round import Memory, State
 from tff_jax.learning.models.metrics import Given, by_name
 from tff_jax.learning.models.model import Model, Network, amended, network_of
 from tff_jax.learning.models.weights import Weights, weights_in
+from tff_jax.learning.training.labels import warn_if_unignored
 from tff_jax_executor import api
 
 _MAX_BATCH = 128
@@ -96,6 +97,7 @@ def evaluate(
         raise ValueError("Fine-tuning needs both fine_tune_on= and optimizer=.")
     data = data if isinstance(data, FederatedData) else from_arrays(data)
     network = _with_metrics(network_of(model), tuple(by_name(metrics).items()))
+    warn_if_unignored(network, data)
     if memories and is_central(data) and not isinstance(next(iter(memories)), Nobody):
         memories = None  # Its id, 0, only looks like a client's.
     is_personal = bool(memories and jax.tree.leaves(network.local)) or fine_tune_on is not None

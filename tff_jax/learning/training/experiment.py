@@ -18,6 +18,7 @@ from tff_jax.learning.algorithms.round import Memory, State
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.training.budget import Budget
 from tff_jax.learning.training.evaluation import evaluate, metric_names
+from tff_jax.learning.training.labels import warn_if_unignored
 from tff_jax.learning.training.memories import ById, Memories
 from tff_jax.learning.training.residence import Residence
 from tff_jax.learning.training.schedule import Cohort, Schedule
@@ -63,6 +64,7 @@ class Experiment:
 
     def __post_init__(self) -> None:
         model, test = self.algorithm.model, self.test
+        warn_if_unignored(network_of(model), self.schedule.data)
         self._has_memory = bool(jax.tree.leaves(self.algorithm.memory))
         self._tested = [] if test is None else metric_names(model, test)
         self.residence = Residence(_samplers.usual_size(self.schedule.sampler))

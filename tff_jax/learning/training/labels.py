@@ -1,0 +1,47 @@
+"""Notices labels of -100 that a model would take at their face value."""
+
+import warnings
+import weakref
+
+import jax
+
+from tff_jax._language.placed import zeros
+from tff_jax._support import trees
+from tff_jax._support.aliases import Batch, Tree
+from tff_jax.data._dataset import IGNORED, FederatedData, rows_of
+from tff_jax.learning.models import losses, weights
+from tff_jax.learning.models.model import Call, Network
+
+_seen = weakref.WeakSet[FederatedData]()  # Datasets that have none.
+
+
+def warn_if_unignored(network: Network, data: FederatedData) -> None:
+    objective = network.objective
+    if objective.ignore_label is not None or objective.loss is losses.cross_entropy:
+        return
+    if data in _seen or not _marks_labels(data):
+        return _seen.add(data)
+
+    def outputs(batch: Batch) -> Tree:
+        call = Call(batch["x"], batch["mask"], jax.random.key(0), False, frozenset())
+        params, state = trees.as_arrays(weights.joined(network.shared, network.local))
+        return network.forward(params, state, call)[0]
+
+    batch = zeros(data.batch_type(2))
+    if not losses.classifies(jax.eval_shape(outputs, batch), batch["y"]):
+        warnings.warn(
+            "Some labels are -100, and this model counts them, since it doesn't give a logit for "
+            "each class. To leave them out, give it ignore_label=-100.",
+            stacklevel=3,
+        )
+
+
+def _marks_labels(data: FederatedData) -> bool:
+    """Whether the labels are 0, 1 and -100, as those of a classifier with one logit would be."""
+    is_found = False
+    for piece in rows_of(data).pieces("y") if "y" in rows_of(data).table.numeric else ():
+        others = piece["y"][(piece["y"] != 0) & (piece["y"] != 1)]
+        if (others != IGNORED).any():
+            return False
+        is_found |= bool(others.size)
+    return is_found
