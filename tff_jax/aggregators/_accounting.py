@@ -27,8 +27,6 @@ def epsilon(
     earns no credit, since who drops out is no secret in practice.
 
     Mironov, "Rényi Differential Privacy" (2017).
-    Doroshenko et al., "Connect the Dots: Tighter Discrete Approximations of Privacy Loss
-    Distributions" (2022).
 
     Args:
         aggregator: A private one, or one that nests it.

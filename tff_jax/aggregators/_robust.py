@@ -145,7 +145,7 @@ def geometric_median(*, capacity: int, iterations: int = 50, smoothing: float = 
         point = sum(w_i * value_i) / sum(w_i)
 
     The nearest value's distance is minimized exactly instead, since its weight would hold the point
-    fast (Vardi and Zhang, 2000).
+    fast.
 
     Each client counts once, whatever its weight, and one that isn't finite is left out.
 

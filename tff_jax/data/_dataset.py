@@ -117,11 +117,9 @@ class FederatedData:
         """
         fraction, seed = checks.number("fraction", fraction, "[0, 1]"), checks.seed(seed)
         checks.integer("version", version, 1 + independent, _splits.VERSION)
-        if independent:
-            whole, held = self, _splits.chances(self._keys, seed, 8) < fraction
-        else:
-            whole = FederatedData(self.ids, self.sizes, self._rows.leaking(_splits.EXACT_COUNT))
-            held = _splits.clients(self._keys, fraction, seed, version)
+        held = _splits.clients(self._keys, fraction, seed, independent, version)
+        rows = self._rows if independent else self._rows.leaking(_splits.EXACT_COUNT)
+        whole = FederatedData(self.ids, self.sizes, rows)
         return whole._subset(np.flatnonzero(~held)), whole._subset(np.flatnonzero(held))
 
     def split_examples(

@@ -18,7 +18,7 @@ EXACT_COUNT = (
 
 def examples(sizes: np.ndarray, keys: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """Whether each is held out. Counts round at random, so that small clients give their part."""
-    counts = np.floor(sizes * fraction + chances(keys, seed)).astype(int)
+    counts = np.floor(sizes * fraction + _chances(keys, seed, 6)).astype(int)
     salt = np.random.SeedSequence([seed, 7])
     return _batching.permutations(sizes, keys, np.zeros_like(keys), salt) < np.repeat(counts, sizes)
 
@@ -34,15 +34,18 @@ def examples_altogether(sizes: np.ndarray, fraction: float, seed: int) -> np.nda
     return held
 
 
-def clients(keys: np.ndarray, fraction: float, seed: int, version: int) -> np.ndarray:
+def clients(
+    keys: np.ndarray, fraction: float, seed: int, independent: bool, version: int
+) -> np.ndarray:
     """Whether each is among the `fraction` that is held out."""
     count = round(len(keys) * fraction)
     if version == 1:
         return np.random.default_rng(seed).permutation(len(keys)) < count
-    return np.argsort(np.argsort(chances(keys, seed, 8))) < count
+    chances = _chances(keys, seed, 8)
+    return chances < fraction if independent else np.argsort(np.argsort(chances)) < count
 
 
-def chances(keys: np.ndarray, seed: int, stream: int = 6) -> np.ndarray:
+def _chances(keys: np.ndarray, seed: int, stream: int) -> np.ndarray:
     """For each key, a number from 0 to below 1."""
     salt = np.random.SeedSequence([seed, stream]).generate_state(1, np.uint64)
     return (_batching.mix(salt + keys) >> 32) / 2**32

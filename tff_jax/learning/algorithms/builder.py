@@ -116,7 +116,7 @@ def build(
     names = tuple(name for name in sums if name != "examples")
     is_silent = bool(aggregator.privacy) and not unnoised_metrics
     if is_silent:
-        network = dataclasses.replace(network, objective=network.objective.without_metrics())
+        network = network.without_metrics()
         sums = {name: sums[name] for name in ("loss", "examples")}
     trainer = local_training.Trainer(network, client, local_optimizer, sums)
     phases = Phases(trainer, aggregator, server, survey, is_silent)

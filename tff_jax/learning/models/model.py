@@ -57,6 +57,10 @@ class Network:
             state = weights.updated(state, self.moving(trees.cast_like(new_state, state)))
         return self.objective.sums(outputs, batch, training), state
 
+    def without_metrics(self) -> "Network":
+        """For training whose metrics nobody reads."""
+        return replace(self, objective=replace(self.objective, metrics={"accuracy": None}))
+
     def moving(self, state: ModelState) -> ModelState:
         """`state` without what is frozen."""
         return weights.partition(state, lambda name, _: name in self.frozen_state)[1]

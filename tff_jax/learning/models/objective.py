@@ -32,9 +32,6 @@ class Objective:
         if self.ignore_label is not None:
             checks.integer("ignore_label", self.ignore_label, -(2**31), 2**31 - 1)
 
-    def without_metrics(self) -> "Objective":
-        return dataclasses.replace(self, metrics={"accuracy": None})
-
     def sums(self, outputs: Tree, batch: Batch, training: bool) -> Sums:
         labels, weights = batch.get("y"), weighting.of_examples(batch)
         if self.ignore_label is not None or losses.classifies(outputs, labels):

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from tff_jax.data._table import PIECE_BYTES
+from tff_jax.data._table import rows_in_a_piece
 from tff_jax_proto.files import write_pieces
 
 VERSION = 2
@@ -80,8 +80,7 @@ def pieces(array: Sliceable) -> Iterator[np.ndarray]:
     if not array.shape:
         yield np.asarray(array)
         return
-    row_bytes = array.dtype.itemsize * math.prod(array.shape[1:])
-    step = max(PIECE_BYTES // max(row_bytes, 1), 1)
+    step = rows_in_a_piece(array.dtype.itemsize * math.prod(array.shape[1:]))
     yield from (array[start : start + step] for start in range(0, array.shape[0], step))
 
 

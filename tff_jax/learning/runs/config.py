@@ -160,11 +160,11 @@ def continuing(folder: Path, old: Json, new: Json) -> Json:
             changes = ["the model or the algorithm differs, perhaps in a loss or a learning rate"]
     if changes:
         is_split = old["began_in"] == 1 and any("_digest" in change for change in changes)
+        hint = _OLD_SPLIT if is_split else ""
         raise ValueError(
             f"{folder} holds a run with another configuration: {'; '.join(changes[:3])}. Use "
             "another folder, or the same configuration; only the number of rounds may change."
-            + _OLD_SPLIT
-            * is_split
+            + hint
         )
     return new | {"began_in": old["began_in"], "run": old["run"]}
 

@@ -12,6 +12,7 @@ from tff_jax._support.aliases import Row
 from tff_jax.learning.algorithms.round import State
 from tff_jax.learning.training.experiment import Progress
 from tff_jax.learning.training.residence import Residence
+from tff_jax_executor import api
 
 Callback = Callable[[State, Row], bool | Mapping[str, Any] | None]
 
@@ -36,8 +37,9 @@ def _added(answer: Mapping[str, Any], row: Row) -> Row:
     added = {}
     for name in (name for name in answer if name not in row and answer[name] is not None):
         value = np.asarray(answer[name])
-        if isinstance(name, str) and (value.dtype.kind in "biuU" or _is_float(value)):
-            added[name] = (value.astype(float) if _is_float(value) else value).tolist()
+        kind = api.kind(value.dtype)
+        if isinstance(name, str) and kind in "bifU":
+            added[name] = (value.astype(float) if kind == "f" else value).tolist()
         else:
             warnings.warn(
                 f"A callback's metric {name!r} is not recorded. Give it a text as its name, and a "
@@ -45,10 +47,6 @@ def _added(answer: Mapping[str, Any], row: Row) -> Row:
                 stacklevel=5,
             )
     return added
-
-
-def _is_float(value: np.ndarray) -> bool:
-    return value.dtype.kind == "f" or value.dtype.name == "bfloat16"
 
 
 def signature(callback: Callback) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import weakref
 from collections.abc import Iterator, Mapping
@@ -227,7 +226,7 @@ def _computation(
     def run(shared: Placed, seed: Placed, cohort: Placed, local: Placed, training: Placed) -> Any:
         contexts = apply(prepare, cohort["index"], cohort["size"], local, shared, seed)
         if tuning:
-            quiet = dataclasses.replace(network, objective=network.objective.without_metrics())
+            quiet = network.without_metrics()
             sums = local_training.zero_sums(quiet, tuning.batch, True)
             trainer = Trainer(quiet, optimizer_client(tuning.optimizer), tuning.optimizer, sums)
             contexts = apply(tuned, contexts, trainer.train(training["batches"], contexts))

@@ -12,15 +12,20 @@ from tff_jax.data._dataset import IGNORED, FederatedData, rows_of
 from tff_jax.learning.models import losses, weights
 from tff_jax.learning.models.model import Call, Network
 
-_seen = weakref.WeakSet[FederatedData]()  # Datasets that have none.
+_checked = weakref.WeakKeyDictionary[FederatedData, weakref.WeakSet[Network]]()
 
 
 def warn_if_unignored(network: Network, data: FederatedData) -> None:
+    """Once for each pair, since a run evaluates the same one round after round."""
     objective = network.objective
     if objective.ignore_label is not None or objective.loss is losses.cross_entropy:
         return
-    if data in _seen or not _marks_labels(data):
-        return _seen.add(data)
+    networks = _checked.setdefault(data, weakref.WeakSet())
+    if network in networks:
+        return
+    networks.add(network)
+    if not _marks_labels(data):
+        return
 
     def outputs(batch: Batch) -> Tree:
         call = Call(batch["x"], batch["mask"], jax.random.key(0), False, frozenset())
