@@ -84,6 +84,16 @@ def test_training_and_evaluation_match_pytorch(make, x):
     assert learning.evaluate(model, state, (x, LABELS))["loss"] == pytest.approx(expected, 1e-4)
 
 
+def test_a_module_that_ends_in_a_sigmoid_is_measured_by_its_probabilities():
+    torch.manual_seed(0)
+    module, y = nn.Sequential(nn.Linear(5, 1), nn.Sigmoid(), nn.Flatten(0)), LABELS % 2
+    x = TOKENS.astype("f") - 4
+    chances = module(torch.tensor(x))
+    model = learning.from_torch(module, loss=lambda p, y: (p - y) ** 2, metrics="perplexity")
+    expected = nn.BCELoss()(chances, torch.tensor(y.astype("f"))).exp().item()
+    assert learning.evaluate(model, None, (x, y))["perplexity"] == pytest.approx(expected, 1e-5)
+
+
 def test_class_weights_ignored_labels_and_a_frozen_norm_match_pytorch():
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4), nn.Linear(4, 3))

@@ -44,6 +44,12 @@ class Builtin(Metric):
     """One that checks its own shapes, and is known to add up."""
 
 
+class OfClasses(Builtin):
+    """A classifier's, whose statistics are also told whether the outputs are probabilities."""
+
+    statistics: Callable[..., Tree]
+
+
 Given = str | Iterable[str] | Mapping[str, Metric | Function | str | None] | None
 
 _AVERAGED = ["precision", "recall", "f1"]
@@ -63,7 +69,8 @@ def builtin_metric(name: str, *, probabilities: bool = False, bins: int | None =
             "recall", "f1", "roc_auc", "average_precision", "confusion_matrix", "perplexity",
             "rmse", "mae" or "r2". Precision, recall and F1 are of class 1 if there are two, and
             else the mean over classes; "f1_macro", "f1_micro" and "f1_weighted" choose that.
-        probabilities: The classifier gives probabilities, and not logits.
+        probabilities: The classifier gives probabilities, and not logits. That needs no saying
+            if it ends in a sigmoid or a softmax.
         bins: Of the histogram of scores behind "roc_auc" and "average_precision". By default
             65,536 for two classes, and for more 131,072 among them but at least 2,048 each.
 
@@ -82,13 +89,15 @@ def builtin_metric(name: str, *, probabilities: bool = False, bins: int | None =
 
 
 @functools.cache  # So that equal choices share their compiled programs.
-def _builtin(name: str, probabilities: bool, bins: int | None) -> Metric:
+def _builtin(name: str, is_told: bool, bins: int | None) -> Metric:
     def of_classes(statistics: Any, value: Any, **options: Any) -> Metric:
-        def on_logits(outputs: Tree, labels: Tree, weights: jax.Array) -> Tree:
-            scored = classification.scored(name, outputs, labels, weights, probabilities)
+        def of_batch(
+            outputs: Tree, y: Tree, weights: jax.Array, probabilities: bool = False
+        ) -> Tree:
+            scored = classification.scored(name, outputs, y, weights, probabilities or is_told)
             return statistics(scored, **options)
 
-        return Builtin(on_logits, value)
+        return OfClasses(of_batch, value)
 
     kind, _, average = name.partition("_")
     if kind in _AVERAGED and average in ("", "macro", "micro", "weighted"):

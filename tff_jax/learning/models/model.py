@@ -1,7 +1,7 @@
 """A model as algorithms see it, whichever framework it was written in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from tff_jax._support import trees
 from tff_jax._support.aliases import Batch, ModelState, Native, Params, Sums, Tree
-from tff_jax.learning.models import losses, precision, weighting, weights
+from tff_jax.learning.models import endings, losses, precision, weighting, weights
 from tff_jax.learning.models.metrics import Function, Given, by_name
 from tff_jax.learning.models.objective import Objective
 from tff_jax.learning.models.weights import Selector, Weights
@@ -41,6 +41,8 @@ class Network:
     objective: Objective
     frozen_state: dict[str, str]  # The names of the state that never changes, with their layers'.
     compute_dtype: np.dtype | None = None
+    # Whether it does when training, and when not. Each takes a trace to find out.
+    gives_probabilities: dict[bool, bool] = field(default_factory=dict)
 
     def run(
         self, shared: Weights, local: Weights, batch: Batch, key: jax.Array, training: bool
@@ -52,10 +54,16 @@ class Network:
         def forward(params: Params, x: Tree) -> tuple[Tree, ModelState]:
             return self.forward(params, state, Call(x, batch["mask"], key, training, frozen))
 
-        outputs, new_state = precision.computed_in(self.compute_dtype, forward, params, batch["x"])
+        def computed() -> tuple[Tree, ModelState]:
+            return precision.computed_in(self.compute_dtype, forward, params, batch["x"])
+
+        outputs, new_state = computed()
+        if self.objective.expects_logits and training not in self.gives_probabilities:
+            self.gives_probabilities[training] = endings.are_probabilities(lambda: computed()[0])
         if training:
             state = weights.updated(state, self.moving(trees.cast_like(new_state, state)))
-        return self.objective.sums(outputs, batch, training), state
+        are_probabilities = self.gives_probabilities.get(training, False)
+        return self.objective.sums(outputs, batch, training, are_probabilities), state
 
     def without_metrics(self) -> "Network":
         """For training whose metrics nobody reads."""

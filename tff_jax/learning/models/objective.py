@@ -1,6 +1,7 @@
 """A model's loss and metrics: from a batch's outputs to sums, and from sums to values."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Batch, Sums, Tree
 from tff_jax.data._dataset import IGNORED, WEIGHT
 from tff_jax.learning.models import losses, regression, user_functions, weighting
-from tff_jax.learning.models.metrics import Builtin, Function, Metric, builtin_metric
+from tff_jax.learning.models.metrics import Builtin, Function, Metric, OfClasses, builtin_metric
 from tff_jax.learning.models.user_functions import Checker
 
 
@@ -32,16 +33,29 @@ class Objective:
         if self.ignore_label is not None:
             checks.integer("ignore_label", self.ignore_label, -(2**31), 2**31 - 1)
 
-    def sums(self, outputs: Tree, batch: Batch, training: bool) -> Sums:
+    @property
+    def expects_logits(self) -> bool:
+        is_measured = any(isinstance(metric, OfClasses) for metric in self.metrics.values())
+        return is_measured or self.loss is losses.cross_entropy
+
+    def sums(self, outputs: Tree, batch: Batch, training: bool, are_probabilities: bool) -> Sums:
         labels, weights = batch.get("y"), weighting.of_examples(batch)
         if self.ignore_label is not None or losses.classifies(outputs, labels):
             ignored = IGNORED if self.ignore_label is None else self.ignore_label
             labels, weights = weighting.without(ignored, labels, weights)
         sums = {"loss": self._mean("loss", self.loss, outputs, batch, labels, weights)}
+        if are_probabilities and self.loss is losses.cross_entropy:
+            warnings.warn(
+                "The model ends in a softmax or a sigmoid, and the default loss applies a softmax "
+                "again. Leave the model's own out, or pass a loss= that takes probabilities.",
+                stacklevel=1,
+            )
         outputs = jax.lax.stop_gradient(outputs)
         for name, metric in (self._defaults(outputs, labels, training) | self.metrics).items():
             title = f"metric {name!r}"
-            if isinstance(metric, Builtin):
+            if isinstance(metric, OfClasses):
+                sums[name] = metric.statistics(outputs, labels, weights, are_probabilities)
+            elif isinstance(metric, Builtin):
                 sums[name] = metric.statistics(outputs, labels, weights)
             elif isinstance(metric, Metric):
                 statistics = self.checker.statistics(title, metric, outputs, labels, weights)
