@@ -11,7 +11,6 @@ import optax
 import pytest
 from jax import lax
 
-import learning_helpers
 import tff_jax as tff
 from helpers import assert_same, at_clients, clients, count_compiles, gpu_path
 from tff_jax import data, learning
@@ -62,15 +61,6 @@ def lowered_for_cuda(monkeypatch):
 
     monkeypatch.setattr(Kernels, "footprint", spy)
     return texts
-
-
-@pytest.mark.parametrize("name", learning_helpers.EVERYTHING)
-def test_every_algorithm_gives_the_reference_engines_results(name):
-    algorithm = learning_helpers.algorithm(name)
-    with tff.create_local_execution_context(engine="reference"):
-        expected = learning_helpers.run(algorithm)
-    with gpu_path():
-        assert_same(learning_helpers.run(algorithm), expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("groups", [1, 2, 8])

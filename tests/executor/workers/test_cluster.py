@@ -32,7 +32,8 @@ pytestmark = [
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None}
 WORKER = """
-import asyncio, sys, distributed, tff_jax_executor.workers.dask.tasks
+import asyncio, sys, dask, distributed, tff_jax_executor.workers.dask.tasks
+dask.config.set({"distributed.worker.profile.enabled": False})  # It slows tracing.
 async def work():
     options = {"nthreads": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     async with distributed.Worker(sys.argv[1], death_timeout=20, **options) as worker:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tff_jax as tff
-from helpers import assert_same
+from helpers import assert_same, gpu_path
 from learning_helpers import AGGREGATORS, ALGORITHMS, DATA, EVERYTHING, MODEL, TYPE, algorithm, run
 from tff_jax_executor.values import pytrees
 
@@ -47,6 +47,9 @@ def test_contract(name, tmp_path):
 
     with tff.create_local_execution_context(engine="reference"):
         assert_same(run(built, seed=3), expected, rtol=1e-4, atol=1e-5)
+        unshuffled = run(built)
+    with gpu_path():
+        assert_same(run(built), unshuffled, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["scaffold", "compressed", "median"])
