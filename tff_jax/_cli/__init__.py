@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from tff_jax._cli import files, train
+from tff_jax._cli import files, results, train
 from tff_jax._cli.output import one_line
 from tff_jax._support.checks import Unsuitable
 
@@ -15,12 +15,20 @@ _EXPLAINED = ValueError, TypeError, OSError, ImportError, RuntimeError, UserWarn
 
 
 @click.group(
-    commands=[train.train, files.plot, files.inspect, files.run, files.export],
+    commands=[
+        train.train,
+        results.predict,
+        results.evaluate,
+        files.plot,
+        files.inspect,
+        files.run,
+        files.export,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tff-jax")
 def command() -> None:
-    """Train federated models, and run saved TFF computations.
+    """Train federated models, use them, and run saved TFF computations.
 
     Set TFF_JAX_TRACEBACK=1 to see where an error came from.
     """

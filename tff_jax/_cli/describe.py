@@ -1,13 +1,17 @@
-"""What `tff-jax inspect` prints."""
+"""What `tff-jax inspect` prints, and `tff-jax train` before it starts."""
 
 import collections
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import tff_jax
+from tff_jax._cli import options
+from tff_jax.data import FederatedData, Task
 from tff_jax.data.readers import base
-from tff_jax.data.tasks import loading
+from tff_jax.data.readers.base import Options
+from tff_jax.data.readers.files import tell
+from tff_jax.data.tasks import loading, preparation, summary
+from tff_jax.data.tasks.findings import Wishes
 from tff_jax_proto import files, local, payloads, programs
 
 
@@ -38,7 +42,34 @@ def computation(path: str) -> Iterator[str]:
     yield from ["  none"] * (not nodes)
 
 
-def dataset(source: str, reading: dict[str, Any]) -> str:
-    split = reading.pop("split")
-    train, test = loading.read_splits(source, base.Options(**reading), split, 0)
-    return tff_jax.data.describe(train, test, label_column=reading["label_column"])
+def dataset(source: str, flags: options.Flags) -> str:
+    """It says why a dataset can't be trained on, and still describes it."""
+    reading = Options(**options.reading(flags))
+    splits = loading.read_splits(source, reading, flags["split"], 0, flags["test_data"])
+    label = None if flags["label_column"] is None else reading.known.named(flags["label_column"])
+    clients = tff_jax.data.describe(splits.train, splits.test, label_column=label)
+    has_label = base.label_column(label, splits.train.features) is not None
+    try:
+        wishes = Wishes(**options.meaning(flags), needs_label=has_label)
+        prepared = preparation.prepare(splits, reading, wishes)
+        columns = summary.full(prepared.encoding, prepared.report)
+    except ValueError as error:
+        columns = f"It can't be trained on as it is. {error}"
+    tell(reading.known)
+    return f"{columns}\n\n{clients}"
+
+
+def understood(task: Task, data: FederatedData) -> Iterator[str]:
+    encoding, report, _ = loading.details_of(task)
+    tested = task.test.sizes.sum()
+    yield f"{len(data):,} clients with {data.sizes.sum():,} examples; {tested:,} to test on"
+    if data is task.train:
+        origin = f", from {report.client}" if report.client else ""
+        yield f"Clients{origin}: {summary.some(map(summary.quoted, data.ids))}"
+    yield from summary.short(encoding, report)
+
+
+def training(flags: options.Flags) -> str:
+    course = ", falling, with clipped gradients" if callable(flags["optimizer"]) else ""
+    epochs = f"; {flags['epochs']} epochs a round" if (flags["epochs"] or 1) > 1 else ""
+    return f"Learning rate: {flags['lr']:g}{course}{epochs}. Give --lr for plain SGD."

@@ -16,18 +16,19 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 @click.command(cls=options.Sections)
 @click.argument("file")
-@section("For a dataset", *options.READING)
+@section("For a dataset", *options.READING, *options.MEANING)
 def inspect(file: str, **flags: Any) -> None:
     """Describe a saved computation or a dataset.
 
-    For a computation: its type, plan and payloads. For a dataset: its clients and label skew.
+    For a computation: its type, plan and payloads. For a dataset: what train would make of each
+    column, its clients and their label skew.
     """
     from tff_jax._cli import describe
 
     if describe.is_computation(Path(file)):
         say("\n".join(describe.computation(file)))
     else:
-        say(describe.dataset(file, options.reading(flags)))
+        say(describe.dataset(file, flags))
 
 
 @click.command(cls=options.Sections)

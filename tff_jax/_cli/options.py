@@ -1,6 +1,7 @@
 """What the subcommands' options have in common."""
 
 import contextlib
+import csv
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -68,6 +69,7 @@ Option = Callable[[str], Decorator]  # From the heading that it goes under.
 def option(flags: str, kind: Any, help: str, default: object = None, **more: Any) -> Option:
     """`flags` is such as `--data PATH`, and `kind` is a type of click's or Python's."""
     flag, _, metavar = flags.partition(" ")
+    more |= {"default": None} if "/" in flag else {}
     more |= {"is_flag": True} if kind is bool else {"type": kind, "metavar": metavar or None}
     more |= {} if default is None else {"default": default, "show_default": True}
     return lambda title: click.option(flag, cls=_Option, section=title, help=help, **more)
@@ -94,20 +96,69 @@ def parse(flag: str, spec: str, forms: Sequence[str]) -> tuple[str, list[Any]]:
     raise click.UsageError(f"{flag} must be one of {', '.join(forms)}; got {spec!r}.")
 
 
+CLIENT_COLUMN = option("--client-column NAME", str, "The column that says whose each example is.")
+SPELLING = [
+    option("--encoding NAME", str, "Of a text file that isn't Unicode or Windows-1252."),
+    option("--decimal", click.Choice([".", ","]), "Of a CSV whose numbers don't show it."),
+    option("--delimiter CHAR", str, "Between a CSV's columns: a character, tab or space."),
+    option(
+        "--header/--no-header",
+        bool,
+        "Whether a row names the columns. Without one, give them as 0, 1, ... or -1 for the last.",
+    ),
+    option(
+        "--missing TEXT", str, "It stands for no value, as -999 may. Repeatable.", multiple=True
+    ),
+]
 READING = [
-    option("--client-column NAME", str, "The column that says whose each example is."),
+    CLIENT_COLUMN,
     option("--label-column NAME", str, "By default, one named label, target, class or y."),
     option("--ignore-column NAME", str, "Leave it unread. Repeatable.", multiple=True),
     option("--text-column NAME", str, "Its numbers are categories. Repeatable.", multiple=True),
-    option("--split NAME", str, "The training split, where there are several."),
-    option("--encoding NAME", str, "Of a text file that isn't Unicode or Windows-1252."),
-    option("--decimal", click.Choice([".", ","]), "Of a CSV whose numbers don't show it."),
+    option("--split NAME", str, "The training split or the sheet, where there are several."),
+    *SPELLING,
+]
+MEANING = [
+    option("--test-data PATH", str, "The test set, if the data has none."),
+    option("--test-fraction F", BELOW_ONE, "To hold out if there is no test set.", 0.2),
+    option("--no-standardize", bool, "Leave a table's columns in their own scales."),
+    option("--weight-column NAME", str, "How much each example counts."),
+    option(
+        "--categories COLUMN=A,B",
+        str,
+        "All the values of a column of text or labels, for a private run. Repeatable.",
+        multiple=True,
+    ),
+    option(
+        "--range COLUMN=LOW,HIGH",
+        str,
+        "Public bounds that scale a column of numbers, for a private run. Repeatable.",
+        multiple=True,
+    ),
+    option("--regression", bool, "Treat whole-number labels as quantities."),
 ]
 DEVICE = option("--device", click.Choice(["cpu", "gpu"]), "By default, a GPU if JAX finds one.")
 
 
 def reading(flags: Flags) -> dict[str, Any]:
-    """The keywords of `data.load` for the `READING` options."""
-    names = ["client_column", "label_column", "split", "encoding", "decimal"]
+    """The keywords of `data.load` for the `READING` options, apart from the split."""
+    names = "client_column label_column encoding decimal delimiter header missing".split()
     same = {name: flags[name] for name in names}
     return same | {"ignore_columns": flags["ignore_column"], "text_columns": flags["text_column"]}
+
+
+def meaning(flags: Flags) -> dict[str, Any]:
+    """Those for the `MEANING` options, apart from the test data."""
+    same = {name: flags[name] for name in ("test_fraction", "regression", "weight_column")}
+    return same | {
+        "standardize": not flags["no_standardize"],
+        "categories": dict(_list("--categories", "blood=A,B,O", x) for x in flags["categories"]),
+        "ranges": dict(_list("--range", "age=18,90", x) for x in flags["range"]),
+    }
+
+
+def _list(flag: str, example: str, spec: str) -> tuple[str, list[str]]:
+    column, _, values = spec.partition("=")
+    if not values:
+        raise click.UsageError(f"{flag} must be such as {example}; got {spec!r}.")
+    return column, [value.strip() for value in next(csv.reader([values], skipinitialspace=True))]

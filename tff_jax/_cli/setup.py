@@ -1,9 +1,10 @@
 """Turns the options of `tff-jax train` into data, a sampler, an aggregator and an algorithm."""
 
-import csv
 import importlib
 import inspect
+import math
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,14 @@ from tff_jax._cli import options
 from tff_jax._cli.options import Flags
 from tff_jax.aggregators._clipping import Bound
 from tff_jax.data._samplers import SeededSampler, largest_size
+from tff_jax.data.tasks import summary
+from tff_jax.data.tasks.loading import details_of, is_table
 from tff_jax.learning.models import weighting
 from tff_jax.learning.models.builtin import BUILTIN
 from tff_jax.learning.models.metrics import by_name
 from tff_jax.learning.models.model import amended, in_precision, network_of
 from tff_jax.learning.models.weighting import ClassWeights
+from tff_jax.learning.training import suggestion
 
 _PARTITIONS = ["iid", "shards:N", "dirichlet:ALPHA", "quantity:SIGMA"]
 _AGGREGATORS = (
@@ -74,18 +78,20 @@ def check_flags(flags: Flags) -> None:
 
 
 def load_data(flags: Flags, version: int) -> tuple[datasets.Task, datasets.FederatedData]:
+    meaning = options.meaning(flags)
+    meaning["standardize"] &= not _is_private(flags)
     task = datasets.load(
         flags["data"],
         **options.reading(flags),
+        **meaning,
+        split=flags["split"],
         test_source=flags["test_data"],
-        test_fraction=flags["test_fraction"],
-        standardize=not (flags["no_standardize"] or _is_private(flags)),
-        regression=flags["regression"],
         seed=flags["seed"],
-        weight_column=flags["weight_column"],
-        categories=dict(map(_categories, flags["categories"])),
+        needs_label=flags["algorithm"] != "kmeans",
         version=version,
     )
+    if _is_private(flags) and not flags["no_standardize"]:
+        _warn_of_raw_columns(task)
     data = task.train
     if flags["partition"] is None and (len(data) > 1 or flags["client_column"]):
         if flags["clients"] not in (None, len(data)):
@@ -100,14 +106,24 @@ def load_data(flags: Flags, version: int) -> tuple[datasets.Task, datasets.Feder
         )
     name, values = options.parse("--partition", flags["partition"] or "iid", _PARTITIONS)
     clients = flags["clients"] or int(np.clip(data.sizes.sum() // 10, 1, 100))
-    return task, getattr(datasets, f"partition_{name}")(data, clients, *values, seed=flags["seed"])
+    more = {"seed": flags["seed"]} | ({"version": version} if name == "dirichlet" else {})
+    if name in ("dirichlet", "shards") and "y" not in data.features:
+        raise click.UsageError(f"--partition {name} needs labels. Name them with --label-column.")
+    return task, getattr(datasets, f"partition_{name}")(data, clients, *values, **more)
 
 
-def _categories(spec: str) -> tuple[str, list[str]]:
-    column, _, values = spec.partition("=")
-    if not values:
-        raise click.UsageError(f"--categories must be such as blood=A,B,AB,O; got {spec!r}.")
-    return column, [value.strip() for value in next(csv.reader([values], skipinitialspace=True))]
+def _warn_of_raw_columns(task: datasets.Task) -> None:
+    encoding, _, reading = details_of(task)
+    raw = [entry["column"] for entry in task.inputs if "fill" in entry]
+    if encoding.label and task.classes is None and "scale" not in encoding.label:
+        raw += [encoding.label["column"]]
+    if raw and reading.version > 1:
+        warnings.warn(
+            f"A private run can't standardize from the data, so these keep their own scales: "
+            f"{summary.some(raw)}. Give each public bounds, as in --range '{raw[0]}=0,100'; or if "
+            "they are near 1 in size, pass --no-standardize.",
+            stacklevel=2,
+        )
 
 
 def make_sampler(flags: Flags, data: datasets.FederatedData) -> SeededSampler:
@@ -163,8 +179,36 @@ def _center(flags: Flags, sampler: SeededSampler) -> aggregators.Aggregator:
     return getattr(aggregators, name.replace("-", "_"))(*values, capacity=capacity)
 
 
+def make_model(flags: Flags, task: datasets.Task) -> learning.Model | None:
+    return None if flags["algorithm"] == "kmeans" else _amended(_model(flags, task), flags, task)
+
+
+def suggested(
+    flags: Flags, task: datasets.Task, data: datasets.FederatedData, model: learning.Model | None
+) -> Flags:
+    """The flags to change, for a run that was given no learning rate."""
+    is_plain = flags["optimizer"] == "sgd" and not flags["lr_decay"]
+    is_suited = is_table(task) or "scale" in (details_of(task).encoding.label or {})
+    if model is None or not (is_plain and is_suited and suggestion.is_possible(model)):
+        return {}
+    if _is_private(
+        flags
+    ):  # Only the number of inputs is public. Each is at most 1, if it has a range.
+        width = math.prod(data.features["x"][1])
+        return {} if task.classes else {"lr": min(flags["lr"], float(f"{1 / (width + 1):.2g}"))}
+    has_steps = flags["algorithm"] != "fedsgd"
+    work = {name: flags[name] if has_steps else 1 for name in ("epochs", "steps")}
+    optimizer, epochs = suggestion.for_work(model, data, flags["batch_size"], **work)
+    changes = {"lr": optimizer.rate, "optimizer": optimizer}
+    return changes | ({"epochs": epochs} if has_steps and not flags["steps"] else {})
+
+
 def make_algorithm(
-    flags: Flags, task: datasets.Task, data: datasets.FederatedData, sampler: SeededSampler
+    flags: Flags,
+    task: datasets.Task,
+    data: datasets.FederatedData,
+    sampler: SeededSampler,
+    model: learning.Model | None,
 ) -> learning.Algorithm:
     if flags["batch_size"] > max(data.sizes.max(), _MOST_PADDING):
         raise click.UsageError(
@@ -174,11 +218,13 @@ def make_algorithm(
     name, batch = flags["algorithm"], data.batch_type(flags["batch_size"])
     momentum = 0.9 if flags["momentum"] is None else flags["momentum"]
     more = {"aggregator": make_aggregator(flags, sampler), "seed": flags["seed"]}
-    if name == "kmeans":
+    if model is None:
         count = flags["clusters"] or len(task.classes or range(10))
         return learning.k_means(count, batch, drawn_from=data, **more)
 
     def optimizer(round: int) -> optax.GradientTransformation:
+        if callable(flags["optimizer"]):
+            return flags["optimizer"](round)
         rate = flags["lr"] * flags["lr_decay"] ** round if flags["lr_decay"] else flags["lr"]
         if flags["optimizer"] == "adam":
             return optax.adam(rate)
@@ -203,9 +249,7 @@ def make_algorithm(
         more["weighted"] = False
     server = [flags["server_lr"]] if flags["server_lr"] else []
     more["unnoised_metrics"] = flags["unnoised_metrics"]
-    return make(
-        _amended(_model(flags, task), flags, task), batch, optimizer, *server, **own, **more
-    )
+    return make(model, batch, optimizer, *server, **own, **more)
 
 
 def _amended(model: learning.Model, flags: Flags, task: datasets.Task) -> learning.Model:
@@ -243,6 +287,12 @@ def _model(flags: Flags, task: datasets.Task) -> learning.Model:
         raise click.UsageError(f"--model must be {known} or module:function; got {name!r}.")
     if flags["freeze"] or flags["local"]:
         raise click.UsageError("Give your own model its frozen= and local= where you make it.")
+    return own_model(name, task)
+
+
+def own_model(name: str, task: datasets.Task) -> learning.Model:
+    if not all(name.rpartition(":")):
+        raise click.UsageError(f"--model must be module:function; got {name!r}.")
     location, _, attribute = name.rpartition(":")
     folder = Path(location).parent if location.endswith(".py") else Path()
     sys.path.insert(0, str(folder.absolute()))

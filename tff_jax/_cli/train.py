@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import tff_jax
 from tff_jax._cli import options, train_options
@@ -29,7 +30,7 @@ def train(**flags: Any) -> None:
 
     With no options, it trains FedAvg on built-in handwritten digits.
     """
-    from tff_jax._cli import compile_cache, setup
+    from tff_jax._cli import compile_cache, describe, setup
     from tff_jax.learning.runs.config import began_in
 
     tell = (lambda text: None) if flags["quiet"] else say
@@ -38,13 +39,17 @@ def train(**flags: Any) -> None:
     config["data"] = Path(flags["data"]).resolve().name
     if flags["precision"] == "float32":  # So that a run from before this option keeps its folder.
         del config["precision"]
-    out = flags["out"] or _default_folder(config)
+    has_rate = click.get_current_context().get_parameter_source("lr") is not ParameterSource.DEFAULT
+    is_builtin = not Path(flags["data"]).expanduser().exists()
+    out = flags["out"] or _default_folder(config, has_rate or is_builtin)
     with compile_cache.enabled(), _context(flags):
         task, data = setup.load_data(flags, began_in(out.expanduser()))
-        tested = task.test.sizes.sum()
-        tell(f"{len(data):,} clients with {data.sizes.sum():,} examples; {tested:,} to test on")
-        sampler = setup.make_sampler(flags, data)
-        algorithm = setup.make_algorithm(flags, task, data, sampler)
+        tell("\n".join(describe.understood(task, data)))
+        sampler, model = setup.make_sampler(flags, data), setup.make_model(flags, task)
+        if changes := {} if has_rate else setup.suggested(flags, task, data, model):
+            flags, config["lr"] = flags | changes, changes["lr"]
+            tell(describe.training(flags))
+        algorithm = setup.make_algorithm(flags, task, data, sampler, model)
         if privacy := algorithm.aggregator.privacy:
             tell(f"The noise multiplier is {privacy.noise_multiplier:.4g}")
         warnings.simplefilter("error", tff_jax.learning.DivergenceWarning)
@@ -63,9 +68,20 @@ def train(**flags: Any) -> None:
     tell(f"Wrote metrics.csv, curves.png and weights.safetensors to {out}")
 
 
-def _default_folder(config: options.Flags) -> Path:
-    given = {name: value for name, value in config.items() if value}  # New options change nothing.
-    digest = hashlib.sha256(json.dumps(given).encode()).hexdigest()[:6]
+def _default_folder(config: options.Flags, is_fixed: bool) -> Path:
+    from tff_jax.learning.runs.config import began_in
+
+    # New options change nothing.
+    given = {
+        name: value for name, value in config.items() if value or (name, value) == ("header", False)
+    }
+    folder = _folder(given)
+    # A suggested rate makes another run than --lr 0.1, which version 1 always had by default.
+    return folder if is_fixed or began_in(folder) == 1 else _folder(given | {"lr": None})
+
+
+def _folder(config: options.Flags) -> Path:
+    digest = hashlib.sha256(json.dumps(config).encode()).hexdigest()[:6]
     data = re.sub(r"\W+", "-", config["data"]).strip("-")
     return Path("runs", f"{data}-{config['algorithm']}-{digest}")
 

@@ -29,17 +29,7 @@ SECTIONS = [
             "digits",
         ),
         *options.READING,
-        option("--test-data PATH", str, "The test set, if --data has none."),
-        option("--test-fraction F", BELOW_ONE, "To hold out if there is no test set.", 0.2),
-        option("--no-standardize", bool, "Leave a table's columns in their own scales."),
-        option("--weight-column NAME", str, "How much each example counts."),
-        option(
-            "--categories COLUMN=A,B",
-            str,
-            "All the values of a column of text or labels, for a private run. Repeatable.",
-            multiple=True,
-        ),
-        option("--regression", bool, "Treat whole-number labels as quantities."),
+        *options.MEANING,
         option(
             "--partition SPEC",
             str,
@@ -96,7 +86,13 @@ SECTIONS = [
         option("--epochs N", COUNT, "Of local work in a round.  [default: 1]"),
         option("--steps N", COUNT, "Batches in a round, instead of epochs."),
         option("--batch-size N", COUNT, "Examples in a local step.", 10),
-        option("--lr RATE", POSITIVE, "The clients' learning rate; for fedsgd, the server's.", 0.1),
+        option(
+            "--lr RATE",
+            POSITIVE,
+            "The clients' learning rate; for fedsgd, the server's. Without it, linear and mlp on a "
+            "table get a rate, a decay and epochs that suit the data.",
+            0.1,
+        ),
         option("--lr-decay F", UP_TO_ONE, "Multiplies it each round."),
         option(
             "--optimizer",

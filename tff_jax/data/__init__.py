@@ -9,7 +9,7 @@ from tff_jax.data._partitions import (
     partition_shards,
 )
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler, WeightedSampler
-from tff_jax.data.readers.formats import read
+from tff_jax.data.readers.files import read
 from tff_jax.data.tasks.description import describe
 from tff_jax.data.tasks.loading import Task, load
 

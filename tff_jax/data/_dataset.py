@@ -349,6 +349,8 @@ def group(ids: Sequence[ClientId], owners: np.ndarray, rows: Rows) -> FederatedD
 
 def as_id(value: Any) -> ClientId:
     value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float) and abs(value) >= 2**53:
+        raise ValueError(f"The id {value!r} has been rounded. Read its column as text.")
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if not isinstance(value, str | bytes | int):

@@ -3,7 +3,9 @@
 import numpy as np
 
 from tff_jax._support import checks
+from tff_jax.data import _quantities
 from tff_jax.data._dataset import FederatedData, as_id, group, rows_of
+from tff_jax.data._splits import VERSION
 
 
 def partition_iid(data: FederatedData, clients: int, *, seed: int = 0) -> FederatedData:
@@ -44,11 +46,18 @@ def partition_shards(
 
 
 def partition_dirichlet(
-    data: FederatedData, clients: int, alpha: float, *, label: str = "y", seed: int = 0
+    data: FederatedData,
+    clients: int,
+    alpha: float,
+    *,
+    label: str = "y",
+    seed: int = 0,
+    version: int = VERSION,
 ) -> FederatedData:
     """Shares each label out among the clients in Dirichlet proportions.
 
-    Each client first gets one random example, so that none is empty.
+    Each client first gets one random example, so that none is empty. A quantity, such as a
+    regression's target, is cut at its deciles, and each tenth counts as a label.
 
     Args:
         data: All its examples are dealt out, whoever had them.
@@ -56,14 +65,20 @@ def partition_dirichlet(
         alpha: The concentration. At 0.1 a client has few labels, and at 100 nearly an IID mix.
         label: The feature that holds the labels.
         seed: Of all that is random.
+        version: 1 gives the clients that a run stored in that version of the format began with.
 
     Returns:
         The clients 0, 1, ..., which share the storage of `data`.
     """
+    checks.integer("version", version, 1, VERSION)
     checks.number("alpha", alpha, "(0, 1e290]")
     rng, count = _start(data, clients, seed)
     order, owners = rng.permutation(count), np.arange(count)
-    labels = _codes(data, label)[1][order][clients:]
+    values, labels = _codes(data, label)
+    counts = np.bincount(labels)
+    if version > 1 and values.dtype.kind == "f" and _quantities.are_quantities(values, counts):
+        labels = (10 * (np.cumsum(counts) - counts) // count)[labels]
+    labels = labels[order][clients:]
     by_label = clients + np.argsort(labels, kind="stable")
     for places in np.split(by_label, np.cumsum(np.bincount(labels))[:-1]):
         owners[places] = rng.choice(clients, len(places), p=rng.dirichlet(np.full(clients, alpha)))

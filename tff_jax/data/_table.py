@@ -18,6 +18,10 @@ PIECE_BYTES = 8 << 20  # How much a pass over a dataset handles at a time.
 _TEXT_BYTES = 64  # What Python needs for a string, beside its characters.
 
 
+class Unlike(ValueError):
+    """Some examples don't have the features of those before them."""
+
+
 class Table:
     def __init__(self, columns: dict[str, api.Examples], scratch: Scratch | None = None) -> None:
         self.columns, self._scratch = columns, scratch
@@ -137,7 +141,7 @@ class Writer:
         if not count:
             return 0
         if arrays.keys() != self._columns.keys():
-            raise ValueError(
+            raise Unlike(
                 f"Some examples have the features {list(self._columns)}, and others "
                 f"{list(arrays)}. All must have the same."
             )
@@ -174,7 +178,7 @@ class _Column:
     def append(self, array: np.ndarray) -> int:
         """Returns the bytes that it takes."""
         if array.shape[1:] != self._shape or (array.dtype == object) != (self._dtype == object):
-            raise ValueError(
+            raise Unlike(
                 f"The feature {self._name!r} is {form(self._dtype, self._shape)} in some examples "
                 f"and {form(array.dtype, array.shape[1:])} in others. Make them alike."
             )

@@ -33,18 +33,21 @@ from tff_jax.learning.models.torch_adapter import from_torch
 from tff_jax.learning.models.weighting import balanced_weights
 from tff_jax.learning.runs.managers import ReleaseManager, StateManager
 from tff_jax.learning.runs.plots import plot
+from tff_jax.learning.runs.prediction import evaluate_run, predict
 from tff_jax.learning.runs.run import Result, train
 from tff_jax.learning.training.divergence import DivergenceWarning
 from tff_jax.learning.training.evaluation import evaluate
 from tff_jax.learning.training.source import DataSource
+from tff_jax.learning.training.suggestion import suggest_optimizer
 
 __all__ = [
     "Algorithm", "Client", "DataSource", "DivergenceWarning", "Inputs", "Metric", "Model",
     "ReleaseManager", "Report", "Result", "Server", "StateManager", "Step", "Totals",
     "balanced_weights", "build", "builtin_metric", "builtin_model", "dp_fed_avg", "evaluate",
-    "fed_adagrad", "fed_adam", "fed_avg", "fed_avgm", "fed_nova", "fed_prox", "fed_sgd", "fed_yogi",
-    "from_equinox", "from_flax", "from_jax", "from_torch", "k_means", "mime", "mime_lite",
-    "optimizer_client", "optimizer_server", "plot", "scaffold", "train",
+    "evaluate_run", "fed_adagrad", "fed_adam", "fed_avg", "fed_avgm", "fed_nova", "fed_prox",
+    "fed_sgd", "fed_yogi", "from_equinox", "from_flax", "from_jax", "from_torch", "k_means", "mime",
+    "mime_lite", "optimizer_client", "optimizer_server", "plot", "predict", "scaffold",
+    "suggest_optimizer", "train",
 ]  # fmt: skip
 
 

@@ -1,21 +1,19 @@
-"""What all readers share: their inputs, and how names of columns and splits are understood."""
+"""What all readers share: their inputs, and how the names of columns are understood."""
 
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tff_jax._support import checks
 from tff_jax.data._dataset import NOBODY
+from tff_jax.data._splits import VERSION
 
 CLIENT_NAMES = ["client", "client_id", "client_ids", "writer_id", "character_id", "user", "user_id"]
 LABEL_NAMES = ["label", "labels", "target", "targets", "class", "character", "y"]
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["test", "testing", "t10k"], "test"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
-}
+
+Column = str | int  # A name, or a position.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,26 +22,89 @@ class Source:
     name: Path  # As the user knows it.
     split: str | None = None  # Within the file.
     client: str | int = NOBODY  # Who has the examples if the file does not say.
+    constants: Mapping[str, str] = dataclasses.field(default_factory=dict)  # From `site=A/`.
+
+
+@dataclasses.dataclass
+class Known:
+    """What a dataset's files have shown so far. Its later files are read to match."""
+
+    order: list[str] = dataclasses.field(default_factory=list)  # The first file's columns.
+    names: dict[str, str] = dataclasses.field(default_factory=dict)  # Of all columns, by `key`.
+    features: dict[str, None] = dataclasses.field(default_factory=dict)  # Those that are read.
+    present: set[str] = dataclasses.field(default_factory=set)  # In the split last read.
+    is_text: dict[str, bool] = dataclasses.field(default_factory=dict)
+    client: str | None = None
+    has_colours: bool | None = None  # Its images.
+    # The encoding, decimal mark or delimiter of a run's own data, for a file that shows none.
+    habits: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # What the user should be told, in order and once each.
+    notes: dict[str, None] = dataclasses.field(default_factory=dict)
+
+    def named(self, column: Column) -> str:
+        text, count = str(column), len(self.order)
+        is_position = re.fullmatch(r"-?\d+", text) and text not in self.order
+        return self.order[int(text)] if is_position and -count <= int(text) < count else text
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    client_column: str | None = None
-    label_column: str | None = None
-    ignore_columns: Sequence[str] = ()
-    text_columns: Sequence[str] = ()
+    client_column: Column | None = None
+    label_column: Column | None = None
+    ignore_columns: Sequence[Column] = ()
+    text_columns: Sequence[Column] = ()
     encoding: str | None = None
     decimal: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    missing: Sequence[str | float] = ()
+    version: int = VERSION
+    only: Collection[str] | None = None  # The columns that a trained model needs.
+    known: Known = dataclasses.field(default_factory=Known)
 
-    def columns(self, names: Collection[str]) -> tuple[str | None, list[str]]:
-        """The client column, and the features to read."""
-        ignored = {find(name, names) for name in self.ignore_columns}
-        if self.client_column is not None:
-            client: str | None = find(self.client_column, names)
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal must be '.' or ',', got {self.decimal!r}.")
+        for name in "ignore_columns", "text_columns", "missing":
+            if isinstance(getattr(self, name), str | int | float):
+                object.__setattr__(self, name, [getattr(self, name)])
+
+    def columns(self, header: Sequence[str]) -> tuple[str | None, dict[str, str]]:
+        """A file's client column, and the features to read, each with its name in the dataset."""
+        known, names = self.known, [name for name in header if name]
+        known.order = known.order or list(header)
+        keys = list(map(key, names))
+        are_distinct = len(set(keys)) == len(keys)
+        spelled = {name: known.names.setdefault(each, name) for name, each in zip(names, keys)}
+        ignored = set(self.among(self.ignore_columns, names))
+        if self.client_column is None:
+            others = ignored.union(self.among([self.label_column], names))
+            client = guess(CLIENT_NAMES, [name for name in names if name not in others])
+        elif self.only is None:
+            client = find(known.named(self.client_column), names)
         else:
-            label = self.label_column and find(self.label_column, names)
-            client = guess(CLIENT_NAMES, [n for n in names if n not in ignored and n != label])
-        return client, [name for name in names if name != client and name not in ignored]
+            client = next(iter(self.among([self.client_column], names)), None)
+        known.client = known.client or client
+        features = {
+            name: spelled[name] if are_distinct else name
+            for name in names
+            if name != client and name not in ignored
+        }
+        only = set(features.values() if self.only is None else self.only)
+        return client, {name: own for name, own in features.items() if own in only}
+
+    def among(self, columns: Iterable[Column | None], names: Collection[str]) -> list[str]:
+        """Those of `columns` that `names` has. Another file may have the rest."""
+        found = (match(self.known.named(each), names) for each in columns if each is not None)
+        return [name for name in found if name is not None]
+
+    def check_columns(self) -> None:
+        """That some file had each column that was named."""
+        for column in *self.ignore_columns, *self.text_columns:
+            find(self.known.named(column), list(self.known.names.values()))
 
 
 def tidy(text: str) -> str:
@@ -61,10 +122,14 @@ def guess(likely: Iterable[str], names: Collection[str]) -> str | None:
     return next((by_key[key(name)] for name in likely if key(name) in by_key), None)
 
 
-def find(wanted: str, names: Collection[str]) -> str:
+def match(wanted: str, names: Collection[str]) -> str | None:
     """The one of `names` that `wanted` means, whatever its case and spacing."""
     exact = [name for name in (wanted, tidy(wanted).lower()) if name in names]
-    found = exact[0] if exact else guess([wanted], names)
+    return exact[0] if exact else guess([wanted], names)
+
+
+def find(wanted: str, names: Collection[str]) -> str:
+    found = match(wanted, names)
     if found is None:
         raise ValueError(f"There is no column {wanted!r}. {checks.choices(wanted, names)}")
     return found
@@ -72,12 +137,3 @@ def find(wanted: str, names: Collection[str]) -> str:
 
 def label_column(given: str | None, names: Collection[str]) -> str | None:
     return guess(LABEL_NAMES, names) if given is None else find(given, names)
-
-
-def split_in(name: str) -> tuple[str | None, str]:
-    """The split that a name such as `x_train` mentions last, and the rest of the name."""
-    words = re.findall("[a-z0-9]+", name.lower())
-    places = [place for place, word in enumerate(words) if word in _SPLITS]
-    if not places:
-        return None, name
-    return _SPLITS[words.pop(places[-1])], "_".join(words)

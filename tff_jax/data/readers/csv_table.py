@@ -1,215 +1,171 @@
-"""CSV, as spreadsheets and people save it."""
+"""Delimited text, as spreadsheets and people save it."""
 
 import collections
 import contextlib
 import csv
-import functools
-import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from tff_jax.data._dataset import Piece
-from tff_jax.data.readers import base, numbers, text
+from tff_jax.data.readers import numbers, tables, text
 from tff_jax.data.readers.base import Options, Source
+from tff_jax.data.readers.grid import Block, Grid
+from tff_jax.data.readers.header import Row
 
-Row = tuple[int, list[str]]  # Its number as a spreadsheet shows it, and its cells.
-
-_DELIMITERS = "\t;|,"  # A comma is the likeliest to be in the cells, so it loses a tie.
-_SAMPLE_CHARACTERS = 1 << 20
-_PIECE_CELLS = 1 << 18
-_ERRORS = re.compile(r"#(n/a|div/0!|value!|ref!|name\?|num!|null!)|n/a|nan|null", re.IGNORECASE)
-_MISSING = {"", "-", "?", "na", "none"}  # In a column of numbers. In text, only the first.
+_DELIMITERS = ",;\t| "
+_SPELLED = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_SNIFFED_LINES, _SNIFFED_CHARACTERS = 40, 1 << 14
+_BLOCK_BYTES = 1 << 21
 
 
 def pieces(source: Source, options: Options) -> Iterator[Piece]:
-    return _File(source, options).pieces()
+    encoding = options.encoding or text.detect(source.path, options.known.habits.get("encoding"))
+    try:
+        file = _File(source, options, text.checked(encoding))
+        table = tables.Table(file.grid.names, file.batches, has_points=file.delimiter in ", ")
+        yield from tables.pieces(table, source, options)
+    except (UnicodeError, pa.ArrowInvalid) as error:
+        if not isinstance(error, UnicodeError) and "UTF8" not in str(error):
+            raise
+        raise ValueError(
+            f"Line {text.first_bad_line(source.path, encoding)} is not in the encoding {encoding}. "
+            "Correct that line, or give the file's --encoding."
+        ) from None
+
+
+def _delimiter(lines: list[str], options: Options) -> str:
+    if options.delimiter is not None:
+        given = _SPELLED.get(options.delimiter.lower(), options.delimiter)
+        if len(given) != 1 or not given.isascii() or given in '"\r\n':
+            raise ValueError(f"The delimiter must be one character, tab or space; got {given!r}.")
+        return given
+    if declared := re.match(r'"?sep=(.)', "".join(lines[:1])):
+        return declared[1]
+    sample, choices = "\n".join(lines), _DELIMITERS + options.known.habits.get("delimiter", "")
+    found = [each for each in dict.fromkeys(choices) if each.replace(" ", "  ") in sample]
+    if len(found) == 1 and all(found[0] in line for line in lines):
+        return found[0]  # There is nothing to choose, and CleverCSV takes half a second to import.
+    import clevercsv
+
+    dialect = clevercsv.Sniffer().sniff(re.sub(" +", " ", sample), choices)
+    if dialect is None:
+        raise ValueError("Several characters could be what divides its columns. Give --delimiter.")
+    return dialect.delimiter or ","
 
 
 class _File:
-    def __init__(self, source: Source, options: Options) -> None:
-        self._source, self._options = source, options
-        self._encoding = options.encoding or text.detect(source.path)
-        with text.open_text(source.path, self._encoding, "") as file:
-            sample = file.read(_SAMPLE_CHARACTERS) + file.readline(_SAMPLE_CHARACTERS)
-        self._delimiter, (self._header_row, header) = _layout(sample, options)
-        self._header = _names(header)
-        self._places = {name: place for place, name in enumerate(self._header) if name}
-        self._client, self._features = options.columns(self._places)
+    def __init__(self, source: Source, options: Options, encoding: str) -> None:
+        self._path, self._encoding = source.path, encoding
+        with text.open_text(self._path, encoding) as file:
+            lines = (line.strip(" \n") for line in iter(lambda: file.readline(1 << 24), ""))
+            first = list(itertools.islice(filter(None, lines), _SNIFFED_LINES))
+        self._line_length = max(map(len, first), default=1)
+        count = max(_SNIFFED_CHARACTERS // self._line_length, 5)
+        self.delimiter = _delimiter(first[:count], options)
+        with contextlib.closing(self._rows()) as rows:
+            self.grid = Grid(rows, source, options)
+        self._has_sound_quotes = False
 
-    def pieces(self) -> Iterator[Piece]:
-        named = {base.find(name, self._places) for name in self._options.text_columns}
-        is_text: dict[str, bool] = {}
-        for row_numbers, columns in self._chunks():
-            features = {}
-            for name in self._features:
-                cells = columns[self._places[name]]
-                if name not in is_text:
-                    is_text[name] = name in named or _is_mostly_text(cells)
-                read = self._texts if is_text[name] else self._numbers
-                features[name] = read(name, cells, row_numbers)
-            clients: Any = [self._source.client]
-            if self._client:
-                ids = columns[self._places[self._client]]
-                clients = self._texts(self._client, ids, row_numbers)
-            yield Piece(features, clients)
+    def batches(self, _: list[str]) -> Iterator[tables.Batch]:
+        is_aligned = self.delimiter == " "
+        blocks = self.grid.blocks(self._rows(), False) if is_aligned else self._blocks()
+        return self.grid.batches(map(self._with_closed_quotes, blocks))
 
-    def _chunks(self) -> Iterator[tuple[Sequence[int], list[Sequence[str]]]]:
-        rows, size = self._rows(), max(_PIECE_CELLS // len(self._header), 256)
-        while chunk := list(itertools.islice(rows, size)):
-            row_numbers, cells = zip(*chunk)
-            yield row_numbers, list(zip(*cells))
+    def _rows(self, strict: bool = False) -> Generator[Row, None, None]:
+        number = 0
+        with text.open_text(self._path, self._encoding, "") as file:
+            try:
+                for number, cells in enumerate(self._split(file, strict), 1):
+                    yield number, cells
+            except csv.Error:
+                raise _unclosed(number + 1) from None
 
-    def _rows(self) -> Iterator[Row]:
-        """The rows of data, each as wide as the header."""
-        width = len(self._header)
-        # An unnamed first column is the row index that pandas and R write.
-        unnamed = [place for place, name in enumerate(self._header) if place and not name]
-        with text.open_text(self._source.path, self._encoding, "") as file:
-            for number, cells in _records(file, self._delimiter):
-                if number <= self._header_row or self._is_aside(cells):
-                    continue
-                cells += [""] * (width - len(cells))
-                for place in [*unnamed, *range(width, len(cells))]:
-                    if cells[place].strip():
-                        raise ValueError(
-                            f"Row {number}, column {place + 1} has {cells[place][:40]!r}, but the "
-                            f"header in row {self._header_row} names no such column. Name it, or "
-                            f"put quotes around a cell that holds {self._delimiter!r}."
-                        )
-                yield number, cells[:width]
+    def _split(self, lines: Iterable[str], strict: bool = False) -> Iterator[list[str]]:
+        if self.delimiter == " ":  # A run of spaces and tabs is one.
+            lines = (line.replace("\t", " ").strip() for line in lines)
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=strict)
 
-    def _is_aside(self, cells: list[str]) -> bool:
-        """A comment, or the header again, as where files were joined."""
-        if cells[0].startswith("#") and sum(map(bool, cells)) < len(self._places):
-            return not any(cells[1:]) or cells[0].startswith("# ")
-        place, name = next((p, n) for n, p in self._places.items())
-        starts_alike = place < len(cells) and cells[place].strip("\ufeff \xa0").lower() == name
-        first = cells[: len(self._header)]
-        return starts_alike and [base.tidy(cell).lower() for cell in first] == self._header
+    def _blocks(self) -> Iterator[Block]:
+        """Arrow sets aside the rows of another width, which go back in their places."""
+        aside = collections.deque[tuple[int, str]]()
 
-    def _texts(self, name: str, cells: Sequence[str], row_numbers: Sequence[int]) -> list[str]:
-        cleaned = {}
-        for cell in dict.fromkeys(cells):
-            cleaned[cell] = re.sub(r'^="(.*)"$', r"\1", base.tidy(cell))  # Excel's way to keep 007.
-            problem = None
-            if not cleaned[cell] or _ERRORS.fullmatch(cleaned[cell]):
-                problem = f"has no value ({cell!r}). Fill it in, or remove the row"
-            elif "\n" in cell and cell.count(self._delimiter) >= len(self._header) - 1:
-                problem = "runs on into the next rows. Close its quotation mark"
-            if problem:
-                raise ValueError(
-                    f"Row {row_numbers[cells.index(cell)]}, column {name!r} {problem}."
-                )
-        return [cleaned[cell] for cell in cells]
+        def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+            aside.append((row.number, row.text))
+            return "skip"
 
-    def _numbers(self, name: str, cells: Sequence[str], row_numbers: Sequence[int]) -> np.ndarray:
-        joined = "\n".join(cells)
-        used = [mark for mark in ".," if mark in joined]
-        # The quick way needs every mark in the column to be the decimal one.
-        if "_" not in joined and (not used or used == [self._mark]):
-            with contextlib.suppress(ValueError):
-                values = np.array(joined.replace(",", ".").split("\n"), np.float64)
-                if len(values) == len(cells) and np.isfinite(values).all():
-                    return values
-        return np.array([self._number(name, *pair) for pair in zip(row_numbers, cells)])
+        names, done = list(map(str, range(self.grid.width))), 0
+        size = min(max(_BLOCK_BYTES, 256 * self._line_length), 1 << 26)
+        encoding = "utf-8" if self._encoding == "utf-8-sig" else self._encoding
+        try:
+            with pyarrow.csv.open_csv(
+                pa.OSFile(str(self._path)),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=size, column_names=names, encoding=encoding
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=set_aside,
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            ) as batches:
+                for batch in batches:
+                    end, others = done + len(batch), []
+                    while aside and aside[0][0] <= end + 1:
+                        others.append(aside.popleft())
+                        end += 1
+                    yield self._merged(np.arange(done, end) + 1, batch, others)
+                    done = end
+            yield self._parsed(list(aside))
+        except (pa.ArrowInvalid, csv.Error):
+            collections.deque(self._rows(strict=True), 0)  # An open quote is the usual cause.
+            raise
 
-    def _number(self, name: str, row: int, cell: str) -> float:
-        def decimal_mark() -> str:
-            if self._mark is None and self._delimiter == "," and "," not in cell:
-                return "."
-            if self._mark is None:
-                raise ValueError(
-                    f"Row {row}, column {name!r} has {cell!r}, and nothing in the file tells a "
-                    "decimal mark from a thousands separator. Set decimal to ',' or '.'."
-                )
-            return self._mark
+    def _parsed(self, rows: list[tuple[int, str]]) -> Block:
+        split = [(number, next(self._split([line]), [])) for number, line in rows]
+        for number, cells in split:
+            self._check_quotes(number, cells)
+        return self.grid.block(split)
 
-        value = numbers.parse(cell.strip("\x1a"), decimal_mark)
-        if value is None:
-            what = f"has {cell[:40]!r}, which is not a number" if cell.strip() else "is empty"
-            raise ValueError(
-                f"Row {row}, column {name!r} {what}. Correct it or remove the row; or name the "
-                "column among those to ignore, or to read as text."
-            )
-        return value
+    def _merged(
+        self, rows: np.ndarray, batch: pa.RecordBatch, others: list[tuple[int, str]]
+    ) -> Block:
+        if not others:
+            return Block(rows, batch.columns)
+        more = self._parsed(others)
+        rows = np.concatenate([np.setdiff1d(rows, [number for number, _ in others]), more.rows])
+        columns = [pa.concat_arrays(pair) for pair in zip(batch.columns, more.columns)]
+        return Block(rows, columns).at(np.argsort(rows))
 
-    @functools.cached_property
-    def _mark(self) -> str | None:
-        """The file's decimal mark: the one that the first cells to show it all agree on."""
-        if self._options.decimal:
-            return self._options.decimal
-        for _, columns in self._chunks():
-            read = (columns[self._places[name]] for name in self._features)
-            numeric = (cells for cells in read if not _is_mostly_text(cells))
-            samples = (itertools.islice(filter(_may_show_mark, cells), 200) for cells in numeric)
-            possible = map(numbers.marks, itertools.chain.from_iterable(samples))
-            shown = {marks[0] for marks in possible if len(marks) == 1}
-            if shown:
-                return shown.pop() if len(shown) == 1 else None
-        return None
+    def _with_closed_quotes(self, block: Block) -> Block:
+        for column in block.columns:
+            if numbers.contains(column, "\n") or numbers.contains(column, "\r"):
+                places = np.flatnonzero(numbers.flags(pc.match_substring_regex(column, "[\r\n]")))
+                for number, cell in zip(block.rows[places], column.take(places).to_pylist()):
+                    self._check_quotes(number, [cell])
+        return block
+
+    def _check_quotes(self, number: int, cells: list[str]) -> None:
+        """A cell may have several lines, but not because its quote has swallowed other rows."""
+        width = len(self.grid.names)
+        for cell in cells:
+            counts = [line.count(self.delimiter) for line in cell.splitlines()[1:]]
+            if len(counts) > 1 and set(counts[:-1]) == {width - 1} and sum(counts) > width:
+                raise _unclosed(number)
+            if sum(counts) >= max(width - 1, 1) and not self._has_sound_quotes:
+                collections.deque(self._rows(strict=True), 0)
+                self._has_sound_quotes = True
 
 
-def _may_show_mark(cell: str) -> bool:
-    return ("." in cell or "," in cell) and not numbers.AMBIGUOUS.fullmatch(cell.strip(" -"))
-
-
-def _records(lines: Any, delimiter: str) -> Iterator[Row]:
-    """The rows that aren't blank."""
-    number = 0
-    try:
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        for number, cells in enumerate(reader, 1):
-            if any(cell.strip(" \t\xa0\x1a\ufeff") for cell in cells):
-                yield number, cells
-    except csv.Error as error:
-        raise ValueError(f"Row {number + 1} can't be read ({error}). Check its quotes.") from None
-
-
-def _layout(sample: str, options: Options) -> tuple[str, Row]:
-    """The delimiter, and the header: the first full row, preferring one with expected names."""
-    given = [name for name in (options.client_column, options.label_column) if name]
-    expected = set(map(base.key, given or base.CLIENT_NAMES + base.LABEL_NAMES))
-    declared = re.match(r'"?sep=(.)', sample)
-    layouts = []
-    for delimiter in declared[1] if declared else _DELIMITERS:
-        rows: list[Row] = []
-        with contextlib.suppress(ValueError):  # Reading the rows will report it.
-            rows.extend(itertools.islice(_records(io.StringIO(sample, ""), delimiter), 200))
-        filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
-        counts = collections.Counter(count for count in filled if count > 1)
-        if counts:
-            width, agreeing = max(counts.items(), key=lambda item: item[::-1])
-            full = [row for row, count in zip(rows, filled) if count >= max(width - 1, 2)]
-            known = [row for row in full if expected & set(map(base.key, row[1]))]
-            exact = [row for row in full if len(row[1]) >= width]
-            layouts.append(((bool(known), agreeing), delimiter, (known or exact)[0]))
-    if not layouts:
-        raise ValueError(
-            "Expected a table of two or more columns, split by commas, semicolons or tabs."
-        )
-    return max(layouts, key=lambda layout: layout[0])[1:]
-
-
-def _names(header: list[str]) -> list[str]:
-    names = [base.tidy(cell).lower() for cell in header]
-    while not names[-1]:
-        names.pop()
-    if all(numbers.is_number(name) for name in names if name):
-        raise ValueError("Its first row has only numbers. Add a header that names the columns.")
-    for name, count in collections.Counter(filter(None, names)).items():
-        if count > 1:
-            raise ValueError(
-                f"The header has {name!r} {count} times. Give each column its own name."
-            )
-    return ["" if place == 0 and name == "unnamed: 0" else name for place, name in enumerate(names)]
-
-
-def _is_mostly_text(cells: Sequence[str]) -> bool:
-    """So that a stray word in a column of numbers is an error, and makes no category."""
-    spread = [cell.strip() for cell in cells[:: len(cells) // 64 + 1]]
-    present = [c for c in spread if c.lower() not in _MISSING and not _ERRORS.fullmatch(c)]
-    return sum(map(numbers.is_number, present)) * 2 < len(present)
+def _unclosed(row: int) -> ValueError:
+    return ValueError(
+        f"Row {row} runs on into the next rows, or has a cell of over {csv.field_size_limit():,} "
+        "characters. Close its quotation mark, and double any that is inside quotes."
+    )

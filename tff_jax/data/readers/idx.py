@@ -9,12 +9,12 @@ import numpy as np
 
 from tff_jax.data._dataset import NOBODY, Piece
 from tff_jax.data.readers import arrays
-from tff_jax.data.readers.base import Source
+from tff_jax.data.readers.base import Options, Source
 
 DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
-def pieces_of_all(sources: Sequence[Source]) -> Iterator[Piece]:
+def pieces_of_all(sources: Sequence[Source], options: Options) -> Iterator[Piece]:
     with contextlib.ExitStack() as stack:
         streams = [_stream(stack.enter_context(open(source.path, "rb"))) for source in sources]
         named = {"y" if len(stream.shape) == 1 else "x": stream for stream in streams}
@@ -25,6 +25,11 @@ def pieces_of_all(sources: Sequence[Source]) -> Iterator[Piece]:
             )
         for features in arrays.together(dict(sorted(named.items()))):
             yield Piece(features, [NOBODY])
+        if any(stream.file.read(1) for stream in streams) and options.version > 1:
+            raise ValueError(
+                "It has more bytes than its header says, so its images would be cut wrongly. "
+                "Download or write it again."
+            )
 
 
 def _stream(file: IO[bytes]) -> arrays.Stream:

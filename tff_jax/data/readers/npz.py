@@ -9,17 +9,17 @@ from typing import IO
 import numpy as np
 
 from tff_jax.data._dataset import Piece
-from tff_jax.data.readers import arrays, base
+from tff_jax.data.readers import arrays
 from tff_jax.data.readers.base import Options, Source
+from tff_jax.data.readers.splits import split_in
 
 
 def _members(archive: zipfile.ZipFile) -> dict[str, tuple[str | None, str]]:
     """The split and the feature of each member."""
     names = archive.namelist()
     if not names or not all(name.endswith(".npy") for name in names):
-        kind = "an Excel workbook; save it as CSV" if "xl/workbook.xml" in names else None
-        raise ValueError(f"It is {kind or 'a zip archive and no .npz; extract it first'}.")
-    return {name: base.split_in(name.removesuffix(".npy")) for name in names}
+        raise ValueError("It is a zip archive and no .npz; extract it first.")
+    return {name: split_in(name.removesuffix(".npy")) for name in names}
 
 
 def splits(source: Source) -> list[str]:
@@ -35,8 +35,9 @@ def pieces(source: Source, options: Options) -> Iterator[Piece]:
         members = _members(archive)
         own = {feature: m for m, (split, feature) in members.items() if split == source.split}
         own = own or {feature: m for m, (split, feature) in members.items() if split is None}
-        client, features = options.columns(own)
-        names = [*features, client] if client else features
+        client, features = options.columns(list(own))
+        options.known.present.update(features)
+        names = [*features, *filter(None, [client])]
         streams = {n: _stream(n, stack.enter_context(archive.open(own[n]))) for n in names}
         for piece in arrays.together({n: s for n, s in streams.items() if s.shape}):
             yield Piece(piece, piece.pop(client).tolist() if client else [source.client])

@@ -7,23 +7,32 @@ import numpy as np
 from tff_jax.data import _dataset, _table
 from tff_jax.data._dataset import FederatedData, rows_of
 from tff_jax.data.readers import base
+from tff_jax.data.tasks import labels, summary
+from tff_jax.data.tasks.loading import Task, details_of
 
 _LISTED = 10
 
 
 def describe(
-    data: FederatedData, test: FederatedData | None = None, *, label_column: str | None = None
+    data: FederatedData | Task,
+    test: FederatedData | None = None,
+    *,
+    label_column: str | None = None,
 ) -> str:
     """The clients' sizes, the features and the label skew, as `tff-jax inspect` shows them.
 
     Args:
-        data: Such as what `read` or a partitioner gives.
+        data: Such as what `read` or a partitioner gives. For a `Task`, what became of each column
+            comes first.
         test: A test set, whose size is added.
         label_column: By default, one with a name such as `label`, `target` or `y`.
 
     Returns:
         Text, with a table of the first ten clients.
     """
+    if isinstance(data, Task):
+        encoding, report, _ = details_of(data)
+        return f"{summary.full(encoding, report)}\n\n{describe(data.train, data.test)}"
     sizes = data.sizes
     lines = [f"{len(data):,} clients, {sizes.sum():,} examples"]
     if not sizes.any():
@@ -32,11 +41,13 @@ def describe(
         lines += [f"Test set: {len(test):,} clients, {test.sizes.sum():,} examples"]
     lines += [f"Sizes of clients: {sizes.min():,} to {sizes.max():,}, median {np.median(sizes):g}"]
     features = [f"{name} {_table.form(*each)}" for name, each in data.features.items()]
-    lines += [f"Features: {_some(features)}"]
+    lines += [f"Features: {summary.some(features, _LISTED)}"]
     label = base.label_column(label_column, data.features)
-    if label is not None and _holds_classes(data, label):
-        return "\n".join([*lines, *_labels(data, label)])
-    lines += ["No column of class labels. If there is one, name it with --label-column."]
+    kept = data if label is None else labels.labelled(data, label, labels.gaps(data, label))
+    if label is not None and kept.sizes.any() and _holds_classes(kept, label):
+        return "\n".join([*lines, *_labels(kept, label)])
+    if label is None:
+        lines += ["No column of labels. If there is one, name it with --label-column."]
     lines += [f"  {id!r}: {size:,} examples" for id, size in zip(data.ids[:_LISTED], sizes)]
     return "\n".join(lines)
 
@@ -48,16 +59,15 @@ def _holds_classes(data: FederatedData, label: str) -> bool:
 
 def _labels(data: FederatedData, label: str) -> Iterator[str]:
     values, codes = np.unique(rows_of(data).column(label), return_inverse=True)
-    first = values[: _LISTED + 1].tolist()
-    shown = [int(x) if isinstance(x, float) and x.is_integer() else x for x in first]
-    names = [repr(value)[:30] for value in shown]
+    shown = [int(x) if isinstance(x, float) and x.is_integer() else x for x in values.tolist()]
+    names = map(summary.quoted, shown)
     totals = np.bincount(codes)
-    listed = _some([f"{name} ({total:,})" for name, total in zip(names, totals)])
+    listed = summary.some((f"{name} ({n:,})" for name, n in zip(names, totals)), _LISTED)
     yield f"{len(values):,} labels in {label!r}: {listed}"
     # Only the pairs of client and label that occur, since there may be very many of both.
     pairs, counts = np.unique(_dataset.owners(data) * len(values) + codes, return_counts=True)
-    owners, labels = np.divmod(pairs, len(values))
-    overlap = np.minimum(counts / data.sizes[owners], totals[labels] / totals.sum())
+    owners, places = np.divmod(pairs, len(values))
+    overlap = np.minimum(counts / data.sizes[owners], totals[places] / totals.sum())
     skews = 1 - np.bincount(owners, overlap, len(data))
     yield (
         f"Label skew: {abs(skews @ data.sizes) / data.sizes.sum():.3f}, the mean total variation "
@@ -69,7 +79,3 @@ def _labels(data: FederatedData, label: str) -> Iterator[str]:
         yield f"{repr(client)[:24]:24} {size:9,} {kind:7,} {abs(skew) if size else 0:6.3f}"
     if len(data) > _LISTED:
         yield f"and {len(data) - _LISTED:,} more"
-
-
-def _some(items: list[str]) -> str:
-    return ", ".join(items[:_LISTED]) + ", ..." * (len(items) > _LISTED)

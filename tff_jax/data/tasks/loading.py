@@ -4,14 +4,26 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tff_jax._support import checks
-from tff_jax.data._dataset import FederatedData, without_empty
+from tff_jax.data._dataset import FederatedData, rows_of, without_empty
 from tff_jax.data._splits import VERSION
-from tff_jax.data.readers.base import Options
-from tff_jax.data.readers.formats import Files
-from tff_jax.data.tasks import builtin, encoders
+from tff_jax.data.readers import files
+from tff_jax.data.readers.base import Column, Options
+from tff_jax.data.readers.files import Files, Readable
+from tff_jax.data.tasks import builtin, preparation
+from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
+from tff_jax.data.tasks.findings import Report, Wishes
+from tff_jax.data.tasks.preparation import Splits
+
+
+class Details(NamedTuple):
+    """What else `load` knows of a task."""
+
+    encoding: Encoding
+    report: Report
+    options: Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,47 +42,78 @@ class Task:
     test: FederatedData
     classes: list[Any] | None
     vocabulary: list[str] | None
-    inputs: list[encoders.Input]
+    inputs: list[Entry]
+    _details: Details | None = dataclasses.field(default=None, repr=False, compare=False)
+
+
+def is_table(task: Task) -> bool:
+    """Whether `x` is a table's columns, in a task that didn't begin in version 1."""
+    encoding, _, options = details_of(task)
+    is_flat = len(task.train.features["x"][1]) == 1 and not encoding.vocabulary
+    has_scalars = any(entry.keys() & {"mean", "fill", "categories"} for entry in encoding.inputs)
+    return options.version > 1 and is_flat and has_scalars
+
+
+def details_of(task: Task) -> Details:
+    if task._details is None:  # It was put together by hand.
+        encoding = Encoding(task.inputs, None, task.classes, task.vocabulary)
+        return Details(encoding, Report(), Options())
+    return task._details
 
 
 def load(
-    source: str | os.PathLike[str],
+    source: Readable,
     *,
-    client_column: str | None = None,
-    label_column: str | None = None,
-    ignore_columns: Sequence[str] = (),
-    text_columns: Sequence[str] = (),
+    client_column: Column | None = None,
+    label_column: Column | None = None,
+    ignore_columns: Sequence[Column] = (),
+    text_columns: Sequence[Column] = (),
     encoding: str | None = None,
     decimal: str | None = None,
     split: str | None = None,
-    test_source: str | os.PathLike[str] | None = None,
+    test_source: Readable | None = None,
     test_fraction: float = 0.2,
     standardize: bool = True,
     regression: bool = False,
     seed: int = 0,
-    weight_column: str | None = None,
-    categories: Mapping[str, Sequence[str | int]] | None = None,
+    weight_column: Column | None = None,
+    categories: Mapping[Any, Sequence[str | int]] | None = None,
     version: int = VERSION,
+    delimiter: str | None = None,
+    header: bool | None = None,
+    missing: Sequence[str | float] = (),
+    ranges: Mapping[Any, Sequence[float]] | None = None,
+    needs_label: bool = True,
 ) -> Task:
     """Reads a dataset, holds out a test set, and encodes both as inputs `x` and labels `y`.
 
-    Labels become 0, 1, ... in sorted order, bytes are scaled to 0..1, and a table's columns are
-    joined into one vector, in which text is one-hot. Clients without examples are left out.
+    Labels become 0, 1, ... in sorted order, pixels are scaled to 0..1, and a table's columns are
+    joined into one vector, in which text is one-hot. A missing number gets the training set's mean
+    and an indicator. Ids, dates and rows without a label are left out, with a warning. `describe`
+    shows what became of each column.
 
     Args:
-        source: A path that `read` takes, or "digits", "synthetic", "mnist" or "fashion-mnist".
-        label_column: By default, one with a name such as `label`, `target` or `y`.
+        source: What `read` takes, or "digits", "synthetic", "mnist" or "fashion-mnist".
+        label_column: By default, one with a name such as `label`, `target` or `y`. Any column may
+            be given by its position, from 0, or -1 for the last.
         client_column: Of a table or an .npz. By default, one with a name such as `client_id`.
         ignore_columns: Those to leave unread.
-        text_columns: Those of a CSV to keep as text though they look like numbers.
+        text_columns: Those of a table to keep as text though they look like numbers.
         encoding: Of a text file that is neither Unicode nor Windows-1252.
         decimal: "." or ",", for a CSV whose numbers don't show which it uses.
+        delimiter: The character between a CSV's columns. A space stands for any run of them.
+        header: Whether a row names the columns. Without one they are "0", "1" and so on.
+        missing: What else stands for no value in a table, such as -999 or "not done".
         split: The training split, where there are several.
         test_source: The test set, if `source` has none.
         test_fraction: Of each client's examples, to hold out if there is no test set at all.
         standardize: Give a table's columns the mean 0 and the variance 1 over the training set.
-            Those statistics are exact, so turn it off for a private run.
-        regression: Treat whole-number labels as quantities. Fractions always are.
+            The built-in models do that with a regression's target, while `y` keeps its units.
+            Those statistics are exact, so for a private run turn it off and give `ranges`.
+        ranges: For columns of numbers, a public (low, high) that is scaled to -1..1. An input is
+            clipped to it, and its missing values get the middle.
+        regression: Treat whole-number labels as quantities, however few they are.
+        needs_label: If false, as for k-means, data without labels gives a task without `y`.
         seed: Of the examples held out, and of the synthetic data.
         weight_column: How much each example counts. It becomes the feature `example_weight`.
         categories: For columns of text or of labels, all the values that they may have. Otherwise
@@ -87,40 +130,59 @@ def load(
     """
     checks.number("test_fraction", test_fraction, "[0, 1)")
     checks.integer("version", version, 1, VERSION)
-    options = Options(client_column, label_column, ignore_columns, text_columns, encoding, decimal)
-    train, test = read_splits(source, options, split, checks.seed(seed))
-    if test_source is not None:
-        files = Files(test_source, options)
-        test = files.read("test" if "test" in files.splits else None)
-    if test is None:
-        train, test = train.split_examples(test_fraction, seed, version=version)
-    if not train.sizes.any():
-        raise ValueError(f"No examples of {source} are left to train on. Lower the test fraction.")
+    columns = client_column, label_column, ignore_columns, text_columns
+    options = Options(*columns, encoding, decimal, delimiter, header, missing, version)
+    meaning = weight_column, categories, ranges, needs_label, version
+    wishes = Wishes(test_fraction, standardize, regression, checks.seed(seed), *meaning)
+    splits = read_splits(source, options, split, seed, test_source)
     try:
-        roles = label_column, weight_column, categories or {}, standardize, regression, version
-        encoder = encoders.Encoder(train, test, encoders.Roles(*roles))
-        train, test = (without_empty(encoder.apply(data)) for data in (train, test))
+        train, test, chosen, report, leaks = preparation.prepare(splits, options, wishes)
+        encoder = Encoder(chosen, options.known.note)
+        train, test = (_leaking(encoder.apply(data), leaks) for data in (train, test))
     except ValueError as error:
-        raise ValueError(f"Can't train on {source}. {error}") from None
-    return Task(train, test, encoder.classes, encoder.vocabulary, encoder.inputs)
+        raise ValueError(f"Can't train on {files.title(source)}. {error}") from None
+    files.tell(options.known)
+    details = Details(chosen, report, options)
+    return Task(train, test, chosen.classes, chosen.vocabulary, chosen.inputs, details)
 
 
-def read_splits(
-    source: str | os.PathLike[str], options: Options, split: str | None, seed: int
-) -> tuple[FederatedData, FederatedData | None]:
+def _leaking(data: FederatedData, leaks: list[str]) -> FederatedData:
+    return without_empty(FederatedData(data.ids, data.sizes, rows_of(data).leaking(*leaks)))
+
+
+def opened(source: Readable, options: Options, seed: int) -> Files | FederatedData:
+    """A dataset's files, or the data itself if it is built in."""
     name = source.lower().replace("_", "-") if isinstance(source, str) else ""
     if name.partition(":")[0] in builtin.NAMES and not Path(source).exists():
         if name == "digits":
-            return builtin.digits(), None
+            return builtin.digits()
         if name.startswith("synthetic"):
-            return builtin.synthetic(name, seed), None
+            return builtin.synthetic(name, seed)
         source = builtin.fetch(name) if name in builtin.DOWNLOADS else source
-    if not Path(source).expanduser().exists():
+    if isinstance(source, str | os.PathLike) and not Path(source).expanduser().exists():
         raise FileNotFoundError(
             f"There is no file or folder {str(source)!r}, and the built-in datasets are "
             f"{', '.join(builtin.NAMES)}."
         )
-    files = Files(source, options)
-    training = files.training_split() if split is None else split
-    train, testing = files.read(training), files.test_split(training)
-    return train, None if testing is None else files.read(testing)
+    return Files(source, options)
+
+
+def read_splits(
+    source: Readable, options: Options, split: str | None, seed: int, test: Readable | None = None
+) -> Splits:
+    found, testing = opened(source, options, seed), None
+    if isinstance(found, Files):
+        training = found.training_split() if split is None else split
+        train, testing = found.read(training), found.test_split(training)
+    else:
+        train = found
+    if test is not None:
+        others = Files(test, options)
+        own = others.read("test" if "test" in others.splits else None)
+        return Splits(train, own, files.title(test), is_demanded=True)
+    if not isinstance(found, Files) or testing is None:
+        return Splits(train, None)
+    unused = "".join(
+        f"; {name!r} is unused" for name in found.splits if name not in (training, testing)
+    )
+    return Splits(train, found.read(testing), f"the split {testing!r}{unused}")

@@ -17,6 +17,7 @@ from tff_jax.learning.algorithms.builder import Algorithm, build
 from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Server, Step, Totals
 from tff_jax.learning.models import weighting
 from tff_jax.learning.models.jax_adapter import from_jax
+from tff_jax.learning.models.model import Model
 
 
 @recorded
@@ -82,10 +83,13 @@ def k_means(
         moved = centroids.T + (sums.T - counts * centroids.T) / seen
         return jnp.where(counts > 0, moved, centroids.T).T, seen
 
-    first = jnp.asarray(centroids, jnp.float32)
-    model = from_jax(_distances, first, loss=lambda all, _: all.min(1), metrics={"accuracy": None})
     server = Server(lambda centroids: jnp.zeros(len(centroids)), apply)
-    return build(model, batch, Client(start, step, finish), server, **options)
+    return build(nearest_centroid(centroids), batch, Client(start, step, finish), server, **options)
+
+
+def nearest_centroid(centroids: ArrayLike) -> Model:
+    first = jnp.asarray(centroids, jnp.float32)
+    return from_jax(_distances, first, loss=lambda all, _: all.min(1), metrics={"accuracy": None})
 
 
 def _distances(centroids: jax.Array, x: jax.Array) -> jax.Array:

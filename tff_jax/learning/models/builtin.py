@@ -1,5 +1,6 @@
 """The models that have a name."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,10 @@ import optax
 from tff_jax._support import checks
 from tff_jax._support.aliases import Params, Tree
 from tff_jax.data import Task
+from tff_jax.data.tasks.loading import details_of, is_table
 from tff_jax.learning.models.jax_adapter import from_jax
 from tff_jax.learning.models.model import Model, amended, network_of
+from tff_jax.learning.models.objective import Target
 
 Shape = tuple[int, ...]
 Layers = tuple[Callable[[Params, jax.Array], jax.Array], Params]
@@ -31,7 +34,8 @@ def builtin_model(name: str, task: Task, *, seed: int = 0, **options: Any) -> Mo
             "lstm": `lstm` of 128 units along an example's first axis, then `output`. Text first
                 goes through an `embedding` of 16 numbers.
         task: From `data.load`. It gives the shapes, and the loss: cross-entropy for classes, and
-            the squared error for regression, whose evaluation adds `r2`.
+            the squared error for regression, whose evaluation adds `r2`. With that loss it learns
+            a standardized target, but its metrics and its `weights` are in the target's units.
         seed: Of the first weights.
         **options: Metrics, frozen and local weights and so on, as for `from_jax`.
 
@@ -49,7 +53,14 @@ def builtin_model(name: str, task: Task, *, seed: int = 0, **options: Any) -> Mo
         raise checks.Unsuitable(f"The built-in models are {', '.join(BUILTIN)}; got {name!r}.")
     if task.vocabulary and name.lower() != "lstm":
         raise checks.Unsuitable(f"The data is text, which {name} can't read. Use the model lstm.")
-    shape = task.train.features["y"][1]
+    if "y" not in task.train.features:
+        raise checks.Unsuitable(
+            "The task has no labels for a model to learn. Name its label column."
+        )
+    shape, label, target = task.train.features["y"][1], details_of(task).encoding.label, None
+    is_plain = "loss" not in options
+    if label and "scale" in label and is_plain and not _is_for_each_step(name, task):
+        target = Target(np.array(label["mean"], np.float32), label["scale"])
     if task.classes is None:
         options.setdefault("loss", optax.squared_error)
     else:
@@ -57,7 +68,14 @@ def builtin_model(name: str, task: Task, *, seed: int = 0, **options: Any) -> Mo
     rng = np.random.default_rng([checks.seed(seed), 5])
     apply, params = BUILTIN[name.lower()](rng, task, shape)
     model = from_jax(lambda params, x: apply(params, x).reshape(len(x), *shape), params, **options)
-    return Model(amended(network_of(model), is_regression=task.classes is None))
+    network = amended(network_of(model), is_regression=task.classes is None, target=target)
+    return Model(dataclasses.replace(network, builtin=name.lower() if is_plain else None))
+
+
+def _is_for_each_step(name: str, task: Task) -> bool:
+    """Then one layer gives all the steps' outputs, so they can't have their own means."""
+    x, y = (task.train.features[each][1] for each in "xy")
+    return name.lower() == "lstm" and len(y) > 1 and y[0] == x[0]
 
 
 def _layer(rng: np.random.Generator, *shape: int, gain: float = 2.0) -> Params:
@@ -69,11 +87,15 @@ def _dense(layer: Params, x: jax.Array) -> jax.Array:
     return x @ layer["kernel"] + layer["bias"]
 
 
-def _perceptron(hidden: list[int]) -> Callable[..., Layers]:
+def _perceptron(hidden: list[int], on_tables: list[float]) -> Callable[..., Layers]:
+    """`on_tables` are each layer's gain there. With small first weights the network starts with
+    little noise to unlearn, which few rows couldn't, and it is about as steep as a linear model."""
+
     def network(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
         sizes = [math.prod(task.train.features["x"][1]), *hidden]
-        params = {f"dense_{i}": _layer(rng, *sizes[i : i + 2]) for i in range(len(hidden))}
-        params["output"] = _layer(rng, sizes[-1], math.prod(outputs), gain=0.1)
+        *gains, last = on_tables if is_table(task) else [*[2.0] * len(hidden), 0.1]
+        params = {f"dense_{i}": _layer(rng, *sizes[i : i + 2], gain=x) for i, x in enumerate(gains)}
+        params["output"] = _layer(rng, sizes[-1], math.prod(outputs), gain=last)
 
         def apply(params: Params, x: jax.Array) -> jax.Array:
             x = x.reshape(len(x), -1)
@@ -153,4 +175,9 @@ def _lstm(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
     return apply, params
 
 
-BUILTIN = {"linear": _perceptron([]), "mlp": _perceptron([200, 200]), "cnn": _cnn, "lstm": _lstm}
+BUILTIN = {
+    "linear": _perceptron([], [0.001]),
+    "mlp": _perceptron([200, 200], [0.01, 2, 1]),
+    "cnn": _cnn,
+    "lstm": _lstm,
+}

@@ -41,6 +41,7 @@ class Network:
     objective: Objective
     frozen_state: dict[str, str]  # The names of the state that never changes, with their layers'.
     compute_dtype: np.dtype | None = None
+    builtin: str | None = None  # Its name, if it is a built-in model with its own loss.
     # Whether it does when training, and when not. Each takes a trace to find out.
     gives_probabilities: dict[bool, bool] = field(default_factory=dict)
 
@@ -64,6 +65,15 @@ class Network:
             state = weights.updated(state, self.moving(trees.cast_like(new_state, state)))
         are_probabilities = self.gives_probabilities.get(training, False)
         return self.objective.sums(outputs, batch, training, are_probabilities), state
+
+    def published(self, shared: Weights, local: Weights) -> tuple[Params, ModelState]:
+        """The whole weights, for use outside. They give a regression's outputs in its own units."""
+        params, state = weights.joined(shared, local)
+        if self.objective.target is None:
+            return params, state
+        (mean, scale), last = self.objective.target, params["output"]  # Of a built-in model.
+        last = {"kernel": last["kernel"] * scale, "bias": last["bias"] * scale + mean.ravel()}
+        return params | {"output": last}, state
 
     def without_metrics(self) -> "Network":
         """For training whose metrics nobody reads."""
@@ -97,7 +107,7 @@ class Model:
         shared, local = _found_in(state, self._network.shared), self._network.local
         if memory is not None:
             local = _found_in(memory, local)
-        return self._network.export(*weights.joined(shared, local))
+        return self._network.export(*self._network.published(shared, local))
 
 
 def network_of(model: Model) -> Network:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from tff_jax._support import checks, trees
@@ -14,6 +15,13 @@ from tff_jax.data._dataset import IGNORED, WEIGHT
 from tff_jax.learning.models import losses, regression, user_functions, weighting
 from tff_jax.learning.models.metrics import Builtin, Function, Metric, OfClasses, builtin_metric
 from tff_jax.learning.models.user_functions import Checker
+
+
+class Target(NamedTuple):
+    """A regression's outputs are `mean + scale * y` for what its model computes."""
+
+    mean: np.ndarray
+    scale: float
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +33,7 @@ class Objective:
     class_weights: weighting.ClassWeights = None
     ignore_label: int | None = None
     is_regression: bool = False  # Then evaluation adds R².
+    target: Target | None = None  # The squared error is then summed in its units.
     checker: Checker = dataclasses.field(default_factory=Checker)
 
     def __post_init__(self) -> None:
@@ -43,7 +52,10 @@ class Objective:
         if self.ignore_label is not None or losses.classifies(outputs, labels):
             ignored = IGNORED if self.ignore_label is None else self.ignore_label
             labels, weights = weighting.without(ignored, labels, weights)
-        sums = {"loss": self._mean("loss", self.loss, outputs, batch, labels, weights)}
+        wanted = labels if self.target is None else (labels - self.target.mean) / self.target.scale
+        sums = {"loss": self._mean("loss", self.loss, outputs, batch, wanted, weights)}
+        if self.target is not None:
+            outputs = self.target.mean + self.target.scale * trees.widen(outputs)
         if are_probabilities and self.loss is losses.cross_entropy:
             warnings.warn(
                 "The model ends in a softmax or a sigmoid, and the default loss applies a softmax "
@@ -72,7 +84,10 @@ class Objective:
             metric = known.get(name)
             return (metric.value if isinstance(metric, Metric) else regression.mean)(total[name])
 
-        return {name: value(name) for name in total if name != "examples"}
+        values = {name: value(name) for name in total if name != "examples"}
+        if self.target is not None:
+            values["loss"] = values["loss"] * self.target.scale * self.target.scale
+        return values
 
     def _defaults(self, outputs: Tree, labels: Tree, training: bool) -> dict[str, Any]:
         if losses.classifies(outputs, labels):

@@ -1,7 +1,6 @@
 """A run's folder: one run at a time, always with the same configuration, and what it ends with."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import safetensors.numpy
 
 from tff_jax._language import saving
 from tff_jax._support import trees
-from tff_jax.data import Task
 from tff_jax.learning.algorithms.builder import Algorithm
 from tff_jax.learning.algorithms.round import State
 from tff_jax.learning.models import weights
@@ -20,7 +18,7 @@ from tff_jax.learning.runs import config
 from tff_jax.learning.runs.config import Json
 from tff_jax_proto.files import write_atomically
 
-_WEIGHTS_VERSION = _TASK_VERSION = 1
+_WEIGHTS_VERSION = 1
 _OUTPUTS = ["metrics.csv", "weights.safetensors", "checkpoints", "history.jsonl"]
 
 
@@ -51,18 +49,12 @@ def claim(folder: Path, configuration: Json) -> Iterator[Json]:
 
 
 def write_weights(folder: Path, model: Model, state: State) -> None:
-    whole = weights.joined(state.weights, network_of(model).local)
-    params, statistics = map(weights.named_leaves, whole)
+    network = network_of(model)
+    params, statistics = map(weights.named_leaves, network.published(state.weights, network.local))
     named = params | {f"state/{n}" if n in params else n: x for n, x in statistics.items()}
     arrays = {n or "params": np.array(trees.to_array(x), order="C") for n, x in named.items()}
     content = safetensors.numpy.save(arrays, {"tff-jax-weights": str(_WEIGHTS_VERSION)})
     write_atomically(folder / "weights.safetensors", content)
-
-
-def write_task(folder: Path, task: Task) -> None:
-    encoding = {"classes": task.classes, "vocabulary": task.vocabulary, "inputs": task.inputs}
-    text = json.dumps({"version": _TASK_VERSION, **encoding}, indent=2)
-    write_atomically(folder / "task.json", text.encode())
 
 
 def write_computations(folder: Path, algorithm: Algorithm) -> None:

@@ -18,7 +18,7 @@ from tff_jax.data._samplers import Sampler
 from tff_jax.learning.algorithms.builder import Algorithm
 from tff_jax.learning.algorithms.round import Memory, State
 from tff_jax.learning.runs import config as configs
-from tff_jax.learning.runs import folders, plots
+from tff_jax.learning.runs import folders, plots, task_file
 from tff_jax.learning.runs.archive import Archive
 from tff_jax.learning.runs.logs import Logs
 from tff_jax.learning.runs.recorder import Recorder
@@ -98,7 +98,7 @@ def train(
             by returning a dict or by adding to the row, and ends the run by returning `True`. On a
             GPU the state has `jax.Array`s, which stay there unless read.
         progress: Show a bar and some of the metrics.
-        task: The one that `data` is from. The folder gets `task.json`, with its encoding.
+        task: The one that `data` is from. The folder gets `task.json`, which `predict` needs.
         save_computations: The folder gets `initialize.tffjax` and `next.tffjax`, for `load`.
         accountant: Of a private algorithm's epsilon: "rdp" or "pld", as in `aggregators.epsilon`.
 
@@ -164,7 +164,7 @@ def train(
             folders.write_weights(folder, algorithm.model, current.state)
             plots.plot({"": rows}, folder / "curves.png")
             if task is not None:
-                folders.write_task(folder, task)
+                task_file.write(folder, task, algorithm)
             if save_computations:
                 folders.write_computations(folder, algorithm)
     if divergence:

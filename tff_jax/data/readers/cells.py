@@ -1,0 +1,116 @@
+"""What a column's cells of text mean: numbers, texts, or nothing."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tff_jax.data.readers import base, numbers
+from tff_jax.data.readers.numbers import flags
+
+# No value, in any column.
+_EMPTY = ["", *"n/a nan null #n/a #div/0! #value! #ref! #name? #num! #null!".split()]
+# No number. Among texts these may mean something, and a column of nothing else may be of texts.
+_NO_NUMBER = [*"- -- . ? na n.a. <na> nat none unknown missing".split(), "\u2013", "\u2014"]
+_CODES = 10  # So many different words among numbers are no slips.
+_SAMPLE = 64
+
+
+class Cells:
+    def __init__(
+        self, missing: Sequence[str | float], mark: Callable[[], str | None], has_points: bool
+    ) -> None:
+        """`mark` gives the decimal mark that the file shows, which may take a search. Where it
+        shows none and `has_points`, 1.250 is a fraction."""
+        self._has_points = has_points
+        self._empty = {*_EMPTY, *(base.tidy(str(each)).lower() for each in missing)}
+        self._no_number, self._mark = pa.array([*self._empty, *_NO_NUMBER]), mark
+
+    def texts(self, cells: pa.Array) -> np.ndarray:
+        """An empty one stands for no value."""
+        encoded = cells.dictionary_encode()
+        cleaned = [base.tidy(text) for text in _bare(encoded.dictionary).to_pylist()]
+        texts = ["" if text.lower() in self._empty else text for text in cleaned]
+        return np.array([*texts, ""], object)[encoded.indices.fill_null(len(texts)).to_numpy()]
+
+    def present(self, cells: pa.Array) -> pa.Array:
+        """With nulls for those that say that there is no number."""
+        cells = _bare(cells)
+        return pc.if_else(pc.is_in(pc.ascii_lower(cells), self._no_number), None, cells)
+
+    def are_text(self, cells: pa.Array) -> bool | None:
+        """None if they don't show it. A few words among numbers are slips, which make no text."""
+        plain = numbers.plain(cells, ".")
+        if plain is not None and not np.isnan(plain).all():
+            return False
+        cells = self.present(cells).drop_null()
+        if not len(cells):
+            return None
+        sample = cells[:: len(cells) // _SAMPLE + 1]
+        if numbers.read(sample).are_numbers.mean() < 0.5:
+            return True
+        counted = pc.value_counts(cells)
+        are_words = ~numbers.read(counted.field("values")).are_numbers
+        words = counted.field("counts").to_numpy()[are_words]
+        is_a_scale = len(counted) <= _CODES and words.sum() >= 5  # Such as 0, 1, 2 and 3+.
+        are_codes = len(words) >= _CODES and words.sum() >= len(cells) / 20
+        return bool(is_a_scale or (are_codes and not _has_limits(counted.field("values"))))
+
+    def numbers(self, name: str, cells: pa.Array, rows: np.ndarray) -> np.ndarray:
+        """NaN stands for no value. Whole numbers that a float would round are integers."""
+        has_mark = numbers.contains(cells, ".") or numbers.contains(cells, ",")
+        mark = self._mark() if has_mark else "."
+        if mark is None and self._has_points and not numbers.contains(cells, ","):
+            mark = "."
+        values = numbers.plain(cells, mark) if mark else None
+        if values is None:
+            cells = self.present(cells)
+            values = numbers.plain(cells, mark) if mark else None
+        if values is None:
+            values = _dressed(name, cells, rows, mark)
+        if (abs(values) >= 2**53).any() and not cells.null_count:
+            with contextlib.suppress(pa.ArrowInvalid):
+                return cells.cast(pa.int64()).to_numpy()
+        return values
+
+    def marks(self, cells: pa.Array) -> set[str]:
+        """The decimal marks that its first cells show, if it is a column of numbers."""
+        if not (numbers.contains(cells, ".") or numbers.contains(cells, ",")):
+            return set()
+        if numbers.plain(cells, ".") is None and self.are_text(cells) is not False:
+            return set()
+        cells = _bare(cells.filter(pc.match_substring_regex(cells, "[.,]")))
+        is_ambiguous = pc.match_substring_regex(pc.utf8_ltrim(cells, "-"), numbers.AMBIGUOUS)
+        return numbers.read(cells.filter(pc.invert(is_ambiguous))[:200]).marks
+
+
+def _bare(cells: pa.Array) -> pa.Array:
+    """Without the spaces around them, nor quotes that came after a space or after Excel's `=`."""
+    cells = pc.utf8_trim(cells, " \t\r\n\xa0\x1a\ufeff\u200b")
+    if not numbers.contains(cells, '"'):
+        return cells
+    return pc.replace_substring_regex(cells, '^=?"([^"]*)"$', r"\1")
+
+
+def _has_limits(values: pa.Array) -> bool:
+    """As a laboratory's <0.5 is, which would hide a measurement among the categories."""
+    return pc.any(pc.match_substring_regex(values, r"^[<>≤≥]=? ?[\d.,]+$")).as_py()
+
+
+def _dressed(name: str, cells: pa.Array, rows: np.ndarray, mark: str | None) -> np.ndarray:
+    readings = numbers.read(cells)
+    for place in np.flatnonzero(flags(cells.is_valid()) & ~readings.are_numbers)[:1]:
+        raise ValueError(
+            f"Row {rows[place]}, column {name!r} has {cells[place].as_py()[:40]!r}, which is not a "
+            "number. Correct it, or give it to --missing if it stands for no value; or name the "
+            "column in --text-column or --ignore-column."
+        )
+    for place in np.flatnonzero(readings.are_ambiguous)[: mark is None]:
+        raise ValueError(
+            f"Row {rows[place]}, column {name!r} has {cells[place].as_py()!r}, and nothing in the "
+            "file tells a decimal mark from a thousands separator. Set decimal to ',' or '.', "
+            "with --decimal."
+        )
+    return readings.values(mark)

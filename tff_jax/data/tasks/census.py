@@ -1,0 +1,81 @@
+"""Passes over a dataset's columns that count and measure them."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tff_jax.data._dataset import NOBODY, ClientId, FederatedData, is_central, owners, rows_of
+from tff_jax.data.tasks import spellings
+
+Counts = collections.Counter[Any]
+
+
+class Moments(NamedTuple):
+    """Of the numbers that a column has."""
+
+    mean: float
+    deviation: float
+
+    @property
+    def scale(self) -> float:
+        return self.deviation if self.deviation > 1e-12 * abs(self.mean) else 1.0
+
+
+def values(name: str, *sets: FederatedData) -> Iterator[np.ndarray]:
+    for data in sets:
+        yield from (piece[name] for piece in rows_of(data).pieces(name))
+
+
+def _flat(values: np.ndarray) -> list[Any]:
+    return spellings.texts(values) if values.dtype == object else values.ravel().tolist()
+
+
+def counts(name: str, *sets: FederatedData, limit: float = math.inf) -> Counts:
+    """Of each value. It stops once they are more than `limit`."""
+    found = Counts()
+    for piece in values(name, *sets):
+        found.update(_flat(piece))
+        if len(found) > limit:
+            break
+    return found
+
+
+def has_a_lone_holder(name: str, *sets: FederatedData) -> bool:
+    """Whether only one client has some value."""
+    holders = collections.defaultdict[Any, set[ClientId]](set)
+    for data in () if all(map(is_central, sets)) else sets:
+        clients, start = owners(data), 0
+        for piece in values(name, data):
+            flat, size = _flat(piece), math.prod(piece.shape[1:])
+            own = np.repeat(clients[start : start + len(piece)], size).tolist()
+            # The first and the last client that have it, since their examples come in turn.
+            for found in dict(zip(flat, own)), dict(zip(reversed(flat), reversed(own))):
+                for value, client in found.items():
+                    holders[value].add(data.ids[client])
+            start += len(piece)
+    return any(len(own) == 1 and next(iter(own)) is not NOBODY for own in holders.values())
+
+
+def moments(data: FederatedData, names: Sequence[str]) -> tuple[list[Moments], list[int]]:
+    """With each column's number of NaNs. Sums are about a column's first number, for precision."""
+    origin = np.full(len(names), np.nan)
+    sums, squares, gaps = np.zeros((3, len(names)))
+    for piece in rows_of(data).pieces(*names) if names and data.sizes.any() else ():
+        rows = np.stack([piece[name] for name in names], axis=1).astype(np.float64, copy=False)
+        for place in np.flatnonzero(np.isinf(rows).any(axis=0))[:1]:
+            raise ValueError(f"The feature {names[place]!r} has infinity. Correct those examples.")
+        are_gaps = np.isnan(rows)
+        if np.isnan(origin).any():
+            first = rows[are_gaps.argmin(axis=0), np.arange(len(names))]
+            origin = np.where(np.isnan(origin), first, origin)
+        rows -= origin
+        if are_gaps.any():
+            rows[are_gaps], gaps = 0, gaps + are_gaps.sum(axis=0)
+        sums, squares = sums + rows.sum(axis=0), squares + np.square(rows, out=rows).sum(axis=0)
+    count = np.maximum(data.sizes.sum() - gaps, 1)
+    deviations = np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0))
+    found = list(map(Moments, (origin + sums / count).tolist(), deviations.tolist()))
+    return found, gaps.astype(int).tolist()

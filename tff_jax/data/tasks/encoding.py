@@ -1,0 +1,153 @@
+"""Turns a source's features into a model's inputs `x` and labels `y`, the way a task decided."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tff_jax.data import _table
+from tff_jax.data._dataset import IGNORED, WEIGHT, FederatedData, rows_of
+from tff_jax.data._table import Features, Rows
+from tff_jax.data.tasks import spellings
+from tff_jax.data.tasks.spellings import Places
+
+Entry = dict[str, Any]  # A `column`, and what is done with it. docs/format.md lists the keys.
+Note = Callable[[str], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    inputs: list[Entry]
+    label: Entry | None
+    classes: list[Any] | None
+    vocabulary: list[str] | None = None
+    length: int = 0  # To which texts are padded.
+    weight: str | None = None
+
+
+class Encoder:
+    def __init__(self, encoding: Encoding, note: Note) -> None:
+        self._encoding, self._note = encoding, note
+        self._classes = Places(encoding.classes or ())
+        self._categories = {
+            entry["column"]: Places(entry["categories"])
+            for entry in encoding.inputs
+            if "categories" in entry
+        }
+
+    def apply(self, data: FederatedData) -> FederatedData:
+        writer, encoding = _table.Writer(), self._encoding
+        label = encoding.label["column"] if encoding.label else None
+        weight = (
+            encoding.weight if encoding.weight in data.features else None
+        )  # A test set may lack it.
+        names = [entry["column"] for entry in encoding.inputs]
+        for piece in rows_of(data).pieces(*names, *filter(None, [label, weight])):
+            labels = {"y": self._y(label, piece[label])} if label else {}
+            weights = {WEIGHT: _weights(weight, piece[weight])} if weight else {}
+            writer.append({"x": self.x(piece), **labels, **weights})
+        rows = Rows(writer.finish(), np.arange(data.sizes.sum()), rows_of(data).leaks)
+        return FederatedData(data.ids, data.sizes, rows)
+
+    def x(self, piece: Features) -> np.ndarray:
+        inputs = self._encoding.inputs
+        if self._encoding.vocabulary:
+            return self._characters(inputs[0]["column"], piece[inputs[0]["column"]])
+        parts = [self._input(entry, piece[entry["column"]]) for entry in inputs]
+        if len(parts) == 1 and parts[0].ndim > 1:
+            return parts[0]
+        # Columns are joined as rows and then turned, which is quicker.
+        return np.concatenate([p.reshape(len(p), math.prod(p.shape[1:])).T for p in parts]).T
+
+    def _input(self, entry: Entry, values: np.ndarray) -> np.ndarray:
+        name = entry["column"]
+        if "categories" in entry:
+            places = self._categories[name].of(values)
+            unseen = [x for x in spellings.texts(values[places < 0]) if x not in spellings.GAPS]
+            if unseen:
+                self._note(
+                    f"The column {name!r} has values that training never saw, such as "
+                    f"{unseen[0][:40]!r}. They count as none of its categories."
+                )
+            return (places[..., None] == np.arange(len(entry["categories"]))).astype(np.float32)
+        gaps = np.isnan(values)
+        if values.ndim == 1 and gaps.any():
+            values = np.where(gaps, _filling(entry), values)
+        if "range" in entry:
+            values = np.clip(values.astype(np.float64), *entry["range"])
+        numbers = _numbers(name, values, entry.get("mean"), entry.get("scale"))
+        return np.stack([numbers, gaps], axis=1) if entry.get("indicator") else numbers
+
+    def _y(self, name: str, labels: np.ndarray) -> np.ndarray:
+        classes = self._encoding.classes
+        if classes is not None and classes == self._encoding.vocabulary:
+            return self._characters(name, labels)
+        if (self._encoding.label or {}).get("one_hot"):
+            return labels.argmax(axis=1).astype(np.int32)
+        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+        if classes is None:
+            return _numbers(name, labels)
+        places = self._classes.of(labels)
+        is_ignored = (places < 0) & (labels.dtype.kind in "if" and labels == IGNORED)
+        for label in labels[(places < 0) & ~is_ignored][:1].tolist():
+            raise ValueError(
+                f"The column {name!r} has the label {label!r}, which is none of the classes "
+                f"{', '.join(map(repr, classes[:12]))}. Spell it as one, or remove its rows."
+            )
+        return np.where(is_ignored, np.int32(IGNORED), places)
+
+    def _characters(self, name: str, texts: np.ndarray) -> np.ndarray:
+        length, given = self._encoding.length, spellings.texts(texts)
+        if any(len(text) > length for text in given):
+            self._note(f"Of a long text in {name!r}, only the last {length:,} characters count.")
+        joined = "".join(
+            text[len(text) - length :] if len(text) > length else text.rjust(length, "\0")
+            for text in given
+        )
+        points = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), "<u4")
+        known = np.array([ord(character or "\0") for character in self._encoding.vocabulary or ()])
+        places = np.minimum(np.searchsorted(known, points), len(known) - 1)
+        if (known[places] != points).any():
+            self._note(f"Characters in {name!r} that training never saw count as padding.")
+        return (
+            np.where(known[places] == points, places, 0)
+            .astype(np.int32)
+            .reshape(len(texts), length)
+        )
+
+
+def _filling(entry: Entry) -> float:
+    if "fill" not in entry and "mean" not in entry:
+        raise ValueError(
+            f"The column {entry['column']!r} has an empty cell, and the run stored no value for "
+            "one. Fill it in, or remove the row."
+        )
+    return entry["fill" if "fill" in entry else "mean"]
+
+
+def _numbers(
+    name: str, values: np.ndarray, mean: float | None = None, scale: float | None = None
+) -> np.ndarray:
+    _check_finite(name, values)
+    if mean is not None and scale is not None:
+        values = (values.astype(np.float64, copy=False) - mean) / scale
+    elif scale is not None:
+        values = values.astype(np.float32) / np.float32(scale)
+    values = values.astype(np.float32) if values.dtype == bool else values
+    return _table.cast(name, values, np.dtype(np.float32))
+
+
+def _check_finite(name: str, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise ValueError(
+            f"The feature {name!r} has NaN or infinity. Fill in or remove those examples."
+        )
+
+
+def _weights(name: str, values: np.ndarray) -> np.ndarray:
+    is_numeric = values.dtype != object and values.size == len(values)
+    if not (is_numeric and ((values >= 0) & np.isfinite(values)).all()):
+        raise ValueError(f"The weights in {name!r} must be a number, 0 or more, for each example.")
+    return values.ravel().astype(np.float32)

@@ -1,0 +1,112 @@
+"""What the caller of `load` asked for, and what was found on the way to an encoding."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tff_jax.data._dataset import FederatedData
+from tff_jax.data._splits import VERSION
+from tff_jax.data.readers import base
+from tff_jax.data.readers.base import Column, Known
+from tff_jax.data.tasks import census
+
+STANDARDIZED = (
+    "the exact means and deviations that standardized this data. Load it with standardize=False, "
+    "and give public ranges="
+)
+
+
+class Wishes(NamedTuple):
+    """Arguments of `load`."""
+
+    test_fraction: float = 0.2
+    standardize: bool = True
+    regression: bool = False
+    seed: int = 0
+    weight_column: Column | None = None
+    categories: Mapping[Any, Sequence[str | int]] | None = None
+    ranges: Mapping[Any, Sequence[float]] | None = None
+    needs_label: bool = True
+    version: int = VERSION
+
+
+@dataclasses.dataclass
+class Report:
+    """For the user to check. It holds counts of the data, so it is never stored."""
+
+    client: str | None = None
+    test: str = ""  # Where the test set came from.
+    left_out: dict[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # Columns, with what each is.
+    filled: dict[str, int] = dataclasses.field(default_factory=dict)  # Cells, by column.
+    unlabelled: int = 0  # Rows.
+
+
+class Study:
+    """What the choice of the labels and that of the inputs both work with."""
+
+    def __init__(
+        self,
+        train: FederatedData,
+        test: FederatedData,
+        wishes: Wishes,
+        known: Known,
+        report: Report,
+    ) -> None:
+        self.train, self.test, self.wishes, self.report = train, test, wishes, report
+        self.note, self.leaks = known.note, list[str]()
+        self.is_old, self.is_table = wishes.version == 1, bool(known.features)
+
+        def by_column(given: Mapping[Any, Any] | None) -> dict[str, Any]:
+            return {base.find(known.named(n), train.features): x for n, x in (given or {}).items()}
+
+        # Each is taken out when it is used.
+        self.categories = by_column(wishes.categories)
+        self.ranges = {name: _checked(name, x) for name, x in by_column(wishes.ranges).items()}
+
+    def is_text(self, name: str) -> bool:
+        return self.train.features[name][0] == object
+
+    def declared(self, name: str) -> list[Any] | None:
+        """The values that the caller listed for a column. Without a list, they will be found in
+        the data."""
+        given, is_text = self.categories.pop(name, None), self.is_text(name)
+        if given is None:
+            if census.has_a_lone_holder(name, self.train, self.test):
+                self.leaks.append(
+                    f"the list of values in {name!r}, one of which only one client has. Give that "
+                    "list in categories=, or with --categories"
+                )
+            return None
+        if isinstance(given, str) or not (
+            is_text or all(str(x).lstrip("-").isdigit() for x in given)
+        ):
+            kind = "texts" if is_text else "whole numbers"
+            raise ValueError(f"The categories of {name!r} must be a list of {kind}, got {given!r}.")
+        return sorted(set(map(str if is_text else int, given)))  # type: ignore[arg-type]
+
+    def check_all_used(self) -> None:
+        for name in self.categories:
+            raise ValueError(
+                f"Categories are for text or for class labels, and {name!r} is neither."
+            )
+        for name in self.ranges:
+            raise ValueError(
+                f"A range is for an input or a target of numbers, and {name!r} is neither."
+            )
+
+
+def _checked(name: str, given: Any) -> list[float]:
+    try:
+        low, high = map(float, () if isinstance(given, str) else given)
+    except (TypeError, ValueError):
+        low = high = 0.0
+    if not -1e38 <= low < high <= 1e38:
+        raise ValueError(f"The range of {name!r} must be a low and a higher number, got {given!r}.")
+    return [low, high]
+
+
+def scaling(low: float, high: float) -> dict[str, float]:
+    """What takes a range to that from -1 to 1."""
+    return {"mean": (low + high) / 2, "scale": (high - low) / 2}

@@ -1,0 +1,145 @@
+"""Decides which columns are a task's inputs, and how each is encoded."""
+
+import math
+import re
+
+import numpy as np
+
+from tff_jax.data._dataset import is_central
+from tff_jax.data.tasks import census, findings, roles, spellings
+from tff_jax.data.tasks.encoding import Entry
+from tff_jax.data.tasks.findings import Study
+from tff_jax.data.tasks.spellings import Places
+
+MAX_CATEGORIES = 1000  # In a column of text that is an input.
+MAX_CHARACTERS = 4096  # In a text that is the input.
+
+_IMAGE_NAME = re.compile("image|img|pixel|picture", re.IGNORECASE)
+_SMALLEST_SIDE = 16  # Of an image that is stored flat, under another name.
+
+
+def names(study: Study, taken: list[str | None]) -> list[str]:
+    """The one array of numbers, such as an image, if there is just one; else all other columns."""
+    others = {name: form for name, form in study.train.features.items() if name not in taken}
+    arrays = [name for name, (dtype, shape) in others.items() if dtype != object and shape]
+    if not others:
+        raise ValueError(f"It has no column but its labels, {taken[0]!r}.")
+    # A LEAF file's text is `x`. In a table, that name means nothing.
+    is_leaf = others.get("x") == (object, ()) and (study.is_old or not study.is_table)
+    if len(arrays) == 1 or is_leaf:
+        chosen = arrays if len(arrays) == 1 else ["x"]
+        study.report.left_out |= {n: "unused" for n in others if n not in chosen}
+        return chosen
+    if study.is_old:
+        return sorted(others)
+    for name, (_, shape) in others.items():
+        is_meant = name in study.categories or name in study.ranges or len(others) == 1
+        if not (shape or is_meant) and (role := roles.of(name, study.train)):
+            study.report.left_out[name] = role
+    kept = [name for name in others if name not in study.report.left_out]
+    return sorted(kept, key=lambda name: (name.lower(), name))
+
+
+def characters(study: Study, name: str, label: str | None) -> tuple[list[str], int, bool]:
+    """The vocabulary of a lone text, its greatest length, and if each character has a label."""
+    found, lengths = {""}, dict[str | None, set[int]]()  # The empty one pads short texts.
+    for column in [name, label] if label and study.is_text(label) else [name]:
+        for texts in map(spellings.texts, census.values(column, study.train, study.test)):
+            lengths.setdefault(column, set()).update(map(len, texts))
+            found.update("".join(texts))
+    length = max(lengths[name])
+    if not is_central(study.train):
+        study.leaks.append(
+            "the vocabulary and the longest text, which were found in the data. Encode the text by "
+            "a public vocabulary yourself"
+        )
+    if length > MAX_CHARACTERS:
+        raise ValueError(
+            f"A text in {name!r} has {length:,} characters, and the limit is {MAX_CHARACTERS:,}. "
+            "Cut it into several examples."
+        )
+    return sorted(found), length, lengths.get(label) == lengths[name] == {length} and length > 1
+
+
+def entries(study: Study, names: list[str]) -> list[Entry]:
+    scalars = [n for n in names if not study.is_text(n) and not study.train.features[n][1]]
+    moments, gaps = census.moments(study.train, scalars)
+    tested = census.moments(study.test, scalars)[1]
+    study.report.filled |= {n: a + b for n, a, b in zip(scalars, gaps, tested) if a + b}
+    found = {n: _number(study, n, own, count) for n, own, count in zip(scalars, moments, gaps)}
+    for name in names:
+        if name not in found:
+            found[name] = _categories(study, name) if study.is_text(name) else _array(study, name)
+    return [{"column": name, **own} for name in names if (own := found[name]) is not None]
+
+
+def _number(study: Study, name: str, moments: census.Moments, gaps: int) -> Entry | None:
+    if name in study.ranges:  # Even its indicator mustn't depend on the data.
+        bounds = study.ranges.pop(name)
+        return {**findings.scaling(*bounds), "range": bounds, "indicator": True}
+    if gaps == study.train.sizes.sum():
+        study.report.left_out[name] = "empty"
+        del study.report.filled[name]
+        return None
+    if not study.is_old and (doubt := roles.doubt(name, study.train, study.test)):
+        study.note(
+            f"The column {name!r} {doubt}, and is an input as a number. If that is wrong, name it "
+            "in --ignore-column, or for categories in --text-column."
+        )
+    indicator = {"indicator": True} if gaps else {}
+    if study.wishes.standardize:
+        study.leaks.append(findings.STANDARDIZED)
+        return {"mean": moments.mean, "scale": moments.scale, **indicator}
+    if gaps:
+        study.leaks.append(
+            f"the mean that fills the empty cells of {name!r}. Give that column a public range in "
+            "ranges=, or with --range"
+        )
+    return {} if study.is_old else {"fill": moments.mean, **indicator}
+
+
+def _array(study: Study, name: str) -> Entry:
+    """Pixels are scaled to 1 at most."""
+    dtype, shape = study.train.features[name]
+    if dtype == np.uint8:
+        return {"scale": 255.0}
+    if dtype.kind not in "iu" or study.is_old:
+        return {}
+    sides = (math.sqrt(shape[0] / channels) for channels in (1, 3))
+    is_square = any(side.is_integer() and side >= _SMALLEST_SIDE for side in sides)
+    is_image = _IMAGE_NAME.search(name) or len(shape) > 1
+    if not (is_image or is_square):
+        return {}
+    pieces = (piece for piece in census.values(name, study.train) if piece.size)
+    bits = max((max(int(x.max()), -int(x.min())) for x in pieces), default=0).bit_length()
+    if bits <= 1 or (bits > 8 and not is_image):  # Black and white, or a sequence of tokens.
+        return {}
+    if bits > 8:
+        study.leaks.append(f"the scale of {name!r}, from its largest value. Scale it yourself")
+    return {"scale": 2.0 ** max(bits, 8) - 1}
+
+
+def _categories(study: Study, name: str) -> Entry | None:
+    count = int(study.train.sizes.sum() + study.test.sizes.sum())
+    limit = math.inf if name in study.categories else min(MAX_CATEGORIES, max(count // 2, 10))
+    found = census.counts(name, study.train, study.test, limit=limit)
+    if len(found) > limit:
+        study.report.left_out[name] = "too many different texts"
+        return None
+    if gaps := sum(found[gap] for gap in spellings.GAPS if not study.is_old):
+        study.report.filled[name] = gaps
+    if (declared := study.declared(name)) is not None:
+        places = Places(declared)
+        for value in sorted(x for x in found if places[x] < 0 and x not in spellings.GAPS):
+            raise ValueError(
+                f"The column {name!r} has {value!r}. Add it to the column's categories."
+            )
+        return {"categories": declared}
+    if study.is_old:
+        return {"categories": sorted(found)}
+    trained = {"" if x in spellings.GAPS else x for x in census.counts(name, study.train)}
+    for first, second, *_ in spellings.alike(sorted(x for x in trained if len(x) > 1))[:1]:
+        study.note(f"The column {name!r} has both {first!r} and {second!r}, which count as two.")
+    places = Places(sorted(trained))
+    others = {x for x in found if places[x] < 0 and x not in spellings.GAPS}
+    return {"categories": sorted(trained | others)}

@@ -1,0 +1,152 @@
+"""From the splits of a source, as they were read, to a training set, a test set and an encoding."""
+
+from typing import NamedTuple
+
+from tff_jax._support import checks
+from tff_jax.data._dataset import FederatedData
+from tff_jax.data.readers import base
+from tff_jax.data.readers.base import Known, Options
+from tff_jax.data.tasks import inputs, labels
+from tff_jax.data.tasks.encoding import Encoding, Entry
+from tff_jax.data.tasks.findings import Report, Study, Wishes
+
+
+class Splits(NamedTuple):
+    train: FederatedData
+    test: FederatedData | None
+    origin: str = ""  # Of the test set, in words.
+    is_demanded: bool = False  # The caller named the test set.
+
+
+class Prepared(NamedTuple):
+    train: FederatedData
+    test: FederatedData
+    encoding: Encoding
+    report: Report
+    leaks: list[str]
+
+
+def prepare(splits: Splits, options: Options, wishes: Wishes) -> Prepared:
+    known, report = options.known, Report(options.known.client, splits.origin)
+    given = None if options.label_column is None else known.named(options.label_column)
+    label = named = base.label_column(given, splits.train.features)
+    if label is None and wishes.needs_label:
+        raise ValueError(f"Name its label column. {checks.choices('', splits.train.features)}")
+    train, test = splits.train, splits.test
+    if label and wishes.version > 1:
+        kept = _labelled(splits, label, wishes, known, report)
+        if wishes.needs_label or not report.unlabelled:
+            train, test = kept
+        else:
+            report.left_out[label] = "a label with gaps"
+            label, report.unlabelled = None, 0
+    has_own_test = test is not None
+    if test is None:
+        train, test = train.split_examples(
+            wishes.test_fraction, wishes.seed, version=wishes.version
+        )
+        report.test = f"{wishes.test_fraction:.0%} of the examples, held out"
+    if not train.sizes.any():
+        raise ValueError("No examples are left to train on. Lower the test fraction.")
+    study = Study(train, test, wishes, known, report)
+    weight = None
+    if wishes.weight_column is not None:
+        weight = base.find(known.named(wishes.weight_column), train.features)
+    # Such a test set may spell its labels in its own way.
+    is_apart = has_own_test and (splits.is_demanded or study.is_table)
+    encoding = _encoding(study, inputs.names(study, [named, weight]), label, weight, is_apart)
+    study.check_all_used()
+    if has_own_test:
+        check_columns(encoding, test, known, "The test set")
+    _note_left_out(report, known)
+    return Prepared(train, test, encoding, report, study.leaks)
+
+
+def _labelled(
+    splits: Splits, label: str, wishes: Wishes, known: Known, report: Report
+) -> tuple[FederatedData, FederatedData | None]:
+    declared = [
+        x for n, x in (wishes.categories or {}).items() if base.match(known.named(n), [label])
+    ]
+    gaps = labels.gaps(splits.train, label, *declared[:1])
+    train, test = labels.labelled(splits.train, label, gaps), splits.test
+    if not train.sizes.any():
+        raise ValueError(f"No row has a label in {label!r}. Choose another label column.")
+    if test is not None and label in test.features:
+        test = labels.labelled(test, label, gaps)
+    if test is not None and labels.are_withheld(train, test, label):
+        if splits.is_demanded:
+            raise ValueError(f"The test set has no labels in {label!r}. Use it with predict.")
+        known.note("The test split has no labels, so a part of the training split is held out.")
+        test = None
+    for before, after in (splits.train, train), (splits.test, test):
+        if before is not None and after is not None:
+            report.unlabelled += int(before.sizes.sum() - after.sizes.sum())
+    if report.unlabelled and wishes.needs_label:
+        lost = [
+            id for id, *n in zip(train.ids, splits.train.sizes, train.sizes) if n[0] and not n[1]
+        ]
+        clients = f" That is all of {', '.join(map(repr, lost[:5]))}." if lost else ""
+        known.note(
+            f"Rows without a label in {label!r} are left out: {report.unlabelled:,}.{clients}"
+        )
+    return train, test
+
+
+def _encoding(
+    study: Study, names: list[str], label: str | None, weight: str | None, is_apart: bool
+) -> Encoding:
+    for name in [*names, *filter(None, [label])]:
+        if _form(study.test, name) != _form(study.train, name):
+            raise ValueError(
+                f"The feature {name!r} is {_form(study.train, name)} in the training set and "
+                f"{_form(study.test, name)} in the test set."
+            )
+    entries: list[Entry] = [{"column": name} for name in names]
+    vocabulary, length, is_each_labelled = None, 0, False
+    if len(names) == 1 and study.train.features[names[0]] == (object, ()):
+        vocabulary, length, is_each_labelled = inputs.characters(study, names[0], label)
+    else:
+        entries = inputs.entries(study, names)
+    if not entries:
+        raise ValueError(f"No column is left to be an input: {_listed(study.report.left_out)}.")
+    entry, classes = ({"column": label}, vocabulary) if is_each_labelled else (None, None)
+    if label and not is_each_labelled:
+        entry, classes = labels.learn(study, label, is_apart)
+    return Encoding(entries, entry, classes, vocabulary, length, weight)
+
+
+def _form(data: FederatedData, name: str) -> str:
+    if name not in data.features:
+        return "missing"
+    dtype, shape = data.features[name]
+    return f"{'text' if dtype == object else 'numbers'} of the shape {list(shape)}"
+
+
+def check_columns(encoding: Encoding, data: FederatedData, known: Known, title: str) -> None:
+    """The data last read may lack a column only if the model has learned to do without it."""
+    for entry in encoding.inputs:
+        name = entry["column"]
+        may_lack = entry.get("indicator") or "" in entry.get("categories", ())
+        if name not in data.features or (
+            known.present and name not in known.present and not may_lack
+        ):
+            raise ValueError(
+                f"{title} has no column {name!r}, which the model needs. Add it, with empty cells "
+                "if its values are unknown."
+            )
+        if known.present and name not in known.present:
+            known.note(f"{title} has no column {name!r}, so its cells count as empty.")
+
+
+def _listed(left_out: dict[str, str]) -> str:
+    listed = [f"{name!r} ({why})" for name, why in left_out.items()]
+    return ", ".join(listed[:10]) + f" and {len(listed) - 10:,} more" * (len(listed) > 10)
+
+
+def _note_left_out(report: Report, known: Known) -> None:
+    if surprising := {name: why for name, why in report.left_out.items() if why != "unused"}:
+        known.note(
+            f"These columns are no inputs: {_listed(surprising)}. To make one an input, give it a "
+            "--range or --categories; to leave it out without this warning, use --ignore-column."
+        )

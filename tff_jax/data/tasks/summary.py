@@ -1,0 +1,77 @@
+"""Says what `load` made of each column."""
+
+from collections.abc import Iterable, Iterator
+
+from tff_jax.data.tasks.encoding import Encoding, Entry
+from tff_jax.data.tasks.findings import Report
+
+_LISTED = 8
+
+
+def short(encoding: Encoding, report: Report) -> Iterator[str]:
+    """A few lines, however many columns there are."""
+    yield from _label(encoding)
+    kinds: dict[str, list[str]] = {}
+    for entry in encoding.inputs:
+        count = f" ({len(entry['categories']):,})" if "categories" in entry else ""
+        kind = "Text" if encoding.vocabulary else "Categories" if count else "Numbers"
+        kinds.setdefault(kind, []).append(f"{entry['column']}{count}")
+    kinds["Empty cells, filled"] = [f"{name} ({n:,})" for name, n in report.filled.items()]
+    kinds["Left out"] = [f"{report.unlabelled:,} rows without a label"] * bool(report.unlabelled)
+    kinds["Left out"] += [f"{name} ({why})" for name, why in report.left_out.items()]
+    yield from (f"{kind}: {some(items)}" for kind, items in kinds.items() if items)
+
+
+def full(encoding: Encoding, report: Report) -> str:
+    roles = {report.client: "the client", encoding.weight: "the example's weight"}
+    roles |= {entry["column"]: _role(entry, encoding, report) for entry in encoding.inputs}
+    roles |= {name: f"left out: {why}" for name, why in report.left_out.items()}
+    named = {name: role for name, role in roles.items() if name is not None}
+    width = min(max(map(len, named), default=0), 32)
+    lines = [*_label(encoding), *[f"Test set: {report.test}"] * bool(report.test)]
+    if report.unlabelled:
+        lines += [f"Left out: {report.unlabelled:,} rows without a label"]
+    return "\n".join([*lines, "Columns:", *(f"  {n:{width}}  {x}" for n, x in named.items())])
+
+
+def some(items: Iterable[str], most: int = _LISTED) -> str:
+    items = list(items)
+    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
+
+
+def quoted(value: object) -> str:
+    is_long = isinstance(value, str) and len(value) > 28
+    return repr(f"{str(value)[:25]}..." if is_long else value)
+
+
+def _label(encoding: Encoding) -> Iterator[str]:
+    if encoding.label is None:
+        return
+    name, classes = encoding.label["column"], encoding.classes
+    if classes is not None:
+        yield f"Label: {name}, with {len(classes):,} classes: {some(map(quoted, classes))}"
+    else:
+        yield f"Label: {name}, a quantity"
+
+
+def _role(entry: Entry, encoding: Encoding, report: Report) -> str:
+    gaps = report.filled.get(entry["column"])
+    if encoding.vocabulary:
+        return (
+            f"text of up to {encoding.length:,} characters, of {len(encoding.vocabulary):,} kinds"
+        )
+    if "categories" in entry:
+        listed = some(map(quoted, entry["categories"]))
+        role = f"{len(entry['categories']):,} categories: {listed}"
+        return role + (f"; {gaps:,} empty cells" if gaps else "")
+    if "range" in entry:
+        role = "numbers, clipped to {:g}..{:g}".format(*entry["range"])
+    elif "mean" in entry:
+        role = f"numbers, with the mean {entry['mean']:.4g} and the deviation {entry['scale']:.4g}"
+    else:
+        role = (
+            f"pixels, divided by {entry['scale']:g}" if "scale" in entry else "numbers, as they are"
+        )
+    marked = " and an indicator" if entry.get("indicator") else ""
+    filling = entry.get("fill", entry.get("mean"))
+    return role + (f"; {gaps:,} empty cells get {filling:.4g}{marked}" if gaps else "")

@@ -1,0 +1,124 @@
+"""`task.json`: how a run's data was read and encoded, so that new data can be too."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import federated_language as fl
+import jax
+
+from tff_jax._language import saving
+from tff_jax.data import Task
+from tff_jax.data.tasks import roles
+from tff_jax.data.tasks.encoding import Encoding, Entry
+from tff_jax.data.tasks.loading import details_of
+from tff_jax.learning.algorithms.builder import Algorithm
+from tff_jax.learning.models.model import Network, network_of
+from tff_jax.learning.runs.config import Json
+from tff_jax_executor import api
+from tff_jax_proto import structs
+from tff_jax_proto.files import write_atomically
+
+NAME = "task.json"
+VERSION = 2
+
+
+class Stored(NamedTuple):
+    encoding: Encoding  # Its label's `column` is None if the run found it by its usual name.
+    shapes: dict[str, tuple[int, ...]]  # Of an example's `x` and `y`.
+    reading: Json
+    model: str | None  # The built-in one's name.
+    is_personal: bool  # Some of its weights stayed on the clients.
+
+
+def write(folder: Path, task: Task, algorithm: Algorithm) -> None:
+    encoding, report, options = details_of(task)
+    known, network = options.known, network_of(algorithm.model)
+    ignored = options.among(options.ignore_columns, list(known.names.values()))
+    ids = [name for name, why in report.left_out.items() if why == roles.AN_ID]
+    content = {
+        "version": VERSION,
+        "classes": encoding.classes,
+        "vocabulary": encoding.vocabulary,
+        "inputs": list(map(_public, encoding.inputs))
+        if algorithm.aggregator.privacy
+        else encoding.inputs,
+        "label": encoding.label,
+        "weight": encoding.weight,
+        "shapes": {n: list(shape) for n, (_, shape) in task.train.features.items() if n in "xy"},
+        "reading": {
+            "client": known.client,
+            "ids": [*ids, *filter(roles.is_named_like_an_id, ignored)],
+            "columns": known.order,
+            "missing": list(map(str, options.missing)),
+            "has_colours": known.has_colours,
+            **{
+                name: getattr(options, name)
+                for name in ("header", "encoding", "decimal", "delimiter")
+            },
+        },
+        "model": network.builtin,
+        "personal": is_personal(network),
+    }
+    write_atomically(folder / NAME, json.dumps(content, indent=2).encode())
+
+
+def _public(entry: Entry) -> Entry:
+    """A mean that training never used has had no warning, so a private run doesn't publish it."""
+    return {key: x for key, x in entry.items() if key != "fill" or entry.get("indicator")}
+
+
+def is_personal(network: Network) -> bool:
+    return not all(map(api.is_prng_key, jax.tree.leaves(network.local)))
+
+
+def read(folder: Path, settings: Json) -> Stored:
+    """`settings` are those of `config.json`."""
+    path = folder / NAME
+    if not path.exists():
+        raise FileNotFoundError(
+            f"{folder} has no {NAME}, which says how to encode new data. Finish the run, or from "
+            "Python, call train again with task=."
+        )
+    try:
+        content = json.loads(path.read_bytes())
+        if content["version"] <= VERSION:
+            return _stored(
+                _upgraded(content, folder, settings) if content["version"] == 1 else content
+            )
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise ValueError(
+            f"{path} is damaged. Restore it, or give the run's command again to write it anew."
+        ) from None
+    raise ValueError(f"{path} is from a newer tff-jax. Upgrade it to use that run.")
+
+
+def _stored(content: Json) -> Stored:
+    shapes = {name: tuple(map(int, shape)) for name, shape in content["shapes"].items()}
+    inputs = [dict(entry, column=str(entry["column"])) for entry in content["inputs"]]
+    length = shapes["x"][0] if content["vocabulary"] else 0
+    classes, vocabulary = content["classes"], content["vocabulary"]
+    encoding = Encoding(inputs, content["label"], classes, vocabulary, length, content["weight"])
+    return Stored(encoding, shapes, dict(content["reading"]), content["model"], content["personal"])
+
+
+def _upgraded(content: Json, folder: Path, settings: Json) -> Json:
+    """Only the command wrote version 1. Its flags, and the type of its round, have the rest."""
+    model = settings["model"] or ("lstm" if content["vocabulary"] else "mlp")
+    is_builtin = ":" not in model and settings["algorithm"] != "kmeans"
+    reading = {name: settings[name] for name in ("encoding", "decimal")}
+    reading["client"] = settings["client_column"]
+    reading["ids"] = list(filter(roles.is_named_like_an_id, settings["ignore_column"]))
+    return content | {
+        "label": {"column": settings["label_column"]},
+        "weight": None,
+        "shapes": _example_shapes(saving.load(folder / "next.tffjax").type_signature.parameter),
+        "reading": reading,
+        "model": model.lower() if is_builtin else None,
+        "personal": bool(settings["local"]),
+    }
+
+
+def _example_shapes(parameter: fl.Type) -> dict[str, Any]:
+    batch = structs.member(parameter[1])["batches"].element
+    return {name: batch[name].shape[1:] for name in "xy"}
