@@ -20,9 +20,9 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def assert_as_the_command(flags, algorithm, task, sampler):
+def assert_as_the_command(flags, algorithm, task, sampler, **options):
     assert main(f"train --data {TABLE} --rounds 3 --out shell --quiet {flags}".split()) == 0
-    options = {"out": "python", "task": task, "save_computations": True, "progress": False}
+    options |= {"out": "python", "task": task, "save_computations": True, "progress": False}
     learning.train(
         algorithm, task.train, 3, sampler=sampler, seed=sampler.seed, test=task.test, **options
     )
@@ -33,9 +33,10 @@ def assert_as_the_command(flags, algorithm, task, sampler):
 def test_a_built_in_model_and_the_files_of_its_run():
     task = data.load(TABLE, seed=4)
     model = learning.builtin_model("mlp", task, seed=4, frozen="dense_0")
-    algorithm = learning.fed_avg(model, task.train.batch_type(10), 0.1, seed=4)
+    optimizer, epochs = learning.suggest_optimizer(model, task.train, 10)
+    algorithm = learning.fed_avg(model, task.train.batch_type(10), optimizer, seed=4)
     sampler = data.UniformSampler(3, 3, seed=4)
-    assert_as_the_command("--freeze dense_0 --seed 4", algorithm, task, sampler)
+    assert_as_the_command("--freeze dense_0 --seed 4", algorithm, task, sampler, epochs=epochs)
     assert tff.load("python/initialize.tffjax")()["round"] == 0
 
 
@@ -47,7 +48,7 @@ def test_a_private_run():
     assert private.privacy.clients_per_round == 1.5
     model = learning.builtin_model("linear", task)
     algorithm = learning.fed_avg(model, task.train.batch_type(10), 0.1, aggregator=private)
-    flags = "--model linear --epsilon 8 --clients-per-round 2 --dropout 0.25"
+    flags = "--model linear --epsilon 8 --clients-per-round 2 --dropout 0.25 --no-standardize"
     assert_as_the_command(flags, algorithm, task, sampler)
     stored = json.loads(Path("python/config.json").read_text())["settings"]
     assert stored["noise_multiplier"] == private.privacy.noise_multiplier
@@ -67,4 +68,5 @@ def test_plot_and_inspect(capsys):
     learning.plot([DATA / "runs" / "v1"], "python.png")
     assert Path("python.png").read_bytes() == Path("shell.png").read_bytes()
     assert main(["inspect", str(TABLE)]) == 0
-    assert capsys.readouterr().out.endswith(data.describe(data.read(TABLE)) + "\n")
+    columns = data.describe(data.load(TABLE)).partition("\n\n")[0]
+    assert capsys.readouterr().out.endswith(f"{columns}\n\n{data.describe(data.read(TABLE))}\n")

@@ -53,6 +53,11 @@ VARIANTS = {
     "index": each_line(lambda number, line: f"{number or ''},{line}"),
     "joined": CLEAN.replace("\n7,", "\n\ufeffclient,age,income,label\n7,"),
     "excel text": CLEAN.replace("007", '="007"'),
+    "spaces before quotes": each_line(lambda _, line: '"' + line.replace(",", '", "') + '"'),
+    "aligned": each_line(lambda _, line: "".join(f"{cell:>9}" for cell in line.split(","))),
+    "aligned with tabs": each_line(lambda _, line: line.replace(",", "   ", 2).replace(",", "\t")),
+    "ragged": each_line(lambda number, line: line + "," * (number % 3)),
+    "preamble": "Exported by,the clinic,2026\nPatients,4,4\n" + CLEAN,
     "decomposed": CLEAN.replace("é", "e\u0301"),
 }
 
@@ -79,20 +84,21 @@ def test_it_reads_as_the_clean_one(name, write):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace("45", ""), "Row 3, column 'age' is empty"),
-        ("Title\n\n" + CLEAN.replace("45", "forty"), "Row 5, column 'age' has 'forty'"),
-        (CLEAN.replace("31", "n/a").replace("45", "NA").replace("-2", "?"), "Row 2, column 'age'"),
+        ("Title\n\n" + CLEAN.replace("45", "forty"), "Row 5, column 'age' has 'forty'.*--missing"),
         (CLEAN.replace("0.25", "inf"), "Row 3, column 'income'"),
         (CLEAN.replace("0.25", "1e999"), "Row 3, column 'income'"),
+        (CLEAN.replace("0.25", "10²"), "Row 3, column 'income'"),
         (CLEAN.replace("3000", "3_000"), "Row 5, column 'income'"),
         (CLEAN.replace("José", ""), "Row 3, column 'client' has no value"),
-        (CLEAN.replace("0.25,no", "0.25,#N/A"), "Row 3, column 'label' has no value"),
-        (CLEAN[:-9], "Row 5, column 'income' is empty"),
         (CLEAN.replace("1250.5", "1,250.5"), "Row 2, column 5 has 'yes'"),
-        (CLEAN.replace("0.25,no", '0.25,"no'), "Row 3, column 'label' runs on"),
+        (CLEAN.replace("0.25,no", '0.25,"no'), "Row 3 runs on"),
+        (CLEAN.replace("45", '"45'), "Row 3 runs on"),
+        (CLEAN.replace("yes", '"yes', 1).replace("0,yes", '0,yes"'), "Row 2 runs on"),
+        (CLEAN.replace(",", "  ").replace("45", ""), "Row 3 has 3 cells.*Write NA"),
+        (CLEAN.encode() + b"7,1,1,caf\xe9\n", "Line 6 is not in the encoding utf-8"),
         (CLEAN.replace("age", "Income"), "'income' 2 times"),
         ("client;x;label\na;1,250;u\nb;2,500;v\n", "Row 2, column 'x' has '1,250'.*Set decimal"),
-        ("1,2,0\n3,4,1\n", "Add a header"),
+        ("age\n31\n45\n", "two or more columns"),
         ("client,age,label\n", "no examples"),
         ("", "empty"),
         (b"\x01\x00\x00\x02" * 9, "not text"),
@@ -125,33 +131,81 @@ def test_the_decimal_mark_and_the_encoding_may_show_only_far_down(write):
     assert (set(dataset["a"]["x"]), dataset["é"]["x"]) == ({1.25}, 0.5)
 
 
-def test_a_folder_has_a_file_for_each_client_or_split(write, tmp_path):
-    for name in "north", "south":
-        write("x,label\n1,a\n2,b\n", f"{name}.csv")
-    assert data.read(tmp_path).ids == ("north", "south")
-    write(CLEAN, "train.csv")
-    write("LABEL,income,age,client\nmaybe,1,2,new\n", "test.csv")
-    task = data.load(tmp_path, standardize=False)
-    assert task.classes == ["maybe", "no", "yes"]
-    assert as_lists(task.test) == {"new": {"x": [[2, 1]], "y": [0]}}
-    assert as_lists(task.train)["007"] == {"x": [[31, 1250.5], [-2, 1.125]], "y": [2, 1]}
+@pytest.mark.parametrize("mark", ["", " ", "NA", "n/a", "?", "-", ".", "#DIV/0!", "NaN", "unknown"])
+def test_a_missing_number_is_nan(mark, write):
+    read = data.read(write(CLEAN.replace("31", mark).replace("0.25", mark)))
+    np.testing.assert_array_equal(read["007"]["age"], [np.nan, -2])
+    np.testing.assert_array_equal(read["José"]["income"], [np.nan])
 
 
-def test_labels_that_differ_only_in_case_get_a_warning(write):
-    with pytest.warns(UserWarning, match="both 'No' and 'no'"):
-        data.load(write(CLEAN + "7,1,1,No\n"))
-
-
-def test_load_standardizes_numbers_and_spells_out_categories(write):
-    lines = [f"{i % 3},{1e9 + i},{'ab'[i % 2]},5,{10 * (i % 2) - 1}.0" for i in range(20)]
-    path = write("\n".join(["user,big,kind,same,target", *lines]))
-    task = data.load(path, test_fraction=0)
-    big = (np.arange(20) - 9.5) / np.arange(20).std()
-    np.testing.assert_allclose(
-        task.train["1"]["x"][:2], [[big[1], 0, 1, 0], [big[4], 1, 0, 0]], 1e-6
+def test_a_missing_text_is_empty_and_others_are_named_by_the_user(write):
+    path = write("a,b,c\n-999,#N/A,x\n-999.0,none,Not done\nnot done,NA,\n4,ill,y\n")
+    read = data.read(path, missing=[-999, "not done"])[0]
+    np.testing.assert_array_equal(read["a"], [np.nan, np.nan, np.nan, 4])
+    assert (read["b"].tolist(), read["c"].tolist()) == (
+        ["", "none", "NA", "ill"],
+        ["x", "", "", "y"],
     )
-    assert (task.classes, task.train["1"]["y"][:2].tolist()) == ([-1, 9], [1, 0])
-    assert data.load(path, test_fraction=0, regression=True).train["1"]["y"][:2].tolist() == [9, -1]
-    names = write("name,x,label\n" + "".join(f"n{i},1,{i % 2}\n" for i in range(30)))
-    with pytest.raises(ValueError, match="'name' has too many different texts"):
-        data.load(names)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "Total,134,4251.875,\n", "Row 6 .'Total'. looks like a summary"),
+        (CLEAN + "\nMean:,33.5,1062.9,\n", "Row 7 .'Mean:'. looks like a summary"),
+        (CLEAN + "Source: the ward's book\n", "Row 6 .* looks like a note"),
+        (CLEAN + "Checked in May,,,\n", "Row 6 .* looks like a note"),
+        (CLEAN.replace("\n", "\n,years,€,\n", 1), "Row 2 looks like units"),
+    ],
+)
+def test_a_row_that_is_no_example_is_left_out_with_a_warning(content, message, write):
+    with pytest.warns(UserWarning, match=message):
+        assert as_lists(data.read(write(content))) == EXPECTED
+
+
+def test_a_total_that_is_a_category_stays(write):
+    read = data.read(write("surgery,age\nTotal,61\npartial,58\nTotal,70\n"))
+    assert read[0]["age"].tolist() == [61, 58, 70]
+
+
+def test_short_rows_keep_their_places_in_a_file_of_many_blocks(write):
+    rows = [f"{i},{'x' * 200},{i}" if i % 7 else f"{i},{'x' * 200}" for i in range(25_000)]
+    with pytest.warns(UserWarning, match="Row 2 has 2 cells where the table has 3"):
+        read = data.read(write("a,note,b\n" + "\n".join(rows)))[0]
+    np.testing.assert_array_equal(read["a"], np.arange(25_000))
+    np.testing.assert_array_equal(read["b"], np.where(read["a"] % 7, read["a"], np.nan))
+
+
+def test_a_column_may_show_its_kind_only_far_down(write):
+    rows = f"{'x' * 200},none,\n" * 12_000
+    read = data.read(write(f"note,event,dose\n{rows}y,bleeding,2.5\n"))[0]
+    assert read["event"][[0, -1]].tolist() == ["none", "bleeding"]
+    np.testing.assert_array_equal(read["dose"][[0, -1]], [np.nan, 2.5])
+
+
+def test_a_cell_may_have_several_lines_and_commas(write):
+    read = data.read(write('label,text\na,"Dear all,\nwell, yes"\nb,no\n'))
+    assert read[0]["text"].tolist() == ["Dear all, well, yes", "no"]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [[*"0120", "3+"] * 5, [f"PC {i}" if i % 4 == 0 else f"{1000 + i}" for i in range(60)]],
+    ids=["a scale", "codes"],
+)
+def test_numbers_among_many_words_are_text(cells, write):
+    read = data.read(write("a,b\n" + "".join(f"{cell},1\n" for cell in cells)))
+    assert read[0]["a"].tolist() == cells
+
+
+def test_long_ids_are_exact_or_refused(write):
+    ids = [1_300_000_000_000_000_001, 1_300_000_000_000_000_002]
+    path = write(f"account,x\n{ids[0]},1\n{ids[1]},2\n")
+    assert list(data.partition_by_column(data.read(path), "account")) == ids
+    with pytest.raises(ValueError, match="has been rounded"):
+        data.partition_by_column(data.read(write(f"account,x\n{10**20},1\n")), "account")
+
+
+@pytest.mark.parametrize(("given", "delimiter"), [(":", ":"), ("tab", "\t"), ("space", "  ")])
+def test_a_delimiter_can_be_given(given, delimiter, write):
+    assert as_lists(data.read(write(CLEAN.replace(",", delimiter)), delimiter=given)) == EXPECTED

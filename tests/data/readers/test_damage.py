@@ -7,6 +7,7 @@ import random
 
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -41,6 +42,9 @@ WRITERS = {
     "images.parquet": lambda path: pq.write_table(
         pa.table({"image": [picture()] * 8, "label": Y}), path, compression="none"
     ),
+    "a.xlsx": lambda path: pd.DataFrame({"x": X[:, 0], "y": Y}).to_excel(path, index=False),
+    "a.jsonl": lambda path: path.write_text('{"x": 1.5, "y": 0}\n' * 8),
+    "a.png": lambda path: path.write_bytes(picture()["bytes"]),
     "a.h5": hdf5,
     "a.json": lambda path: path.write_text(json.dumps(LEAF)),
     "a.csv.gz": lambda path: path.write_bytes(

@@ -242,15 +242,27 @@ def test_a_file_that_is_cut_short_is_named(write, tmp_path):
         data.read(path)
 
 
-@pytest.mark.parametrize(
-    ("module", "write", "extra"),
-    [("h5py", write_hdf5, "hdf5"), ("pyarrow.parquet", write_parquet, "parquet")],
-)
-def test_a_missing_extra_is_named(module, write, extra, tmp_path, monkeypatch):
-    path = write(tmp_path / "data")
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=rf"pip install '.\[{extra}\]'"):
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    path = write_hdf5(tmp_path / "data")
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    with pytest.raises(ImportError, match=r"pip install '.\[hdf5\]'"):
         data.read(path)
+
+
+def test_idx_with_more_bytes_than_its_header_says_is_refused(tmp_path):
+    write_idx(tmp_path).write_bytes(struct.pack(">4I", 0x803, 4, 1, 1) + bytes(16))
+    with pytest.raises(ValueError, match="more bytes than its header"):
+        data.read(tmp_path)
+
+
+def test_a_permuted_tensor_is_as_arrow_sees_it(tmp_path):
+    arrays = np.arange(48.0).reshape(2, 2, 3, 4).transpose(0, 3, 1, 2)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(
+        arrays.transpose(0, 1, 3, 2).copy().transpose(0, 1, 3, 2)
+    )
+    assert tensors.type.permutation != [0, 1, 2]
+    pq.write_table(pa.table({"x": tensors}), tmp_path / "a.parquet")
+    np.testing.assert_array_equal(data.read(tmp_path / "a.parquet")[0]["x"], arrays)
 
 
 def test_a_header_that_claims_absurd_sizes_is_refused(tmp_path):

@@ -41,6 +41,22 @@ def test_a_stored_run_continues_as_if_it_had_never_stopped(tmp_path):
     assert_continued(folder, "v1")
 
 
+def test_a_stored_run_keeps_its_clients_and_its_encoding(tmp_path):
+    """Today `dev` would be a client, `patient_id` no input, NA a gap and the cost standardized."""
+    folder = shutil.copytree(SAMPLES / "v1-wards", tmp_path / "old")
+    flags = "--label-column cost --regression --model linear --partition dirichlet:0.5 --clients 4"
+    assert main(f"train --data {SAMPLES / 'wards'} {flags} --rounds 6 --out {folder}".split()) == 0
+    losses = (
+        [float(row["test_loss"]) for row in rows(f)]
+        for f in (folder, SAMPLES / "v1-wards-continued")
+    )
+    assert next(losses) == pytest.approx(next(losses), 1e-5)
+    before, after = (
+        json.loads((f / "task.json").read_text()) for f in (SAMPLES / "v1-wards", folder)
+    )
+    assert after["inputs"] == before["inputs"]
+
+
 @pytest.mark.filterwarnings("ignore:Epsilon does not cover a split")
 def test_a_run_stored_from_python_needs_its_own_split_and_noise(tmp_path):
     folder = shutil.copytree(SAMPLES / "v1-python", tmp_path / "old")

@@ -50,6 +50,9 @@ def array(name: str, column: pa.Array, first: int, per_row: int = 1) -> np.ndarr
 
     column = decoded(column)
     kind = column.type
+    is_image = types.is_struct(kind) and kind.get_field_index("bytes") >= 0
+    if (types.is_struct(kind) and not is_image) or types.is_map(kind):
+        raise refuse(0, "has fields of its own. Give each a column, or name it in --ignore-column")
     if column.null_count:
         empty = column.is_null().index(True).as_py()
         raise refuse(empty, "is empty. Fill it in, remove the row, or ignore the column")
@@ -58,14 +61,12 @@ def array(name: str, column: pa.Array, first: int, per_row: int = 1) -> np.ndarr
         stored = stored.reshape(len(stored), *getattr(kind, "shape", stored.shape[1:]))
         axes = getattr(kind, "permutation", None) or range(stored.ndim - 1)
         return stored.transpose(0, *(axis + 1 for axis in axes))
-    if types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+    if is_image:
         found = [images.pixels(io.BytesIO(x or b"")) for x in column.field("bytes").to_pylist()]
         for item, image in enumerate(found):
             if image is None or image.shape != getattr(found[0], "shape", None):
                 raise refuse(item, "is no readable image of the first one's size and colours")
         return np.array(found)
-    if types.is_struct(kind) or types.is_map(kind):
-        raise refuse(0, "has fields of its own. Give each a column, or name it in --ignore-column")
     if hasattr(column, "value_lengths") or types.is_fixed_size_list(kind):
         lengths = pc.list_value_length(column).to_numpy()
         length = int(lengths[0]) if len(lengths) else 0

@@ -15,6 +15,7 @@ _EMPTY = ["", *"n/a nan null #n/a #div/0! #value! #ref! #name? #num! #null!".spl
 # No number. Among texts these may mean something, and a column of nothing else may be of texts.
 _NO_NUMBER = [*"- -- . ? na n.a. <na> nat none unknown missing".split(), "\u2013", "\u2014"]
 _CODES = 10  # So many different words among numbers are no slips.
+_STEPS = 15  # The most in a scale.
 _SAMPLE = 64
 
 
@@ -54,7 +55,7 @@ class Cells:
         counted = pc.value_counts(cells)
         are_words = ~numbers.read(counted.field("values")).are_numbers
         words = counted.field("counts").to_numpy()[are_words]
-        is_a_scale = len(counted) <= _CODES and words.sum() >= 5  # Such as 0, 1, 2 and 3+.
+        is_a_scale = len(counted) <= _STEPS and words.sum() >= 5  # Such as 0, 1, 2 and 3+.
         are_codes = len(words) >= _CODES and words.sum() >= len(cells) / 20
         return bool(is_a_scale or (are_codes and not _has_limits(counted.field("values"))))
 

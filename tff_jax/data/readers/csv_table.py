@@ -20,6 +20,7 @@ from tff_jax.data.readers.header import Row
 
 _DELIMITERS = ",;\t| "
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_ALIGNED = re.compile(r"\d\.?  +-?\d")
 _SNIFFED_LINES, _SNIFFED_CHARACTERS = 40, 1 << 14
 _BLOCK_BYTES = 1 << 21
 
@@ -48,6 +49,8 @@ def _delimiter(lines: list[str], options: Options) -> str:
     if declared := re.match(r'"?sep=(.)', "".join(lines[:1])):
         return declared[1]
     sample, choices = "\n".join(lines), _DELIMITERS + options.known.habits.get("delimiter", "")
+    if all(_ALIGNED.search(line) for line in lines[1:] or [""]):
+        choices = choices.replace("\t", "")  # Any tabs there only help to align.
     found = [each for each in dict.fromkeys(choices) if each.replace(" ", "  ") in sample]
     if len(found) == 1 and all(found[0] in line for line in lines):
         return found[0]  # There is nothing to choose, and CleverCSV takes half a second to import.

@@ -142,6 +142,7 @@ def _name(parts: Sequence[str]) -> _Name:
     plain = [each for each in mentions if each[2].lower() in _NO_ONE]
     if not mentions:
         return _Name(tuple(parts), None, tuple(parts), False, constants)
+    plain.sort(key=lambda each: each[1] == "validation")  # In dev/train, dev is a client.
     place, split, rest = plain[0] if plain else mentions[-1]
     others = [*parts[:place], *[rest] * (not plain), *parts[place + 1 :]]
     return _Name(tuple(parts), split, tuple(others), bool(plain), constants)
@@ -168,6 +169,8 @@ def _tables(root: Path, paths: list[Path], known: Known) -> list[File]:
         if name.constants and not are_shards:
             whole[path] = (*(f"{column}={value}" for column, value in name.constants), *name.rest)
     ids = _ids(set(whole.values()))
+    if len({name.split for name in names.values()}) == len(names):  # A file for each split.
+        ids = dict.fromkeys(ids, NOBODY)
     return [File(path, n.split, ids[whole[path]], n.constants) for path, n in names.items()]
 
 
@@ -190,6 +193,7 @@ def _with_true_splits(names: dict[Path, _Name]) -> dict[Path, _Name]:
     splits = collections.defaultdict(set)
     for name in names.values():
         splits[name.rest].add(name.split)
+        splits[name.parts].add(None)
     plain = {name.split for name in names.values() if name.is_plain}
 
     def is_true(name: _Name) -> bool:

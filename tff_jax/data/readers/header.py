@@ -60,10 +60,13 @@ def _expected(rows: Sequence[Row], sample: "_Sample", options: Options) -> Row |
     """The first row with a name that is looked for. What comes before it is titles, so it can't
     come after the data has begun: a cell there may happen to be `y`."""
     data_rows = 0
-    for row in rows:
+    for place, row in enumerate(rows):
+        is_expected = sample.expected & set(map(base.key, row[1]))
+        if is_expected and options.version == 1:
+            return row
         is_data = options.version > 1 and sample.is_data(row)
-        if sample.expected & set(map(base.key, row[1])) and not is_data:
-            return row if not data_rows or sample.names_numbers(row) else None
+        if is_expected and not is_data and (place == 0 or sample.is_only_names(row, data_rows > 0)):
+            return row
         data_rows += is_data
         if data_rows > _PREAMBLE:
             break
@@ -134,6 +137,11 @@ class _Sample:
         values = self._values[place, self._numbers[place] & numeric]
         if not words.any():
             return bool(self._numbers[place].any())
+        # A header comes again where files were joined, but not at once.
+        if (self._cells[place + 1 : place + 2] == cells).all(axis=1).any() and not numeric[
+            words
+        ].any():
+            return True
         is_expected = np.array([base.key(cell) in self.expected for cell in cells])
         is_lettered = np.array([any(map(str.isalpha, cell)) for cell in cells])
         names = (words & ~recurs & (is_expected | (numeric & is_lettered))).sum()
@@ -144,9 +152,12 @@ class _Sample:
         repeating = sum(len(set(column)) < len(column) for column in below.T[textual])
         return bool(recurs.any() and 2 * recurs.sum() >= repeating)
 
-    def names_numbers(self, row: Row) -> bool:
+    def is_only_names(self, row: Row, must_name_numbers: bool) -> bool:
         place, _, numeric, _ = self._below(row)
-        return bool((self._words[place] & numeric).any() and not self._numbers[place].any())
+        values = self._values[place, self._numbers[place]]
+        if len(values) and not _is_a_series(values):
+            return False
+        return not must_name_numbers or bool((self._words[place] & numeric).any())
 
     def is_units(self, row: Row, header: list[str]) -> bool:
         if row[0] not in self._places or row[1] == header:

@@ -1,11 +1,11 @@
 """Image files, each in a folder that is named after its class."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from tff_jax.data._dataset import Piece
 from tff_jax.data.readers.base import Options, Source
@@ -22,7 +22,7 @@ def pixels(file: IO[bytes]) -> np.ndarray | None:
 
 def pieces_of_all(sources: Sequence[Source], options: Options) -> Iterator[Piece]:
     """If any has colours, all get them."""
-    forms = [_form(source.path) for source in sources]
+    forms = list(map(_form, sources))
     has_colours = options.known.has_colours
     if has_colours is None:
         options.known.has_colours = has_colours = any(colours for _, colours in forms)
@@ -33,23 +33,30 @@ def pieces_of_all(sources: Sequence[Source], options: Options) -> Iterator[Piece
                 f"{forms[0][0][0]} by {forms[0][0][1]}. Resize the images to one size."
             )
         names = {"file": str(source.name), **source.constants}
-        features = {"image": _upright(source.path, has_colours)[None]}
+        features = {"image": _upright(source, has_colours)[None]}
         yield Piece(features | {name: [x] for name, x in names.items()}, [source.client])
 
 
-def _form(path: Path) -> tuple[tuple[int, int], bool]:
-    with Image.open(path) as image:
-        is_turned = image.getexif().get(0x0112, 1) > 4  # Its orientation.
+@contextlib.contextmanager
+def _opened(source: Source) -> Iterator[Image.Image]:
+    with open(source.path, "rb") as file:
+        try:
+            with Image.open(file) as image:
+                yield image
+        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            raise ValueError(f"{source.name} is damaged ({error}). Replace or remove it.") from None
+
+
+def _form(source: Source) -> tuple[tuple[int, int], bool]:
+    with _opened(source) as image:
+        is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
         size = (image.height, image.width) if is_turned else image.size
         return size, Image.getmodebase(image.mode) != "L"
 
 
-def _upright(path: Path, has_colours: bool) -> np.ndarray:
-    try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith(("I", "F")) and not has_colours:  # It has over 8 bits.
-                return np.asarray(image)
-            return np.asarray(image.convert("RGBA").convert("RGB" if has_colours else "L"))
-    except OSError as error:
-        raise ValueError(f"{path} is damaged ({error}). Replace or remove it.") from None
+def _upright(source: Source, has_colours: bool) -> np.ndarray:
+    with _opened(source) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")) and not has_colours:  # It has over 8 bits.
+            return np.asarray(image)
+        return np.asarray(image.convert("RGBA").convert("RGB" if has_colours else "L"))

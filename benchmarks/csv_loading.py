@@ -1,0 +1,68 @@
+"""Times `data.load` on a CSV of 20 numbers against `pyarrow.csv.read_csv`, in turn.
+
+Each is in a new process, so what it imports on the way counts.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+CODE = """
+import sys, time
+from pathlib import Path
+{imports}
+start = time.perf_counter()
+{call}(sys.argv[1])
+print(time.perf_counter() - start, Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
+OURS = CODE.format(imports="from tff_jax.data import load", call="load")
+ARROW = CODE.format(imports="from pyarrow.csv import read_csv", call="read_csv")
+
+
+def write(path, rows, gaps=0.0):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(50_000, 20))
+    cells = np.where(rng.random(x.shape) < gaps, "", np.char.mod("%.6g", x))
+    block = "".join(",".join([*row, str(int(y))]) + "\n" for row, y in zip(cells, x[:, 0] > 0))
+    with open(path, "w") as file:
+        file.write(",".join([*(f"x{i}" for i in range(20)), "label"]) + "\n")
+        file.writelines([block] * (rows // 50_000))
+    return path
+
+
+def measured(code, path, **variables):
+    output = subprocess.check_output([sys.executable, "-c", code, path], env=os.environ | variables)
+    seconds, kilobytes = map(float, output.split())
+    return seconds, kilobytes / 1024
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=5)
+    turns = range(parser.parse_args().turns)
+    with tempfile.TemporaryDirectory() as folder:
+        for gaps in 0.05, 0:
+            path = write(Path(folder, "a.csv"), 500_000, gaps)
+            pairs = [(measured(OURS, path)[0], measured(ARROW, path)[0]) for _ in turns]
+            ours, arrow = map(statistics.median, zip(*pairs))
+            ratio = statistics.median(a / (2 * b + 1) for a, b in pairs)
+            print(f"{gaps:.0%} empty: {ours:.2f} s, Arrow {arrow:.2f} s, {ratio:.2f} of 2x + 1 s")
+        large = write(Path(folder, "large.csv"), 5_000_000)
+        for limit in "1G", "64M":
+            runs = [
+                [measured(OURS, each, TFF_JAX_DATA_MEMORY=limit) for each in (path, large)]
+                for _ in turns[:3]
+            ]
+            ratio = statistics.median(b[0] / a[0] for a, b in runs)
+            peaks = " and ".join(f"{peak:,.0f}" for _, peak in runs[0])
+            print(f"Ten times the rows, data limit {limit}: {ratio:.1f}x, peaks {peaks} MB")
+
+
+if __name__ == "__main__":
+    main()

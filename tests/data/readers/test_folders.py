@@ -1,0 +1,140 @@
+"""A folder keeps every client, whatever its name."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from tff_jax import data
+
+
+@pytest.fixture
+def folder(tmp_path):
+    def folder(*names, **columns):
+        """The first file has two rows, the next three, and so on."""
+        for count, name in enumerate(names, 2):
+            path = tmp_path / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            frame = pd.DataFrame(
+                columns or {"dose": np.arange(count) / 2, "label": np.arange(count) % 2}
+            )
+            writers = {".parquet": frame.to_parquet, ".xlsx": frame.to_excel}
+            writers.get(path.suffix, frame.to_csv)(path, index=False)
+        return tmp_path
+
+    return folder
+
+
+def sizes(dataset):
+    return dict(zip(dataset.ids, dataset.sizes.tolist()))
+
+
+@pytest.mark.parametrize(
+    ("names", "ids"),
+    [
+        ("airport.csv train_station.csv test_valley.csv", "airport train_station test_valley"),
+        ("dev.csv ops.csv val.csv", "dev ops val"),
+        ("bus.csv train.csv tram.csv", "bus train tram"),
+        ("dev/data.csv ops/data.csv", "dev ops"),
+        ("north/1.csv north/2.csv south/1.csv", "north/1 north/2 south/1"),
+        ("a/b/c/d/East.csv west.csv", "East west"),
+        ("east.data west.data", "east west"),
+        ("east.parquet west.parquet", "east west"),
+        ("east.csv north.xlsx west.parquet", "east north west"),
+        ("train_a.csv train_b.csv", "a b"),
+    ],
+)
+def test_each_file_is_a_client(names, ids, folder):
+    task = data.load(folder(*names.split(), "README.txt"), test_fraction=0)
+    assert sizes(task.train) == {id: size for size, id in enumerate(ids.split(), 2)}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "St Anne_train.csv dev_train.csv St Anne_test.csv dev_test.csv",
+        "train/St Anne.csv train/dev.csv test/St Anne.csv test/dev.csv",
+        "St Anne/train.csv dev/train.csv St Anne/test.csv dev/test.csv",
+        "train/St Anne_train.csv train/dev_train.csv test/St Anne_test.csv test/dev_test.csv",
+        "St Anne.csv dev.csv St Anne-test.csv dev-test.csv",
+    ],
+)
+def test_a_client_has_one_id_in_both_splits(names, folder):
+    task = data.load(folder(*(f"{name.strip()}.csv" for name in names.split(".csv")[:-1])))
+    assert (sizes(task.train), sizes(task.test)) == (
+        {"St Anne": 2, "dev": 3},
+        {"St Anne": 4, "dev": 5},
+    )
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train.csv test.csv",
+        "KDDTrain+.txt KDDTest+.txt",
+        "adult.data adult.test",
+        "train.csv val.csv",
+        "train_2019.csv test_2020.csv",
+    ],
+)
+def test_a_file_for_each_split(names, folder):
+    task = data.load(folder(*names.split()))
+    assert (sizes(task.train), sizes(task.test)) == ({0: 2}, {0: 3})
+
+
+def test_a_file_that_goes_unread_is_named(folder, tmp_path):
+    folder("submission.csv", number=[1], guess=[0])
+    with pytest.warns(UserWarning, match=r"submission\.csv went unread.*columns of the others"):
+        assert sizes(data.read(folder("train.csv", "test.csv"))) == {0: 2}
+    (tmp_path / "submission.csv").unlink()
+    with pytest.warns(UserWarning, match=r"all\.csv went unread"):
+        assert sizes(data.read(folder("all.csv"))) == {0: 2}
+
+
+def test_a_site_may_lack_a_column_or_spell_it_its_own_way(folder):
+    folder("a.csv", **{"Heart rate": [60], "label": [0]})
+    folder("b.csv", heart_rate=[70], label=[1], ward=["x"], dose=[2.5], note=["long"])
+    read = data.read(folder("c.csv", label=[1], dose=["?"]), ignore_columns=["note"])
+    joined = {name: np.concatenate([read[c][name] for c in "abc"]) for name in read.features}
+    np.testing.assert_array_equal(joined["heart rate"], [60, 70, np.nan])
+    np.testing.assert_array_equal(joined["dose"], [np.nan, 2.5, np.nan])
+    assert joined["ward"].tolist() == ["", "x", ""]
+
+
+def test_hive_partitions_are_columns(tmp_path):
+    frame = pd.DataFrame(
+        {"site": ["dev", "a/b", "a/b"], "year": [1, 1, 2], "dose": [0.5, 1.5, 2.5]}
+    )
+    frame.to_parquet(tmp_path, partition_cols=["site", "year"])
+    read = data.read(tmp_path, client_column="site")
+    assert {id: read[id]["dose"].tolist() for id in read} == {"a/b": [1.5, 2.5], "dev": [0.5]}
+    assert read["a/b"]["year"].tolist() == ["1", "2"]
+    assert data.read(tmp_path)[0]["site"].tolist() == ["a/b", "a/b", "dev"]
+
+
+def picture(path, shade, mode="L", size=(3, 2)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("L", size, shade).convert(mode).save(path)
+
+
+def test_images_by_class(tmp_path):
+    picture(tmp_path / "train/1.png", 51)
+    picture(tmp_path / "bus/1.png", 102, "RGBA")
+    task = data.load(tmp_path, test_fraction=0)
+    assert (task.classes, task.train[0]["y"].tolist()) == (["bus", "train"], [0, 1])
+    np.testing.assert_allclose(
+        task.train[0]["x"], np.ones((2, 2, 3, 3)) * [[[[0.4]]], [[[0.2]]]], 1e-6
+    )
+    picture(tmp_path / "bus/2.png", 0, size=(4, 4))
+    with pytest.raises(ValueError, match=r"2\.png is 4 by 4 pixels.*Resize"):
+        data.load(tmp_path)
+
+
+def test_images_by_split_client_and_class(tmp_path):
+    for shade, name in enumerate(
+        ["train/ann/oak", "train/ann/ash", "train/val/oak", "test/val/ash"]
+    ):
+        picture(tmp_path / name / "0.png", shade)
+    task = data.load(tmp_path)
+    assert (sizes(task.train), sizes(task.test)) == ({"ann": 2, "val": 1}, {"val": 1})
+    assert (task.test["val"]["y"].tolist(), task.test.features["x"][1]) == ([0], (2, 3))

@@ -1,0 +1,84 @@
+"""One table gives one task, whichever kind of file holds it."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from tff_jax import data
+
+FRAME = pd.DataFrame(
+    {
+        "Site": ["A", "B", "007"] * 4,
+        "Dose": [1.125, None, 2.0, 1250.5] * 3,
+        "age": pd.array([31, 45, None] * 4, "Int64"),
+        "Ward": pd.Categorical(["é", None, "b", "b"] * 3),
+        "smoker": [True, False] * 6,
+        "seen": pd.date_range("2031-03-01", periods=12),
+        "Outcome": ["ill", "well", "well", "ill"] * 3,
+    }
+)
+COLUMNS = {"client_column": "site", "label_column": "outcome", "test_fraction": 0}
+SOURCES = {
+    "a.csv": lambda path: FRAME.to_csv(path, index=False),
+    "a.xlsx": lambda path: FRAME.to_excel(path, startrow=2, startcol=1, index=False),
+    "indexed.xlsx": FRAME.to_excel,
+    "a.parquet": FRAME.to_parquet,
+    "a.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True, date_format="iso"),
+    "lines.json": lambda path: FRAME.to_json(path, orient="records", lines=True, date_format="iso"),
+    "pandas": lambda _: FRAME,
+    "indexed": lambda _: FRAME.set_index("Site"),
+    "objects": lambda _: FRAME.astype(object).fillna("?"),
+    "arrow": lambda _: pa.table(FRAME),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_it_is_encoded_as_pandas_would(name, tmp_path):
+    source = SOURCES[name](tmp_path / name)
+    with pytest.warns(UserWarning, match=r"'seen' \(a date\)"):
+        task = data.load(tmp_path / name if source is None else source, **COLUMNS)
+    numbers = FRAME[["age", "Dose", "smoker"]].astype(float)
+    scaled = ((numbers - numbers.mean()) / numbers.std(ddof=0)).fillna(0)
+    wards = [FRAME.Ward.isna(), FRAME.Ward == "b", FRAME.Ward == "é"]
+    gaps = numbers.isna()
+    expected = np.column_stack(
+        [scaled.age, gaps.age, scaled.Dose, gaps.Dose, scaled.smoker, *wards]
+    )
+    assert (task.train.ids, task.classes) == (("A", "B", "007"), ["ill", "well"])
+    for site in task.train:
+        np.testing.assert_allclose(task.train[site]["x"], expected[FRAME.Site == site], 1e-6)
+        assert task.train[site]["y"].tolist() == list(FRAME.Outcome[FRAME.Site == site] == "well")
+
+
+def test_several_sheets_are_splits_or_a_choice(tmp_path):
+    for names in ["Train", "Test"], ["Visits", "Codes"]:
+        with pd.ExcelWriter(path := tmp_path / f"{names[0]}.xlsx") as book:
+            for size, name in zip([8, 4], names):
+                FRAME[["Dose", "Outcome"]][:size].to_excel(book, sheet_name=name, index=False)
+    task = data.load(tmp_path / "Train.xlsx", label_column="outcome")
+    assert (task.train.sizes.sum(), task.test.sizes.sum()) == (8, 4)
+    with pytest.raises(ValueError, match=r"--split. It has 'Visits', 'Codes'"):
+        data.read(path)
+    assert data.read(path, "Codes").sizes.sum() == 4
+
+
+def test_a_workbooks_number_is_no_text_with_a_comma(tmp_path):
+    pd.DataFrame({"a": [1.125, 2.0], "b": ["0,5", "1,75"]}).to_excel(
+        tmp_path / "a.xlsx", index=False
+    )
+    assert [x.tolist() for x in data.read(tmp_path / "a.xlsx")[0].values()] == [
+        [1.125, 2],
+        [0.5, 1.75],
+    ]
+
+
+def test_json_lines_may_leave_out_keys_and_a_bad_line_is_located(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"a": 1, "v": [1, 2]}\n\n{"v": [3, 4], "b": "x"}\n')
+    read = data.read(path)[0]
+    np.testing.assert_array_equal(read["a"], [1, np.nan])
+    assert (read["b"].tolist(), read["v"].tolist()) == (["", "x"], [[1, 2], [3, 4]])
+    for line, message in ('{"a": ', "Line 2 is damaged"), ('{"a": {"b": 1}}', "'a' has"):
+        path.write_text(f'{{"c": 1}}\n{line}\n')
+        with pytest.raises(ValueError, match=message):
+            data.read(path)
