@@ -57,6 +57,10 @@ class Rows(NamedTuple):
     def at(self, places: np.ndarray | slice) -> "Rows":
         return self._replace(numbers=self.numbers[places])
 
+    def as_stored(self) -> "Rows":
+        """In the order that is quickest to read."""
+        return self._replace(numbers=np.sort(self.numbers, kind="stable"))
+
     def leaking(self, *leaks: str) -> "Rows":
         return self._replace(leaks=self.leaks + leaks)
 

@@ -14,6 +14,8 @@ import numpy as np
 from tff_jax_executor.values import buffers
 from tff_jax_executor.values.devices import Device
 
+_GAP_BYTES, _READ_BYTES = 1 << 12, 1 << 23
+
 
 class Examples:
     """One feature of many examples, along the first axis."""
@@ -68,15 +70,24 @@ class InFile(Examples):
     shape: tuple[int, ...]
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        distinct, inverse = np.unique(rows, return_inverse=True)
-        size = self.row_bytes
-        raw = np.empty((len(distinct), size), np.uint8)
-        firsts = np.flatnonzero(np.diff(distinct, prepend=-2) != 1).tolist()
+        is_ordered = rows.ndim == 1 and (rows[1:] > rows[:-1]).all()
+        distinct, inverse = (
+            (rows, np.arange(len(rows))) if is_ordered else np.unique(rows, return_inverse=True)
+        )
+        distinct, size = distinct.astype(np.int64), self.row_bytes
+        # Rows that are close together come in one read, with those between them.
+        is_apart = (np.diff(distinct, prepend=-1) - 1) * size > _GAP_BYTES
+        is_apart |= np.diff(distinct * size // _READ_BYTES, prepend=-1) > 0
+        raw, firsts = np.empty((len(distinct), size), np.uint8), np.flatnonzero(is_apart).tolist()
         with open(self.path, "rb") as file:
             for first, end in zip(firsts, [*firsts[1:], len(distinct)]):
-                file.seek(int(distinct[first]) * size)
-                if size and file.readinto(raw[first:end].data) != (end - first) * size:
+                start, count = int(distinct[first]), int(distinct[end - 1] - distinct[first]) + 1
+                span = raw[first:end] if count == end - first else np.empty((count, size), np.uint8)
+                file.seek(start * size)
+                if size and file.readinto(span.data) != count * size:
                     raise OSError(f"{self.path} was cut short while it was in use.")
+                if count != end - first:
+                    raw[first:end] = span[distinct[first:end] - start]
         return raw.view(self.dtype).reshape(len(raw), *self.shape[1:])[inverse.reshape(rows.shape)]
 
 

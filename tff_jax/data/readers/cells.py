@@ -1,7 +1,8 @@
 """What a column's cells of text mean: numbers, texts, or nothing."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from tff_jax.data.readers.numbers import flags
 _EMPTY = ["", *"n/a nan null #n/a #div/0! #value! #ref! #name? #num! #null!".split()]
 # No number. Among texts these may mean something, and a column of nothing else may be of texts.
 _NO_NUMBER = [*"- -- . ? na n.a. <na> nat none unknown missing".split(), "\u2013", "\u2014"]
+_USUAL_GAPS = ["", "NA", "N/A", "?", "NULL", "null"]
 _CODES = 10  # So many different words among numbers are no slips.
 _STEPS = 15  # The most in a scale.
 _SAMPLE = 64
@@ -25,7 +27,8 @@ class Cells:
     ) -> None:
         """`mark` gives the decimal mark that the file shows, which may take a search. Where it
         shows none and `has_points`, 1.250 is a fraction."""
-        self._has_points = has_points
+        self._usual_gaps = pa.array(_USUAL_GAPS)
+        self._has_points, self._ways = has_points, collections.Counter[str]()
         self._empty = {*_EMPTY, *(base.tidy(str(each)).lower() for each in missing)}
         self._no_number, self._mark = pa.array([*self._empty, *_NO_NUMBER]), mark
 
@@ -41,9 +44,18 @@ class Cells:
         cells = _bare(cells)
         return pc.if_else(pc.is_in(pc.ascii_lower(cells), self._no_number), None, cells)
 
+    def _without_usual_gaps(self, cells: pa.Array) -> pa.Array:
+        """It changes only the bits that say which cells are null."""
+        if cells.offset or cells.null_count or not len(cells):
+            return cells
+        is_valid = pc.invert(pc.is_in(cells, self._usual_gaps))
+        return pa.Array.from_buffers(
+            cells.type, len(cells), [is_valid.buffers()[1], *cells.buffers()[1:]]
+        )
+
     def are_text(self, cells: pa.Array) -> bool | None:
         """None if they don't show it. A few words among numbers are slips, which make no text."""
-        plain = numbers.plain(cells, ".")
+        plain = numbers.plain(self._without_usual_gaps(cells), ".")
         if plain is not None and not np.isnan(plain).all():
             return False
         cells = self.present(cells).drop_null()
@@ -61,36 +73,40 @@ class Cells:
 
     def numbers(self, name: str, cells: pa.Array, rows: np.ndarray) -> np.ndarray:
         """NaN stands for no value. Whole numbers that a float would round are integers."""
-        has_mark = numbers.contains(cells, ".") or numbers.contains(cells, ",")
+        has_mark = numbers.contains(cells, b".,")
         mark = self._mark() if has_mark else "."
-        if mark is None and self._has_points and not numbers.contains(cells, ","):
+        if mark is None and self._has_points and not numbers.contains(cells, b","):
             mark = "."
-        values = numbers.plain(cells, mark) if mark else None
+        values = None
+        # Each way reads more than the one before, and takes longer. A column keeps to its own.
+        ways = [lambda cells: cells, self._without_usual_gaps, self.present]
+        while mark and values is None and self._ways[name] < len(ways):
+            values = numbers.plain(ways[self._ways[name]](cells), mark)
+            self._ways[name] += values is None
         if values is None:
-            cells = self.present(cells)
-            values = numbers.plain(cells, mark) if mark else None
-        if values is None:
-            values = _dressed(name, cells, rows, mark)
-        if (abs(values) >= 2**53).any() and not cells.null_count:
+            values = _dressed(name, self.present(cells), rows, mark)
+        if (abs(values) >= 2**53).any() and not np.isnan(values).any():
             with contextlib.suppress(pa.ArrowInvalid):
-                return cells.cast(pa.int64()).to_numpy()
+                return _bare(cells).cast(pa.int64()).to_numpy()
         return values
 
-    def marks(self, cells: pa.Array) -> set[str]:
-        """The decimal marks that its first cells show, if it is a column of numbers."""
-        if not (numbers.contains(cells, ".") or numbers.contains(cells, ",")):
-            return set()
-        if numbers.plain(cells, ".") is None and self.are_text(cells) is not False:
-            return set()
-        cells = _bare(cells.filter(pc.match_substring_regex(cells, "[.,]")))
-        is_ambiguous = pc.match_substring_regex(pc.utf8_ltrim(cells, "-"), numbers.AMBIGUOUS)
-        return numbers.read(cells.filter(pc.invert(is_ambiguous))[:200]).marks
+    def marks(self, columns: Iterable[pa.Array]) -> set[str]:
+        """The decimal marks that the first cells show, in those that are columns of numbers."""
+        telling = [pa.array([], pa.string())]
+        for cells in columns:
+            if numbers.contains(cells, b".,") and self.are_text(cells) is False:
+                cells = _bare(cells.filter(pc.match_substring_regex(cells, "[.,]")))
+                is_ambiguous = pc.match_substring_regex(
+                    pc.utf8_ltrim(cells, "-"), numbers.AMBIGUOUS
+                )
+                telling.append(cells.filter(pc.invert(is_ambiguous))[:200])
+        return numbers.read(pa.concat_arrays(telling)).marks
 
 
 def _bare(cells: pa.Array) -> pa.Array:
     """Without the spaces around them, nor quotes that came after a space or after Excel's `=`."""
     cells = pc.utf8_trim(cells, " \t\r\n\xa0\x1a\ufeff\u200b")
-    if not numbers.contains(cells, '"'):
+    if not numbers.contains(cells, b'"'):
         return cells
     return pc.replace_substring_regex(cells, '^=?"([^"]*)"$', r"\1")
 

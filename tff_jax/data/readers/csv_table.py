@@ -6,6 +6,7 @@ import csv
 import itertools
 import re
 from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -106,20 +107,23 @@ class _File:
         size = min(max(_BLOCK_BYTES, 256 * self._line_length), 1 << 26)
         encoding = "utf-8" if self._encoding == "utf-8-sig" else self._encoding
         try:
-            with pyarrow.csv.open_csv(
-                pa.OSFile(str(self._path)),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=size, column_names=names, encoding=encoding
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self.delimiter,
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=set_aside,
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-            ) as batches:
-                for batch in batches:
+            with (
+                pyarrow.csv.open_csv(
+                    pa.OSFile(str(self._path)),
+                    pyarrow.csv.ReadOptions(
+                        use_threads=False, block_size=size, column_names=names, encoding=encoding
+                    ),
+                    pyarrow.csv.ParseOptions(
+                        delimiter=self.delimiter,
+                        newlines_in_values=True,
+                        ignore_empty_lines=False,
+                        invalid_row_handler=set_aside,
+                    ),
+                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+                ) as batches,
+                ThreadPoolExecutor(1) as reader,
+            ):
+                for batch in _ahead(reader, batches):
                     end, others = done + len(batch), []
                     while aside and aside[0][0] <= end + 1:
                         others.append(aside.popleft())
@@ -149,7 +153,7 @@ class _File:
 
     def _with_closed_quotes(self, block: Block) -> Block:
         for column in block.columns:
-            if numbers.contains(column, "\n") or numbers.contains(column, "\r"):
+            if numbers.contains(column, b"\r\n"):
                 places = np.flatnonzero(numbers.flags(pc.match_substring_regex(column, "[\r\n]")))
                 for number, cell in zip(block.rows[places], column.take(places).to_pylist()):
                     self._check_quotes(number, [cell])
@@ -165,6 +169,16 @@ class _File:
             if sum(counts) >= max(width - 1, 1) and not self._has_sound_quotes:
                 collections.deque(self._rows(strict=True), 0)
                 self._has_sound_quotes = True
+
+
+def _ahead(
+    reader: ThreadPoolExecutor, batches: Iterator[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    """The next is parsed while this one's cells are converted."""
+    coming = reader.submit(next, batches, None)
+    while (batch := coming.result()) is not None:
+        coming = reader.submit(next, batches, None)
+        yield batch
 
 
 def _unclosed(row: int) -> ValueError:

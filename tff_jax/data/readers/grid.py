@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tff_jax.data.readers import base, header
+from tff_jax.data.readers import base, header, numbers
 from tff_jax.data.readers.base import Options, Source
 from tff_jax.data.readers.header import Row
 from tff_jax.data.readers.numbers import flags
@@ -61,8 +61,8 @@ class Grid:
         kept = [row for row in rows if self._is_example(row) and self._fits(row, may_be_short)]
         padded = [[*cells, *[""] * self.width][: self.width] for _, cells in kept]
         columns = list(zip(*padded)) or [()] * self.width
-        numbers = np.array([number for number, _ in kept], np.int64)
-        return Block(numbers, [pa.array(column, pa.string()) for column in columns])
+        places = np.array([number for number, _ in kept], np.int64)
+        return Block(places, [pa.array(column, pa.string()) for column in columns])
 
     def batches(self, blocks: Iterable[Block]) -> Iterator[Batch]:
         last = None
@@ -81,15 +81,19 @@ class Grid:
         for column in block.columns:
             if is_blank.any():
                 is_blank &= _are_blank(column)
-        name = pc.utf8_lower(pc.utf8_trim(block.columns[self._first_named], _BLANK))
-        is_odd = flags(pc.starts_with(block.columns[0], "#"))
-        is_odd = is_odd | flags(pc.equal(name, self.names[self._first_named]))
+        is_odd = self._may_be_header(block) | flags(pc.starts_with(block.columns[0], "#"))
         for place in self._unnamed(self.width):
             is_odd |= ~_are_blank(block.columns[place])
         is_kept = ~is_blank & (block.rows > self._end)
         for place in np.flatnonzero(is_odd & is_kept).tolist():
             is_kept[place] = self._is_example(block.row(place))
         return block if is_kept.all() else block.at(np.flatnonzero(is_kept))
+
+    def _may_be_header(self, block: Block) -> np.ndarray:
+        name, column = self.names[self._first_named], block.columns[self._first_named]
+        if not numbers.contains(column, (name[0] + name[0].upper()).encode()):
+            return np.zeros(len(column), bool)
+        return flags(pc.equal(pc.utf8_lower(pc.utf8_trim(column, _BLANK)), name))
 
     def _unnamed(self, width: int) -> list[int]:
         """Apart from a first column, which is then the row index that pandas and R write."""

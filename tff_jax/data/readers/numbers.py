@@ -52,7 +52,7 @@ class Readings(NamedTuple):
 
 def plain(cells: pa.Array, mark: str) -> np.ndarray | None:
     """The quick way, for a column in which each cell is null or is digits with that mark."""
-    if mark == "," and contains(cells, "."):
+    if mark == "," and contains(cells, b"."):
         return None
     with contextlib.suppress(pa.ArrowInvalid):
         dotted = pc.replace_substring(cells, ",", ".") if mark == "," else cells
@@ -61,10 +61,10 @@ def plain(cells: pa.Array, mark: str) -> np.ndarray | None:
     return None
 
 
-def contains(cells: pa.Array, text: str) -> bool:
-    """Whether some cell may. It looks at their bytes together, which is quicker."""
-    content = cells.buffers()[2]
-    return content is not None and text.encode() in content.to_pybytes()
+def contains(cells: pa.Array, characters: bytes) -> bool:
+    """Whether some cell may have one. It looks at their bytes together, which is quicker."""
+    content = (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+    return any(character in content for character in characters)
 
 
 def read(cells: pa.Array) -> Readings:

@@ -125,6 +125,6 @@ class _Reader:
                 for name, own in self._features.items()
                 if arrow.is_text(columns[name].type) and not self._is_text.get(own)
             ]
-            if shown := set().union(*map(self._cells.marks, texts)):
+            if shown := self._cells.marks(x[:256] for x in texts) or self._cells.marks(texts):
                 return shown.pop() if len(shown) == 1 else None
         return None if self._table.has_points else self._options.known.habits.get("decimal")

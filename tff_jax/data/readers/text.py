@@ -24,10 +24,12 @@ def checked(encoding: str) -> str:
 
 def detect(path: Path, other: str | None = None) -> str:
     """Unicode, or one `other`, by default Windows-1252: the old encodings can't be told apart."""
+    if not (sample := _sample(path)):
+        return "utf-8"
     import chardet  # It takes a while to import.
 
     choices = [*_UNICODE, other or "cp1252"]
-    found = chardet.detect(_sample(path), include_encodings=choices, no_match_encoding=choices[-1])
+    found = chardet.detect(sample, include_encodings=choices, no_match_encoding=choices[-1])
     if found["encoding"] is None:
         raise ValueError("It is not text, nor in a binary format that tff-jax knows.")
     return found["encoding"]

@@ -37,7 +37,10 @@ def counts(name: str, *sets: FederatedData, limit: float = math.inf) -> Counts:
     """Of each value. It stops once they are more than `limit`."""
     found = Counts()
     for piece in values(name, *sets):
-        found.update(_flat(piece))
+        if piece.dtype == object:
+            found.update(spellings.texts(piece))
+        else:
+            found.update(dict(zip(*(x.tolist() for x in np.unique(piece, return_counts=True)))))
         if len(found) > limit:
             break
     return found
@@ -59,12 +62,19 @@ def has_a_lone_holder(name: str, *sets: FederatedData) -> bool:
     return any(len(own) == 1 and next(iter(own)) is not NOBODY for own in holders.values())
 
 
-def moments(data: FederatedData, names: Sequence[str]) -> tuple[list[Moments], list[int]]:
-    """With each column's number of NaNs. Sums are about a column's first number, for precision."""
+def moments(
+    data: FederatedData, names: Sequence[str], in_turn: bool = False
+) -> tuple[list[Moments], list[int]]:
+    """With each column's number of NaNs. Sums are about a column's first number, for precision.
+
+    Version 1 added the examples `in_turn`, which is slower and rounds differently.
+    """
     origin = np.full(len(names), np.nan)
     sums, squares, gaps = np.zeros((3, len(names)))
-    for piece in rows_of(data).pieces(*names) if names and data.sizes.any() else ():
-        rows = np.stack([piece[name] for name in names], axis=1).astype(np.float64, copy=False)
+    examples = rows_of(data) if in_turn else rows_of(data).as_stored()
+    for piece in examples.pieces(*names) if names and data.sizes.any() else ():
+        rows = np.stack([piece[name] for name in names], dtype=np.float64).T
+        rows = np.ascontiguousarray(rows) if in_turn else rows
         for place in np.flatnonzero(np.isinf(rows).any(axis=0))[:1]:
             raise ValueError(f"The feature {names[place]!r} has infinity. Correct those examples.")
         are_gaps = np.isnan(rows)

@@ -44,12 +44,19 @@ class Encoder:
             encoding.weight if encoding.weight in data.features else None
         )  # A test set may lack it.
         names = [entry["column"] for entry in encoding.inputs]
-        for piece in rows_of(data).pieces(*names, *filter(None, [label, weight])):
+        rows = rows_of(data)
+        # Reading many columns out of their order would take far longer than reading `x` so.
+        order = (
+            np.argsort(rows.numbers, kind="stable")
+            if len(names) > 2
+            else np.arange(len(rows.numbers))
+        )
+        for piece in rows.at(order).pieces(*names, *filter(None, [label, weight])):
             labels = {"y": self._y(label, piece[label])} if label else {}
             weights = {WEIGHT: _weights(weight, piece[weight])} if weight else {}
             writer.append({"x": self.x(piece), **labels, **weights})
-        rows = Rows(writer.finish(), np.arange(data.sizes.sum()), rows_of(data).leaks)
-        return FederatedData(data.ids, data.sizes, rows)
+        encoded = Rows(writer.finish(), np.argsort(order, kind="stable"), rows.leaks)
+        return FederatedData(data.ids, data.sizes, encoded)
 
     def x(self, piece: Features) -> np.ndarray:
         inputs = self._encoding.inputs
@@ -58,8 +65,9 @@ class Encoder:
         parts = [self._input(entry, piece[entry["column"]]) for entry in inputs]
         if len(parts) == 1 and parts[0].ndim > 1:
             return parts[0]
-        # Columns are joined as rows and then turned, which is quicker.
-        return np.concatenate([p.reshape(len(p), math.prod(p.shape[1:])).T for p in parts]).T
+        columns = [part.reshape(len(part), math.prod(part.shape[1:])).T for part in parts]
+        # Narrow columns are quicker to join as rows, and then to turn.
+        return np.concatenate(columns).T
 
     def _input(self, entry: Entry, values: np.ndarray) -> np.ndarray:
         name = entry["column"]
@@ -78,7 +86,7 @@ class Encoder:
         if "range" in entry:
             values = np.clip(values.astype(np.float64), *entry["range"])
         numbers = _numbers(name, values, entry.get("mean"), entry.get("scale"))
-        return np.stack([numbers, gaps], axis=1) if entry.get("indicator") else numbers
+        return np.stack([numbers, gaps]).T if entry.get("indicator") else numbers
 
     def _y(self, name: str, labels: np.ndarray) -> np.ndarray:
         classes = self._encoding.classes

@@ -63,7 +63,7 @@ def characters(study: Study, name: str, label: str | None) -> tuple[list[str], i
 
 def entries(study: Study, names: list[str]) -> list[Entry]:
     scalars = [n for n in names if not study.is_text(n) and not study.train.features[n][1]]
-    moments, gaps = census.moments(study.train, scalars)
+    moments, gaps = census.moments(study.train, scalars, study.is_old)
     tested = census.moments(study.test, scalars)[1]
     study.report.filled |= {n: a + b for n, a, b in zip(scalars, gaps, tested) if a + b}
     found = {n: _number(study, n, own, count) for n, own, count in zip(scalars, moments, gaps)}
