@@ -71,10 +71,7 @@ def write(path, clients, features=20):
     x = rng.random((clients * 50, features), np.float32)
     y, owners = (x[:, 0] > 0.5).astype(int), np.arange(len(x)) // 50
     own = {str(k): (x[50 * k : 50 * k + 50], y[50 * k : 50 * k + 50]) for k in range(clients)}
-    if path.suffix == ".csv":
-        header = ",".join(["client", "y", *(f"x{i}" for i in range(features))])
-        np.savetxt(path, np.c_[owners, y, x], "%.6g", ",", header=header, comments="")
-    elif path.suffix == ".npz":
+    if path.suffix == ".npz":
         np.savez(path, client=owners, x=x, y=y)
     elif path.suffix == ".parquet":
         column = pa.FixedSizeListArray.from_arrays(x.ravel(), features)
@@ -95,7 +92,7 @@ def reading(folder, turns):
         tff.data.load(path)
         return time.perf_counter() - start
 
-    for suffix in ".csv", ".npz", ".parquet", ".json", ".h5":
+    for suffix in ".npz", ".parquet", ".json", ".h5":
         small, large = (write(folder / f"{n}{suffix}", n) for n in (1000, 10_000))
         pairs = [(seconds(small), seconds(large)) for _ in range(turns)]
         ratio, took = statistics.median(b / a for a, b in pairs), min(b for _, b in pairs)

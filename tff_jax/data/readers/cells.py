@@ -2,19 +2,21 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tff_jax.data.readers import base, numbers
+from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.numbers import flags
 
 # No value, in any column.
 _EMPTY = ["", *"n/a nan null #n/a #div/0! #value! #ref! #name? #num! #null!".split()]
 # No number. Among texts these may mean something, and a column of nothing else may be of texts.
-_NO_NUMBER = [*"- -- . ? na n.a. <na> nat none unknown missing".split(), "\u2013", "\u2014"]
+_NO_NUMBER = ["-", "?", "na", "none"]
+_NO_NUMBER_SINCE_VERSION_2 = [*"-- . n.a. <na> nat unknown missing".split(), "\u2013", "\u2014"]
 _USUAL_GAPS = ["", "NA", "N/A", "?", "NULL", "null"]
 _CODES = 10  # So many different words among numbers are no slips.
 _STEPS = 15  # The most in a scale.
@@ -22,15 +24,14 @@ _SAMPLE = 64
 
 
 class Cells:
-    def __init__(
-        self, missing: Sequence[str | float], mark: Callable[[], str | None], has_points: bool
-    ) -> None:
+    def __init__(self, options: Options, mark: Callable[[], str | None], has_points: bool) -> None:
         """`mark` gives the decimal mark that the file shows, which may take a search. Where it
         shows none and `has_points`, 1.250 is a fraction."""
         self._usual_gaps = pa.array(_USUAL_GAPS)
         self._has_points, self._ways = has_points, collections.Counter[str]()
-        self._empty = {*_EMPTY, *(base.tidy(str(each)).lower() for each in missing)}
-        self._no_number, self._mark = pa.array([*self._empty, *_NO_NUMBER]), mark
+        self._empty = {*_EMPTY, *(base.tidy(str(each)).lower() for each in options.missing)}
+        no_number = _NO_NUMBER + _NO_NUMBER_SINCE_VERSION_2 * (options.version > 1)
+        self._no_number, self._mark = pa.array([*self._empty, *no_number]), mark
 
     def texts(self, cells: pa.Array) -> np.ndarray:
         """An empty one stands for no value."""
@@ -105,10 +106,9 @@ class Cells:
 
 def _bare(cells: pa.Array) -> pa.Array:
     """Without the spaces around them, nor quotes that came after a space or after Excel's `=`."""
-    cells = pc.utf8_trim(cells, " \t\r\n\xa0\x1a\ufeff\u200b")
-    if not numbers.contains(cells, b'"'):
-        return cells
-    return pc.replace_substring_regex(cells, '^=?"([^"]*)"$', r"\1")
+    if numbers.contains(cells, b'"'):
+        cells = pc.replace_substring_regex(cells, r'^(?: +| *=)"([^"]*)" *$', r"\1")
+    return pc.utf8_trim(cells, " \t\r\n\xa0\x1a\ufeff\u200b")
 
 
 def _has_limits(values: pa.Array) -> bool:

@@ -35,7 +35,9 @@ def find(rows: Sequence[Row], options: Options) -> Header:
     full = [row for row in body if _filled(row) >= width - 1]
     known = _expected(full, sample, options)
     exact = [row for row in full if len(row[1]) >= width]
-    covering = (row for row in exact if _filled(row) + (not row[1][0]) >= width)
+    covering = (
+        row for row in exact if _filled(row) + (not row[1][0]) >= width and options.version > 1
+    )
     number, cells = row = known or next(covering, exact[0])
     if not (options.header or options.version == 1) and sample.is_data(row):
         raise ValueError(
@@ -113,7 +115,7 @@ class _Sample:
         width = max(len(cells) for _, cells in rows)
         self._options, self._places = options, {row[0]: place for place, row in enumerate(rows)}
         self._cells = np.array([cells + [""] * (width - len(cells)) for _, cells in rows], object)
-        present = Cells(options.missing, lambda: None, True).present(pa.array(self._cells.ravel()))
+        present = Cells(options, lambda: None, True).present(pa.array(self._cells.ravel()))
         self._values = numbers.read(present).values(".").reshape(self._cells.shape)
         self._numbers = ~np.isnan(self._values)
         self._words = numbers.flags(present.is_valid()).reshape(self._cells.shape) & ~self._numbers

@@ -35,7 +35,7 @@ class _Reader:
         self._constants = {n: x for n, x in source.constants.items() if n not in table.names}
         options.known.order = options.known.order or list(table.names)
         self._client, self._features = options.columns([*table.names, *self._constants])
-        self._cells = Cells(options.missing, lambda: self._mark, table.has_points)
+        self._cells = Cells(options, lambda: self._mark, table.has_points)
         self._is_text = options.known.is_text
         for name in options.among(options.text_columns, self._features):
             self._is_text[self._features[name]] = True

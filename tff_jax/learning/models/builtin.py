@@ -177,7 +177,7 @@ def _lstm(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
 
 BUILTIN = {
     "linear": _perceptron([], [0.001]),
-    "mlp": _perceptron([200, 200], [0.01, 2, 1]),
+    "mlp": _perceptron([200, 200], [0.001, 2, 2]),
     "cnn": _cnn,
     "lstm": _lstm,
 }

@@ -34,7 +34,7 @@ _TOLERANCES = {
 }
 _OLD_SPLIT = (
     " That run began in version 1 of the format, whose splits were others: to get its own, pass "
-    "version=1 to data.load, split_examples or split_clients."
+    "version=1 to data.load, split_examples, split_clients or partition_dirichlet."
 )
 
 

@@ -18,8 +18,8 @@ from tff_jax.learning.models.model import Model, network_of
 _BOUNDS = {
     ("linear", True): (0.9, 1.0),
     ("linear", False): (4.0, 4.0),
-    ("mlp", True): (0.5, 0.2),
-    ("mlp", False): (2.0, 0.4),
+    ("mlp", True): (0.5, 0.1),
+    ("mlp", False): (2.0, 0.3),
 }
 _FEWEST_STEPS = 5  # In a round.
 _LONGEST_GRADIENT = 5.0
