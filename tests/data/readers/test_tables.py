@@ -29,6 +29,12 @@ SOURCES = {
     "pandas": lambda _: FRAME,
     "indexed": lambda _: FRAME.set_index("Site"),
     "objects": lambda _: FRAME.astype(object).fillna("?"),
+    "dict": lambda _: FRAME.astype(object).fillna("?").to_dict("list"),
+    "views": lambda _: pa.table(FRAME).set_column(
+        3,
+        "Ward",
+        pa.DictionaryArray.from_arrays([0, None, 1, 1] * 3, pa.array("éb", pa.string_view())),
+    ),
     "arrow": lambda _: pa.table(FRAME),
 }
 

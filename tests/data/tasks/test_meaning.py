@@ -99,6 +99,11 @@ def test_what_may_be_an_id_is_an_input_with_a_warning(name, values):
         assert name in names(load(**{name: values}))
 
 
+def test_numbers_with_units_are_no_categories_without_a_word():
+    with pytest.warns(UserWarning, match="'weight' has 40 categories that look like measurements"):
+        load(weight=[f"{50 + i % 40} kg" for i in range(N)])
+
+
 def test_a_range_or_categories_make_an_input():
     days = ["2031-03-01", "2031-03-02"]
     wishes = {"ranges": {"id": (0, N)}, "categories": {"day": days}}

@@ -74,6 +74,18 @@ def test_a_run_of_version_2_continues(tmp_path):
     assert_continued(folder, "v2-python")
 
 
+@pytest.mark.filterwarnings("ignore:The label 'cost'", "ignore:These columns are no inputs")
+def test_a_table_of_version_2_predicts_and_continues(tmp_path):
+    folder = shutil.copytree(SAMPLES / "v2-wards", tmp_path / "old")
+    weights = safetensors.numpy.load_file(folder / "weights.safetensors")
+    x = [(60 - 50.875) / 22.473711, 1, 0, 0]  # From its task.json.
+    found = tff.learning.predict(folder, {"age": [60], "sex": ["NA"]})["prediction"]
+    assert found == pytest.approx(x @ weights["output/kernel"] + weights["output/bias"], 1e-5)
+    flags = f"--label-column cost --model linear --rounds 6 --out {folder}"
+    assert main(f"train --data {SAMPLES / 'wards'} {flags}".split()) == 0
+    assert_continued(folder, "v2-wards")
+
+
 def test_a_stored_run_refuses_another_runs_checkpoint_of_version_1(tmp_path, capsys):
     folder = shutil.copytree(SAMPLES / "v1", tmp_path / "old")
     shutil.copytree(SAMPLES / "v1-python/checkpoints", folder / "checkpoints", dirs_exist_ok=True)

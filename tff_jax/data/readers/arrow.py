@@ -1,7 +1,6 @@
 """Arrow's typed columns as NumPy's arrays."""
 
 import io
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,17 +12,26 @@ from tff_jax.data.readers import images
 types = pa.types
 
 
-def column_of(values: Sequence[Any]) -> pa.Array:
+def column_of(values: Any) -> pa.Array:
     """Values of several kinds, such as numbers and "?", become the texts that a CSV would have."""
+    if getattr(values, "ndim", 1) > 1:
+        return pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(values))
     try:
-        column = pa.array(values, from_pandas=True)
+        column = (
+            values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True)
+        )
     except (pa.ArrowException, OverflowError):
         column = pa.array([x if x is None else str(x) for x in values], pa.string())
-    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if isinstance(column, pa.ChunkedArray):
+        return pa.concat_arrays(list(map(decoded, column.chunks)))
+    return column
 
 
 def decoded(column: pa.Array) -> pa.Array:
-    return column.dictionary_decode() if types.is_dictionary(column.type) else column
+    if not types.is_dictionary(column.type):
+        return column
+    values = column.dictionary
+    return (values.cast(pa.string()) if is_text(values.type) else values).take(column.indices)
 
 
 def is_text(kind: pa.DataType) -> bool:

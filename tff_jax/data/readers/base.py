@@ -109,7 +109,7 @@ class Options:
 
 def tidy(text: str) -> str:
     """Without invisible characters and stray spaces, and with accents in one form."""
-    visible = re.sub("[\ufeff\u200b\x1a]", "", unicodedata.normalize("NFC", text))
+    visible = re.sub("[\ufeff\u200b\x1a\0]", "", unicodedata.normalize("NFC", text))
     return " ".join(visible.split())
 
 

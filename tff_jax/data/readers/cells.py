@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -20,7 +21,8 @@ _NO_NUMBER_SINCE_VERSION_2 = [*"-- . n.a. <na> nat unknown missing".split(), "\u
 _USUAL_GAPS = ["", "NA", "N/A", "?", "NULL", "null"]
 _CODES = 10  # So many different words among numbers are no slips.
 _STEPS = 15  # The most in a scale.
-_SAMPLE = 64
+_SAMPLE, _FEW = 64, 1000
+_MAY_GROUP = r"[.,][0-9]{3}([^0-9]|$)"
 
 
 class Cells:
@@ -74,10 +76,7 @@ class Cells:
 
     def numbers(self, name: str, cells: pa.Array, rows: np.ndarray) -> np.ndarray:
         """NaN stands for no value. Whole numbers that a float would round are integers."""
-        has_mark = numbers.contains(cells, b".,")
-        mark = self._mark() if has_mark else "."
-        if mark is None and self._has_points and not numbers.contains(cells, b","):
-            mark = "."
+        mark = self._mark_for(cells)
         values = None
         # Each way reads more than the one before, and takes longer. A column keeps to its own.
         ways = [lambda cells: cells, self._without_usual_gaps, self.present]
@@ -91,10 +90,20 @@ class Cells:
                 return _bare(cells).cast(pa.int64()).to_numpy()
         return values
 
+    def _mark_for(self, cells: pa.Array) -> str | None:
+        """None if it matters and nothing shows it."""
+        if not numbers.contains(cells, b".,"):
+            return "."
+        has_commas = numbers.contains(cells, b",")
+        # In a small file, it is quicker to see that the mark doesn't matter than to find it.
+        if len(cells) < _FEW and not flags(pc.match_substring_regex(cells, _MAY_GROUP)).any():
+            return "," if has_commas else "."
+        return self._mark() or ("." if self._has_points and not has_commas else None)
+
     def marks(self, columns: Iterable[pa.Array]) -> set[str]:
         """The decimal marks that the first cells show, in those that are columns of numbers."""
         telling = [pa.array([], pa.string())]
-        for cells in columns:
+        for cells in itertools.takewhile(lambda _: len(telling) <= _SAMPLE, columns):
             if numbers.contains(cells, b".,") and self.are_text(cells) is False:
                 cells = _bare(cells.filter(pc.match_substring_regex(cells, "[.,]")))
                 is_ambiguous = pc.match_substring_regex(

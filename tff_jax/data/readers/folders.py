@@ -85,6 +85,7 @@ def _visible(root: Path) -> list[Path]:
     paths, seen = [], set()
     for folder, inner, names in os.walk(root, followlinks=True):
         is_new = os.path.realpath(folder) not in seen  # A link may lead back.
+        is_new &= not ("config.json" in names and "checkpoints" in inner)  # A run's own folder.
         seen.add(os.path.realpath(folder))
         inner[:] = sorted(filter(_is_visible, inner)) if is_new else []
         paths += [Path(folder, name) for name in names if is_new and _is_visible(name)]

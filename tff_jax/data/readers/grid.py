@@ -126,7 +126,7 @@ class Grid:
         number, cells = row
         if len(cells) >= len(self.names):
             return True
-        if len(cells) == 1 and any(map(str.isalpha, cells[0])):
+        if len(cells) == 1 and not re.fullmatch(r"[-+\d.,\s]+", cells[0]):
             return self._leave_out(row, "a note")
         lacking = self.names[len(cells) :]
         if len(self._options.among(self._options.ignore_columns, lacking)) == len(lacking):

@@ -1,6 +1,7 @@
 """Finds the row that names a table's columns, among its titles, units and data."""
 
 import collections
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from tff_jax.data.readers.cells import Cells
 Row = tuple[int, list[str]]  # Its number as a spreadsheet shows it, and its cells.
 
 _CELLS = 20_000  # That are looked at, if that leaves ten rows.
+_PLAIN_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 _PREAMBLE = 8  # Rows above the header that may look like data, such as "Patients,60".
 
 
@@ -24,6 +26,8 @@ class Header(NamedTuple):
 
 def find(rows: Sequence[Row], options: Options) -> Header:
     """`rows` are the first ones that aren't blank."""
+    if options.header is not False and _begins_as_before(rows, options.known.order):
+        return Header(options.known.order, rows[0][0])
     rows = rows[: max(_CELLS // max(len(cells) for _, cells in rows), 10)]
     rows = [(number, [base.tidy(cell) for cell in cells]) for number, cells in rows]
     counts = collections.Counter(_filled(row) for row in rows if _filled(row) > 1)
@@ -56,6 +60,12 @@ def find(rows: Sequence[Row], options: Options) -> Header:
         options.known.note(f"Row {number} looks like units or more of the header, and is left out.")
         following = next((row for row in rows if row[0] > number), None)
     return Header(_names(cells), number)
+
+
+def _begins_as_before(rows: Sequence[Row], names: list[str]) -> bool:
+    """With an earlier file's header and then data, as each of thousands of clients' files may."""
+    first, second = ([cell.strip().lower() for cell in cells] for _, cells in [*rows, (0, [])][:2])
+    return first == names and any(_PLAIN_NUMBER.fullmatch(cell) for cell in second)
 
 
 def _expected(rows: Sequence[Row], sample: "_Sample", options: Options) -> Row | None:

@@ -15,6 +15,8 @@ MAX_CATEGORIES = 1000  # In a column of text that is an input.
 MAX_CHARACTERS = 4096  # In a text that is the input.
 
 _IMAGE_NAME = re.compile("image|img|pixel|picture", re.IGNORECASE)
+_MEASURE = re.compile(r"-?\d[\d.,]* ?[^\d\s]{1,12}")
+_FEW = 10
 _SMALLEST_SIDE = 16  # Of an image that is stored flat, under another name.
 
 
@@ -28,7 +30,8 @@ def names(study: Study, taken: list[str | None]) -> list[str]:
     is_leaf = others.get("x") == (object, ()) and (study.is_old or not study.is_table)
     if len(arrays) == 1 or is_leaf:
         chosen = arrays if len(arrays) == 1 else ["x"]
-        study.report.left_out |= {n: "unused" for n in others if n not in chosen}
+        unused = (n for n in others if n not in chosen and (n != "file" or study.is_table))
+        study.report.left_out |= dict.fromkeys(unused, "unused")
         return chosen
     if study.is_old:
         return sorted(others)
@@ -140,6 +143,12 @@ def _categories(study: Study, name: str) -> Entry | None:
     trained = {"" if x in spellings.GAPS else x for x in census.counts(name, study.train)}
     for first, second, *_ in spellings.alike(sorted(x for x in trained if len(x) > 1))[:1]:
         study.note(f"The column {name!r} has both {first!r} and {second!r}, which count as two.")
+    measures = sorted(filter(_MEASURE.fullmatch, trained))
+    if len(measures) > max(len(trained) / 2, _FEW):
+        study.note(
+            f"The column {name!r} has {len(trained):,} categories that look like measurements, such "
+            f"as {measures[0]!r}. To read them as numbers, take the units out of the cells."
+        )
     places = Places(sorted(trained))
     others = {x for x in found if places[x] < 0 and x not in spellings.GAPS}
     return {"categories": sorted(trained | others)}

@@ -15,6 +15,7 @@ def short(encoding: Encoding, report: Report) -> Iterator[str]:
     for entry in encoding.inputs:
         count = f" ({len(entry['categories']):,})" if "categories" in entry else ""
         kind = "Text" if encoding.vocabulary else "Categories" if count else "Numbers"
+        kind = "Pixels" if "scale" in entry and "mean" not in entry else kind
         kinds.setdefault(kind, []).append(f"{entry['column']}{count}")
     kinds["Empty cells, filled"] = [f"{name} ({n:,})" for name, n in report.filled.items()]
     kinds["Left out"] = [f"{report.unlabelled:,} rows without a label"] * bool(report.unlabelled)
