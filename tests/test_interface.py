@@ -37,7 +37,8 @@ def interface():
     for name, command in sorted(_cli.command.commands.items()):
         for param in command.params:
             default = param.default if isinstance(param.default, str | int | float) else ""
-            yield f"tff-jax {name} {' '.join(param.opts + param.secondary_opts)} {default or ''}".strip()
+            flags = " ".join(param.opts + param.secondary_opts)
+            yield f"tff-jax {name} {flags} {default or ''}".strip()
 
 
 def test_the_public_names_and_flags_are_pinned():

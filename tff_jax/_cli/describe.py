@@ -66,6 +66,8 @@ def understood(task: Task, data: FederatedData) -> Iterator[str]:
     if data is task.train:
         origin = f", from {report.client}" if report.client else ""
         yield f"Clients{origin}: {summary.some(map(summary.quoted, data.ids))}"
+    if not report.test.endswith("held out"):
+        yield f"Test set: {report.test}"
     yield from summary.short(encoding, report)
 
 

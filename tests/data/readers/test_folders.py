@@ -34,6 +34,8 @@ def sizes(dataset):
     [
         ("airport.csv train_station.csv test_valley.csv", "airport train_station test_valley"),
         ("dev.csv ops.csv val.csv", "dev ops val"),
+        ("dev.csv val.csv", "dev val"),
+        ("a.b.csv a-b.csv licensed.csv", "a.b a-b licensed"),
         ("bus.csv train.csv tram.csv", "bus train tram"),
         ("dev/data.csv ops/data.csv", "dev ops"),
         ("north/1.csv north/2.csv south/1.csv", "north/1 north/2 south/1"),
@@ -89,6 +91,14 @@ def test_a_file_that_goes_unread_is_named(folder, tmp_path):
     (tmp_path / "submission.csv").unlink()
     with pytest.warns(UserWarning, match=r"all\.csv went unread"):
         assert sizes(data.read(folder("all.csv"))) == {0: 2}
+
+
+def test_a_workbook_with_more_sheets_is_not_passed_over(folder, tmp_path):
+    with pd.ExcelWriter(tmp_path / "b.xlsx") as book:
+        for name in "Visits", "Notes":
+            pd.DataFrame({"dose": [1], "label": [0]}).to_excel(book, sheet_name=name, index=False)
+    with pytest.raises(ValueError, match=r"b\.xlsx and the files before it have no sheet"):
+        data.read(folder("a.xlsx"))
 
 
 def test_a_site_may_lack_a_column_or_spell_it_its_own_way(folder):

@@ -130,9 +130,8 @@ def test_a_regression_converges_and_all_is_in_the_targets_units(capsys):
     np.savetxt("a.data", np.c_[x[:, :3], y, x[:, 3:]][:240], "%12.4f")
     np.savetxt("b.data", np.c_[x[:, :3], y, x[:, 3:]][240:], "%12.4f")
     np.savetxt("new.data", x[240:], "%12.4f")
-    command(
-        "train --data a.data --test-data b.data --no-header --label-column 3 --model linear --out run"
-    )
+    columns = "--no-header --label-column 3"
+    command(f"train --data a.data --test-data b.data {columns} --model linear --out run")
     assert "Label: 3, a quantity\nNumbers: 0, 1, 2, 4" in capsys.readouterr().out
     got = learning.predict("run", "new.data")["prediction"]
     np.testing.assert_allclose(
@@ -171,9 +170,8 @@ def test_a_model_of_ones_own_must_be_given_again():
 
 
 def test_layers_that_stayed_on_clients_are_not_replaced_by_untrained_ones():
-    command(
-        f"train --data {SAMPLES / 'table.csv'} --model linear --local output/bias --rounds 1 --out run"
-    )
+    flags = "--model linear --local output/bias --rounds 1"
+    command(f"train --data {SAMPLES / 'table.csv'} {flags} --out run")
     with pytest.raises(ValueError, match="kept some layers on its clients"):
         learning.predict("run", SAMPLES / "table.csv")
 

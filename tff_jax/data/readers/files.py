@@ -13,6 +13,7 @@ from tff_jax.data import _table
 from tff_jax.data._dataset import FederatedData, Piece, collect
 from tff_jax.data.readers import base, folders, formats
 from tff_jax.data.readers.base import Column, Known, Options, Source
+from tff_jax.data.readers.naming import File, plain_name
 from tff_jax.data.readers.splits import split_in
 
 Readable = Any  # The path of a file or a folder, or a data frame.
@@ -87,26 +88,33 @@ class Files:
                 raise TypeError(f"Expected a path or a data frame, got a {type(source).__name__}.")
             self._frame, self.splits["train"] = source, [("frames", Source(self._path, self._path))]
             return
+        sheets = set[frozenset[str]]()
         for file in self._listed():
             with formats.reading(file.path):
                 format, own = self._opened(file.path)
                 reader = formats.reader(format)
                 inner = reader.splits(own) if hasattr(reader, "splits") else []
             own = dataclasses.replace(own, client=file.client, constants=dict(file.constants))
+            sheets.add(frozenset(inner if format == "excel" else ()))
+            if len(sheets) > 1 and not frozenset.intersection(*sheets):
+                raise ValueError(
+                    f"{file.path} and the files before it have no sheet in common. Leave only the "
+                    "table's sheet in each workbook."
+                )
             for split in inner or [None]:
                 sources = self.splits.setdefault(split or file.split or "train", [])
                 sources.append((format, dataclasses.replace(own, split=split)))
 
-    def _listed(self) -> list[folders.File]:
+    def _listed(self) -> list[File]:
         if not self._path.exists():
             raise FileNotFoundError(f"There is no file or folder {str(self._path)!r}.")
         if self._path.is_dir() and self._options.version == 1:
             return folders.files_in_version_1(self._path)
         if self._path.is_dir():
             return folders.files_in(self._path, self._options.known, self._is_like)
-        if folders.plain_name(self._path).lower().endswith("-ubyte"):  # Its labels are beside it.
+        if plain_name(self._path).lower().endswith("-ubyte"):  # Its labels are beside it.
             return folders.files_beside(self._path, "-ubyte")
-        return [folders.File(self._path)]
+        return [File(self._path)]
 
     def _opened(self, path: Path) -> tuple[str, Source]:
         source = Source(self._unpacker.plain(path), path)

@@ -17,6 +17,7 @@ from types import ModuleType
 from tff_jax.data import _storage, _table
 from tff_jax.data.readers import folders, idx, play, text
 from tff_jax.data.readers.base import Options, Source
+from tff_jax.data.readers.naming import plain_name
 
 # These choose their own columns to read.
 TABLES = ["csv_table", "excel", "json_lines", "npz", "parquet"]
@@ -45,7 +46,7 @@ def format_of(source: Source, options: Options) -> str:
     """The name of its reader."""
     with open(source.path, "rb") as file:
         head = file.read(32)
-    name = folders.plain_name(source.name).lower()
+    name = plain_name(source.name).lower()
     if not head:
         raise ValueError("The file is empty.")
     for magic, found in _MAGIC.items():

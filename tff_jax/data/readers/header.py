@@ -150,9 +150,8 @@ class _Sample:
         if not words.any():
             return bool(self._numbers[place].any())
         # A header comes again where files were joined, but not at once.
-        if (self._cells[place + 1 : place + 2] == cells).all(axis=1).any() and not numeric[
-            words
-        ].any():
+        is_repeated = (self._cells[place + 1 : place + 2] == cells).all(axis=1).any()
+        if is_repeated and not numeric[words].any():
             return True
         is_expected = np.array([base.key(cell) in self.expected for cell in cells])
         is_lettered = np.array([any(map(str.isalpha, cell)) for cell in cells])

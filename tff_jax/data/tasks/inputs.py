@@ -146,8 +146,8 @@ def _categories(study: Study, name: str) -> Entry | None:
     measures = sorted(filter(_MEASURE.fullmatch, trained))
     if len(measures) > max(len(trained) / 2, _FEW):
         study.note(
-            f"The column {name!r} has {len(trained):,} categories that look like measurements, such "
-            f"as {measures[0]!r}. To read them as numbers, take the units out of the cells."
+            f"The column {name!r} has {len(trained):,} categories that look like measurements, "
+            f"such as {measures[0]!r}. To read them as numbers, take the units out of the cells."
         )
     places = Places(sorted(trained))
     others = {x for x in found if places[x] < 0 and x not in spellings.GAPS}
