@@ -17,7 +17,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--thorough",
         action="store_true",
-        help="run all of JAX's harnesses, and twenty times the generated programs",
+        help="run all of JAX's harnesses, and forty times the generated programs",
     )
     parser.addoption("--gpu-path", action="store_true", help="take a GPU's path by default")
 
@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     """A test marked `seeds(n)` runs for so many values of `seed`."""
     if marker := metafunc.definition.get_closest_marker("seeds"):
-        factor = 20 if metafunc.config.getoption("thorough") else 1
+        factor = 40 if metafunc.config.getoption("thorough") else 1
         metafunc.parametrize("seed", range(marker.args[0] * factor))
 
 

@@ -61,7 +61,7 @@ def saved(columns, rng):
     return text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "cp1252", "utf-16"]))
 
 
-@pytest.mark.seeds(60)
+@pytest.mark.seeds(30)
 def test_generated_table_reads_as_it_was(seed, tmp_path):
     rng = random.Random(seed)
     columns = table(rng)

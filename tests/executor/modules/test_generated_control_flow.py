@@ -18,7 +18,7 @@ def examples(seed, count):
     return [example(rng) for _ in range(count)]
 
 
-@pytest.mark.seeds(24)
+@pytest.mark.seeds(12)
 def test_at_top_level_and_at_clients(seed):
     function, values = generate(seed), examples(seed, 7)
     expected = list(map(jax.jit(function), values))
@@ -30,7 +30,7 @@ def test_at_top_level_and_at_clients(seed):
             assert "a group's clients" not in tff.profile(program, values)
 
 
-@pytest.mark.seeds(12)
+@pytest.mark.seeds(6)
 def test_in_ragged_sequences(seed):
     """A reduction and a returned map, with a start that all clients share."""
     function, (start, *elements) = generate(10**6 + seed), examples(seed, 13)

@@ -102,7 +102,7 @@ class Network:
         return weights, rate / 2, total
 
 
-@pytest.mark.seeds(8)
+@pytest.mark.seeds(4)
 def test_local_training(seed):
     network = Network(seed)
     step = network.pick(*[network.plain_step] * 2, network.guarded_step, network.repeated_step)
