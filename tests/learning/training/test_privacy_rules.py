@@ -38,7 +38,7 @@ def test_data_that_was_standardized_by_its_own_statistics_gets_a_warning():
     ],
 )
 def test_whatever_ties_a_clients_data_to_others_gets_a_warning(options, message, tmp_path):
-    rows = [f"{i % 4},{'b' if i == 5 else 'a'},{i},{i // 4 % 2}" for i in range(40)]
+    rows = [f"{i % 4},{'b' if i == 5 else 'a'},{i % 7},{i // 4 % 2}" for i in range(40)]
     (tmp_path / "t.csv").write_text("\n".join(["client,kind,size,label", *rows]))
     clients = data.load(tmp_path / "t.csv", standardize=False, **options).train
     clients = clients.split_clients(0.25, independent="independent" not in message)[0]
