@@ -191,9 +191,8 @@ def suggested(
     is_suited = is_table(task) or "scale" in (details_of(task).encoding.label or {})
     if model is None or not (is_plain and is_suited and suggestion.is_possible(model)):
         return {}
-    if _is_private(
-        flags
-    ):  # Only the number of inputs is public. Each is at most 1, if it has a range.
+    # Only the number of inputs is public. Each is at most 1, if it has a range.
+    if _is_private(flags):
         width = math.prod(data.features["x"][1])
         return {} if task.classes else {"lr": min(flags["lr"], float(f"{1 / (width + 1):.2g}"))}
     has_steps = flags["algorithm"] != "fedsgd"

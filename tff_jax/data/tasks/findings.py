@@ -1,7 +1,7 @@
 """What the caller of `load` asked for, and what was found on the way to an encoding."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tff_jax.data._dataset import FederatedData
@@ -9,6 +9,7 @@ from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Column, Known
 from tff_jax.data.tasks import census
+from tff_jax.data.tasks.spellings import Places
 
 STANDARDIZED = (
     "the exact means and deviations that standardized this data. Load it with standardize=False, "
@@ -36,9 +37,7 @@ class Report:
 
     client: str | None = None
     test: str = ""  # Where the test set came from.
-    left_out: dict[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # Columns, with what each is.
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # Why, by column.
     filled: dict[str, int] = dataclasses.field(default_factory=dict)  # Cells, by column.
     unlabelled: int = 0  # Rows.
 
@@ -68,9 +67,9 @@ class Study:
     def is_text(self, name: str) -> bool:
         return self.train.features[name][0] == object
 
-    def declared(self, name: str) -> list[Any] | None:
-        """The values that the caller listed for a column. Without a list, they will be found in
-        the data."""
+    def declared(self, name: str, found: Iterable[Any]) -> list[Any] | None:
+        """The values that the caller listed for a column, which must cover those `found` in the
+        data. Without a list, those will be used."""
         given, is_text = self.categories.pop(name, None), self.is_text(name)
         if given is None:
             if census.has_a_lone_holder(name, self.train, self.test):
@@ -84,7 +83,13 @@ class Study:
         ):
             kind = "texts" if is_text else "whole numbers"
             raise ValueError(f"The categories of {name!r} must be a list of {kind}, got {given!r}.")
-        return sorted(set(map(str if is_text else int, given)))  # type: ignore[arg-type]
+        declared: list[Any] = sorted({str(x) if is_text else int(x) for x in given})
+        places = Places(declared)
+        for value in sorted(value for value in found if places[value] < 0):
+            raise ValueError(
+                f"The column {name!r} has {value!r}. Add it to the column's categories."
+            )
+        return declared
 
     def check_all_used(self) -> None:
         for name in self.categories:

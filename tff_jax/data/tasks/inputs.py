@@ -131,12 +131,7 @@ def _categories(study: Study, name: str) -> Entry | None:
         return None
     if gaps := sum(found[gap] for gap in spellings.GAPS if not study.is_old):
         study.report.filled[name] = gaps
-    if (declared := study.declared(name)) is not None:
-        places = Places(declared)
-        for value in sorted(x for x in found if places[x] < 0 and x not in spellings.GAPS):
-            raise ValueError(
-                f"The column {name!r} has {value!r}. Add it to the column's categories."
-            )
+    if (declared := study.declared(name, found.keys() - spellings.GAPS)) is not None:
         return {"categories": declared}
     if study.is_old:
         return {"categories": sorted(found)}

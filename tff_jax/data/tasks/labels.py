@@ -11,7 +11,6 @@ from tff_jax.data.readers import base
 from tff_jax.data.tasks import census, findings, spellings
 from tff_jax.data.tasks.encoding import Entry
 from tff_jax.data.tasks.findings import Study
-from tff_jax.data.tasks.spellings import Places
 
 MAX_CLASSES = 100_000
 
@@ -124,12 +123,7 @@ def _are_characters(data: FederatedData, name: str) -> bool:
 
 
 def _classes(study: Study, name: str, counts: census.Counts, is_apart: bool) -> list[Any]:
-    if (declared := study.declared(name)) is not None:
-        places = Places(declared)
-        for value in sorted(value for value in counts if places[value] < 0):
-            raise ValueError(
-                f"The column {name!r} has {value!r}. Add it to the column's categories."
-            )
+    if (declared := study.declared(name, counts)) is not None:
         return declared
     if study.is_old or len(counts) > MAX_CLASSES:
         return sorted(counts)

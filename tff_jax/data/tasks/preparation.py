@@ -6,7 +6,7 @@ from tff_jax._support import checks
 from tff_jax.data._dataset import FederatedData
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Known, Options
-from tff_jax.data.tasks import inputs, labels
+from tff_jax.data.tasks import inputs, labels, summary
 from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.findings import Report, Study, Wishes
 
@@ -140,8 +140,7 @@ def check_columns(encoding: Encoding, data: FederatedData, known: Known, title: 
 
 
 def _listed(left_out: dict[str, str]) -> str:
-    listed = [f"{name!r} ({why})" for name, why in left_out.items()]
-    return ", ".join(listed[:10]) + f" and {len(listed) - 10:,} more" * (len(listed) > 10)
+    return summary.some((f"{name!r} ({why})" for name, why in left_out.items()), 10)
 
 
 def _note_left_out(report: Report, known: Known) -> None:
