@@ -10,12 +10,14 @@ from tff_jax_executor.executor import XlaExecutor, XlaValue, to_representation_f
 from tff_jax_executor.kernels.programs import from_computation as load_program
 from tff_jax_executor.modules.primitive import call as call_module
 from tff_jax_executor.runtime import Runtime, pack
+from tff_jax_executor.values import held
 from tff_jax_executor.values.arguments import ingest
 from tff_jax_executor.values.arithmetic import divide, extreme, widen, widened, zeros
 from tff_jax_executor.values.client_array import ClientArray, of_clients
 from tff_jax_executor.values.columns import Clients, Column
 from tff_jax_executor.values.devices import DeviceSpec
 from tff_jax_executor.values.examples import Batches, Examples, InFile, InMemory
+from tff_jax_executor.values.host import allowed_memory
 from tff_jax_executor.values.pytrees import (
     Node,
     builder,

@@ -19,7 +19,7 @@ from tff_jax_executor.kernels import feeds, programs
 from tff_jax_executor.kernels.programs import Plan, Program
 from tff_jax_executor.kernels.strategy import Grouping
 from tff_jax_executor.plan.graph import Unfusable
-from tff_jax_executor.values import arguments, devices, pytrees, results, tracing
+from tff_jax_executor.values import arguments, devices, held, pytrees, results, tracing
 from tff_jax_executor.values.client_array import ClientArray, of_clients
 from tff_jax_executor.values.columns import Clients, Value, owned
 from tff_jax_executor.workers import report
@@ -146,7 +146,9 @@ class Runtime:
                     leaf.copy_to_host_async()
         return value
 
-    def _to_device(self, tensor: Any) -> jax.Array:
+    def _to_device(self, tensor: Any) -> Any:
+        if known := held.of(tensor):  # It is there already, whatever stands for it.
+            return known.on(self.target.device) if self.keep_on_device else tensor
         # JAX may use a NumPy array in place, which the caller is free to change after the call.
         own = tensor if isinstance(tensor, jax.Array) else np.array(tensor)
         device = self.target.device

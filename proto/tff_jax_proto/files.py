@@ -1,16 +1,23 @@
 """Saved computations: a header with a version and a checksum, then the proto."""
 
+import contextlib
 import hashlib
 import os
 import secrets
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import federated_language as fl
+import numpy as np
 from federated_language.proto import computation_pb2 as pb
 from google.protobuf import message
 
-VERSION = 1
+from tff_jax_proto import attachments, structs
+from tff_jax_proto.attachments import Attachment
+
+VERSION = 2  # Only a file with attachments needs it. The others are written as version 1.
 MAX_BYTES = 2**31 - 1  # Protobuf's own limit.
 TOO_DEEP = (
     "it is nested past protobuf's limit of 100 levels, which about 14 federated computations "
@@ -29,15 +36,23 @@ _OTHER_FORMATS = {
 }
 
 
-def write(proto: pb.Computation, path: str | os.PathLike[str]) -> None:
+class Saved(NamedTuple):
+    proto: pb.Computation
+    argument: list[np.ndarray] | None = None  # Its tensors, if the file has them too.
+
+
+def write(
+    proto: pb.Computation, path: str | os.PathLike[str], argument: Sequence[Attachment] = ()
+) -> None:
     """Replaces `path` in one step, with a file that `read` accepts."""
     try:
         body = proto.SerializeToString(deterministic=True)
         pb.Computation.FromString(body)
     except message.Error as error:
         raise ValueError(f"Can't save the computation: it is over 2 GiB, or {TOO_DEEP}") from error
-    header = _HEADER.pack(_MAGIC, VERSION, len(body), hashlib.sha256(body).digest())
-    write_atomically(Path(path), header, body)
+    version, body = (2, attachments.index(argument) + body) if argument else (1, body)
+    header = _HEADER.pack(_MAGIC, version, len(body), hashlib.sha256(body).digest())
+    write_pieces(Path(path), [header, body, *(x.content for x in argument if not x.place)])
 
 
 def write_atomically(path: Path, *parts: bytes) -> None:
@@ -45,7 +60,13 @@ def write_atomically(path: Path, *parts: bytes) -> None:
 
 
 def write_pieces(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    """Replaces `path` in one step, once all are on the disk."""
+    with replacing(path) as temporary, open(temporary, "wb") as file:
+        file.writelines(parts)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a file to write, which replaces `path` in one step once it is on the disk."""
     target = path.resolve()  # Through a symbolic link, not over it.
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Can't write {path}: the folder {path.parent} does not exist.")
@@ -53,25 +74,38 @@ def write_pieces(path: Path, parts: Iterable[bytes | memoryview]) -> None:
         raise IsADirectoryError(f"Can't write {path}: it is a folder. Give a file name.")
     temporary = target.with_name(f".tff-jax-{secrets.token_hex(8)}.tmp")
     try:
-        with open(temporary, "xb") as file:
-            file.writelines(parts)
-            file.flush()
+        temporary.touch(exist_ok=False)
+        mode = (target if target.exists() else temporary).stat().st_mode
+        yield temporary
+        with open(temporary, "rb+") as file:
             os.fsync(file.fileno())
-        if target.exists():
-            temporary.chmod(target.stat().st_mode)
+        if temporary.stat().st_mode != mode:
+            temporary.chmod(mode)
         os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> pb.Computation:
-    """Reads a file from `write`, or a bare `Computation` proto."""
+def read(
+    path: str | os.PathLike[str], keep: Callable[[np.ndarray], np.ndarray] = np.array
+) -> Saved:
+    """Reads a file from `write`, or a bare `Computation` proto. `keep` copies each tensor."""
     limit = MAX_BYTES + _HEADER.size
     with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
+        data, size = file.read(_HEADER.size), os.fstat(file.fileno()).st_size
+        magic, version, length, _ = _HEADER.unpack(data.ljust(_HEADER.size))
+        if (magic, version) == (_MAGIC, 2):
+            line, _, body = _checked_body(data + file.read(min(length, limit))).partition(b"\n")
+            proto = _parse(body, "The computation in it is damaged")
+            types = structs.leaf_types(structs.member(fl.Type.from_proto(proto.type).parameter))
+            arrays = attachments.read(line, types, file, Path(path).resolve().parent)
+            return Saved(proto, list(map(keep, arrays)))
         if size > limit:
             raise ValueError(f"It has {size:,} bytes, and a computation can have at most 2 GiB.")
-        data = file.read(size or limit)  # A pipe reports no size.
+        return Saved(_whole(data + file.read(size or limit)))  # A pipe reports no size.
+
+
+def _whole(data: bytes) -> pb.Computation:
     if not data:
         raise ValueError("The file is empty.")
     if data.startswith(_MAGIC) or _MAGIC.startswith(data):

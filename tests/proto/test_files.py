@@ -109,7 +109,7 @@ def test_what_cannot_be_saved(path):
         (lambda data: data[:-1], "truncated"),
         (lambda data: data + b"\n", "altered"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
-        (lambda data: data[:12] + struct.pack("<I", 2) + data[16:], "version 2.*Upgrade"),
+        (lambda data: data[:12] + struct.pack("<I", 3) + data[16:], "version 3.*Upgrade"),
         (lambda data: data.replace(b"\r\n", b"\n"), "text mode"),
         (lambda data: b"\xef\xbb\xbf" + data, "text editor"),
         (gzip.compress, "gzip"),

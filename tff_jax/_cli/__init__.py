@@ -60,6 +60,8 @@ def main(args: Sequence[str] | None = None) -> int:
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    if "Lower the batch size" in str(error):
+        return str(error)
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         return f"Out of memory. Use smaller batches, fewer steps or fewer clients a round. {error}"
     is_ours = isinstance(error, _EXPLAINED)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tff_jax
 from tff_jax._cli import options
+from tff_jax._language.bound import Bound
 from tff_jax.data import FederatedData, Task
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Options
@@ -29,6 +30,9 @@ def is_computation(path: Path) -> bool:
 def computation(path: str) -> Iterator[str]:
     loaded = tff_jax.load(path)
     yield f"Type: {loaded.type_signature}"
+    if isinstance(loaded, Bound):
+        yield f"Weights: {sum(x.nbytes for x in loaded.arrays):,} bytes, outside the proto"
+        loaded = loaded.function
     yield f"\nPlan:\n{tff_jax.explain(loaded)}\n\nPayloads:"
     nodes = [node for node in programs.subcomputations(loaded.to_proto()) if node.HasField("xla")]
     uses = collections.Counter(node.xla.hlo_module.value for node in nodes)

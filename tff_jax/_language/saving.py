@@ -1,11 +1,16 @@
 """Saving and loading computations."""
 
 import os
+from collections.abc import Mapping
 
+from tff_jax._language import tracer
+from tff_jax._language.bound import Bound
 from tff_jax._language.computations import Computation, concrete
 from tff_jax._support.aliases import Traced
 from tff_jax_executor import api
-from tff_jax_proto import files
+from tff_jax_executor.api import held
+from tff_jax_proto import files, structs
+from tff_jax_proto.attachments import Attachment, Place
 
 
 def save(computation: Traced, path: str | os.PathLike[str]) -> None:
@@ -15,8 +20,17 @@ def save(computation: Traced, path: str | os.PathLike[str]) -> None:
         computation: One with types, such as an algorithm's `next`.
         path: The file, which usually ends in `.tffjax`.
     """
+    write(computation, path, {})
+
+
+def write(computation: Traced, path: str | os.PathLike[str], places: Mapping[int, Place]) -> None:
+    """`places` has the arrays that another file stores, by their `id`."""
+    attached = []
+    if isinstance(computation, Bound) and any(map(held.of, arrays := computation.arrays)):
+        attached = [Attachment(held.bytes_of(x), held.digest(x), places.get(id(x))) for x in arrays]
+        computation = computation.function
     api.load_program(concrete(computation, "save"))  # Write only what will load.
-    files.write(computation.to_proto(), path)
+    files.write(computation.to_proto(), path, attached)
 
 
 def load(path: str | os.PathLike[str]) -> Computation:
@@ -29,10 +43,14 @@ def load(path: str | os.PathLike[str]) -> Computation:
         The computation. It runs as fast as a fresh one, and returns plain dicts and tuples.
     """
     try:
-        computation = Computation(files.read(path))
+        proto, arrays = files.read(path, held.hold)
+        computation = Computation(proto)
         api.load_program(computation)
     except (TypeError, ValueError, NotImplementedError) as error:
         if not isinstance(path, str | os.PathLike):
             raise
         raise ValueError(f"Can't load {path}. {error}") from error
-    return computation
+    if arrays is None:
+        return computation
+    parameter = structs.member(computation.type_signature.parameter)
+    return Bound(computation, tracer.build(parameter, arrays))

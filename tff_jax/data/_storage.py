@@ -1,11 +1,9 @@
 """Where data may go: how much of it in memory, and which folders take the rest."""
 
 import contextlib
-import math
 import os
 import re
 import shutil
-import sys
 import tempfile
 import weakref
 from pathlib import Path
@@ -13,7 +11,7 @@ from pathlib import Path
 import filelock
 import platformdirs
 
-_CGROUP_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
+from tff_jax_executor import api
 
 
 def cache_folder() -> Path:
@@ -28,22 +26,7 @@ def memory_limit() -> float:
         if not match:
             raise ValueError(f"TFF_JAX_DATA_MEMORY must be a size such as 500M or 8G: {given!r}.")
         return float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")
-    return min(2**30, _allowed_memory() / 8)
-
-
-def _allowed_memory() -> float:
-    if sys.platform == "win32":
-        return math.inf
-    import resource
-
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    with contextlib.suppress(OSError):
-        group = Path("/proc/self/cgroup").read_text().rpartition(":")[2].strip()
-        for name in [f"/sys/fs/cgroup{group}/memory.max", *_CGROUP_LIMITS]:
-            with contextlib.suppress(OSError, ValueError):
-                limits.append(int(Path(name).read_text()))
-    return min(limit for limit in limits if limit > 0)
+    return min(2**30, api.allowed_memory() / 8)
 
 
 class Scratch:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_jax_executor.kernels import footprints, transfers, xla_pool
+from tff_jax_executor.kernels import budget, footprints, transfers, xla_pool
 from tff_jax_executor.kernels.footprints import Footprint
 from tff_jax_executor.kernels.transfers import Bundle
 from tff_jax_executor.modules import cpu_rewrites, primitive, translation, updates
@@ -54,6 +55,8 @@ class Kernels:
         self.largest_group: int | None = None  # Set once a larger one has run out of memory.
         self.turn: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._moves_onto_pool = False
+        self._turns: dict[Layout, threading.Semaphore] = {}
+        self._compiling = threading.Lock()
         if target is None:
             return
         self._tracer = Tracer(functools.partial(translation.call, platform=target.platform))
@@ -83,6 +86,13 @@ class Kernels:
                 found = Footprint(refusal=str(error).partition("\n")[0])
             self._footprints[key] = found
         return self._footprints[key]
+
+    def room(self, layout: Layout, shared: Tensors, inputs: Inputs) -> threading.Semaphore:
+        """On the CPU, to hold while it runs. The run reuses what is compiled here."""
+        with self._compiling:
+            if layout not in self._turns:
+                self._turns[layout] = budget.turns(self.run.lower(layout, shared, inputs).compile())
+            return self._turns[layout]
 
     def _env(self, shared: Tensors) -> Env:
         values = (value.at(np.int32(0)) if isinstance(value, Feed) else value for value in shared)

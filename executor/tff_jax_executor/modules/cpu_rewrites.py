@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from tff_jax_executor.modules import convolutions, operations, pooling, updates
+from tff_jax_executor.modules import convolutions, half_precision, operations, pooling, updates
 from tff_jax_executor.modules.operations import Operation, Rule
 
 _MAX_KERNEL_ROWS = 7
@@ -111,9 +111,16 @@ def _convolution_by_rows(x: Array, kernel: Array, options: dict[str, Any]) -> Ar
     return lax.optimization_barrier(functools.reduce(lax.add, shifted))
 
 
+def _product(op: Operation, a: Array, b: Array) -> Array:
+    try:
+        return half_precision.product(op, a, b)
+    except NotImplementedError:
+        return updates.weight_gradient(op, a, b)
+
+
 RULES: dict[str, Rule] = {
     "stablehlo.convolution": _convolution,
-    "stablehlo.dot_general": updates.weight_gradient,
+    "stablehlo.dot_general": _product,
     "stablehlo.reduce_window": pooling.pool,
     "stablehlo.select_and_scatter": pooling.gradient,
 }

@@ -6,7 +6,7 @@ variant that it does not cover, and the operation then runs as it was stored.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -41,6 +41,7 @@ class Operation:
     mlir: Any
     regions: Sequence[Callable[[Sequence[Array], Active], Tensors]] = ()
     active: Active = None
+    values: Mapping[ir.Value, Any] = dataclasses.field(default_factory=dict)  # Of those before it.
 
     def __getitem__(self, name: str) -> Any:
         return self.mlir.attributes[name]

@@ -91,7 +91,7 @@ class _Translator:
         if operation.name == "stablehlo.composite":
             return self.call(operation.attributes["decomposition"].value, operands, active)
         regions = [functools.partial(self._region, region, env) for region in operation.regions]
-        op = Operation(operation, regions, active)
+        op = Operation(operation, regions, active, env)
         expected = [mlir_tools.describe(result.type) for result in operation.results]
         for table in self._tables if op.has_known_attributes() else ():
             if operation.name in table:

@@ -17,6 +17,7 @@ class Stage:
     aggregates: list[Aggregate] = dataclasses.field(default_factory=list)
     shared: list[Var] = dataclasses.field(default_factory=list)  # Inputs that exist once.
     per_client: list[Var] = dataclasses.field(default_factory=list)  # Inputs that differ by client.
+    steady: list[Var] = dataclasses.field(default_factory=list)  # Shared, and returned unchanged.
     outputs: list[Var] = dataclasses.field(default_factory=list)  # What a later stage reads.
 
     @functools.cached_property
@@ -63,8 +64,10 @@ def cut(graph: Graph) -> list[Stage]:
     stages = [stage for stage in stages if stage.ops or stage.aggregates]
 
     wanted = set(roots)
+    unchanged = wanted.intersection(structs.flatten(graph.parameter))
     for stage in reversed(stages):
         _connect(stage, varying, wanted)
+        stage.steady = [var for var in stage.shared if var in unchanged]
         wanted.update(stage.shared, stage.per_client)
     return stages
 

@@ -14,7 +14,7 @@ from typing import Any
 import federated_language as fl
 import numpy as np
 
-from tff_jax_executor.values import tensors
+from tff_jax_executor.values import held, tensors
 from tff_jax_executor.values.stores import ListStore, Store
 from tff_jax_proto import structs
 
@@ -125,7 +125,7 @@ def owned(value: Value) -> Value:
     if isinstance(value, Column) and isinstance(value.store, ListStore):
         store = ListStore(value.store.types, owned(value.store.leaves))
         return dataclasses.replace(value, store=store)
-    return value.copy() if isinstance(value, np.ndarray) else value
+    return value.copy() if isinstance(value, np.ndarray) and not held.of(value) else value
 
 
 def spread(value: Value, type_spec: fl.Type, num_clients: int) -> Value:

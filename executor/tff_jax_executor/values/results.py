@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from federated_language.common_libs.structure import Struct
 
-from tff_jax_executor.values import columns, pytrees
+from tff_jax_executor.values import columns, held, pytrees
 from tff_jax_executor.values.columns import Clients
 from tff_jax_proto import structs
 
@@ -17,8 +17,8 @@ Convert = Callable[[Any], Any]
 
 
 def to_numpy(array: Any) -> Any:
-    """A scalar, or a copy that the caller owns and may write to."""
-    return array if isinstance(array, jax.core.Tracer) else np.array(array)[()]
+    """A scalar, or a copy that the caller owns and may write to. A held array stays as it is."""
+    return array if held.of(array) or isinstance(array, jax.core.Tracer) else np.array(array)[()]
 
 
 def struct_builder(type_spec: fl.StructType) -> Callable[[Sequence[Any]], Any]:

@@ -1,5 +1,6 @@
 """Runs a client stage on one chunk: stages its data, chooses its groups, and keeps its outputs."""
 
+import contextlib
 import dataclasses
 import logging
 import time
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tff_jax_executor.kernels import feeds, strategy, transfers
+from tff_jax_executor.kernels import budget, feeds, strategy, transfers
 from tff_jax_executor.kernels.cohort import Chunk
 from tff_jax_executor.kernels.footprints import Footprint
 from tff_jax_executor.kernels.kernels import ChunkInputs, Inputs, Kernels, Layout, Partial
@@ -84,14 +85,17 @@ class ChunkRunner:
             layout, footprint = strategy.grouped(
                 plain, self.usual, kernels.largest_group, target, self.grouping, measure
             )
+        room = kernels.room(layout, shared, inputs) if target.is_cpu else contextlib.nullcontext()
         try:
-            with kernels.turn:
+            with room, kernels.turn:
                 results = kernels.run(layout, shared, inputs)
                 # They all finish together. Without the wait, every chunk would be staged at once.
                 jax.block_until_ready(jax.tree.leaves(results)[:1])
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error) or layout.group == 1 or self.grouping.size:
+            if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
+            if layout.group == 1 or self.grouping.size:
+                raise budget.explained(error, layout.group) from error
             _log.warning("A group of %d clients ran out of memory; halving it.", layout.group)
             kernels.largest_group = layout.group // 2
             return self._call(plain, inputs)

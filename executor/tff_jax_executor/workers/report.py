@@ -13,6 +13,7 @@ from tff_jax_executor.kernels.footprints import Footprint
 from tff_jax_executor.kernels.kernels import Partial
 from tff_jax_executor.plan.graph import Var
 from tff_jax_executor.plan.stages import Stage
+from tff_jax_executor.values import held
 from tff_jax_executor.values.columns import Column, Value
 from tff_jax_executor.values.devices import Device
 from tff_jax_proto import structs
@@ -38,9 +39,12 @@ class StageRecord:
     chunks: list[ChunkRecord] = dataclasses.field(default_factory=list)
     shares: list[tuple[int, Device]] = dataclasses.field(default_factory=list)  # With clients.
     broadcast_bytes: int = 0
+    held_bytes: int = 0
     partial_bytes: int = 0
 
     def count(self, shared: list[Value], partials: list[Partial]) -> None:
+        self.held_bytes = sum(value.nbytes for value in shared if held.of(value))
+        shared = [value for value in shared if not held.of(value)]
         columns = [value for value in shared if isinstance(value, Column)]
         self.broadcast_bytes = sum(len(c.rows()) * c.store.row_bytes() for c in columns)
         self.broadcast_bytes += sum(x.nbytes for x in shared if not isinstance(x, Column))
@@ -59,12 +63,19 @@ def describe(stage: Stage, number: int, record: StageRecord | None = None) -> li
     lines = [f"Stage {number} at {place}{took}: {'; '.join(steps)}"]
     if not stage.at_clients:
         return lines
-    broadcast = _bytes(record.broadcast_bytes) if record else _size(stage.shared)
+    kept = set(stage.steady if _fixed_bytes(stage.steady) >= held.LEAST_BYTES else ())
+    broadcast = _size(var for var in stage.shared if var not in kept)
+    if record:
+        broadcast = _bytes(record.broadcast_bytes)
     aggregated = _size(var for aggregate in stage.aggregates for var in aggregate.values)
     lines.append(
         f"  {broadcast} broadcast; from each client, {aggregated} aggregated and "
         f"{_size(stage.outputs)} stored"
     )
+    if record and record.held_bytes:
+        lines.append(f"  {_bytes(record.held_bytes)} are held where the clients run")
+    elif kept and not record:
+        lines.append(f"  {_size(kept)} are returned unchanged; as frozen weights, they go once")
     if record and record.chunks:
         lines += _describe_chunks(record)
     elif record and record.shares:
@@ -112,8 +123,17 @@ def _bytes(count: int) -> str:
 
 
 def _size(variables: Iterable[Var]) -> str:
-    types = [var.type_signature for var in variables]
-    numeric = [t for t in types if isinstance(t, fl.TensorType) and not structs.is_string(t)]
-    fixed = [t for t in numeric if fl.array_shape_is_fully_defined(t.shape)]
-    size = _bytes(sum(math.prod(t.shape) * t.dtype.itemsize for t in fixed))
-    return size if len(fixed) == len(types) else f"over {size}"
+    variables = list(variables)
+    size = _bytes(_fixed_bytes(variables))
+    return size if all(map(_is_fixed, variables)) else f"over {size}"
+
+
+def _fixed_bytes(variables: Iterable[Var]) -> int:
+    types = [var.type_signature for var in variables if _is_fixed(var)]
+    return sum(math.prod(t.shape) * t.dtype.itemsize for t in types)
+
+
+def _is_fixed(var: Var) -> bool:
+    t = var.type_signature
+    is_numeric = isinstance(t, fl.TensorType) and not structs.is_string(t)
+    return is_numeric and fl.array_shape_is_fully_defined(t.shape)

@@ -9,21 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tff_jax._language import placed
+from tff_jax._language.bound import Bound
 from tff_jax._language.computations import Computation
 from tff_jax._language.decorators import federated_computation
-from tff_jax._language.intrinsics import federated_value
+from tff_jax._language.intrinsics import federated_value, federated_zip
 from tff_jax._support import checks, trees
-from tff_jax._support.aliases import Batch, Optimizer, Tree, TypeSpec
+from tff_jax._support.aliases import Batch, Optimizer, Params, Placed, Tree, TypeSpec
 from tff_jax._support.origins import recorded
 from tff_jax.aggregators._base import Aggregator, nested
 from tff_jax.data._dataset import cohort_type
 from tff_jax.learning.algorithms import local_training
-from tff_jax.learning.algorithms.initialize import Initialize
 from tff_jax.learning.algorithms.parts import Client, Server
 from tff_jax.learning.algorithms.round import Memory, Phases, State
 from tff_jax.learning.models.model import Model, Network, network_of
 from tff_jax.learning.models.weighting import Balanced
-from tff_jax.learning.models.weights import Weights
+from tff_jax.learning.models.weights import Weights, held_like
 from tff_jax_executor import api
 from tff_jax_proto import structs
 
@@ -127,18 +128,24 @@ def build(
     def zero_update() -> Tree:
         return jax.tree.map(jnp.zeros_like, report.update)
 
-    def first_state(weights: Weights) -> State:
+    def start(params: Params) -> State:
         own, other = jax.random.split(jax.random.PRNGKey(np.uint32(seed)))
-        states = server.init(weights.params), aggregator.init(zero_update(), other)
-        return State(jnp.int32(0), weights, *states, own)
+        states = server.init(params), aggregator.init(zero_update(), other)
+        return State(jnp.int32(0), Weights(), *states, own)
+
+    def first_state(weights: Placed) -> Placed:
+        rest = placed.apply(start, weights.params)
+        return federated_zip(State(rest.round, weights, rest.server, rest.aggregator, rest.key))
 
     memories = client.memory(network.shared.params), aggregator.memory(zero_update())
     memory = Memory(network.local, *jax.device_get(trees.as_arrays(memories)))
-    initialize = Initialize(first_state, network.shared)
+    with jax.enable_x64(False):  # The state has no 64-bit type that the weights lack.
+        at_server = fl.FederatedType(api.infer_type(network.shared), fl.SERVER)
+        initialize = Bound(federated_computation(first_state, at_server), network.shared)
     given = [fl.FederatedType(t, fl.CLIENTS) for t in (cohort_type(batch), api.infer_type(memory))]
     next = federated_computation(phases.next, initialize.type_signature.result, *given)
     size = structs.leaf_types(batch)[0].shape[0]
-    next = _Next(next, memory, aggregator)
+    next = _Next(next, memory, aggregator, network)
     return Algorithm(initialize, next, model, aggregator, size, names, memory)
 
 
@@ -164,9 +171,11 @@ class _Next(Computation):
     """From Python, `memories` may be left out, or have `None` for a new client. A client of the
     cohort may be a plain list of batches, which is then numbered by its place."""
 
-    def __init__(self, traced: Computation, memory: Memory, aggregator: Aggregator) -> None:
+    def __init__(
+        self, traced: Computation, memory: Memory, aggregator: Aggregator, network: Network
+    ) -> None:
         super().__init__(traced.to_proto(), traced.type_signature)
-        self._memory, self._capacity = memory, aggregator.capacity
+        self._memory, self._capacity, self._network = memory, aggregator.capacity, network
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Computation, Any]:
         return self, self._complete(*args, **kwargs)
@@ -176,6 +185,8 @@ class _Next(Computation):
             if memories is None:
                 memories = federated_value(self._memory, fl.CLIENTS)
             return state, cohort, memories
+        if isinstance(state, State) and isinstance(state.weights, Weights):
+            state = state._replace(weights=held_like(self._network.shared, state.weights))
         if not isinstance(cohort, api.ClientArray):
             cohort = [_as_client(index, client) for index, client in enumerate(cohort)]
         if self._capacity is not None and len(cohort) > self._capacity:

@@ -103,6 +103,7 @@ class Model:
 
         Returns:
             The model in its framework's own form, which its `from_*` function describes.
+            Frozen weights of over 1 MiB in all aren't copied, so NumPy's are read-only.
         """
         shared, local = _found_in(state, self._network.shared), self._network.local
         if memory is not None:
@@ -155,7 +156,9 @@ def make_model(
         state, lambda name, x: local_state or is_local(name) or api.is_prng_key(x)
     )
     shared, own = Weights(shared_params, fixed, shared_state), Weights(own_params, None, own_state)
-    network = Network(shared, own, forward, export, objective, frozen_state)
+    network = Network(
+        weights.owned(shared), weights.owned(own), forward, export, objective, frozen_state
+    )
     return in_precision(Model(network), compute_dtype)
 
 
@@ -180,7 +183,7 @@ def _as_array(leaf: Tree) -> Tree:
     """NumPy's 64-bit values narrow, as they do in JAX."""
     if api.is_prng_key(leaf):
         return leaf
-    return np.array(api.ingest(leaf, api.infer_type(leaf), "the model's weights"))
+    return api.ingest(leaf, api.infer_type(leaf), "the model's weights")
 
 
 def _found_in(holder: Tree, like: Weights) -> Weights:

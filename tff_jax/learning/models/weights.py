@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import ModelState, Params, Tree
+from tff_jax_executor import api
+from tff_jax_executor.api import held
 
 Selector = str | Iterable[str] | Callable[[str], bool] | None
 
@@ -23,6 +26,30 @@ class Weights(NamedTuple):
 def joined(shared: Weights, local: Weights) -> tuple[Params, ModelState]:
     """The parameters and the state, whole, as the model takes them."""
     return _merge(shared.params, shared.frozen, local.params), _merge(shared.state, local.state)
+
+
+def owned(weights: Weights) -> Weights:
+    """Copies of the caller's arrays. Frozen ones are held, if they are large together."""
+
+    def copy(x: Tree) -> Tree:
+        return x if api.is_prng_key(x) else np.array(x)
+
+    def hold(x: Tree) -> Tree:
+        return x if api.is_prng_key(x) else held.hold(x)
+
+    size = sum(x.nbytes for x in jax.tree.leaves(weights.frozen))
+    frozen = jax.tree.map(hold if size >= held.LEAST_BYTES else copy, weights.frozen)
+    return jax.tree.map(copy, weights._replace(frozen=None))._replace(frozen=frozen)
+
+
+def held_like(first: Weights, given: Weights) -> Weights:
+    """`given`, whose frozen weights are held again if they were copied, as by storing them."""
+    known, (leaves, structure) = jax.tree.leaves(first.frozen), jax.tree.flatten(given.frozen)
+    if not any(map(held.of, known)) or structure != jax.tree.structure(first.frozen):
+        return given
+    pairs = zip(known, leaves)
+    leaves = [held.reusing(old, x) if isinstance(x, np.ndarray) else x for old, x in pairs]
+    return given._replace(frozen=structure.unflatten(leaves))
 
 
 def weights_in(holder: Tree) -> Weights:

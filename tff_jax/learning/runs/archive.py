@@ -10,25 +10,30 @@ import jax
 from tff_jax._support import trees
 from tff_jax._support.aliases import Row
 from tff_jax.aggregators._ledger import Spending
+from tff_jax.learning.models.weights import Weights
 from tff_jax.learning.runs import config, logs
 from tff_jax.learning.runs.checkpoints import Checkpoint, Checkpoints, pieces
 from tff_jax.learning.runs.config import Json
 from tff_jax.learning.runs.history import History
 from tff_jax.learning.training.budget import Budget
 from tff_jax.learning.training.experiment import Progress
+from tff_jax_executor.api import held
 
 KEPT_CHECKPOINTS = 3
 
 
 class Archive:
-    def __init__(self, folder: Path, configuration: Json) -> None:
+    def __init__(self, folder: Path, configuration: Json, first: Weights) -> None:
+        """Those of the model's `first` weights that are held are stored only by their digests."""
+        self._held = {id(leaf) for leaf in jax.tree.leaves(first.frozen) if held.of(leaf)}
         self._folder, self._configuration, self._history = folder, configuration, History(folder)
         self._checkpoints = Checkpoints(folder / "checkpoints", KEPT_CHECKPOINTS, "memories/")
         self._stored = config.stored(folder) or configuration
 
     def save(self, progress: Progress) -> None:
         leaves, memories = jax.tree.leaves(progress.state), progress.memories
-        arrays = {f"state/{number}": trees.to_array(leaf) for number, leaf in enumerate(leaves)}
+        frozen = {n: held.digest(leaf) for n, leaf in enumerate(leaves) if id(leaf) in self._held}
+        arrays = {f"state/{n}": trees.to_array(x) for n, x in enumerate(leaves) if n not in frozen}
         columns = {f"memories/{number}": each for number, each in enumerate(memories.columns)}
         facts = {
             "round": len(progress.rows),
@@ -36,6 +41,7 @@ class Archive:
             "history": self._history.extend(progress.rows),
             "spent": [each._asdict() for each in progress.ledger],
             "ended_by": progress.ended_by,
+            "frozen": frozen,
         }
         if self._stored["program"] != self._configuration["program"]:
             # From now on, a change of the program can be noticed again.
@@ -64,8 +70,16 @@ class Archive:
                 is_known = self._stored["settings"].get("noise_multiplier") is not None
                 progress.ledger = budget.inferred(progress.rows, is_known)
         leaves, structure = jax.tree.flatten(progress.state)
-        stored = (arrays[f"state/{number}"] for number in range(len(leaves)))
-        progress.state = jax.tree.unflatten(structure, map(trees.from_array, stored, leaves))
+        digests = facts.get("frozen", {})
+        for place, first in enumerate(leaves):
+            if str(place) not in digests:
+                leaves[place] = trees.from_array(arrays[f"state/{place}"], first)
+            elif digests[str(place)] != held.digest(trees.to_array(first)):
+                raise ValueError(
+                    f"The model's frozen weights are not exactly those of the run in "
+                    f"{self._folder}. Load the same ones, or use another folder."
+                )
+        progress.state = jax.tree.unflatten(structure, leaves)
         if len(arrays["clients"]):
             numbers = range(len(progress.memories.columns))
             columns = (pieces(arrays[f"memories/{number}"]) for number in numbers)

@@ -1,7 +1,7 @@
 """A run's folder: one run at a time, always with the same configuration, and what it ends with."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import filelock
@@ -16,10 +16,13 @@ from tff_jax.learning.models import weights
 from tff_jax.learning.models.model import Model, network_of
 from tff_jax.learning.runs import config
 from tff_jax.learning.runs.config import Json
-from tff_jax_proto.files import write_atomically
+from tff_jax_executor.api import held
+from tff_jax_proto.attachments import Place
+from tff_jax_proto.files import replacing
 
+WEIGHTS = "weights.safetensors"
 _WEIGHTS_VERSION = 1
-_OUTPUTS = ["metrics.csv", "weights.safetensors", "checkpoints", "history.jsonl"]
+_OUTPUTS = ["metrics.csv", WEIGHTS, "checkpoints", "history.jsonl"]
 
 
 @contextlib.contextmanager
@@ -48,15 +51,17 @@ def claim(folder: Path, configuration: Json) -> Iterator[Json]:
         yield configuration
 
 
-def write_weights(folder: Path, model: Model, state: State) -> None:
+def write_weights(folder: Path, model: Model, state: State) -> dict[int, Place]:
+    """Returns where each held array is, by its `id`."""
     network = network_of(model)
     params, statistics = map(weights.named_leaves, network.published(state.weights, network.local))
     named = params | {f"state/{n}" if n in params else n: x for n, x in statistics.items()}
-    arrays = {n or "params": np.array(trees.to_array(x), order="C") for n, x in named.items()}
-    content = safetensors.numpy.save(arrays, {"tff-jax-weights": str(_WEIGHTS_VERSION)})
-    write_atomically(folder / "weights.safetensors", content)
+    arrays = {n or "params": np.asarray(trees.to_array(x), order="C") for n, x in named.items()}
+    with replacing(folder / WEIGHTS) as temporary:
+        safetensors.numpy.save_file(arrays, temporary, {"tff-jax-weights": str(_WEIGHTS_VERSION)})
+    return {id(x): Place(WEIGHTS, name) for name, x in arrays.items() if held.of(x)}
 
 
-def write_computations(folder: Path, algorithm: Algorithm) -> None:
-    saving.save(algorithm.initialize, folder / "initialize.tffjax")
+def write_computations(folder: Path, algorithm: Algorithm, places: Mapping[int, Place]) -> None:
+    saving.write(algorithm.initialize, folder / "initialize.tffjax", places)
     saving.save(algorithm.next, folder / "next.tffjax")

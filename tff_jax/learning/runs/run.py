@@ -17,6 +17,7 @@ from tff_jax.data._dataset import ClientId, Examples, FederatedData, from_arrays
 from tff_jax.data._samplers import Sampler
 from tff_jax.learning.algorithms.builder import Algorithm
 from tff_jax.learning.algorithms.round import Memory, State
+from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs import config as configs
 from tff_jax.learning.runs import folders, plots, task_file
 from tff_jax.learning.runs.archive import Archive
@@ -149,7 +150,8 @@ def train(
     with contextlib.ExitStack() as stack:
         if folder:
             configuration = configs.describe(experiment, current.state, config or {})
-            archive = Archive(folder, stack.enter_context(folders.claim(folder, configuration)))
+            configuration = stack.enter_context(folders.claim(folder, configuration))
+            archive = Archive(folder, configuration, network_of(algorithm.model).shared)
             archive.restore(current, budget)
             logs = Logs(folder, experiment.columns(), tensorboard)
             logs.keep_beyond(len(current.rows), rounds)
@@ -161,12 +163,12 @@ def train(
         rows, divergence = loop.run(experiment, current, rounds, callbacks, record, show)
         if folder:
             recorder.finish(rows)
-            folders.write_weights(folder, algorithm.model, current.state)
+            places = folders.write_weights(folder, algorithm.model, current.state)
             plots.plot({"": rows}, folder / "curves.png")
             if task is not None:
                 task_file.write(folder, task, algorithm)
             if save_computations:
-                folders.write_computations(folder, algorithm)
+                folders.write_computations(folder, algorithm, places)
     if divergence:
         warnings.warn(divergence, DivergenceWarning, stacklevel=2)
     memories: Mapping[ClientId, Memory] = ById(current.memories, data)

@@ -6,7 +6,6 @@ import weakref
 import jax
 
 from tff_jax._language.placed import zeros
-from tff_jax._support import trees
 from tff_jax._support.aliases import Batch, Tree
 from tff_jax.data._dataset import IGNORED, FederatedData, rows_of
 from tff_jax.learning.models import losses, weights
@@ -27,13 +26,12 @@ def warn_if_unignored(network: Network, data: FederatedData) -> None:
     if not _marks_labels(data):
         return
 
-    def outputs(batch: Batch) -> Tree:
+    def outputs(batch: Batch, whole: Tree) -> Tree:
         call = Call(batch["x"], batch["mask"], jax.random.key(0), False, frozenset())
-        params, state = trees.as_arrays(weights.joined(network.shared, network.local))
-        return network.forward(params, state, call)[0]
+        return network.forward(*whole, call)[0]
 
-    batch = zeros(data.batch_type(2))
-    if not losses.classifies(jax.eval_shape(outputs, batch), batch["y"]):
+    batch, whole = zeros(data.batch_type(2)), weights.joined(network.shared, network.local)
+    if not losses.classifies(jax.eval_shape(outputs, batch, whole), batch["y"]):
         warnings.warn(
             "Some labels are -100, and this model counts them, since it doesn't give a logit for "
             "each class. To leave them out, give it ignore_label=-100.",

@@ -46,15 +46,15 @@ class Residence:
 
 
 def _view(leaf: Tree) -> Tree:
-    return leaf if api.is_prng_key(leaf) else np.asarray(leaf)[()]
+    return leaf if api.is_prng_key(leaf) or api.held.of(leaf) else np.asarray(leaf)[()]
 
 
 def _copy(leaf: Tree) -> Tree:
-    return leaf if api.is_prng_key(leaf) else np.array(leaf)[()]
+    return leaf if api.is_prng_key(leaf) or api.held.of(leaf) else np.array(leaf)[()]
 
 
 def _is_same(new: Tree, old: Tree) -> bool:
-    if api.is_prng_key(old):
+    if new is old or api.is_prng_key(old):
         return new is old
     new, old = np.asarray(new), np.asarray(old)
     is_view = new.__array_interface__ == old.__array_interface__

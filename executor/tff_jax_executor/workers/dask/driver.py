@@ -15,7 +15,7 @@ from tff_jax_executor.kernels.programs import Plan
 from tff_jax_executor.kernels.values import Values
 from tff_jax_executor.plan.graph import Var
 from tff_jax_executor.plan.stages import Stage
-from tff_jax_executor.values import columns, devices
+from tff_jax_executor.values import columns, devices, held
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.values.devices import Target
 from tff_jax_executor.values.examples import Examples, InFile
@@ -98,12 +98,15 @@ class ClusterShares:
         return [slots[i * len(slots) // len(self._shares)] for i in range(len(self._shares))]
 
     def _broadcast(self, stage: Stage) -> Future:
-        shared = {
-            self._numbers[var]: wire.pack(_unshared(self._values.shared[var]), lambda _: None)
-            for var in [*stage.shared, *_lengths(stage)]
-            if var in self._values.shared
-        }
-        common = tasks.Broadcast(tasks.versions(), self._plan.stages.index(stage), shared)
+        shared, residents = {}, {}
+        for var in filter(self._values.shared.__contains__, [*stage.shared, *_lengths(stage)]):
+            number, value = self._numbers[var], self._values.shared[var]
+            if known := held.of(value):
+                residents[number] = self._resident(known, functools.partial(held.of, value))
+            else:
+                shared[number] = wire.pack(_unshared(value), lambda _: None)
+        index = self._plan.stages.index(stage)
+        common = tasks.Broadcast(tasks.versions(), index, shared, residents)
         return self._connection.submit(tasks.hold, Parcel(common))
 
     def _submit_shares(self, stage: Stage, common: _Common, homes: list[str]) -> list[Future]:

@@ -1,4 +1,4 @@
-"""Keeps programs and client data on the workers from round to round."""
+"""Keeps programs, client data and held arrays on the workers from round to round."""
 
 import threading
 import weakref

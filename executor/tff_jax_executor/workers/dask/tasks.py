@@ -57,6 +57,7 @@ class Broadcast:
     versions: dict[str, str]
     stage: int
     shared: dict[int, Any]
+    held: dict[int, Any]  # The names of the other shared values, which are resident.
 
 
 @dataclasses.dataclass
@@ -101,7 +102,7 @@ class _Stage:
         self.target = devices.target(devices.resolve(None)[0])
         self.numbers = variables(plan)
         self._by_number = list(self.numbers)
-        self.shared = self.unpack(sent.shared, [])
+        self.shared = self.unpack(sent.shared | {n: _resident(x) for n, x in sent.held.items()}, [])
 
     def unpack(self, sent: dict[int, Any], residents: list[Any]) -> dict[Var, Any]:
         pairs = ((self._by_number[number], value) for number, value in sent.items())

@@ -1,0 +1,39 @@
+"""Keeps a stage's work within the memory that there is.
+
+The system would grant a CPU's request for too much, and kill the process when it was used.
+"""
+
+import threading
+from typing import Any
+
+import jax
+
+from tff_jax_executor.values import host
+
+_USABLE = 0.75  # Of the memory, before workers wait for one another.
+_ADVICE = (
+    "Lower the batch size, or the size of an example, such as a text's length. Freezing more of a "
+    "model helps too."
+)
+
+
+def turns(compiled: jax.stages.Compiled) -> threading.Semaphore:
+    """Admits as many runs of a CPU's program at a time as fit. It refuses one that never would."""
+    sizes: Any = compiled.memory_analysis()
+    given, needed = sizes.argument_size_in_bytes, sizes.temp_size_in_bytes
+    needed += sizes.output_size_in_bytes
+    allowed = min(host.allowed_memory(), 2**60)
+    if needed > allowed:
+        raise MemoryError(
+            f"One client's work needs {needed / 2**30:,.1f} GiB, and this process may use "
+            f"{allowed / 2**30:,.1f}. {_ADVICE}"
+        )
+    return threading.Semaphore(max(int((_USABLE * allowed - given) / max(needed, 1)), 1))
+
+
+def explained(error: Exception, group: int) -> Exception:
+    """XLA's own refusal, of the same class, with what to do."""
+    what = "One client's work" if group == 1 else f"A group of {group} clients"
+    advice = _ADVICE if group == 1 else "Lower the context's group_size, or leave it out."
+    cause = str(error).partition("\n")[0]
+    return type(error)(f"{what} doesn't fit in the device's memory. {advice} XLA says: {cause}")

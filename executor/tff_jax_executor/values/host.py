@@ -1,0 +1,24 @@
+"""How much memory this process may use."""
+
+import contextlib
+import math
+import os
+import sys
+from pathlib import Path
+
+_CGROUP_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
+
+
+def allowed_memory() -> float:
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    with contextlib.suppress(OSError):
+        group = Path("/proc/self/cgroup").read_text().rpartition(":")[2].strip()
+        for name in [f"/sys/fs/cgroup{group}/memory.max", *_CGROUP_LIMITS]:
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int(Path(name).read_text()))
+    return min(limit for limit in limits if limit > 0)
