@@ -114,7 +114,12 @@ READING = [
     CLIENT_COLUMN,
     option("--label-column NAME", str, "By default, one named label, target, class or y."),
     option("--ignore-column NAME", str, "Leave it unread. Repeatable.", multiple=True),
-    option("--text-column NAME", str, "Its numbers are categories. Repeatable.", multiple=True),
+    option(
+        "--text-column NAME",
+        str,
+        "Its numbers are categories; or it is an hf: model's text. Repeatable.",
+        multiple=True,
+    ),
     option("--split NAME", str, "The training split or the sheet, where there are several."),
     *SPELLING,
 ]

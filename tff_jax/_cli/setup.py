@@ -14,12 +14,14 @@ import optax
 
 from tff_jax import aggregators, learning
 from tff_jax import data as datasets
-from tff_jax._cli import options
+from tff_jax._cli import options, pretrained
 from tff_jax._cli.options import Flags
 from tff_jax.aggregators._clipping import Bound
 from tff_jax.data._samplers import SeededSampler, largest_size
-from tff_jax.data.tasks import summary
-from tff_jax.data.tasks.loading import details_of, is_table
+from tff_jax.data.readers.base import Options
+from tff_jax.data.tasks import processors, summary
+from tff_jax.data.tasks.findings import Wishes
+from tff_jax.data.tasks.loading import details_of, is_table, task_of
 from tff_jax.learning.models import weighting
 from tff_jax.learning.models.builtin import BUILTIN
 from tff_jax.learning.models.metrics import by_name
@@ -49,6 +51,7 @@ def check_flags(flags: Flags) -> None:
         "clusters": (algorithm == "kmeans", "--algorithm kmeans"),
         "model": (algorithm != "kmeans", "an algorithm other than kmeans"),
         "class_weights": (algorithm != "kmeans", "an algorithm other than kmeans"),
+        "lora": (pretrained.name_in(flags), "--model hf:NAME_OR_FOLDER"),
         "metric": (algorithm != "kmeans", "an algorithm other than kmeans"),
         "momentum": (has_momentum, "fedavgm or --optimizer momentum"),
         "server_lr": (algorithm not in ("fedsgd", "kmeans"), "an algorithm with local steps"),
@@ -80,16 +83,14 @@ def check_flags(flags: Flags) -> None:
 def load_data(flags: Flags, version: int) -> tuple[datasets.Task, datasets.FederatedData]:
     meaning = options.meaning(flags)
     meaning["standardize"] &= not _is_private(flags)
-    task = datasets.load(
-        flags["data"],
-        **options.reading(flags),
-        **meaning,
-        split=flags["split"],
-        test_source=flags["test_data"],
-        seed=flags["seed"],
-        needs_label=flags["algorithm"] != "kmeans",
-        version=version,
-    )
+    name = pretrained.name_in(flags)
+    processor = processors.opened(name) if name else None
+    if flags["max_length"] and not isinstance(processor, processors.Tokenizer):
+        raise click.UsageError("--max-length needs an hf: model of text.")
+    reading = Options(**options.reading(flags), version=version, is_raw=bool(name))
+    meaning |= {"seed": flags["seed"], "needs_label": flags["algorithm"] != "kmeans"}
+    wishes = Wishes(**meaning, version=version, processor=processor, max_length=flags["max_length"])
+    task = task_of(flags["data"], reading, wishes, flags["split"], flags["test_data"])
     if _is_private(flags) and not flags["no_standardize"]:
         _warn_of_raw_columns(task)
     data = task.train
@@ -107,7 +108,8 @@ def load_data(flags: Flags, version: int) -> tuple[datasets.Task, datasets.Feder
     name, values = options.parse("--partition", flags["partition"] or "iid", _PARTITIONS)
     clients = flags["clients"] or int(np.clip(data.sizes.sum() // 10, 1, 100))
     more = {"seed": flags["seed"]} | ({"version": version} if name == "dirichlet" else {})
-    if name in ("dirichlet", "shards") and "y" not in data.features:
+    has_labels = "y" in data.features and not details_of(task).encoding.is_language
+    if name in ("dirichlet", "shards") and not has_labels:
         raise click.UsageError(f"--partition {name} needs labels. Name them with --label-column.")
     return task, getattr(datasets, f"partition_{name}")(data, clients, *values, **more)
 
@@ -117,7 +119,7 @@ def _warn_of_raw_columns(task: datasets.Task) -> None:
     raw = [entry["column"] for entry in task.inputs if "fill" in entry]
     if encoding.label and task.classes is None and "scale" not in encoding.label:
         raw += [encoding.label["column"]]
-    if raw and reading.version > 1:
+    if raw and reading.version > 1 and not encoding.processor:
         warnings.warn(
             f"A private run can't standardize from the data, so these keep their own scales: "
             f"{summary.some(raw)}. Give each public bounds, as in --range '{raw[0]}=0,100'; or if "
@@ -179,8 +181,12 @@ def _center(flags: Flags, sampler: SeededSampler) -> aggregators.Aggregator:
     return getattr(aggregators, name.replace("-", "_"))(*values, capacity=capacity)
 
 
-def make_model(flags: Flags, task: datasets.Task) -> learning.Model | None:
-    return None if flags["algorithm"] == "kmeans" else _amended(_model(flags, task), flags, task)
+def make_model(
+    flags: Flags, task: datasets.Task, given: learning.Model | None = None
+) -> learning.Model | None:
+    if flags["algorithm"] == "kmeans":
+        return None
+    return _amended(given or _model(flags, task), flags, task)
 
 
 def suggested(
@@ -283,7 +289,9 @@ def _model(flags: Flags, task: datasets.Task) -> learning.Model:
         return learning.builtin_model(name, task, seed=flags["seed"], **roles)
     if not all(name.rpartition(":")):
         known = ", ".join(BUILTIN)
-        raise click.UsageError(f"--model must be {known} or module:function; got {name!r}.")
+        raise click.UsageError(
+            f"--model must be {known}, hf:NAME or module:function; got {name!r}."
+        )
     if flags["freeze"] or flags["local"]:
         raise click.UsageError("Give your own model its frozen= and local= where you make it.")
     return own_model(name, task)

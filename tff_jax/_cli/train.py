@@ -30,22 +30,28 @@ def train(**flags: Any) -> None:
 
     With no options, it trains FedAvg on built-in handwritten digits.
     """
-    from tff_jax._cli import compile_cache, describe, setup
+    from tff_jax._cli import compile_cache, describe, pretrained, setup
     from tff_jax.learning.runs.config import began_in
 
     tell = (lambda text: None) if flags["quiet"] else say
+    if name := pretrained.name_in(flags):
+        flags |= pretrained.defaults(flags, _is_given)
     setup.check_flags(flags)
-    config = {name: x for name, x in sorted(flags.items()) if name not in _FREE}
+    config = {flag: x for flag, x in sorted(flags.items()) if flag not in _FREE}
     config["data"] = Path(flags["data"]).resolve().name
     if flags["precision"] == "float32":  # So that a run from before this option keeps its folder.
         del config["precision"]
-    has_rate = click.get_current_context().get_parameter_source("lr") is not ParameterSource.DEFAULT
+    has_rate = _is_given("lr") or bool(name)
     is_builtin = not Path(flags["data"]).expanduser().exists()
     out = flags["out"] or _default_folder(config, has_rate or is_builtin)
     with compile_cache.enabled(), _context(flags):
         task, data = setup.load_data(flags, began_in(out.expanduser()))
         tell("\n".join(describe.understood(task, data)))
-        sampler, model = setup.make_sampler(flags, data), setup.make_model(flags, task)
+        sampler = setup.make_sampler(flags, data)
+        base = pretrained.Pretrained(name, flags, task) if name else None
+        model = setup.make_model(flags, task, base.model if base else None)
+        if base:
+            tell(base.describe(flags))
         if changes := {} if has_rate else setup.suggested(flags, task, data, model):
             flags, config["lr"] = flags | changes, changes["lr"]
             tell(describe.training(flags))
@@ -53,7 +59,7 @@ def train(**flags: Any) -> None:
         if privacy := algorithm.aggregator.privacy:
             tell(f"The noise multiplier is {privacy.noise_multiplier:.4g}")
         warnings.simplefilter("error", tff_jax.learning.DivergenceWarning)
-        tff_jax.learning.train(
+        result = tff_jax.learning.train(
             algorithm,
             data,
             sampler=sampler,
@@ -63,9 +69,14 @@ def train(**flags: Any) -> None:
             progress=not flags["quiet"],
             task=task,
             save_computations=True,
-            **{name: flags[name] for name in _OF_THE_LOOP},
+            **{flag: flags[flag] for flag in _OF_THE_LOOP},
         )
-    tell(f"Wrote metrics.csv, curves.png and weights.safetensors to {out}")
+    saved = f"{base.save(out.expanduser(), result.weights)}/, " if base else ""
+    tell(f"Wrote {saved}metrics.csv, curves.png and weights.safetensors to {out}")
+
+
+def _is_given(flag: str) -> bool:
+    return click.get_current_context().get_parameter_source(flag) is not ParameterSource.DEFAULT
 
 
 def _default_folder(config: options.Flags, is_fixed: bool) -> Path:

@@ -45,8 +45,17 @@ SECTIONS = [
         option(
             "--model NAME",
             str,
-            "linear, mlp, cnn, lstm, or your own module:function, which takes the data.Task and "
-            "returns a learning.Model.  [default: mlp, or lstm for text]",
+            "linear, mlp, cnn, lstm; a pretrained hf:NAME_OR_FOLDER; or your own module:function, "
+            "which takes the data.Task and returns a learning.Model.  [default: mlp, or lstm for "
+            "text]",
+        ),
+        option(
+            "--lora RANK", click.IntRange(1, 4096), "Of an hf: model, train only LoRA adapters."
+        ),
+        option(
+            "--max-length N",
+            COUNT,
+            "The tokens of a text that an hf: model gets.  [default: the longest's, up to 128]",
         ),
         option(
             "--freeze PATTERN",
@@ -90,14 +99,14 @@ SECTIONS = [
             "--lr RATE",
             POSITIVE,
             "The clients' learning rate; for fedsgd, the server's. Without it, linear and mlp on a "
-            "table get a rate, a decay and epochs that suit the data.",
+            "table get a rate, a decay and epochs that suit the data, and an hf: model a rate.",
             0.1,
         ),
         option("--lr-decay F", UP_TO_ONE, "Multiplies it each round."),
         option(
             "--optimizer",
             click.Choice(["sgd", "momentum", "adam"]),
-            "The one that --lr is for.",
+            "The one that --lr is for. An hf: model gets adam.",
             "sgd",
         ),
         option(

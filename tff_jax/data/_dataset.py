@@ -50,7 +50,8 @@ class FederatedData:
 
     @functools.cached_property
     def features(self) -> Mapping[str, tuple[np.dtype, tuple[int, ...]]]:
-        """The dtype and the shape of each feature in one example. Text has the dtype `object`."""
+        """The dtype and the shape of each feature in one example. Text has the dtype `object`, and
+        the arrays of a dict have names such as `x/input_ids`."""
         return {name: (c.dtype, c.shape[1:]) for name, c in self._rows.table.columns.items()}
 
     def __len__(self) -> int:
@@ -63,7 +64,7 @@ class FederatedData:
         return client in self._indexes
 
     def __getitem__(self, client: ClientId) -> Features:
-        return self._rows_of(np.array([self._index(client)])).read()
+        return _table.nested(self._rows_of(np.array([self._index(client)])).read())
 
     def __repr__(self) -> str:
         features = ", ".join(f"{name} {_table.form(*each)}" for name, each in self.features.items())
@@ -160,7 +161,10 @@ class FederatedData:
             raise ValueError("Batches mark their padding with 'mask'. Rename the feature with map.")
         numeric = {name: self.features[name] for name in self._rows.table.numeric}
         fields = {n: (_table.narrow(d), [size, *shape]) for n, (d, shape) in numeric.items()}
-        return api.to_type(dict(sorted({**fields, "mask": (np.bool_, [size])}.items())))
+        fields["mask"] = np.dtype(bool), [size]
+        return api.to_type(
+            _table.nested({n: fields[n] for n in sorted(fields, key=_table.path_of)})
+        )
 
     def cohort(
         self,
@@ -208,7 +212,7 @@ class FederatedData:
         table, rows = self._rows.table, self._rows.numbers[starts + plan.positions].astype(np.int32)
         leaves: list[Any] = [
             plan.mask if name == "mask" else api.Batches(table.narrowed(name), rows)
-            for name in sorted([*table.numeric, "mask"])
+            for name in sorted([*table.numeric, "mask"], key=_table.path_of)
         ]
         numbers: Any = np.array([keys % 2**31 if by_id else clients, sizes], np.int32)
         columns = [api.Column.of_sequences(member[0], leaves, plan.steps)]
@@ -360,19 +364,21 @@ def as_id(value: Any) -> ClientId:
 
 def _as_features(examples: Examples) -> dict[str, Any]:
     if isinstance(examples, tuple) and len(examples) == 2:
-        return dict(zip("xy", examples))
+        return _table.flattened(dict(zip("xy", examples)))
     if not hasattr(examples, "keys"):
         raise TypeError(
             f"Expected a dict of arrays or a pair (x, y), got a {type(examples).__name__}."
         )
-    return {name: examples[name] for name in examples.keys()}  # noqa: SIM118, for a DataFrame.
+    names = examples.keys()  # A DataFrame is no mapping.
+    return _table.flattened({name: examples[name] for name in names})
 
 
 def from_arrays(examples: Examples, client_ids: Any = None) -> FederatedData:
     """A dataset from arrays that have a row for each example.
 
     Args:
-        examples: A dict of arrays, or a pair that becomes the features `x` and `y`.
+        examples: A dict of arrays, or a pair that becomes the features `x` and `y`. A feature
+            may itself be a dict of arrays, such as a tokenizer gives.
         client_ids: An id for each example. Without it the data is central: one client, 0, to
             partition or to test on.
 

@@ -1,5 +1,6 @@
 """The examples of a dataset, as one column for each feature, in memory or in scratch files."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -15,11 +16,48 @@ from tff_jax_executor import api
 Features = dict[str, np.ndarray]  # Arrays whose first axis runs over the same examples.
 
 PIECE_BYTES = 8 << 20  # How much a pass over a dataset handles at a time.
+_MAX_DEPTH = 8
 _TEXT_BYTES = 64  # What Python needs for a string, beside its characters.
 
 
 class Unlike(ValueError):
     """Some examples don't have the features of those before them."""
+
+
+class Part(str):
+    """The name of one array in a feature that is a dict, such as `x/input_ids`."""
+
+    path: tuple[str, ...]
+
+
+def path_of(name: str) -> tuple[str, ...]:
+    return name.path if isinstance(name, Part) else (str(name),)
+
+
+def flattened(features: Mapping[Any, Any], within: tuple[str, ...] = ()) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, values in features.items():
+        path = (*within, *path_of(key))
+        if len(path) > _MAX_DEPTH:
+            raise ValueError(f"The feature {path[0]!r} is nested over {_MAX_DEPTH} dicts deep.")
+        name = Part("/".join(path))
+        name.path = path
+        own = {name if len(path) > 1 else path[0]: values}
+        for each, array in (
+            flattened(values, path) if isinstance(values, Mapping) else own
+        ).items():
+            if each in flat:
+                raise ValueError(f"Two features have the name {each!r}. Rename one.")
+            flat[each] = array
+    return flat
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    whole: dict[str, Any] = {}
+    for name, values in flat.items():
+        *outer, last = path_of(name)
+        functools.reduce(lambda each, key: each.setdefault(key, {}), outer, whole)[last] = values
+    return whole
 
 
 class Table:
@@ -31,6 +69,9 @@ class Table:
     @property
     def is_in_files(self) -> bool:
         return any(isinstance(column, api.InFile) for column in self.columns.values())
+
+    def extended(self, columns: dict[str, api.Examples]) -> "Table":
+        return Table(columns | self.columns, self._scratch)
 
     def narrowed(self, name: str) -> api.Examples:
         """A column in 32 bits at most, as JAX takes it."""
@@ -135,7 +176,7 @@ class Writer:
 
     def append(self, features: Mapping[str, Any]) -> int:
         """Returns the number of examples."""
-        arrays = {str(name): as_column(name, values) for name, values in features.items()}
+        arrays = {name: as_column(name, values) for name, values in flattened(features).items()}
         lengths = {name: len(array) for name, array in arrays.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The features have different numbers of examples: {lengths}.")

@@ -50,8 +50,13 @@ def numbers(column: pa.Array) -> np.ndarray:
     return (column.cast(pa.float64(), False) if is_widened else column).to_numpy(False)
 
 
-def array(name: str, column: pa.Array, first: int, per_row: int = 1) -> np.ndarray:
-    """A column of lists, tensors, images or bytes, whose first row has the number `first`."""
+def array(
+    name: str, column: pa.Array, first: int, per_row: int = 1, is_raw: bool = False
+) -> np.ndarray:
+    """A column of lists, tensors, images or bytes, whose first row has the number `first`.
+
+    If it `is_raw`, images stay the bytes of their files.
+    """
 
     def refuse(item: int, problem: str) -> ValueError:
         return ValueError(f"Row {first + item // per_row}, column {name!r} {problem}.")
@@ -69,6 +74,12 @@ def array(name: str, column: pa.Array, first: int, per_row: int = 1) -> np.ndarr
         stored = stored.reshape(len(stored), *getattr(kind, "shape", stored.shape[1:]))
         axes = getattr(kind, "permutation", None) or range(stored.ndim - 1)
         return stored.transpose(0, *(axis + 1 for axis in axes))
+    if is_image and is_raw:
+        files = column.field("bytes").to_pylist()
+        for item, file in enumerate(files):
+            if images.pixels(io.BytesIO(file or b"")) is None:
+                raise refuse(item, "is no readable image")
+        return np.array(files, object)
     if is_image:
         found = [images.pixels(io.BytesIO(x or b"")) for x in column.field("bytes").to_pylist()]
         for item, image in enumerate(found):

@@ -63,6 +63,7 @@ class Options:
     missing: Sequence[str | float] = ()
     version: int = VERSION
     only: Collection[str] | None = None  # The columns that a trained model needs.
+    is_raw: bool = False  # For a pretrained model: images stay files, and texts keep their lines.
     known: Known = dataclasses.field(default_factory=Known)
 
     def __post_init__(self) -> None:

@@ -31,6 +31,7 @@ class Cells:
         shows none and `has_points`, 1.250 is a fraction."""
         self._usual_gaps = pa.array(_USUAL_GAPS)
         self._has_points, self._ways = has_points, collections.Counter[str]()
+        self._is_raw = options.is_raw
         self._empty = {*_EMPTY, *(base.tidy(str(each)).lower() for each in options.missing)}
         no_number = _NO_NUMBER + _NO_NUMBER_SINCE_VERSION_2 * (options.version > 1)
         self._no_number, self._mark = pa.array([*self._empty, *no_number]), mark
@@ -38,9 +39,13 @@ class Cells:
     def texts(self, cells: pa.Array) -> np.ndarray:
         """An empty one stands for no value."""
         encoded = cells.dictionary_encode()
-        cleaned = [base.tidy(text) for text in _bare(encoded.dictionary).to_pylist()]
+        cleaned = list(map(self._tidy, _bare(encoded.dictionary).to_pylist()))
         texts = ["" if text.lower() in self._empty else text for text in cleaned]
         return np.array([*texts, ""], object)[encoded.indices.fill_null(len(texts)).to_numpy()]
+
+    def _tidy(self, text: str) -> str:
+        lines = text.strip().splitlines() if self._is_raw else ()
+        return "\n".join(map(str.rstrip, lines)) if len(lines) > 1 else base.tidy(text)
 
     def present(self, cells: pa.Array) -> pa.Array:
         """With nulls for those that say that there is no number."""

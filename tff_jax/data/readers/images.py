@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -20,6 +20,14 @@ def pixels(file: IO[bytes]) -> np.ndarray | None:
         return None
 
 
+def in_colour(stored: Image.Image) -> Image.Image:
+    """Upright, in 8 bits."""
+    image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGBA").convert("RGB")
+
+
 def pieces_of_all(sources: Sequence[Source], options: Options) -> Iterator[Piece]:
     """If any has colours, all get them."""
     forms = list(map(_form, sources))
@@ -27,13 +35,15 @@ def pieces_of_all(sources: Sequence[Source], options: Options) -> Iterator[Piece
     if has_colours is None:
         options.known.has_colours = has_colours = any(colours for _, colours in forms)
     for source, (size, _) in zip(sources, forms):
-        if size != forms[0][0]:
+        if size != forms[0][0] and not options.is_raw:
             raise ValueError(
                 f"{source.name} is {size[0]} by {size[1]} pixels, and {sources[0].name} is "
                 f"{forms[0][0][0]} by {forms[0][0][1]}. Resize the images to one size."
             )
         names = {"file": str(source.name), **source.constants}
-        features = {"image": _upright(source, has_colours)[None]}
+        features: dict[str, Any] = {"image": _upright(source, has_colours)[None]}
+        if options.is_raw:  # Now that it is known to be whole.
+            features["image"] = [source.path.read_bytes()]
         yield Piece(features | {name: [x] for name, x in names.items()}, [source.client])
 
 

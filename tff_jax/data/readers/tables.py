@@ -70,7 +70,7 @@ class _Reader:
     def _values(self, name: str, column: pa.Array, rows: np.ndarray) -> np.ndarray:
         column = arrow.decoded(column)
         if not arrow.is_scalar(column.type):
-            return arrow.array(name, column, int(rows[0]))
+            return arrow.array(name, column, int(rows[0]), is_raw=self._options.is_raw)
         is_text = self._kind(name, column)
         if is_text is None:
             return self._nothing(name, len(rows))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,10 @@ from tff_jax.data import _table
 from tff_jax.data._dataset import IGNORED, WEIGHT, FederatedData, rows_of
 from tff_jax.data._table import Features, Rows
 from tff_jax.data.tasks import spellings
+from tff_jax.data.tasks.processors import ImageProcessor, Note, Processed, Processor, Tokenizer
 from tff_jax.data.tasks.spellings import Places
 
 Entry = dict[str, Any]  # A `column`, and what is done with it. docs/format.md lists the keys.
-Note = Callable[[str], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +24,12 @@ class Encoding:
     vocabulary: list[str] | None = None
     length: int = 0  # To which texts are padded.
     weight: str | None = None
+    processor: Processor | None = None  # A pretrained model's, which makes `x` a dict.
+
+    @property
+    def is_language(self) -> bool:
+        """Whether each token's label is the next one."""
+        return bool(self.inputs and self.inputs[0].get("next"))
 
 
 class Encoder:
@@ -45,6 +50,8 @@ class Encoder:
         )  # A test set may lack it.
         names = [entry["column"] for entry in encoding.inputs]
         rows = rows_of(data)
+        if isinstance(encoding.processor, ImageProcessor):
+            return self._with_images(encoding.processor, data, label, weight)
         # Reading many columns out of their order would take far longer than reading `x` so.
         order = (
             np.argsort(rows.numbers, kind="stable")
@@ -52,11 +59,36 @@ class Encoder:
             else np.arange(len(rows.numbers))
         )
         for piece in rows.at(order).pieces(*names, *filter(None, [label, weight])):
-            labels = {"y": self._y(label, piece[label])} if label else {}
-            weights = {WEIGHT: _weights(weight, piece[weight])} if weight else {}
-            writer.append({"x": self.x(piece), **labels, **weights})
+            writer.append(self._inputs(piece) | self._others(piece, label, weight))
         encoded = Rows(writer.finish(), np.argsort(order, kind="stable"), rows.leaks)
         return FederatedData(data.ids, data.sizes, encoded)
+
+    def _inputs(self, piece: Features) -> dict[str, Any]:
+        """`x`, and for a language model `y`."""
+        encoding, tokenizer = self._encoding, self._encoding.processor
+        if not isinstance(tokenizer, Tokenizer):
+            return {"x": self.x(piece)}
+        texts, length = [piece[x["column"]] for x in encoding.inputs], encoding.inputs[0]["tokens"]
+        if not encoding.is_language:
+            return {"x": tokenizer.inputs(texts, length, self._note)}
+        return dict(zip("xy", tokenizer.shifted(texts[0], length, not encoding.label, self._note)))
+
+    def _others(self, piece: Features, label: str | None, weight: str | None) -> Features:
+        has_labels = label is not None and not self._encoding.is_language
+        labels = {"y": self._y(label, piece[label])} if label and has_labels else {}
+        return labels | ({WEIGHT: _weights(weight, piece[weight])} if weight else {})
+
+    def _with_images(
+        self, processor: ImageProcessor, data: FederatedData, label: str | None, weight: str | None
+    ) -> FederatedData:
+        writer, rows, entry = _table.Writer(), rows_of(data), self._encoding.inputs[0]
+        for piece in rows.pieces(label, *filter(None, [weight])) if label else ():
+            writer.append(self._others(piece, label, weight))
+        table, images = writer.finish(), Processed(processor, rows, entry["column"], entry["image"])
+        table = table.extended(_table.flattened({"x": {"pixel_values": images}}))
+        return FederatedData(
+            data.ids, data.sizes, Rows(table, np.arange(len(rows.numbers)), rows.leaks)
+        )
 
     def x(self, piece: Features) -> np.ndarray:
         inputs = self._encoding.inputs

@@ -9,6 +9,7 @@ from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Column, Known
 from tff_jax.data.tasks import census
+from tff_jax.data.tasks.processors import Processor
 from tff_jax.data.tasks.spellings import Places
 
 STANDARDIZED = (
@@ -18,7 +19,7 @@ STANDARDIZED = (
 
 
 class Wishes(NamedTuple):
-    """Arguments of `load`."""
+    """Arguments of `load`, and of the command."""
 
     test_fraction: float = 0.2
     standardize: bool = True
@@ -29,6 +30,8 @@ class Wishes(NamedTuple):
     ranges: Mapping[Any, Sequence[float]] | None = None
     needs_label: bool = True
     version: int = VERSION
+    processor: Processor | None = None  # A pretrained model's.
+    max_length: int | None = None  # In its tokens.
 
 
 @dataclasses.dataclass

@@ -49,6 +49,8 @@ class Task:
 def is_table(task: Task) -> bool:
     """Whether `x` is a table's columns, in a task that didn't begin in version 1."""
     encoding, _, options = details_of(task)
+    if encoding.processor:
+        return False
     is_flat = len(task.train.features["x"][1]) == 1 and not encoding.vocabulary
     has_scalars = any(entry.keys() & {"mean", "fill", "categories"} for entry in encoding.inputs)
     return options.version > 1 and is_flat and has_scalars
@@ -134,16 +136,22 @@ def load(
     options = Options(*columns, encoding, decimal, delimiter, header, missing, version)
     meaning = weight_column, categories, ranges, needs_label, version
     wishes = Wishes(test_fraction, standardize, regression, checks.seed(seed), *meaning)
-    splits = read_splits(source, options, split, seed, test_source)
+    return task_of(source, options, wishes, split, test_source)
+
+
+def task_of(
+    source: Readable, options: Options, wishes: Wishes, split: str | None, test: Readable | None
+) -> Task:
+    splits = read_splits(source, options, split, wishes.seed, test)
     try:
-        train, test, chosen, report, leaks = preparation.prepare(splits, options, wishes)
+        train, held, chosen, report, leaks = preparation.prepare(splits, options, wishes)
         encoder = Encoder(chosen, options.known.note)
-        train, test = (_leaking(encoder.apply(data), leaks) for data in (train, test))
+        train, held = (_leaking(encoder.apply(data), leaks) for data in (train, held))
     except ValueError as error:
         raise ValueError(f"Can't train on {files.title(source)}. {error}") from None
     files.tell(options.known)
     details = Details(chosen, report, options)
-    return Task(train, test, chosen.classes, chosen.vocabulary, chosen.inputs, details)
+    return Task(train, held, chosen.classes, chosen.vocabulary, chosen.inputs, details)
 
 
 def _leaking(data: FederatedData, leaks: list[str]) -> FederatedData:

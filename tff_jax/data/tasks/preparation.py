@@ -6,7 +6,7 @@ from tff_jax._support import checks
 from tff_jax.data._dataset import FederatedData
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Known, Options
-from tff_jax.data.tasks import inputs, labels, summary
+from tff_jax.data.tasks import inputs, labels, pretrained, summary
 from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.findings import Report, Study, Wishes
 
@@ -30,7 +30,7 @@ def prepare(splits: Splits, options: Options, wishes: Wishes) -> Prepared:
     known, report = options.known, Report(options.known.client, splits.origin)
     given = None if options.label_column is None else known.named(options.label_column)
     label = named = base.label_column(given, splits.train.features)
-    if label is None and wishes.needs_label:
+    if label is None and wishes.needs_label and not wishes.processor:
         raise ValueError(f"Name its label column. {checks.choices('', splits.train.features)}")
     train, test = splits.train, splits.test
     if label and wishes.version > 1:
@@ -54,7 +54,11 @@ def prepare(splits: Splits, options: Options, wishes: Wishes) -> Prepared:
         weight = base.find(known.named(wishes.weight_column), train.features)
     # Such a test set may spell its labels in its own way.
     is_apart = has_own_test and (splits.is_demanded or study.is_table)
-    encoding = _encoding(study, inputs.names(study, [named, weight]), label, weight, is_apart)
+    if wishes.processor:
+        texts = options.among(options.text_columns, train.features)
+        encoding = pretrained.encoding(study, texts, label, weight, is_apart)
+    else:
+        encoding = _encoding(study, inputs.names(study, [named, weight]), label, weight, is_apart)
     study.check_all_used()
     if has_own_test:
         check_columns(encoding, test, known, "The test set")

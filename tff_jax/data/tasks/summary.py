@@ -16,6 +16,10 @@ def short(encoding: Encoding, report: Report) -> Iterator[str]:
         count = f" ({len(entry['categories']):,})" if "categories" in entry else ""
         kind = "Text" if encoding.vocabulary else "Categories" if count else "Numbers"
         kind = "Pixels" if "scale" in entry and "mean" not in entry else kind
+        if encoding.processor:
+            kind, count = (
+                ("Text", f" ({entry['tokens']} tokens)") if "tokens" in entry else ("Images", "")
+            )
         kinds.setdefault(kind, []).append(f"{entry['column']}{count}")
     kinds["Empty cells, filled"] = [f"{name} ({n:,})" for name, n in report.filled.items()]
     kinds["Left out"] = [f"{report.unlabelled:,} rows without a label"] * bool(report.unlabelled)
@@ -49,7 +53,9 @@ def _label(encoding: Encoding) -> Iterator[str]:
     if encoding.label is None:
         return
     name, classes = encoding.label["column"], encoding.classes
-    if classes is not None:
+    if encoding.is_language:
+        yield "Label: each next token, since there is no column of labels"
+    elif classes is not None:
         yield f"Label: {name}, with {len(classes):,} classes: {some(map(quoted, classes))}"
     else:
         yield f"Label: {name}, a quantity"

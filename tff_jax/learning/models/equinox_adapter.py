@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import ModelState, Native, Params, Tree
-from tff_jax.learning.models import weights
+from tff_jax.learning.models import arguments, weights
 from tff_jax.learning.models.jax_adapter import accepted
 from tff_jax.learning.models.model import Call, Model, make_model
 
@@ -54,10 +54,15 @@ def from_equinox(module: Native, state: ModelState = None, **options: Any) -> Mo
         whole = jax.tree.map_with_path(freeze, whole, is_leaf=is_norm) if call.frozen else whole
 
         def one(x: Tree, key: jax.Array) -> tuple[Tree, ModelState]:
-            extras = accepted(whole.__call__, key=key)
+            function = functools.partial(whole, **accepted(whole.__call__, key=key))
             if state is None:
-                return whole(x, **extras), None
-            outputs, new = whole(x, jax.tree.unflatten(structure, old), **extras)
+                return arguments.call(function, x, whole.__call__), None
+
+            def stateful(*args: Tree, **kwargs: Tree) -> Tree:
+                own = jax.tree.unflatten(structure, old)
+                return function(*args, own) if args else function(**kwargs, state=own)
+
+            outputs, new = arguments.call(stateful, x, whole.__call__)
             return outputs, jax.tree.leaves(new)
 
         batched = jax.vmap(one, out_axes=(0, None), axis_name="batch")

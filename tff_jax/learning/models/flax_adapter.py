@@ -1,5 +1,6 @@
 """Models from Flax's linen and NNX modules."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import ModelState, Native, Params, Tree
+from tff_jax.learning.models import arguments
 from tff_jax.learning.models.jax_adapter import accepted, modes
 from tff_jax.learning.models.model import Call, Model, make_model
 from tff_jax_executor import api
@@ -52,10 +54,9 @@ def from_flax(module: Native, variables: Tree = None, **options: Any) -> Model:
             return method(*args, **kwargs)
 
         rngs = {"params": call.key}  # Flax derives from this any stream that it is not given.
-        extras = accepted(module.__call__, **modes(call.training))
+        apply = functools.partial(module.apply, export(params, old), rngs=rngs, mutable=list(state))
         with linen.intercept_methods(masking):
-            variables = export(params, old)
-            outputs, new = module.apply(variables, call.x, rngs=rngs, mutable=list(state), **extras)
+            outputs, new = _called(module, apply, call)
         return outputs, dict(new) or None
 
     def in_layer(name: str) -> str:
@@ -99,10 +100,15 @@ def _from_nnx(module: Native, options: dict[str, Any]) -> Model:
                 frozen.add(id(layer))
             if type(layer) is nnx.BatchNorm:
                 object.__setattr__(layer, "__class__", Masked)
-        return copy(call.x, **accepted(copy.__call__, **modes(call.training))), parts(copy)[1]
+        return _called(copy, copy, call), parts(copy)[1]
 
     params, state = parts(original)
     return make_model(params, state, forward, export, **options)
+
+
+def _called(module: Native, function: Callable[..., Tree], call: Call) -> Tree:
+    in_mode = functools.partial(function, **accepted(module.__call__, **modes(call.training)))
+    return arguments.call(in_mode, call.x, module.__call__)
 
 
 def _with_mask(mask: jax.Array, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

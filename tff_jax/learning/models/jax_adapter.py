@@ -1,10 +1,12 @@
 """Models that are plain JAX functions."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from tff_jax._support.aliases import ModelState, Native, Params, Tree
+from tff_jax.learning.models import arguments
 from tff_jax.learning.models.model import Call, Model, make_model
 
 
@@ -14,7 +16,8 @@ def from_jax(
     """A model from a JAX function and its parameters.
 
     Args:
-        apply: Gives the outputs for a batch as `apply(params, x)`. It also gets `key`, `training`
+        apply: Gives the outputs for a batch as `apply(params, x)`. A dict `x` is passed as
+            keywords, unless a parameter is there to take it whole. It also gets `key`, `training`
             and `mask` if it has parameters of those names. If it mixes a batch's examples, it must
             use `mask`, which is false for padding.
         params: The first parameters, as any pytree of arrays.
@@ -50,9 +53,10 @@ def from_jax(
 
     def forward(params: Params, old: ModelState, call: Call) -> tuple[Tree, ModelState]:
         extras = accepted(apply, key=call.key, mask=call.mask, **modes(call.training))
-        if state is None:
-            return apply(params, call.x, **extras), None
-        return apply(params, old, call.x, **extras)
+        weights = (params,) if state is None else (params, old)
+        function = functools.partial(apply, *weights, **extras)
+        result = arguments.call(function, call.x, apply, len(weights))
+        return (result, None) if state is None else result
 
     def export(params: Params, new: ModelState) -> Native:
         return params if state is None else (params, new)

@@ -141,6 +141,7 @@ def make_model(
 
     `in_layer` renames an array of the state as if it were a parameter of its layer.
     """
+    forward = forward if loss else _giving_logits(forward)
     loss, class_weights = loss or losses.cross_entropy, weighting.checked(class_weights)
     objective = Objective(loss, by_name(metrics), class_weights, ignore_label)
     params, state = jax.tree.map(_as_array, (params, state))
@@ -160,6 +161,16 @@ def make_model(
         weights.owned(shared), weights.owned(own), forward, export, objective, frozen_state
     )
     return in_precision(Model(network), compute_dtype)
+
+
+def _giving_logits(forward: Forward) -> Forward:
+    """For the default loss, of outputs that have more than those."""
+
+    def logits(params: Params, state: ModelState, call: Call) -> tuple[Tree, ModelState]:
+        outputs, state = forward(params, state, call)
+        return getattr(outputs, "logits", outputs), state
+
+    return logits
 
 
 def in_precision(model: Model, compute_dtype: DTypeLike | None) -> Model:

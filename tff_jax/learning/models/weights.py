@@ -44,12 +44,14 @@ def owned(weights: Weights) -> Weights:
 
 def held_like(first: Weights, given: Weights) -> Weights:
     """`given`, whose frozen weights are held again if they were copied, as by storing them."""
-    known, (leaves, structure) = jax.tree.leaves(first.frozen), jax.tree.flatten(given.frozen)
-    if not any(map(held.of, known)) or structure != jax.tree.structure(first.frozen):
+
+    def again(known: Tree, x: Tree) -> Tree:
+        return held.reusing(known, x) if held.of(known) and isinstance(x, np.ndarray) else x
+
+    is_alike = len({jax.tree.structure(each.frozen) for each in (first, given)}) == 1
+    if not (is_alike and any(map(held.of, jax.tree.leaves(first.frozen)))):
         return given
-    pairs = zip(known, leaves)
-    leaves = [held.reusing(old, x) if isinstance(x, np.ndarray) else x for old, x in pairs]
-    return given._replace(frozen=structure.unflatten(leaves))
+    return given._replace(frozen=jax.tree.map(again, first.frozen, given.frozen))
 
 
 def weights_in(holder: Tree) -> Weights:

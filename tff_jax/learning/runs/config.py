@@ -84,6 +84,7 @@ def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any])
 def _versions() -> dict[str, str]:
     """Other versions may trace the same program to other bytes."""
     names = ["federated-language", "jax", "optax", "flax", "equinox", "torch"]
+    names += ["peft", "timm", "transformers"]
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
     versions = {name: each.version for name, each in found.items() if each}
     # An install from git can change with no new version number.

@@ -14,6 +14,7 @@ from tff_jax.learning.runs.task_file import Stored
 
 _SPELLING = ["encoding", "decimal", "delimiter"]
 _OPTIONS = ["split", "client_column", "label_column", "header", "missing", *_SPELLING]
+_OF_TEXT = ["categories", "tokens"]
 
 
 class Unlabelled(NamedTuple):
@@ -33,7 +34,7 @@ class Reader:
         self.known = Known(list(reading.get("columns", ())), has_colours=reading.get("has_colours"))
         self.known.habits = {name: reading[name] for name in _SPELLING if reading.get(name)}
         for entry in encoding.inputs:
-            self._want([entry["column"]], bool(encoding.vocabulary) or "categories" in entry)
+            self._want([entry["column"]], bool(encoding.vocabulary or entry.keys() & _OF_TEXT))
         self._client = self._given.get("client_column", reading.get("client"))
         self._label = self._given.get("label_column", (encoding.label or {}).get("column"))
 
@@ -51,6 +52,8 @@ class Reader:
     def to_evaluate(self, has_labels: bool) -> FederatedData:
         encoding = self._stored.encoding
         self._want([encoding.weight] if encoding.weight else [], False)
+        if encoding.is_language:
+            return self._encoded(self._read(self._client), encoding)
         if not has_labels:
             return self._encoded(
                 self._read(self._client), dataclasses.replace(encoding, label=None)
@@ -90,6 +93,7 @@ class Reader:
             header=given.get("header", reading.get("header")),
             missing=given.get("missing") or reading.get("missing") or (),
             only=list(self.known.is_text),
+            is_raw=bool(self._stored.encoding.processor),
             known=self.known,
             **spelling,
         )

@@ -10,8 +10,10 @@ import jax
 import numpy as np
 
 from tff_jax._support import trees
+from tff_jax._support.aliases import Tree
 from tff_jax.data import _dataset
 from tff_jax.data._dataset import FederatedData, rows_of
+from tff_jax.data._table import nested, path_of
 from tff_jax.data.readers import files
 from tff_jax.data.readers.files import Readable
 from tff_jax.data.tasks.encoding import Encoding
@@ -20,6 +22,7 @@ from tff_jax.learning.models.metrics import Given
 from tff_jax.learning.models.model import Call, Model, Network
 from tff_jax.learning.runs import logs, new_data, trained
 from tff_jax.learning.runs.trained import Maker
+from tff_jax.learning.training import batch_sizes
 from tff_jax.learning.training.evaluation import evaluate
 from tff_jax_proto.files import write_pieces
 
@@ -46,13 +49,15 @@ def predict(
         run: The folder of a run that has ended: the command's, or one from `train` with `task=`.
         source: What `data.load` takes. Of several splits, the test split is read.
         out: A CSV to write the result to, as well.
-        model: The `Model`, or a function from the `Task` to it, unless it is a built-in one.
+        model: The `Model`, or a function from the `Task` to it, unless it is built in or was
+            given as `hf:NAME`.
         **reading: For data that differs from the run's: `split`, `client_column`, `header`,
             `delimiter`, `encoding`, `decimal` and `missing`, as for `data.read`.
 
     Returns:
         Columns with a value for each example, in the data's order: its `row`, from 1; its client
-        and ids; the `prediction`; and for each class its `probability_CLASS`.
+        and ids; the `prediction`; and for each class its `probability_CLASS`. A language model
+        predicts the next token, and gives its `probability`.
 
     Example:
         >>> import tempfile
@@ -73,8 +78,11 @@ def predict(
     reader = new_data.Reader(source, stored, reading)
     new = reader.unlabelled()
     files.tell(reader.known)
-    outputs, are_probabilities = _outputs(network, new.encoded)
-    if is_clustering:
+    outputs, are_probabilities = _outputs(network, new.encoded, stored.encoding.is_language)
+    if stored.encoding.is_language and (tokenizer := stored.encoding.processor):
+        texts = [tokenizer.own.decode([int(token)]) for token in outputs[:, 0]]
+        results = {"prediction": np.array(texts, object), "probability": outputs[:, 1]}
+    elif is_clustering:
         results = {"prediction": outputs.argmin(axis=1)}
     elif stored.encoding.classes is None:
         results = _spread(outputs)
@@ -127,29 +135,39 @@ def as_csv(columns: Columns) -> Iterator[bytes]:
         )
 
 
-def _outputs(network: Network, data: FederatedData) -> tuple[np.ndarray, bool]:
+def _outputs(network: Network, data: FederatedData, is_language: bool) -> tuple[np.ndarray, bool]:
     """For each example, and whether they are probabilities."""
 
-    def forward(whole: Any, x: jax.Array, mask: jax.Array) -> Any:
-        def outputs(params: Any, x: jax.Array) -> Any:
+    def forward(whole: Any, x: Tree, mask: jax.Array) -> Any:
+        def outputs(params: Any, x: Tree) -> Any:
             frozen = frozenset(network.frozen_state.values())
             return network.forward(
                 params, whole[1], Call(x, mask, jax.random.key(0), False, frozen)
             )
 
-        return trees.widen(precision.computed_in(network.compute_dtype, outputs, whole[0], x)[0])
+        result = trees.widen(precision.computed_in(network.compute_dtype, outputs, whole[0], x)[0])
+        return _next_token(result, x["attention_mask"]) if is_language else result
 
-    whole = trees.as_arrays(weights.joined(network.shared, network.local))
+    whole = jax.tree.map(jax.device_put, weights.joined(network.shared, network.local))
     compiled, rows, results = functools.partial(jax.jit(forward), whole), rows_of(data), []
-    for start in range(0, len(rows.numbers), _BATCH):
-        x = rows.at(slice(start, start + _BATCH)).read("x")["x"]
-        batch = np.resize(x, (_BATCH, *x.shape[1:])), np.arange(_BATCH) < len(x)
+    size = batch_sizes.largest(network, data, _BATCH)
+    names = [name for name in data.features if path_of(name)[0] == "x"]
+    for start in range(0, len(rows.numbers), size):
+        numbers = rows.numbers[start : start + size]
+        x = nested(rows._replace(numbers=np.resize(numbers, size)).read(*names))["x"]
+        batch = x, np.arange(size) < len(numbers)
         if not isinstance(result := compiled(*batch), jax.Array):
             raise TypeError("To predict, the model must give one array of outputs.")
-        results.append(np.asarray(result)[: len(x)])
+        results.append(np.asarray(result)[: len(numbers)])
     if not np.isfinite(outputs := np.concatenate(results)).all():
         raise ValueError("Some of the model's outputs are not finite. Its run may have diverged.")
     return outputs, endings.are_probabilities(lambda: forward(whole, *trees.as_arrays(batch)))
+
+
+def _next_token(logits: jax.Array, attended: jax.Array) -> jax.Array:
+    """The likeliest one after each text, and its probability."""
+    last = logits[np.arange(len(logits)), attended.sum(axis=1) - 1]
+    return jax.numpy.stack([last.argmax(axis=1), jax.nn.softmax(last).max(axis=1)], axis=1)
 
 
 def _spread(values: np.ndarray) -> Columns:

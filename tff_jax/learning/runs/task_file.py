@@ -1,5 +1,6 @@
 """`task.json`: how a run's data was read and encoded, so that new data can be too."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ import federated_language as fl
 import jax
 
 from tff_jax._language import saving
+from tff_jax._support import hub
 from tff_jax.data import Task
-from tff_jax.data.tasks import roles
+from tff_jax.data.tasks import processors, roles
 from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.loading import details_of
 from tff_jax.learning.algorithms.builder import Algorithm
@@ -60,6 +62,7 @@ def write(folder: Path, task: Task, algorithm: Algorithm) -> None:
         "model": network.builtin,
         "personal": is_personal(network),
     }
+    content |= {"pretrained": True} if encoding.processor else {}
     write_atomically(folder / NAME, json.dumps(content, indent=2).encode())
 
 
@@ -83,14 +86,20 @@ def read(folder: Path, settings: Json) -> Stored:
     try:
         content = json.loads(path.read_bytes())
         if content["version"] <= VERSION:
-            return _stored(
-                _upgraded(content, folder, settings) if content["version"] == 1 else content
-            )
+            content = _upgraded(content, folder, settings) if content["version"] == 1 else content
+            stored = _stored(content)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ValueError(
             f"{path} is damaged. Restore it, or give the run's command again to write it anew."
         ) from None
-    raise ValueError(f"{path} is from a newer tff-jax. Upgrade it to use that run.")
+    if content["version"] > VERSION:
+        raise ValueError(f"{path} is from a newer tff-jax. Upgrade it to use that run.")
+    if not content.get("pretrained"):
+        return stored
+    if not (folder / hub.WHOLE).is_dir():
+        raise FileNotFoundError(f"{folder} has no {hub.WHOLE}/. Give the run's command again.")
+    processor = processors.opened(folder / hub.WHOLE)
+    return stored._replace(encoding=dataclasses.replace(stored.encoding, processor=processor))
 
 
 def _stored(content: Json) -> Stored:

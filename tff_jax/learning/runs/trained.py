@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from tff_jax._support import trees
 from tff_jax._support.aliases import Tree
@@ -20,6 +19,7 @@ from tff_jax.learning.models.builtin import builtin_model
 from tff_jax.learning.models.model import Model, Network, amended, in_precision, network_of
 from tff_jax.learning.runs import config, task_file
 from tff_jax.learning.runs.task_file import Stored
+from tff_jax_executor.api import held
 
 Maker = Any  # A `Model`, or a function from a `Task` to one.
 
@@ -41,9 +41,13 @@ def opened(run: str | os.PathLike[str], model: Maker) -> Trained:
         settings.get("algorithm") == "kmeans" or configuration["algorithm"].get("name") == "k_means"
     )
     if model is None and is_clustering:
-        model = nearest_centroid(arrays["params"])
+        model = nearest_centroid(arrays.get_tensor("params"))
     elif model is None and stored.model:
         model = builtin_model(stored.model, _task(stored))
+    elif model is None and stored.encoding.processor:
+        from tff_jax.learning.models.pytorch import pretrained
+
+        model = pretrained.restored(folder, stored.encoding)
     elif model is None:
         named = f" It was {settings['model']!r}." if settings.get("model") else ""
         raise ValueError(
@@ -70,13 +74,14 @@ def opened(run: str | os.PathLike[str], model: Maker) -> Trained:
     return Trained(network, stored, is_clustering)
 
 
-def _arrays(path: Path) -> dict[str, np.ndarray]:
+def _arrays(path: Path) -> Any:
+    """Each is read when it is asked for."""
     if not path.exists():
         raise FileNotFoundError(
             f"{path.parent} has no {path.name}, so its run hasn't ended. Give its command again."
         )
     try:
-        return safetensors.numpy.load_file(path)
+        return safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{path} is damaged ({error}). Give the run's command again to write it anew."
@@ -95,24 +100,27 @@ def _task(stored: Stored) -> Task:
     return Task(data, data, encoding.classes, encoding.vocabulary, encoding.inputs)
 
 
-def _with_weights(network: Network, arrays: dict[str, np.ndarray]) -> Network:
+def _with_weights(network: Network, arrays: Any) -> Network:
     params, state = weights.joined(network.shared, network.local)
-    taken, unused = weights.named_leaves(params), set(arrays)
+    taken, names = weights.named_leaves(params), set(arrays.keys())
+    unused = set(names)
 
     def stored(tree: Tree, is_state: bool) -> Tree:
         def leaf(path: jax.tree_util.KeyPath, like: Tree) -> Tree:
             name = weights.name_of(path)
             name = (f"state/{name}" if is_state and name in taken else name) or "params"
-            if name not in arrays or arrays[name].shape != trees.to_array(like).shape:
+            array = arrays.get_tensor(name) if name in names else None
+            if array is None or array.shape != trees.to_array(like).shape:
                 raise ValueError(
                     f"The run has no {name!r} of that shape. Give the model that it trained."
                 )
             unused.discard(name)
-            return trees.from_array(arrays[name], like)
+            return held.reusing(like, array) if held.of(like) else trees.from_array(array, like)
 
         return jax.tree.map_with_path(leaf, tree)
 
-    whole = weights.Weights(stored(params, False), None, stored(state, True))
+    trained, frozen = stored(network.shared.params, False), stored(network.shared.frozen, False)
+    whole = weights.Weights(trained, frozen, stored(state, True))
     for name in sorted(unused)[:1]:
         raise ValueError(f"The model has no weight {name!r}. Give the model that the run trained.")
     return dataclasses.replace(network, shared=whole, local=weights.Weights())

@@ -38,12 +38,13 @@ from tff_jax.learning.algorithms.round import Memory, State
 from tff_jax.learning.models.metrics import Given, by_name
 from tff_jax.learning.models.model import Model, Network, amended, network_of
 from tff_jax.learning.models.weights import Weights, weights_in
+from tff_jax.learning.training import batch_sizes
 from tff_jax.learning.training.labels import warn_if_unignored
 from tff_jax_executor import api
 
 _MAX_BATCH = 128
 _CALL_EXAMPLES = 1 << 20  # A call's float32 sums, and its indexes, cover about this many.
-_equal_parts = weakref.WeakKeyDictionary[FederatedData, FederatedData]()
+_equal_parts = weakref.WeakKeyDictionary[FederatedData, dict[int, FederatedData]]()
 
 
 class _Tuning(NamedTuple):
@@ -100,9 +101,10 @@ def evaluate(
     if memories and is_central(data) and not isinstance(next(iter(memories)), Nobody):
         memories = None  # Its id, 0, only looks like a client's.
     is_personal = bool(memories and jax.tree.leaves(network.local)) or fine_tune_on is not None
+    most = batch_sizes.largest(network, data, _MAX_BATCH)
     if not per_client and not is_personal:
-        data = _in_equal_parts(data)
-    size = _fitting_batch(data) if batch_size is None else batch_size
+        data = _in_equal_parts(data, 4 * most)
+    size = _fitting_batch(data, most) if batch_size is None else batch_size
     tuning, tuning_size = None, batch_size or 10
     if fine_tune_on is not None:
         fine_tune_on = _aligned(fine_tune_on, data)
@@ -131,7 +133,9 @@ def evaluate(
 
 def metric_names(model: Model, data: FederatedData) -> list[str]:
     """Those that `evaluate` gives, with the loss. It refuses a metric that doesn't fit."""
-    batch = local_training.batch_type(data.batch_type(_fitting_batch(_in_equal_parts(data))))
+    most = batch_sizes.largest(network_of(model), data, _MAX_BATCH)
+    size = _fitting_batch(_in_equal_parts(data, 4 * most), most)
+    batch = local_training.batch_type(data.batch_type(size))
     sums = local_training.zero_sums(network_of(model), batch, False)
     return [name for name in sums if name != "examples"]
 
@@ -156,18 +160,18 @@ def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
     return results | {"examples": count}
 
 
-def _in_equal_parts(data: FederatedData) -> FederatedData:
+def _in_equal_parts(data: FederatedData, size: int) -> FederatedData:
     """The same examples as clients of one size, which keeps all cores busy and pads least."""
-    if data not in _equal_parts:
-        count, size = data.sizes.sum(), 4 * _MAX_BATCH
+    known, count = _equal_parts.setdefault(data, {}), data.sizes.sum()
+    if size not in known:
         sizes = np.diff(np.append(np.arange(0, count, size), count))
-        _equal_parts[data] = FederatedData(range(len(sizes)), sizes, rows_of(data))
-    return _equal_parts[data]
+        known[size] = FederatedData(range(len(sizes)), sizes, rows_of(data))
+    return known[size]
 
 
-def _fitting_batch(data: FederatedData) -> int:
+def _fitting_batch(data: FederatedData, most: int) -> int:
     mean = int(data.sizes.sum()) // max(len(data), 1)
-    return min(_MAX_BATCH, 1 << max(mean // 2, 4).bit_length())
+    return min(most, 1 << max(mean // 2, 4).bit_length())
 
 
 def _aligned(source: FederatedData, data: FederatedData) -> FederatedData:

@@ -28,7 +28,7 @@ def warn_if_unignored(network: Network, data: FederatedData) -> None:
 
     def outputs(batch: Batch, whole: Tree) -> Tree:
         call = Call(batch["x"], batch["mask"], jax.random.key(0), False, frozenset())
-        return network.forward(*whole, call)[0]
+        return network.forward(whole[0], whole[1], call)[0]
 
     batch, whole = zeros(data.batch_type(2)), weights.joined(network.shared, network.local)
     if not losses.classifies(jax.eval_shape(outputs, batch, whole), batch["y"]):

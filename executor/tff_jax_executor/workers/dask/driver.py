@@ -18,7 +18,7 @@ from tff_jax_executor.plan.stages import Stage
 from tff_jax_executor.values import columns, devices, held
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.values.devices import Target
-from tff_jax_executor.values.examples import Examples, InFile
+from tff_jax_executor.values.examples import Examples, InFile, InMemory
 from tff_jax_executor.values.stores import ArrayStore
 from tff_jax_executor.workers.dask import tasks, wire
 from tff_jax_executor.workers.dask.connection import Connection, Future
@@ -158,9 +158,9 @@ class ClusterShares:
         return Parcel(tasks.Share(clients, sent, residents)), earlier
 
     def _if_reachable(self, data: ArrayStore | Examples) -> ArrayStore | Examples | None:
-        if isinstance(data, InFile) and not self._connection.all_can_read(data.path, self._workers):
-            return None
-        return data
+        if isinstance(data, InFile):
+            return data if self._connection.all_can_read(data.path, self._workers) else None
+        return data if isinstance(data, ArrayStore | InMemory) else None
 
     def column(self, var: Var, xp: ModuleType) -> Column:
         stage = next(stage for stage in self._stored if var in stage.outputs)

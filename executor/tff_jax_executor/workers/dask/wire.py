@@ -40,7 +40,7 @@ class Parcel:
         return 64 + sum(x.nbytes for x in jax.tree.leaves(arrays) if isinstance(x, np.ndarray))
 
 
-# Makes a store or examples resident. `None` means that a file can't be read from the workers.
+# Makes a store or examples resident. `None` means that the workers can't read them.
 Keep = Callable[[ArrayStore | Examples], Resident | None]
 
 

@@ -1,0 +1,110 @@
+"""A pretrained model's own way from texts or images to its inputs."""
+
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tff_jax._support import hub
+from tff_jax.data._dataset import IGNORED
+from tff_jax.data._table import Features, Rows
+from tff_jax.data.readers import images
+from tff_jax.data.tasks import spellings
+from tff_jax_executor import api
+
+Note = Callable[[str], None]
+
+
+class Tokenizer:
+    def __init__(self, name: str | Path, config: Any) -> None:
+        self.own = hub.library().AutoTokenizer.from_pretrained(name, **hub.NO_CODE)
+        if len(self.own) <= len(self.own.all_special_ids):  # It makes an empty one of no files.
+            raise ValueError("It has no tokenizer. Save that in its folder too.")
+        self.own.padding_side = "right"
+        if self.own.pad_token is None:
+            self.own.pad_token = self.own.eos_token or self.own.unk_token
+        positions = getattr(config, "max_position_embeddings", None) or self.own.model_max_length
+        self.most = min(positions, self.own.model_max_length)
+
+    def lengths(self, columns: Sequence[np.ndarray]) -> list[int]:
+        texts = list(map(spellings.texts, columns))
+        return list(map(len, self.own(*texts, verbose=False)["input_ids"])) if texts[0] else []
+
+    def inputs(self, columns: Sequence[np.ndarray], length: int, note: Note) -> Features:
+        """Of one text, or of a pair."""
+        if max(self.lengths(columns), default=0) > length:
+            note(f"Of a long text, only the first {length:,} tokens count. See --max-length.")
+        texts = [spellings.texts(column) or [""] for column in columns]
+        options = {"padding": "max_length", "truncation": True, "return_attention_mask": True}
+        found = self.own(*texts, max_length=length, **options)
+        return {name: np.array(x, np.int32)[: len(columns[0])] for name, x in found.items()}
+
+    def shifted(
+        self, texts: np.ndarray, length: int, is_prompt: bool, note: Note
+    ) -> tuple[Features, np.ndarray]:
+        """Each token, and the one after it. A text ends with the end token."""
+        ids = np.full((len(texts), length), self.own.pad_token_id, np.int32)
+        mask, labels = np.zeros_like(ids), np.full_like(ids, IGNORED)
+        found = self.own(spellings.texts(texts), verbose=False)["input_ids"] if len(texts) else []
+        end = [] if self.own.eos_token_id is None else [self.own.eos_token_id]
+        for row, tokens in enumerate(found):
+            if len(tokens) > length:
+                which = "last" if is_prompt else "first"
+                note(f"Of a long text, only the {which} {length:,} tokens count. See --max-length.")
+            kept = tokens[-length:] if is_prompt else tokens[:length]
+            following = (tokens if tokens[-1:] == end else tokens + end)[1 : length + 1]
+            ids[row, : len(kept)], labels[row, : len(following)] = kept, following
+            mask[row, : max(len(kept), 1)] = 1
+        return {"attention_mask": mask, "input_ids": ids}, labels
+
+
+class ImageProcessor:
+    def __init__(self, name: str | Path) -> None:
+        self.own = hub.library().AutoImageProcessor.from_pretrained(name, **hub.NO_CODE)
+
+    def pixel_values(self, column: np.ndarray) -> np.ndarray:
+        """From images' files as bytes, or from arrays of pixels."""
+        found = self.own([_picture(each) for each in column], return_tensors="pt")
+        return found["pixel_values"].float().numpy()
+
+
+Processor = Tokenizer | ImageProcessor
+
+
+def opened(name: str | Path) -> Processor:
+    with hub.loading(name):
+        transformers = hub.library()
+        config = transformers.AutoConfig.from_pretrained(name, **hub.NO_CODE)
+        if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+            return ImageProcessor(name)
+        return Tokenizer(name, config)
+
+
+def _picture(image: bytes | np.ndarray) -> Image.Image:
+    if isinstance(image, bytes):
+        with Image.open(io.BytesIO(image)) as stored:
+            return images.in_colour(stored)
+    is_first = image.ndim == 3 and image.shape[0] in (1, 3) and image.shape[2] > 4
+    pixels = np.squeeze(np.moveaxis(image, 0, -1) if is_first else image)
+    return Image.fromarray(pixels.astype(np.uint8)).convert("RGB")
+
+
+class Processed(api.Examples):
+    """Images that are resized when they are used: all of them would be far larger than the data."""
+
+    def __init__(self, processor: ImageProcessor, rows: Rows, name: str, white: int) -> None:
+        self._processor, self._rows, self._name, self._scale = processor, rows, name, 255 / white
+        like = processor.pixel_values(np.zeros((1, 32, 32), np.uint8))
+        self.dtype, self.shape = like.dtype, (len(rows.numbers), *like.shape[1:])
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        distinct, places = np.unique(rows, return_inverse=True)
+        if not len(distinct):
+            return np.zeros((*rows.shape, *self.shape[1:]), self.dtype)
+        stored = self._rows.at(distinct).read(self._name)[self._name]
+        if stored.dtype != object:
+            stored = np.clip(np.round(stored * self._scale), 0, 255)
+        return self._processor.pixel_values(stored)[places.reshape(rows.shape)]
