@@ -32,6 +32,7 @@ def client_stages(monkeypatch):
             texts.append(jitted.lower(*arguments).compile().as_text())
             return jitted(*arguments)
 
+        run.lower = jitted.lower
         kernels.run = run if stage.at_clients else jitted
 
     monkeypatch.setattr(Kernels, "__init__", spy)

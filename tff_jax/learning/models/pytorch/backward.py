@@ -19,9 +19,9 @@ from tff_jax.learning.models.pytorch.tensors import jax_dtype
 from tff_jax_executor import api
 
 # JAX's gradient of these, or of their parts, is another at a corner, or overflows.
-OF_PYTORCH = """abs atan2 binary_cross_entropy celu clamp clamp_max clamp_min hardsigmoid hardswish
-    linalg_vector_norm log_sigmoid_forward logaddexp logaddexp2 logit max_unpool2d max_unpool3d mish
-    norm sinc soft_margin_loss softplus softshrink xlogy""".split()
+OF_PYTORCH = """abs atan2 celu clamp clamp_max clamp_min hardsigmoid hardswish linalg_vector_norm
+    log_sigmoid_forward logaddexp logaddexp2 logit max_unpool2d max_unpool3d mish norm sinc softplus
+    softshrink xlogy""".split()
 
 Arrays = list[jax.Array]
 Evaluate = Callable[[GraphModule, Arrays], Arrays]
@@ -60,7 +60,7 @@ def of_operator(node: Node, inputs: Arrays, evaluate: Evaluate) -> Any:
 
     def differentiated(inputs: Arrays, tangents: Arrays) -> tuple[Arrays, list[Any]]:
         outputs = function(*inputs)
-        _, transposed = jax.vjp(functools.partial(passes.backward, inputs), passes.zeros())
+        _, transposed = jax.vjp(functools.partial(passes.backward, inputs), passes.ones())
         (found,) = transposed([t for t, x in zip(tangents, inputs) if api.is_inexact(x)])
         none = functools.partial(np.zeros, dtype=jax.dtypes.float0)
         return outputs, [found.pop(0) if api.is_inexact(x) else none(x.shape) for x in outputs]
@@ -98,11 +98,12 @@ class _Passes(NamedTuple):
     results: tuple[_Form, ...]
     evaluate: Evaluate
 
-    def zeros(self) -> Arrays:
-        return [jnp.zeros(x.shape, jax_dtype(x.dtype)) for x in self.results if x.has_gradient]
+    def ones(self) -> Arrays:
+        """Some gradients for the results. Zeros could take a shortcut."""
+        return [jnp.ones(x.shape, jax_dtype(x.dtype)) for x in self.results if x.has_gradient]
 
     def forward(self, inputs: Sequence[jax.Array]) -> Arrays:
-        return self.evaluate(self.graph, [*inputs, *self.zeros()])[: len(self.results)]
+        return self.evaluate(self.graph, [*inputs, *self.ones()])[: len(self.results)]
 
     def backward(self, inputs: Sequence[jax.Array], gradients: Arrays) -> Arrays:
         return self.evaluate(self.graph, [*inputs, *gradients])[len(self.results) :]

@@ -127,6 +127,8 @@ def _adaptive_average_pool(x: Array, sizes: Sizes) -> Result:
 
 def _resize(context: Context, x: Array, *options: Any) -> Result:
     """Each axis is resized by itself, so PyTorch gives its weights by resizing an identity."""
+    if any(isinstance(each, float) for each in options):
+        raise NotImplementedError("a resizing that isn't called by interpolate")
 
     def matrix(axis: int, length: int) -> np.ndarray:
         def alone(values: Sizes) -> list[Any]:

@@ -1,6 +1,7 @@
 """Has `torch.export` turn a module into a graph of operators that change nothing in place."""
 
 import contextlib
+import io
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -84,9 +85,10 @@ def _zeros(like: jax.ShapeDtypeStruct) -> torch.Tensor:
 def _decompositions() -> Any:
     """PyTorch's, less those that would lose a gradient or be slow."""
     table = torch.export.default_decompositions()
-    kept = {"detach", "std", "std_mean", *backward.OF_PYTORCH, *layers.RESIZINGS}
+    kept = {"detach.default", "std.correction", "std_mean.correction"}
+    kept |= {f"{name}.vec" for name in layers.RESIZINGS}
     for operator in list(table.keys()):
-        if backward.name_of(operator) in kept:
+        if operator.__name__ in kept or backward.name_of(operator) in backward.OF_PYTORCH:
             table.pop(operator)
     return table
 
@@ -94,8 +96,13 @@ def _decompositions() -> Any:
 @contextlib.contextmanager
 def _explained(failure: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(), sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
-            warnings.simplefilter("ignore")  # They are about PyTorch's own internals.
+        # What it prints and warns of is about PyTorch's own internals.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stderr(io.StringIO()),
+            sdpa_kernel(SDPBackend.MATH),
+            torch.enable_grad(),
+        ):
             yield
     except autograd.Refused:
         raise
