@@ -15,10 +15,11 @@ from tff_jax_executor.modules import convolutions, half_precision, operations, p
 from tff_jax_executor.modules.operations import Operation, Rule
 
 _MAX_KERNEL_ROWS = 7
+_LARGE_BROADCAST = 1 << 22  # Elements.
 
 
-def compiler_options(*, at_clients: bool, tensors: int) -> dict[str, Any]:
-    """XLA's options for a stage that reads this many tensors.
+def compiler_options(*, at_clients: bool, tensors: int, is_large: bool) -> dict[str, Any]:
+    """XLA's options for a stage that reads this many tensors, and may run a large model.
 
     Never add `xla_cpu_copy_insertion_use_region_analysis`: it gives nested loops wrong results.
     """
@@ -30,10 +31,10 @@ def compiler_options(*, at_clients: bool, tensors: int) -> dict[str, Any]:
     # older XLA aborts the process if it holds a barrier.
     if tensors > 64 or jax.__version_info__ < (0, 12, 1):
         disabled.append("small-while-loop-hoisting")
-    return {
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_disable_hlo_passes": ",".join(disabled),
-    }
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": ",".join(disabled)}
+    if is_large:  # The usual order runs operations side by side, which takes a fifth more memory.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    return options
 
 
 def _convolution(op: Operation, x: Array, kernel: Array) -> Array:
@@ -118,7 +119,15 @@ def _product(op: Operation, a: Array, b: Array) -> Array:
         return updates.weight_gradient(op, a, b)
 
 
+def _broadcast(op: Operation, x: Array) -> Array:
+    """XLA would fuse a softmax's maximum with its broadcast, and store that at full size."""
+    if not 1 < x.size < _LARGE_BROADCAST <= math.prod(op.shape):
+        raise NotImplementedError
+    return operations.RULES[op.mlir.name](op, lax.optimization_barrier(x))
+
+
 RULES: dict[str, Rule] = {
+    "stablehlo.broadcast_in_dim": _broadcast,
     "stablehlo.convolution": _convolution,
     "stablehlo.dot_general": _product,
     "stablehlo.reduce_window": pooling.pool,

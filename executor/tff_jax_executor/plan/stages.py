@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
+
+import federated_language as fl
 
 from tff_jax_executor.plan.builder import Graph
 from tff_jax_executor.plan.graph import Aggregate, Op, Var
@@ -29,6 +32,18 @@ class Stage:
     def sequences(self) -> list[Var]:
         """Those among the outputs."""
         return [var for var in self.outputs if var.length is not None]
+
+
+def fixed_bytes(variables: Iterable[Var]) -> int:
+    """Of those whose type gives their size."""
+    types = [var.type_signature for var in variables if is_fixed(var)]
+    return sum(math.prod(t.shape) * t.dtype.itemsize for t in types)
+
+
+def is_fixed(var: Var) -> bool:
+    t = var.type_signature
+    is_numeric = isinstance(t, fl.TensorType) and not structs.is_string(t)
+    return is_numeric and fl.array_shape_is_fully_defined(t.shape)
 
 
 def cut(graph: Graph) -> list[Stage]:

@@ -2,21 +2,18 @@
 
 import collections
 import dataclasses
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import federated_language as fl
 import jax
 
 from tff_jax_executor.kernels.footprints import Footprint
 from tff_jax_executor.kernels.kernels import Partial
 from tff_jax_executor.plan.graph import Var
-from tff_jax_executor.plan.stages import Stage
+from tff_jax_executor.plan.stages import Stage, fixed_bytes, is_fixed
 from tff_jax_executor.values import held
 from tff_jax_executor.values.columns import Column, Value
 from tff_jax_executor.values.devices import Device
-from tff_jax_proto import structs
 
 
 class ChunkRecord(NamedTuple):
@@ -63,7 +60,7 @@ def describe(stage: Stage, number: int, record: StageRecord | None = None) -> li
     lines = [f"Stage {number} at {place}{took}: {'; '.join(steps)}"]
     if not stage.at_clients:
         return lines
-    kept = set(stage.steady if _fixed_bytes(stage.steady) >= held.LEAST_BYTES else ())
+    kept = set(stage.steady if fixed_bytes(stage.steady) >= held.LEAST_BYTES else ())
     broadcast = _size(var for var in stage.shared if var not in kept)
     if record:
         broadcast = _bytes(record.broadcast_bytes)
@@ -124,16 +121,5 @@ def _bytes(count: int) -> str:
 
 def _size(variables: Iterable[Var]) -> str:
     variables = list(variables)
-    size = _bytes(_fixed_bytes(variables))
-    return size if all(map(_is_fixed, variables)) else f"over {size}"
-
-
-def _fixed_bytes(variables: Iterable[Var]) -> int:
-    types = [var.type_signature for var in variables if _is_fixed(var)]
-    return sum(math.prod(t.shape) * t.dtype.itemsize for t in types)
-
-
-def _is_fixed(var: Var) -> bool:
-    t = var.type_signature
-    is_numeric = isinstance(t, fl.TensorType) and not structs.is_string(t)
-    return is_numeric and fl.array_shape_is_fully_defined(t.shape)
+    size = _bytes(fixed_bytes(variables))
+    return size if all(map(is_fixed, variables)) else f"over {size}"

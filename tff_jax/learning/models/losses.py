@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from tff_jax._support import trees
 from tff_jax._support.aliases import Tree
 
+_MANY_CLASSES = 1 << 14
+
 
 def classifies(outputs: Tree, labels: Tree) -> bool:
     is_integer = hasattr(labels, "dtype") and jnp.issubdtype(labels.dtype, jnp.integer)
@@ -56,5 +58,7 @@ def _picked_jvp(primals: Tree, tangents: Tree) -> tuple[jax.Array, jax.Array]:
 
 def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """As by `argmax`, which takes longer on the CPU than these two plain reductions."""
+    if logits.shape[-1] >= _MANY_CLASSES:  # They store an array as large as the logits.
+        return (logits.argmax(axis=-1) == labels) & ~jnp.isnan(_picked(logits, labels))
     is_best = logits == logits.max(axis=-1, keepdims=True)
     return jnp.where(is_best, jnp.arange(logits.shape[-1]), 2**31 - 1).min(axis=-1) == labels

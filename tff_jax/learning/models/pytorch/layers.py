@@ -16,6 +16,7 @@ RESIZINGS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsampl
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa
     _upsample_bicubic2d_aa""".split()
+_LARGE_MASK = 1 << 16
 
 
 def _each(values: Sizes, count: int) -> list[int]:
@@ -204,6 +205,8 @@ def _dropout(context: Context, x: Array, rate: float, training: bool | None) -> 
     if training is False:
         return x, None
     kept = jax.random.bernoulli(context.key(), 1 - rate, x.shape)
+    if x.size >= _LARGE_MASK:  # Or XLA keeps eight bytes of each draw for the backward pass.
+        kept = lax.optimization_barrier(kept)
     return jnp.where(kept, x / ((1 - rate) or 1), 0), kept
 
 
