@@ -20,6 +20,12 @@ def pytest_addoption(parser):
         help="run all of JAX's harnesses, and forty times the generated programs",
     )
     parser.addoption("--gpu-path", action="store_true", help="take a GPU's path by default")
+    parser.addoption("--pretrained", action="store_true", help="run the tests that download models")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("pretrained") and not item.config.getoption("pretrained"):
+        pytest.skip("It downloads a model, and needs --pretrained.")
 
 
 def pytest_generate_tests(metafunc):

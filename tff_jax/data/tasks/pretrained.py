@@ -4,7 +4,7 @@ import numpy as np
 
 from tff_jax._support import checks
 from tff_jax.data._dataset import is_central, rows_of
-from tff_jax.data.tasks import census, inputs, labels, spellings
+from tff_jax.data.tasks import census, inputs, labels, roles, spellings
 from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.findings import Study
 from tff_jax.data.tasks.processors import Tokenizer
@@ -32,8 +32,10 @@ def encoding(
         if label is None:
             raise ValueError(f"Name its label column. {checks.choices('', study.train.features)}")
     taken = [entry["column"] for entry in entries]
-    unused = (name for name in others if name not in taken and (name != "file" or study.is_table))
-    study.report.left_out |= dict.fromkeys(unused, "unused")
+    for name in others:
+        if name not in taken and (name != "file" or study.is_table):
+            role = None if study.train.features[name][1] else roles.of(name, study.train)
+            study.report.left_out[name] = role or "unused"
     entry, classes = labels.learn(study, label, is_apart) if label else (None, None)
     if entry is None:
         entries[0]["next"] = True

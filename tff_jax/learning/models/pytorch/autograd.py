@@ -139,7 +139,8 @@ class _Stops(torch.overrides.TorchFunctionMode):
         if is_data and name == "__set__":
             raise Refused("an assignment to a tensor's .data. Make a new tensor instead")
         if is_data or name == "detach":
-            return self._detached(tensors_in((args, kwargs))[0])
+            tensor = tensors_in((args, kwargs))[0]
+            return self._detached(tensor) if tensor.requires_grad else tensor.detach()
         if name == "detach_" or (
             name == "requires_grad_" and False in (*args[1:], *kwargs.values())
         ):

@@ -19,9 +19,9 @@ from tff_jax.learning.models.pytorch.tensors import jax_dtype
 from tff_jax_executor import api
 
 # JAX's gradient of these, or of their parts, is another at a corner, or overflows.
-OF_PYTORCH = """abs atan2 celu clamp clamp_max clamp_min hardsigmoid hardswish linalg_vector_norm
-    log_sigmoid_forward logaddexp logaddexp2 logit max_unpool2d max_unpool3d mish norm sinc softplus
-    softshrink xlogy""".split()
+OF_PYTORCH = """abs atan2 celu clamp clamp_max clamp_min cosine_similarity hardsigmoid hardswish
+    linalg_vector_norm log_sigmoid_forward logaddexp logaddexp2 logit max_unpool2d max_unpool3d mish
+    norm sinc softplus softshrink xlogy""".split()
 
 Arrays = list[jax.Array]
 Evaluate = Callable[[GraphModule, Arrays], Arrays]

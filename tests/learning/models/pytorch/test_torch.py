@@ -145,8 +145,10 @@ def test_a_saved_round_with_dropout_runs_without_pytorch(tmp_path):
 
 
 def test_an_unsupported_layer_is_named():
-    module = nn.Sequential(nn.ConvTranspose2d(2, 1, 1), nn.Flatten(), nn.Linear(64, 3))
-    with pytest.raises(
-        NotImplementedError, match=r"transposed convolution.*'0' \(ConvTranspose2d\)"
-    ):
+    class Median(nn.Module):
+        def forward(self, x):
+            return x.median(1).values
+
+    module = nn.Sequential(nn.Conv2d(2, 3, 1), Median(), nn.Flatten(), nn.Linear(64, 3))
+    with pytest.raises(NotImplementedError, match=r"PyTorch's median.*'1' \(Median\)"):
         train(module, IMAGES)
