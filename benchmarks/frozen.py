@@ -18,14 +18,14 @@ import tff_jax as tff
 import timing
 from tff_jax import data, learning
 
-WIDTH, CLASSES, CLIENTS, BATCH, MB = 1024, 10, 8, 4, 2**20
+CLASSES, CLIENTS, BATCH, MB = 10, 8, 4, 2**20
 KINDS = "jax", "jax-bfloat16", "torch"
 
 
 def model_and_owner(kind, megabytes):
     dtype, rng = np.dtype(jnp.bfloat16 if "bfloat16" in kind else "f"), np.random.default_rng(0)
-    count = max(megabytes * MB // (WIDTH * WIDTH * dtype.itemsize), 1)
-    width = WIDTH if megabytes else 8
+    width = 4096 if megabytes > 1000 else 1024 if megabytes else 8
+    count = max(megabytes * MB // (width * width * dtype.itemsize), 1)
     if kind == "torch":
         import torch
 

@@ -8,16 +8,18 @@ from typing import Any
 
 import jax
 
-from tff_jax_executor.values import host
+from tff_jax_executor.values import devices, host
 
 _USABLE = 0.75  # Of the memory, before workers wait for one another.
+# A large model's operations keep several cores busy, and fewer clients at once take less memory.
+_CORES_FOR_A_LARGE_MODEL = 4
 _ADVICE = (
     "Lower the batch size, or the size of an example, such as a text's length. Freezing more of a "
     "model helps too."
 )
 
 
-def turns(compiled: jax.stages.Compiled) -> threading.Semaphore:
+def turns(compiled: jax.stages.Compiled, is_large: bool) -> threading.Semaphore:
     """Admits as many runs of a CPU's program at a time as fit. It refuses one that never would."""
     sizes: Any = compiled.memory_analysis()
     given, needed = sizes.argument_size_in_bytes, sizes.temp_size_in_bytes
@@ -28,7 +30,10 @@ def turns(compiled: jax.stages.Compiled) -> threading.Semaphore:
             f"One client's work needs {needed / 2**30:,.1f} GiB, and this process may use "
             f"{allowed / 2**30:,.1f}. {_ADVICE}"
         )
-    return threading.Semaphore(max(int((_USABLE * allowed - given) / max(needed, 1)), 1))
+    count = int((_USABLE * allowed - given) / max(needed, 1))
+    if is_large:
+        count = min(count, devices.core_count() // _CORES_FOR_A_LARGE_MODEL)
+    return threading.Semaphore(max(count, 1))
 
 
 def explained(error: Exception, group: int) -> Exception:

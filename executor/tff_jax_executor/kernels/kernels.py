@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_jax_executor.kernels import allocator, budget, footprints, transfers, xla_pool
+from tff_jax_executor.kernels import budget, footprints, transfers, xla_pool
 from tff_jax_executor.kernels.footprints import Footprint
 from tff_jax_executor.kernels.transfers import Bundle
 from tff_jax_executor.modules import cpu_rewrites, primitive, translation, updates
@@ -20,6 +20,7 @@ from tff_jax_executor.plan import graph, rows
 from tff_jax_executor.plan.graph import Env, Tracer, Unwritten, Var
 from tff_jax_executor.plan.rows import Feed
 from tff_jax_executor.plan.stages import Stage, fixed_bytes
+from tff_jax_executor.values import host
 from tff_jax_executor.values.devices import Target
 
 Partial = list[Tensors]  # The state of each of a stage's aggregates.
@@ -72,9 +73,8 @@ class Kernels:
             shapes = map(updates.narrow_weights, modules)
             self._tracer = self._tracer._replace(transposed=frozenset().union(*shapes))
             tensors = len(stage.shared) + len(stage.per_client)
-            options = cpu_rewrites.compiler_options(
-                at_clients=stage.at_clients, tensors=tensors, is_large=self._is_large
-            )
+            on_one_core = stage.at_clients and not self._is_large
+            options = cpu_rewrites.compiler_options(on_one_core=on_one_core, tensors=tensors)
         self.run = target.jit(self.run, options, static_argnums=0)
         self.merge = target.jit(self.merge, options, static_argnums=0)
 
@@ -91,17 +91,15 @@ class Kernels:
             self._footprints[key] = found
         return self._footprints[key]
 
-    @contextlib.contextmanager
-    def room(self, layout: Layout, shared: Tensors, inputs: Inputs) -> Iterator[None]:
+    def room(self, layout: Layout, shared: Tensors, inputs: Inputs) -> threading.Semaphore:
         """On the CPU, to hold while it runs. The run reuses what is compiled here."""
         with self._compiling:
             if layout not in self._turns:
-                self._turns[layout] = budget.turns(self.run.lower(layout, shared, inputs).compile())
+                compiled = self.run.lower(layout, shared, inputs).compile()
+                self._turns[layout] = budget.turns(compiled, self._is_large)
                 if self._is_large:
-                    allocator.release_freed()
-        thrifty = allocator.without_holes() if self._is_large else contextlib.nullcontext()
-        with self._turns[layout], thrifty:
-            yield
+                    host.release_freed_memory()
+        return self._turns[layout]
 
     def _env(self, shared: Tensors) -> Env:
         values = (value.at(np.int32(0)) if isinstance(value, Feed) else value for value in shared)

@@ -18,23 +18,23 @@ _MAX_KERNEL_ROWS = 7
 _LARGE_BROADCAST = 1 << 22  # Elements.
 
 
-def compiler_options(*, at_clients: bool, tensors: int, is_large: bool) -> dict[str, Any]:
-    """XLA's options for a stage that reads this many tensors, and may run a large model.
+def compiler_options(*, on_one_core: bool, tensors: int) -> dict[str, Any]:
+    """XLA's options for a stage that reads this many tensors.
 
     Never add `xla_cpu_copy_insertion_use_region_analysis`: it gives nested loops wrong results.
     """
     # The rules below need their barriers to outlast fusion, and JAX 0.10 drops them before it.
     disabled = ["cse_barrier_expander"]
-    if at_clients:  # Each core has its own clients, so splitting an operation only makes them wait.
+    if on_one_core:  # The others have their own clients, so a split operation would only wait.
         disabled.append("cpu-parallel-task-assigner")
     # This pass makes a small loop one function. LLVM takes quadratic time over a large one, and
     # older XLA aborts the process if it holds a barrier.
     if tensors > 64 or jax.__version_info__ < (0, 12, 1):
         disabled.append("small-while-loop-hoisting")
-    options = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": ",".join(disabled)}
-    if is_large:  # The usual order runs operations side by side, which takes a fifth more memory.
-        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-    return options
+    return {
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_disable_hlo_passes": ",".join(disabled),
+    }
 
 
 def _convolution(op: Operation, x: Array, kernel: Array) -> Array:

@@ -1,8 +1,10 @@
-"""How much memory this process may use."""
+"""This process's memory: how much it may use, and giving back what it has freed."""
 
 import contextlib
+import ctypes
 import math
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -22,3 +24,9 @@ def allowed_memory() -> float:
             with contextlib.suppress(OSError, ValueError):
                 limits.append(int(Path(name).read_text()))
     return min(limit for limit in limits if limit > 0)
+
+
+def release_freed_memory() -> None:
+    """Compiling a language model leaves over 100 MB in pieces that no array can reuse."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

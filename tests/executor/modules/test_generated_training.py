@@ -10,6 +10,8 @@ from jax import lax
 
 import tff_jax as tff
 from helpers import WAYS, assert_same, clients, server
+from tff_jax_executor.kernels import kernels
+from tff_jax_executor.modules import cpu_rewrites, half_precision
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +21,7 @@ F32 = np.float32
 class Network:
     """Convolutions and pools, then dense layers, some of which repeat in a scan."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, has_halves=False):
         self.rng, self.layers, self.weights = np.random.default_rng(seed), [], []
         self.batch = self.pick(1, 3, 10, 20, 24)
         self.shape = self.input = (self.batch, self.pick(6, 9), self.pick(7, 8), self.pick(1, 3, 8))
@@ -28,6 +30,8 @@ class Network:
         self.add(lambda x, _: x.reshape(len(x), -1))
         for _ in range(self.pick(0, 1, 2)):
             self.pick(self.dense, self.dense, self.recurrent)(self.pick(5, 16, 70))
+        for _ in range(2 * has_halves):
+            self.frozen_half(self.pick(5, 16, 70))
         self.dense(self.pick(2, 10, 17))
 
     def pick(self, *options):
@@ -70,6 +74,14 @@ class Network:
         else:  # As PyTorch holds it.
             self.add(lambda x, w: jnp.tanh(x @ w[0].T / 4), (width, self.shape[1]))
 
+    def frozen_half(self, width):
+        order = self.pick((0, 1), (1, 0))
+        self.add(
+            lambda x, w: jnp.tanh(x @ lax.stop_gradient(w[0]).transpose(order) / 2),
+            (self.shape[1], width)[:: 1 if order == (0, 1) else -1],
+        )
+        self.weights[-1] = self.weights[-1].astype(self.pick(jnp.bfloat16, np.float16))
+
     def recurrent(self, width):
         self.dense(width)
 
@@ -85,7 +97,8 @@ class Network:
     def plain_step(self, state, x):
         weights, rate, total = state
         loss, gradients = jax.value_and_grad(self.loss)(weights, x)
-        return [w - rate * g for w, g in zip(weights, gradients)], rate * F32(0.9), total + loss
+        stepped = [(w - rate * g).astype(w.dtype) for w, g in zip(weights, gradients)]
+        return stepped, rate * F32(0.9), total + loss
 
     def guarded_step(self, state, x):
         keep = x.sum() > 0
@@ -104,7 +117,19 @@ class Network:
 
 @pytest.mark.seeds(4)
 def test_local_training(seed):
-    network = Network(seed)
+    assert_trains_alike(Network(seed), WAYS.values())
+
+
+@pytest.mark.seeds(2)
+def test_local_training_as_a_large_model(seed, monkeypatch):
+    monkeypatch.setattr(kernels, "_LARGE_MODEL_BYTES", 0)
+    monkeypatch.setattr(cpu_rewrites, "_LARGE_BROADCAST", 32)
+    monkeypatch.setattr(half_precision, "_LARGE", 1)
+    network = Network(1000 + seed, has_halves=True)
+    assert_trains_alike(network, [WAYS[network.pick("looped", "looped", "vectorized")]])
+
+
+def assert_trains_alike(network, ways):
     step = network.pick(*[network.plain_step] * 2, network.guarded_step, network.repeated_step)
     start = network.weights, F32(0.1), F32(0)
     data = [
@@ -117,6 +142,6 @@ def test_local_training(seed):
         return tff.sequence_reduce(data, tff.federated_broadcast(start), tff.jax_computation(step))
 
     expected = [functools.reduce(jax.jit(step), batches, start) for batches in data]
-    for way in WAYS.values():
+    for way in ways:
         with way():
             assert_same(program(start, data), expected, rtol=1e-3, atol=1e-4)
