@@ -1,5 +1,8 @@
 """A CSV as people really save it reads the same as a clean one."""
 
+import csv
+import io
+
 import numpy as np
 import pytest
 
@@ -107,6 +110,16 @@ def test_it_reads_as_the_clean_one(name, write):
 def test_what_cannot_be_read_is_located(content, message, write):
     with pytest.raises(ValueError, match=rf"table\.csv.*{message}"):
         data.read(write(content))
+
+
+def test_sentences_under_one_name_are_one_column_and_a_table_under_a_title_is_not(write):
+    texts = ["Rain; then sun", "It was cold, wet and dark", 'She said "no"', "One\nby one", "Hi"]
+    content = io.StringIO()
+    csv.writer(content).writerows([text] for text in ["Label", *texts])
+    (read,) = as_lists(data.read(write(content.getvalue()))).values()
+    assert read == {"label": [" ".join(text.split()) for text in texts]}
+    titled = "Visits\nclient note\n" + 'a "all well"\nb "no change"\n'
+    assert as_lists(data.read(write(titled)))["b"] == {"note": ["no change"]}
 
 
 def test_options_settle_what_the_file_cannot(write):

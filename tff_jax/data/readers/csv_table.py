@@ -20,8 +20,10 @@ from tff_jax.data.readers.grid import Block, Grid
 from tff_jax.data.readers.header import Row
 
 _DELIMITERS = ",;\t| "
+_NO_DELIMITER = "\x1f"
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _ALIGNED = re.compile(r"\d\.?  +-?\d")
+_NAME = re.compile(r'"?[^\W\d]\w*"?')
 _SNIFFED_LINES, _SNIFFED_CHARACTERS = 40, 1 << 14
 _BLOCK_BYTES = 1 << 21
 
@@ -49,6 +51,8 @@ def _delimiter(lines: list[str], options: Options) -> str:
         return given
     if declared := re.match(r'"?sep=(.)', "".join(lines[:1])):
         return declared[1]
+    if _is_a_column_of_prose(lines):
+        return _NO_DELIMITER
     sample, choices = "\n".join(lines), _DELIMITERS + options.known.habits.get("delimiter", "")
     if all(_ALIGNED.search(line) for line in lines[1:] or [""]):
         choices = choices.replace("\t", "")  # Any tabs there only help to align.
@@ -61,6 +65,18 @@ def _delimiter(lines: list[str], options: Options) -> str:
     if dialect is None:
         raise ValueError("Several characters could be what divides its columns. Give --delimiter.")
     return dialect.delimiter or ","
+
+
+def _is_a_column_of_prose(lines: list[str]) -> bool:
+    """One name, over sentences that no character divides evenly. A title has a table under it."""
+
+    def is_even(delimiter: str) -> bool:
+        counts = collections.Counter(len(line.split(delimiter.strip(" ") or None)) for line in rest)
+        return any(width > 1 and n > max(len(rest) / 2, 1) for width, n in counts.items())
+
+    rest = re.sub('"[^"]*"?', "x", "\n".join(lines[1:])).splitlines()
+    is_worded = any(re.search(r"[^\W\d] ", line) for line in lines[1:])
+    return bool(is_worded and _NAME.fullmatch(lines[0])) and not any(map(is_even, _DELIMITERS))
 
 
 class _File:
