@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import os
 
 import hypothesis
 import jax
@@ -21,6 +22,11 @@ def pytest_addoption(parser):
     )
     parser.addoption("--gpu-path", action="store_true", help="take a GPU's path by default")
     parser.addoption("--pretrained", action="store_true", help="run the tests that download models")
+
+
+def pytest_configure(config):
+    if not config.getoption("pretrained"):
+        os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def pytest_runtest_setup(item):

@@ -22,3 +22,13 @@ def train(folder, rounds, noise=0.8, **loading):
     private = {"noise_multiplier": noise, "clip_norm": 0.5, "clients_per_round": 2}
     algorithm = learning.dp_fed_avg(model, task.train.batch_type(3), 0.1, **private)
     return learning.train(algorithm, task.train, rounds, test=task.test, out=folder, progress=False)
+
+
+def adapt(folder, rounds):
+    """Part of its model is frozen."""
+    task = data.load(SAMPLES / "table.csv", standardize=False)
+    params = {"base": np.float32([[1, 2], [3, 4]]), "w": np.zeros((2, 2))}
+    model = learning.from_jax(lambda p, x: x @ p["base"] @ p["w"], params, frozen="base")
+    algorithm = learning.fed_avg(model, task.train.batch_type(3), 0.01)
+    options = {"out": folder, "save_computations": bool(folder), "progress": False}
+    return learning.train(algorithm, task.train, rounds, **options)

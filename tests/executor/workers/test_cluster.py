@@ -13,13 +13,14 @@ import time
 import dask
 import distributed
 import numpy as np
+import optax
 import pytest
 
 import metric_cases
 import tff_jax as tff
 from conformance_cases import CASES, read_case
 from helpers import assert_same, clients
-from learning_helpers import CLIENTS, DATA, EVERYTHING, algorithm, run
+from learning_helpers import CLIENTS, DATA, EVERYTHING, TYPE, algorithm, run
 from tff_jax._cli import main
 
 # Dask leaves sockets to the garbage collector when a peer is killed.
@@ -190,6 +191,30 @@ class TestOnTwoWorkers:
                 monkeypatch.setattr(shared.client, "submit", elsewhere)
         first, second = np.diff(totals)
         assert first > 10**7 > 100 * second
+
+    def test_frozen_weights_are_sent_once(self, shared, monkeypatch):
+        params = {"table": np.ones((3, 10**6), "f"), "w": np.zeros(3, "f")}
+        model = tff.learning.from_jax(
+            lambda p, x: x @ p["table"][:, :3] @ p["w"], params, frozen="table", loss=optax.l2_loss
+        )
+        built, sent, submit = tff.learning.fed_avg(model, TYPE, 0.01), [], shared.client.submit
+
+        def watched(function, *args, **options):
+            sent[-1] += len(distributed.protocol.pickle.dumps((args, options)))
+            return submit(function, *args, **options)
+
+        def count(*_):
+            sent.append(0)
+
+        options = {"clients_per_round": 4, "test": DATA, "progress": False}
+        expected = tff.learning.train(built, DATA, 3, **options)
+        monkeypatch.setattr(shared.client, "submit", watched)
+        with shared.context():
+            count()
+            result = tff.learning.train(built, DATA, 3, callbacks=[count], **options)
+        assert_same(result.state, expected.state)
+        assert 1.2e7 < sent[0] < 1.4e7
+        assert 0 < max(sent[1:]) < 10**5
 
     def test_the_command_line(self, shared, tmp_path):
         line = (

@@ -62,7 +62,8 @@ def prepare(splits: Splits, options: Options, wishes: Wishes) -> Prepared:
     study.check_all_used()
     if has_own_test:
         check_columns(encoding, test, known, "The test set")
-    _note_left_out(report, known)
+    if not wishes.processor:
+        _note_left_out(report, known)
     return Prepared(train, test, encoding, report, study.leaks)
 
 

@@ -19,10 +19,10 @@ POINTS = {
 }
 PLACES = torch.tensor(RNG.integers(0, 4, (2, 3, 6, 6)))
 
-# Each is an expression in x, y and `places`. A bare name is that function, of x or of both.
+# Each is an expression in x, y and `places`. A bare name is that function of x.
 FAMILIES = {
-    "unary": """abs acos asin asinh atan ceil cos erf erfc exp2 floor neg round sigmoid sign sin sinc
-        tan tanh trunc; acosh(x.abs() + 2); atanh(x.tanh() / 2); cosh(x / 10); sinh(x / 10);
+    "unary": """abs acos asin asinh atan ceil cos erf erfc exp2 floor neg round sigmoid sign sin
+        sinc tan tanh trunc; acosh(x.abs() + 2); atanh(x.tanh() / 2); cosh(x / 10); sinh(x / 10);
         exp(x / 10); expm1(x / 10); log(x * x + 1); log2(x * x + 1); log10(x * x + 1);
         log1p(x * x); sqrt(x * x + 1); rsqrt(x * x + 1); reciprocal(x * x + 1); x ** 3;
         2 ** x.tanh(); logit(x, 0.01); x.clamp(0, 1); x.clamp(min=0); x.clamp(max=0);

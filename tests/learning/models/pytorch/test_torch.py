@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tff_jax as tff
-from helpers import product_dtypes, run_python
+from helpers import assert_same, product_dtypes, run_python
 from tff_jax import data, learning
 
 pytestmark = pytest.mark.slow
@@ -142,6 +142,13 @@ def test_a_saved_round_with_dropout_runs_without_pytorch(tmp_path):
         print(result["state"]["weights"]["params"]["3.bias"].tolist())
     """
     assert run_python(code, cwd=tmp_path) == str(state.weights.params["3.bias"].tolist())
+
+
+def test_a_large_dropout_draws_as_a_small_one(monkeypatch):
+    module = nn.Sequential(nn.Flatten(), nn.Linear(128, 40), nn.Dropout(), nn.Linear(40, 3))
+    expected = train(module, IMAGES)[2]
+    monkeypatch.setattr("tff_jax.learning.models.pytorch.layers._LARGE_MASK", 0)
+    assert_same(train(module, IMAGES)[2], expected)
 
 
 def test_an_unsupported_layer_is_named():

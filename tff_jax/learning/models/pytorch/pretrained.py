@@ -109,13 +109,15 @@ def _squared_error(outputs: jax.Array, y: jax.Array) -> jax.Array:
 
 def save(folder: Path, module: Native, weights: Native, encoding: Encoding) -> str:
     """Returns the name of the folder that has the weights."""
+    processor: Any = encoding.processor
     with hub.quiet():
-        encoding.processor.own.save_pretrained(folder / WHOLE)  # type: ignore[union-attr]
+        processor.own.save_pretrained(folder / WHOLE)
         if not hasattr(module, "peft_config"):
             module.save_pretrained(folder / WHOLE, state_dict=dict(weights))
             return WHOLE
         module.config.save_pretrained(folder / WHOLE)
         module.save_pretrained(folder / ADAPTER, state_dict=weights, save_embedding_layers=False)
+        processor.own.save_pretrained(folder / ADAPTER)  # Or peft looks for it on the Hub.
     return ADAPTER
 
 
