@@ -99,6 +99,7 @@ def test_images_of_any_size_train_a_whole_model(cli):
         Path(folder := f"photos/{['cat', 'dog'][i % 2]}").mkdir(parents=True, exist_ok=True)
         shape = (9 + i, 12, 3) if i % 3 else (20, 10)
         Image.fromarray(RNG.integers(0, 256, shape, np.uint8)).save(f"{folder}/{i}.png")
+    assert "takes text, and no column is" in cli("train --data photos --model hf:bert", 1)
     cli(f"train --data photos --clients 2 --model hf:vit {FEW}")
     rows = table(cli("predict run photos"))
     pipeline = hf.pipeline("image-classification", "run/pretrained", device="cpu")

@@ -18,7 +18,8 @@ def encoding(
 ) -> Encoding:
     """`named` are the columns that the user called text."""
     processor = study.wishes.processor
-    others = [name for name in study.train.features if name not in (label, weight)]
+    taken = [label, weight, None if study.is_table else "file"]  # An image's path has its label.
+    others = [name for name in study.train.features if name not in taken]
     if isinstance(processor, Tokenizer):
         names = [name for name in named if name in others] or [_longest(study, others)]
         is_play = label and names == ["x"] and not study.is_table and study.is_text(label)
@@ -31,26 +32,26 @@ def encoding(
         entries = [_images(study, others)]
         if label is None:
             raise ValueError(f"Name its label column. {checks.choices('', study.train.features)}")
-    taken = [entry["column"] for entry in entries]
     for name in others:
-        if name not in taken and (name != "file" or study.is_table):
+        if all(entry["column"] != name for entry in entries):
             role = None if study.train.features[name][1] else roles.of(name, study.train)
             study.report.left_out[name] = role or "unused"
     entry, classes = labels.learn(study, label, is_apart) if label else (None, None)
     if entry is None:
         entries[0]["next"] = True
-        entry = {"column": taken[0]}
+        entry = {"column": entries[0]["column"]}
     return Encoding(entries, entry, classes, weight=weight, processor=processor)
 
 
 def _longest(study: Study, names: list[str]) -> str:
     texts = [name for name in names if study.train.features[name] == (object, ())]
+    step = max(int(study.train.sizes.sum()) // _SAMPLE, 1)
+    sample = rows_of(study.train).at(slice(None, None, step)).read(*texts) if texts else {}
+    joined = {name: " ".join(spellings.texts(sample[name])) for name in texts}
+    texts = [name for name in texts if "\0" not in joined[name][:100]]  # Not an image's file.
     if not texts:
         raise ValueError(f"The model takes text, and no column is. {checks.choices('', names)}")
-    step = max(int(study.train.sizes.sum()) // _SAMPLE, 1)
-    sample = rows_of(study.train).at(slice(None, None, step)).read(*texts)
-    words = {n: sum(len(x.split()) for x in spellings.texts(sample[n])) for n in texts}
-    return max(texts, key=lambda name: (words[name], sum(map(len, sample[name]))))
+    return max(texts, key=lambda name: (len(joined[name].split()), len(joined[name])))
 
 
 def _length(study: Study, tokenizer: Tokenizer, names: list[str]) -> int:
