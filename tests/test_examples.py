@@ -36,6 +36,14 @@ def test_lora_adapts_the_frozen_model():
     assert before < 0.3 < 0.7 < after
 
 
+@pytest.mark.pretrained
+@pytest.mark.filterwarnings("ignore:::(torch|transformers|peft)")
+def test_fine_tuning_lowers_the_perplexity_in_peft_too(tmp_path):
+    before, after, reloaded = example("fine_tune")["main"](tmp_path)
+    assert after < 0.85 * before
+    assert reloaded == pytest.approx(after, 1e-3)
+
+
 def test_analytics_match_numpy():
     values, counts, ninetieth = example("analytics")["main"]()
     np.testing.assert_array_equal(counts, np.histogram(values, np.arange(0, 101, 10))[0])
