@@ -17,7 +17,7 @@ test-quick:
 	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
 
 # PyTorch is large, so `make test` skips its tests unless it is there.
-test-all: $(VENV)/installed-torch
+test-all: $(VENV)/installed-hf
 	$(MAKE) test
 
 thorough:
