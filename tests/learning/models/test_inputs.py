@@ -6,7 +6,6 @@ import pytest
 
 from helpers import assert_same
 from tff_jax import data, learning
-from tff_jax.learning.models import losses
 
 RNG = np.random.default_rng(0)
 X, Y, OWNERS = np.float32(RNG.normal(size=(12, 3))), RNG.integers(0, 2, 12), np.arange(12) % 3
@@ -54,12 +53,3 @@ def test_a_dataset_keeps_its_dicts_through_splits_and_maps():
         for own in map(part.__getitem__, part.ids):
             assert sorted(own["x"]) == ["depth", "width"]
             np.testing.assert_array_equal(own["x"]["width"], own["y"])
-
-
-@pytest.mark.parametrize("classes", [5, 2**14])
-def test_accuracy_takes_the_first_of_tied_logits_however_many(classes):
-    logits = np.float32(RNG.integers(0, 2, (40, classes)))
-    labels = RNG.integers(0, 3, 40)
-    logits[0], labels[0] = np.nan, 0
-    expected = (logits.argmax(1) == labels) & (np.arange(40) > 0)
-    np.testing.assert_array_equal(losses.accuracy(logits, labels), expected)

@@ -9,6 +9,7 @@ from sklearn import metrics as sk
 
 import metric_cases
 from tff_jax import data, learning
+from tff_jax.learning.models import losses
 
 RNG = np.random.default_rng(0)
 SCORES = RNG.normal(size=45).astype("f")
@@ -189,3 +190,17 @@ def test_central_data_gets_no_clients_layers():
         )
         with pytest.raises(ValueError, match="belongs to no client"):
             learning.evaluate(model, result.state, form, fine_tune_on=clients, optimizer=0.1)
+
+
+@pytest.mark.seeds(3)
+def test_accuracy_takes_the_first_of_tied_logits_however_many(seed):
+    rng = np.random.default_rng(seed)
+    classes = [5, 2**14, 2**14 + rng.integers(1, 999)][seed % 3]
+    logits, places = np.float32(rng.normal(size=(40, classes))), rng.integers(0, classes, (40, 3))
+    places[:4] = [classes - 1, classes - 2, classes - 1]
+    places[::2].sort(axis=1)
+    np.put_along_axis(logits, places, 9, axis=1)
+    logits[-3], logits[-2:], places[-2:] = -np.inf, [[np.nan], [-np.inf]], 0
+    expected = (logits.argmax(1) == places[:, 0]) & ~np.isnan(logits[:, 0])
+    assert 5 < expected.sum() < 35
+    np.testing.assert_array_equal(jax.jit(losses.accuracy)(logits, places[:, 0]), expected)

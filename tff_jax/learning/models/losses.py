@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from tff_jax._support import trees
 from tff_jax._support.aliases import Tree
 
-_MANY_CLASSES = 1 << 14
+_MANY_CLASSES, _BLOCK = 1 << 14, 256
 
 
 def classifies(outputs: Tree, labels: Tree) -> bool:
@@ -59,6 +59,16 @@ def _picked_jvp(primals: Tree, tangents: Tree) -> tuple[jax.Array, jax.Array]:
 def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """As by `argmax`, which takes longer on the CPU than these two plain reductions."""
     if logits.shape[-1] >= _MANY_CLASSES:  # They store an array as large as the logits.
-        return (logits.argmax(axis=-1) == labels) & ~jnp.isnan(_picked(logits, labels))
+        return (_first_best(logits) == labels) & ~jnp.isnan(_picked(logits, labels))
     is_best = logits == logits.max(axis=-1, keepdims=True)
     return jnp.where(is_best, jnp.arange(logits.shape[-1]), 2**31 - 1).min(axis=-1) == labels
+
+
+def _first_best(logits: jax.Array) -> jax.Array:
+    """`argmax`, of the best block alone, which is several times as fast on the CPU."""
+    logits, lead = jax.lax.stop_gradient(trees.widen(logits)), logits.ndim - 1
+    window, padding = (1,) * lead + (_BLOCK,), [(0, 0)] * lead + [(0, -logits.shape[-1] % _BLOCK)]
+    tops = jax.lax.reduce_window(logits, -jnp.inf, jax.lax.max, window, window, padding)
+    start = tops.argmax(axis=-1) * _BLOCK
+    block = jnp.take_along_axis(logits, start[..., None] + jnp.arange(_BLOCK), -1, mode="clip")
+    return start + block.argmax(axis=-1)
