@@ -49,7 +49,7 @@ def find(rows: Sequence[Row], options: Options) -> Header:
             "the columns have no names, pass --no-header or header=False, and give them by "
             "position; if those are their names, pass --header or header=True."
         )
-    is_a_text_column = options.is_raw and " " not in cells[0]
+    is_a_text_column = options.is_raw and cells[0].isidentifier()
     if width == 1 and not (known or options.only or options.delimiter or is_a_text_column):
         raise ValueError(
             "Expected a table of two or more columns. If it is one, give the character between "
