@@ -133,7 +133,7 @@ def test_models_lower_the_loss(options, cli):
         (f"train {TABLE} --model cnn", "needs images"),
         (f"train {TABLE} --clients-per-round 9", "only 8 clients"),
         (f"train {TABLE} --clients 3", "add --partition"),
-        ("train --model resnet", "linear, mlp, cnn, lstm or module:function"),
+        ("train --model resnet", "linear, mlp, cnn, lstm, hf:NAME or module:function"),
         ("train --model absent:make", "No module named 'absent'"),
         ("train --model math:nothing", "no function 'nothing'"),
         ("train --partition shards:two", "--partition must be one of"),
