@@ -15,6 +15,14 @@ def classifies(outputs: Tree, labels: Tree) -> bool:
     return is_integer and is_scores and outputs.shape[:-1] == labels.shape
 
 
+def with_classes_last(logits: Tree, labels: Tree) -> Tree:
+    """PyTorch has a pixel's classes in the second axis. The last is preferred if both fit."""
+    if classifies(logits, labels) or getattr(logits, "ndim", 0) < 3:
+        return logits
+    moved = jnp.moveaxis(logits, 1, -1)
+    return moved if classifies(moved, labels) else logits
+
+
 def classes(outputs: Tree, labels: Tree) -> int | None:
     """How many the shapes stand for: each label has a logit for each, or one logit for two."""
     if not isinstance(outputs, jax.Array) or not isinstance(labels, jax.Array):

@@ -49,6 +49,8 @@ class Objective:
 
     def sums(self, outputs: Tree, batch: Batch, training: bool, are_probabilities: bool) -> Sums:
         labels, weights = batch.get("y"), weighting.of_examples(batch)
+        if self.loss is losses.cross_entropy:
+            outputs = losses.with_classes_last(outputs, labels)
         if self.ignore_label is not None or losses.classifies(outputs, labels):
             ignored = IGNORED if self.ignore_label is None else self.ignore_label
             labels, weights = weighting.without(ignored, labels, weights)

@@ -144,6 +144,31 @@ def test_a_saved_round_with_dropout_runs_without_pytorch(tmp_path):
     assert run_python(code, cwd=tmp_path) == str(state.weights.params["3.bias"].tolist())
 
 
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Conv2d(2, 4, 3, 2, 1), nn.ConvTranspose2d(4, 2, 2, 2)
+        self.wider, self.last = nn.Upsample(scale_factor=2, mode="bilinear"), nn.Conv2d(8, 3, 1)
+
+    def forward(self, x):
+        inner = self.down(x).relu()
+        return self.last(torch.cat([x, self.up(inner), self.wider(inner)], 1))
+
+
+def test_a_u_net_has_its_classes_in_the_second_axis():
+    torch.manual_seed(0)
+    module, y = UNet(), RNG.integers(0, 3, (7, 8, 8))
+    y[:, 0] = -100
+    clients, model = data.from_arrays((IMAGES, y)), learning.from_torch(module)
+    result = learning.train(learning.fed_avg(model, clients.batch_type(8), 0.1), clients, 1)
+    logits = module(torch.tensor(IMAGES))
+    nn.functional.cross_entropy(logits, torch.tensor(y)).backward()
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    torch.testing.assert_close(result.weights, dict(module.state_dict()))
+    accuracy = (logits.argmax(1).numpy() == y)[:, 1:].mean()
+    assert result.metrics[0]["train_accuracy"] == pytest.approx(accuracy)
+
+
 def test_a_large_dropout_draws_as_a_small_one(monkeypatch):
     module = nn.Sequential(nn.Flatten(), nn.Linear(128, 40), nn.Dropout(), nn.Linear(40, 3))
     expected = train(module, IMAGES)[2]
