@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tff_jax.data._dataset import NOBODY, ClientId, FederatedData, is_central, owners, rows_of
+from tff_jax.data._table import Features
 from tff_jax.data.tasks import spellings
 
 Counts = collections.Counter[Any]
@@ -22,6 +23,12 @@ class Moments(NamedTuple):
     @property
     def scale(self) -> float:
         return self.deviation if self.deviation > 1e-12 * abs(self.mean) else 1.0
+
+
+def sample(data: FederatedData, *names: str) -> Features:
+    """About a thousand examples, evenly spaced."""
+    step = max(int(data.sizes.sum()) // 1000, 1)
+    return rows_of(data).at(slice(None, None, step)).read(*names)
 
 
 def values(name: str, *sets: FederatedData) -> Iterator[np.ndarray]:

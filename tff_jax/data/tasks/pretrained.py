@@ -10,7 +10,6 @@ from tff_jax.data.tasks.findings import Study
 from tff_jax.data.tasks.processors import Tokenizer
 
 USUAL_LENGTH = 128
-_SAMPLE = 1000
 
 
 def encoding(
@@ -45,8 +44,7 @@ def encoding(
 
 def _longest(study: Study, names: list[str]) -> str:
     texts = [name for name in names if study.train.features[name] == (object, ())]
-    step = max(int(study.train.sizes.sum()) // _SAMPLE, 1)
-    sample = rows_of(study.train).at(slice(None, None, step)).read(*texts) if texts else {}
+    sample = census.sample(study.train, *texts) if texts else {}
     joined = {name: " ".join(spellings.texts(sample[name])) for name in texts}
     texts = [name for name in texts if "\0" not in joined[name][:100]]  # Not an image's file.
     if not texts:

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from tff_jax.data._dataset import FederatedData, rows_of
+from tff_jax.data._dataset import FederatedData
 from tff_jax.data.readers import dates
 from tff_jax.data.tasks import census, spellings
 
@@ -18,7 +18,6 @@ _MAY_BE_ID = re.compile(
 )
 _DATE_WORDS = {"date", "datetime", "timestamp", "dob", "birthdate", "datum"}
 _FEW = 20  # So many values are groups, whatever they are called.
-_SAMPLE = 1000
 
 
 def _words(name: str) -> list[str]:
@@ -63,8 +62,7 @@ def doubt(name: str, *sets: FederatedData) -> str | None:
 
 def _sample(name: str, data: FederatedData) -> np.ndarray:
     """Of the values that it has."""
-    step = max(int(data.sizes.sum()) // _SAMPLE, 1)
-    values = rows_of(data).at(slice(None, None, step)).read(name)[name]
+    values = census.sample(data, name)[name]
     return values[
         ~(np.isin(values, spellings.GAPS) if values.dtype == object else np.isnan(values))
     ]

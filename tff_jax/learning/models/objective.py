@@ -47,10 +47,14 @@ class Objective:
         is_measured = any(isinstance(metric, OfClasses) for metric in self.metrics.values())
         return is_measured or self.loss is losses.cross_entropy
 
+    def arranged(self, outputs: Tree, labels: Tree) -> Tree:
+        """As the loss and the metrics get them."""
+        is_default = self.loss is losses.cross_entropy
+        return losses.with_classes_last(outputs, labels) if is_default else outputs
+
     def sums(self, outputs: Tree, batch: Batch, training: bool, are_probabilities: bool) -> Sums:
         labels, weights = batch.get("y"), weighting.of_examples(batch)
-        if self.loss is losses.cross_entropy:
-            outputs = losses.with_classes_last(outputs, labels)
+        outputs = self.arranged(outputs, labels)
         if self.ignore_label is not None or losses.classifies(outputs, labels):
             ignored = IGNORED if self.ignore_label is None else self.ignore_label
             labels, weights = weighting.without(ignored, labels, weights)

@@ -28,9 +28,7 @@ def warn_if_unignored(network: Network, data: FederatedData) -> None:
 
     def outputs(batch: Batch, whole: Tree) -> Tree:
         call = Call(batch["x"], batch["mask"], jax.random.key(0), False, frozenset())
-        found = network.forward(whole[0], whole[1], call)[0]
-        is_default = network.objective.loss is losses.cross_entropy
-        return losses.with_classes_last(found, batch["y"]) if is_default else found
+        return network.objective.arranged(network.forward(whole[0], whole[1], call)[0], batch["y"])
 
     batch, whole = zeros(data.batch_type(2)), weights.joined(network.shared, network.local)
     if not losses.classifies(jax.eval_shape(outputs, batch, whole), batch["y"]):

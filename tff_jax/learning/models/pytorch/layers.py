@@ -132,19 +132,21 @@ def _resize(context: Context, x: Array, *options: Any) -> Result:
         raise NotImplementedError("a resizing that isn't called by interpolate")
 
     def matrix(axis: int, length: int) -> np.ndarray:
-        def alone(values: Sequence[Any], other: Any) -> list[Any]:
-            return [each if i == axis else other for i, each in enumerate(values)]
+        def per_axis(own: Any, other: Any) -> list[Any]:
+            return [own if i == axis else other for i in range(x.ndim - 2)]
+
+        def for_this_axis(option: Any) -> Any:
+            if not isinstance(option, list | tuple):
+                return option
+            is_scale = isinstance(option[axis], float)
+            return per_axis(option[axis], 1.0 if is_scale else 2)
 
         # The other axes keep a length of 2, since PyTorch's antialiasing goes wrong at 1.
-        own = [
-            alone(each, 1.0 if isinstance(each[0], float) else 2)
-            if isinstance(each, list | tuple)
-            else each
-            for each in options
-        ]
-        identity = torch.eye(length).reshape(1, length, *alone(x.shape[2:], 1))
-        resized = context.node.target(identity.repeat(1, 1, *alone([1] * (x.ndim - 2), 2)), *own)
-        return resized[(0, slice(None), *alone([slice(None)] * (x.ndim - 2), 0))].numpy()
+        identity = torch.eye(length).reshape(1, length, *per_axis(length, 1))
+        resized = context.node.target(
+            identity.repeat(1, 1, *per_axis(1, 2)), *map(for_this_axis, options)
+        )
+        return resized[0, :, *per_axis(slice(None), 0)].numpy()
 
     matrices = [matrix(*each) for each in enumerate(x.shape[2:])]
     if "nearest" not in str(context.node.target):
