@@ -7,6 +7,7 @@ import importlib as _importlib
 import typing as _typing
 
 from tff_jax._language import default_context as _default_context
+from tff_jax._support import missing as _missing
 
 if _typing.TYPE_CHECKING:
     from tff_jax import aggregators, data, executor, learning, xla_serialization
@@ -14,25 +15,27 @@ if _typing.TYPE_CHECKING:
 
 # ruff: noqa: F405
 __all__ = [
-    "CLIENTS", "SERVER", "ClientArray", "FederatedType", "FunctionType", "SequenceType",
-    "StructType", "StructWithPythonType", "TensorType", "Type", "aggregators",
-    "create_async_local_execution_context", "create_dask_execution_context",
-    "create_local_execution_context", "data", "executor", "explain", "federated_aggregate",
-    "federated_broadcast", "federated_computation", "federated_eval", "federated_map",
-    "federated_max", "federated_mean", "federated_min", "federated_secure_modular_sum",
-    "federated_secure_select", "federated_secure_sum", "federated_secure_sum_bitwidth",
-    "federated_select", "federated_sum", "federated_value", "federated_zip", "jax_computation",
-    "learning", "load", "profile", "save", "sequence_map", "sequence_reduce", "sequence_sum",
-    "serialize_jax_computation", "set_local_execution_context", "to_hlo", "to_type",
-    "xla_serialization",
+    "CLIENTS", "SERVER", "ClientArray", "Computation", "FederatedType", "FunctionType",
+    "SequenceType", "StructType", "StructWithPythonType", "TensorType", "Type", "Value",
+    "aggregators", "backends", "create_async_local_execution_context",
+    "create_dask_execution_context", "create_local_execution_context", "data", "executor",
+    "explain", "federated_aggregate", "federated_broadcast", "federated_computation",
+    "federated_eval", "federated_map", "federated_max", "federated_mean", "federated_min",
+    "federated_secure_modular_sum", "federated_secure_select", "federated_secure_sum",
+    "federated_secure_sum_bitwidth", "federated_select", "federated_sum", "federated_value",
+    "federated_zip", "framework", "jax", "jax_computation", "learning", "load", "profile", "save",
+    "sequence_map", "sequence_reduce", "sequence_sum", "serialize_jax_computation",
+    "set_local_execution_context", "templates", "to_hlo", "to_type", "types", "xla_serialization",
 ]  # fmt: skip
 
 _MODULES = ("aggregators", "data", "executor", "learning", "xla_serialization")
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "__version__":
+        return _importlib.import_module("importlib.metadata").version("tff-jax")
     if name not in __all__:
-        raise AttributeError(f"module 'tff_jax' has no attribute {name!r}")
+        raise _missing.error(__name__, name)
     if name in _MODULES:
         return _importlib.import_module(f"tff_jax.{name}")
     globals()[name] = getattr(_importlib.import_module("tff_jax._language.public"), name)

@@ -30,6 +30,6 @@ def install(create: Callable[[], framework.SyncContext]) -> None:
         framework.set_default_context(DEFAULT)
 
 
-def choose(context: framework.SyncContext) -> None:
+def choose(context: framework.SyncContext | framework.AsyncContext) -> None:
     DEFAULT.context = context
     framework.set_default_context(DEFAULT)

@@ -3,6 +3,7 @@
 For example, `zeroing(100.0, clipping(quantile(0.8), quantization(8)))`.
 """
 
+from tff_jax._support import missing as _missing
 from tff_jax.aggregators._accounting import epsilon, noise_for_epsilon
 from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, mean, sum
 from tff_jax.aggregators._clipping import clipping, quantile, zeroing
@@ -16,3 +17,4 @@ __all__ = [
     "geometric_median", "krum", "mean", "median", "noise_for_epsilon", "private_mean", "quantile",
     "quantization", "secure_sum", "sum", "top_k", "tree_aggregation", "trimmed_mean", "zeroing",
 ]  # fmt: skip
+__getattr__ = _missing.refusing(__name__)

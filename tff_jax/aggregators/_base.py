@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_jax._language.decorators import jax_computation
-from tff_jax._language.intrinsics import federated_eval, federated_sum, federated_value
+from tff_jax._language.intrinsics import federated_eval, federated_map, federated_sum, federated_value
 from tff_jax._language.placed import apply, zeros
+from tff_jax._language.templates import AggregationProcess
 from tff_jax._language.values import to_value
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree, TypeSpec
@@ -206,9 +207,36 @@ def restore_floats(result: Tree, clients: Contributions) -> Tree:
 
 def nested(inner: Aggregator | None, name: str) -> Aggregator:
     """The aggregator that `name` hands its values to."""
+    if isinstance(inner, AggregationProcess):
+        return _of_process(inner)
     if not isinstance(inner, Aggregator | None):
         raise TypeError(f"{name} takes an aggregator, such as aggregators.mean(), got {inner!r}.")
     return inner or mean()
+
+
+def _of_process(process: AggregationProcess) -> Aggregator:
+    _, value_type, *others = (each.member for each in process.next.type_signature.parameter)
+    measured = jax.tree.leaves_with_path(zeros(process.next.type_signature.result[2]))
+    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in measured]
+
+    def next(state: Placed, clients: Contributions) -> Aggregated:
+        try:
+            weights = [apply(lambda x: x.astype(others[0].dtype), clients.weights)] if others else []
+            state, result, measurements = process.next(state, clients.values, *weights)
+        except TypeError as error:
+            raise TypeError(
+                f"The AggregationProcess is for values of {value_type}, and is given "
+                f"{clients.values.type_signature.member}. Make it for those, with a scalar weight "
+                "or none."
+            ) from error
+        like = clients.values.type_signature.member  # Its containers may be others.
+        result = federated_map(jax_computation(lambda x: x, like), result)
+        metrics = zip(names, apply(lambda x: tuple(jax.tree.leaves(x)), measurements))
+        return Aggregated(
+            result, state, {name or "measurements": x for name, x in metrics}, clients.memories
+        )
+
+    return Aggregator(next, lambda zero, key: process.initialize())
 
 
 def with_metrics(result: Aggregated, **metrics: Placed) -> Aggregated:

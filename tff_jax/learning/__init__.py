@@ -1,5 +1,6 @@
 """Models, federated learning algorithms, evaluation, and a training loop."""
 
+from tff_jax._support import missing as _missing
 from tff_jax.learning.algorithms.averaging import (
     dp_fed_avg,
     fed_adagrad,
@@ -49,6 +50,7 @@ __all__ = [
     "mime_lite", "optimizer_client", "optimizer_server", "plot", "predict", "scaffold",
     "suggest_optimizer", "train",
 ]  # fmt: skip
+__getattr__ = _missing.refusing(__name__)
 
 
 def __dir__() -> list[str]:
