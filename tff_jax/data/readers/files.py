@@ -177,17 +177,18 @@ class Files:
             yield from first.pieces(self._frame, sources[0][1], options)
         elif hasattr(first, "pieces_of_all"):
             pieces = first.pieces_of_all([source for _, source in sources], options)
-            yield from map(self._without_ignored, pieces)
+            yield from map(self.adapted, pieces)
         else:
             for format, source in sources:
                 current[0], is_empty = source.name, True
                 for piece in formats.reader(format).pieces(source, options):
                     is_empty = False
-                    yield piece if format in formats.TABLES else self._without_ignored(piece)
+                    yield piece if format in formats.TABLES else self.adapted(piece)
                 if is_empty and len(sources) > 1:
                     options.known.note(f"{source.name} has no examples.")
 
-    def _without_ignored(self, piece: Piece) -> Piece:
+    def adapted(self, piece: Piece) -> Piece:
+        """A piece of what is no table, without the columns that are ignored."""
         names, options = piece.features, self._options
         for name in names.keys() - options.known.present:
             options.known.names[base.key(name)] = name

@@ -1,6 +1,7 @@
 """The datasets that have a name."""
 
 import re
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
@@ -8,17 +9,22 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_jax.data import _storage
-from tff_jax.data._dataset import FederatedData, from_arrays, from_clients
+from tff_jax.data._dataset import FederatedData, Piece, from_arrays, from_clients
+from tff_jax.data.readers.base import Options
+from tff_jax.data.readers.files import Files
 
-NAMES = ["digits", "synthetic", "mnist", "fashion-mnist"]
+NAMES = ["digits", "synthetic", "mnist", "fashion-mnist", "federated-emnist", "cifar-100"]
 
 _FILES = [f"{s}-{of}-ubyte.gz" for s in ("train", "t10k") for of in ("images-idx3", "labels-idx1")]
+_TFF = "https://storage.googleapis.com/tff-datasets-public/"
+_IMAGES = {"pixels": (np.float32, (28, 28)), "image": (np.uint8, (32, 32, 3))}
 
 
 class Download(NamedTuple):
     url: str
     checksums: list[str]  # The SHA-256 of each of the files.
     system_folder: Path | None = None
+    files: Sequence[str] = _FILES
 
 
 DOWNLOADS = {
@@ -41,7 +47,36 @@ DOWNLOADS = {
         ],
         Path("/usr/share/datasets/fashion-mnist"),  # Debian's package dataset-fashion-mnist.
     ),
+    "federated-emnist": Download(
+        _TFF,
+        ["c3aaf91b4cf4e69d53d81627ad119eccdc878ff906f68e66063ff10f67faad48"],
+        files=["emnist_all.sqlite.lzma"],
+    ),
+    "cifar-100": Download(
+        _TFF,
+        ["23d3916c9caa33395737ee560cc7cb77bbd05fc7b73647ee7be3a7e764172939"],
+        files=["cifar100.sqlite.lzma"],
+    ),
 }
+
+
+class _Images(Files):
+    """One of TFF's files, which store no shapes. EMNIST's has its digits as splits of their own."""
+
+    def training_split(self) -> str:
+        return "all_train" if "all_train" in self.splits else super().training_split()
+
+    def adapted(self, piece: Piece) -> Piece:
+        features = dict(super().adapted(piece).features)
+        for name in features.keys() & _IMAGES.keys():
+            dtype, shape = _IMAGES[name]
+            features[name] = features[name].astype(dtype).reshape(-1, *shape)
+        return piece._replace(features=features)
+
+
+def downloaded(name: str, options: Options) -> Files:
+    paths = _fetch(name)
+    return _Images(paths[0], options) if len(paths) == 1 else Files(paths[0].parent, options)
 
 
 def digits() -> FederatedData:
@@ -70,24 +105,26 @@ def synthetic(name: str, seed: int) -> FederatedData:
     return from_clients(clients)
 
 
-def fetch(name: str) -> Path:
-    """A folder with the four IDX files, which are downloaded if they aren't on this machine."""
+def _fetch(name: str) -> list[Path]:
+    """Its files, which are downloaded if they aren't on this machine."""
     import pooch  # It takes a while to import.
 
-    url, checksums, system = DOWNLOADS[name]
-    if system and all((system / file).exists() for file in _FILES):
-        return system
+    url, checksums, system, files = DOWNLOADS[name]
+    if system and all((system / file).exists() for file in files):
+        return [system / file for file in files]
     folder = _storage.cache_folder() / name
     pooch.get_logger().setLevel("WARNING")
-    for file, checksum in zip(_FILES, checksums):
-        if (folder / file).with_suffix("").exists():  # The user has put it there, unpacked.
+    paths = [folder / file for file in files]
+    for place, (file, checksum) in enumerate(zip(files, checksums)):
+        if (plain := paths[place].with_suffix("")).exists():  # The user has put it there, unpacked.
+            paths[place] = plain
             continue
         try:
             pooch.retrieve(url + file, checksum, file, folder)
         except (OSError, ValueError) as error:
             problem = "its checksum is wrong" if type(error) is ValueError else error
             raise OSError(
-                f"Can't download {url}{file} ({problem}). Get {', '.join(_FILES)} another way "
+                f"Can't download {url}{file} ({problem}). Get {', '.join(files)} another way "
                 f"and put them in {folder}, or give the path of a folder that has them."
             ) from error
-    return folder
+    return paths

@@ -95,7 +95,8 @@ def load(
     shows what became of each column.
 
     Args:
-        source: What `read` takes, or "digits", "synthetic", "mnist" or "fashion-mnist".
+        source: What `read` takes, or "digits", "synthetic", "mnist", "fashion-mnist",
+            "federated-emnist" or "cifar-100".
         label_column: By default, one with a name such as `label`, `target` or `y`. Any column may
             be given by its position, from 0, or -1 for the last.
         client_column: Of a table or an .npz. By default, one with a name such as `client_id`.
@@ -166,7 +167,8 @@ def opened(source: Readable, options: Options, seed: int) -> Files | FederatedDa
             return builtin.digits()
         if name.startswith("synthetic"):
             return builtin.synthetic(name, seed)
-        source = builtin.fetch(name) if name in builtin.DOWNLOADS else source
+        if name in builtin.DOWNLOADS:
+            return builtin.downloaded(name, options)
     if isinstance(source, str | os.PathLike) and not Path(source).expanduser().exists():
         raise FileNotFoundError(
             f"There is no file or folder {str(source)!r}, and the built-in datasets are "
