@@ -61,6 +61,7 @@ class Runtime:
         # Looking up the default device starts JAX's backend, so that waits for the first call.
         self._devices = None if device_spec is None else devices.resolve(device_spec)
         self._given_workers = workers
+        self._converters: dict[int, tuple[fl.Type, results.Convert]] | None = None
 
     @functools.cached_property
     def _workers(self) -> Workers:
@@ -83,7 +84,7 @@ class Runtime:
         runtime = copy.copy(self)
         vars(runtime).pop("_workers", None)
         runtime._grouping = self._grouping._replace(usual_cohort=usual_cohort)
-        runtime._keeps_tensors = True
+        runtime._keeps_tensors, runtime._converters = True, {}
         return runtime
 
     def invoke(self, computation: Computation, argument: Any) -> Any:
@@ -134,9 +135,16 @@ class Runtime:
         with jax.enable_x64(True):
             if not self._keeps_tensors:
                 return results.converter(type_spec, function=self._function)(self._fetching(value))
-            clients = self._client_array if self.keep_on_device else self._client_list
-            ways: Any = {"tensor": self._to_device, "clients": clients, "function": self._function}
-            return results.converter(type_spec, **ways)(value)
+            if self._converters is None:
+                return self._keeping(type_spec)(value)
+            if id(type_spec) not in self._converters:  # Equal types may differ in containers.
+                self._converters[id(type_spec)] = type_spec, self._keeping(type_spec)
+            return self._converters[id(type_spec)][1](value)
+
+    def _keeping(self, type_spec: fl.Type) -> results.Convert:
+        clients = self._client_array if self.keep_on_device else self._client_list
+        ways: Any = {"tensor": self._to_device, "clients": clients, "function": self._function}
+        return results.converter(type_spec, **ways)
 
     def _fetching(self, value: Value) -> Value:
         """Starts all copies to the host, so that reading them waits only once."""
