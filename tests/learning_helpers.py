@@ -80,3 +80,17 @@ def run(algorithm, cohorts=COHORTS, dataset=DATA, initialize=None, next=None, **
         memories.update(zip(cohort, changed))
         history.append((state, metrics))
     return history, [memories[client] for client in sorted(memories)]
+
+
+def train(algorithm, rounds, dataset=DATA, **options):
+    """In the examples' own order, as `numpy_sgd` takes them."""
+    return learning.train(algorithm, dataset, rounds, shuffle=False, progress=False, **options)
+
+
+def numpy_sgd(w, client, rate, epochs=1, mu=0, anchor=0, examples=CLIENTS):
+    """Where a client of `MODEL` ends, with a pull of `mu` to `anchor`."""
+    (xs, ys), w = examples[client], np.array(w, float)
+    for start in list(range(0, len(ys), BATCH)) * epochs:
+        x, y = xs[start : start + BATCH], ys[start : start + BATCH]
+        w = w - rate * (x.T @ (x @ w - y) / len(y) + mu * (w - anchor))
+    return w

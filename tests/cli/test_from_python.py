@@ -1,5 +1,6 @@
 """Whatever the command does, Python can do, to the same bytes."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -33,8 +34,13 @@ def assert_as_the_command(flags, algorithm, task, sampler, **options):
 def test_a_built_in_model_and_the_files_of_its_run():
     task = data.load(TABLE, seed=4)
     model = learning.builtin_model("mlp", task, seed=4, frozen="dense_0")
-    optimizer, epochs = learning.suggest_optimizer(model, task.train, 10)
-    algorithm = learning.fed_avg(model, task.train.batch_type(10), optimizer, seed=4)
+    suggested, epochs = learning.suggest_optimizer(model, task.train, 10)
+
+    def optimizer(round, rates):  # The command's rate is an argument of its round.
+        return dataclasses.replace(suggested, rate=rates["lr"])(round)
+
+    batch, rates = task.train.batch_type(10), {"lr": suggested.rate}
+    algorithm = learning.fed_avg(model, batch, optimizer, seed=4, rates=rates)
     sampler = data.UniformSampler(3, 3, seed=4)
     assert_as_the_command("--freeze dense_0 --seed 4", algorithm, task, sampler, epochs=epochs)
     assert tff.load("python/initialize.tffjax")()["round"] == 0
@@ -47,7 +53,8 @@ def test_a_private_run():
     private = aggregators.private_mean(sampler, epsilon=8.0, rounds=3)
     assert private.privacy.clients_per_round == 1.5
     model = learning.builtin_model("linear", task)
-    algorithm = learning.fed_avg(model, task.train.batch_type(10), 0.1, aggregator=private)
+    options = {"aggregator": private, "rates": {"lr": 0.1}}
+    algorithm = learning.fed_avg(model, task.train.batch_type(10), "lr", **options)
     flags = "--model linear --epsilon 8 --clients-per-round 2 --dropout 0.25 --no-standardize"
     assert_as_the_command(flags, algorithm, task, sampler)
     stored = json.loads(Path("python/config.json").read_text())["settings"]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from tff_jax._cli import files, results, train
+from tff_jax._cli import files, results, sweep, train
 from tff_jax._cli.output import one_line
 from tff_jax._support.checks import Unsuitable
 
@@ -17,6 +17,7 @@ _EXPLAINED = ValueError, TypeError, OSError, ImportError, RuntimeError, UserWarn
 @click.group(
     commands=[
         train.train,
+        sweep.sweep,
         results.predict,
         results.evaluate,
         files.plot,

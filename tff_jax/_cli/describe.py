@@ -1,18 +1,21 @@
 """What `tff-jax inspect` prints, and `tff-jax train` before it starts."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tff_jax
 from tff_jax._cli import options
+from tff_jax._cli.setup import SUGGESTED
 from tff_jax._language.bound import Bound
+from tff_jax._support.aliases import Row
 from tff_jax.data import FederatedData, Task
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.files import tell
 from tff_jax.data.tasks import loading, preparation, summary
 from tff_jax.data.tasks.findings import Wishes
+from tff_jax.learning.training import display
 from tff_jax_proto import files, local, payloads, programs
 
 
@@ -63,11 +66,12 @@ def dataset(source: str, flags: options.Flags) -> str:
     return f"{columns}\n\n{clients}"
 
 
-def understood(task: Task, data: FederatedData) -> Iterator[str]:
+def understood(task: Task, data: FederatedData, validation: FederatedData | None) -> Iterator[str]:
     encoding, report, _ = loading.details_of(task)
     tested = task.test.sizes.sum()
-    yield f"{len(data):,} clients with {data.sizes.sum():,} examples; {tested:,} to test on"
-    if data is task.train:
+    held = "" if validation is None else f"{validation.sizes.sum():,} to validate and "
+    yield f"{len(data):,} clients with {data.sizes.sum():,} examples; {held}{tested:,} to test on"
+    if data.ids is task.train.ids:
         origin = f", from {report.client}" if report.client else ""
         yield f"Clients{origin}: {summary.some(map(summary.quoted, data.ids))}"
     if not report.test.endswith("held out"):
@@ -76,6 +80,13 @@ def understood(task: Task, data: FederatedData) -> Iterator[str]:
 
 
 def training(flags: options.Flags) -> str:
-    course = ", falling, with clipped gradients" if callable(flags["optimizer"]) else ""
+    course = ", falling, with clipped gradients" if flags["optimizer"] == SUGGESTED else ""
     epochs = f"; {flags['epochs']} epochs a round" if (flags["epochs"] or 1) > 1 else ""
     return f"Learning rate: {flags['lr']:g}{course}{epochs}. Give --lr for plain SGD."
+
+
+def ending(flags: options.Flags, rows: Sequence[Row]) -> Iterator[str]:
+    if flags["patience"] and len(rows) < flags["rounds"]:
+        yield f"Stopped after round {len(rows)}, with no gain in {flags['patience']} evaluations"
+    if best := rows[-1].get("best_round"):
+        yield f"Kept round {best}  {display.summary(rows[best - 1])}"

@@ -96,9 +96,19 @@ def export(file: Path, out: Path | None) -> None:
     "--metric", multiple=True, metavar="NAME", help="A column of metrics.csv. Repeatable."
 )
 @click.option(
+    "--against",
+    type=click.Choice(["round", "bytes", "time", "clients"]),
+    default="round",
+    show_default=True,
+    help="Or the bytes sent, the simulated time, or the spread over clients from --per-client.",
+)
+@click.option(
     "-o", "--out", type=PATH, default="curves.png", show_default=True, help="A .png, .svg or .pdf."
 )
-def plot(runs: tuple[Path, ...], metric: tuple[str, ...], out: Path) -> None:
-    """Compare runs' curves. Give their folders, a folder of those, or metrics files."""
-    tff_jax.learning.plot(runs, out, metric)
+def plot(runs: tuple[Path, ...], metric: tuple[str, ...], against: str, out: Path) -> None:
+    """Compare runs' curves. Give their folders, a folder of those, or metrics files.
+
+    A sweep's settings are drawn as the mean over their seeds, in a band of one standard deviation.
+    """
+    tff_jax.learning.plot(runs, out, metric, against=against)
     say(f"Wrote {out}")

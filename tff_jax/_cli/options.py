@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 Flags = dict[str, Any]  # The options' values, by their names in Python.
 
@@ -81,6 +82,14 @@ def section(title: str, *options: Option) -> Decorator:
 
 def stacked(decorators: Sequence[Decorator]) -> Decorator:
     return lambda function: functools.reduce(lambda f, each: each(f), decorators[::-1], function)
+
+
+def given() -> set[str]:
+    """The options of the current command that don't have their defaults for want of a value."""
+    context = click.get_current_context()
+    return {
+        n for n in context.params if context.get_parameter_source(n) is not ParameterSource.DEFAULT
+    }
 
 
 def parse(flag: str, spec: str, forms: Sequence[str]) -> tuple[str, list[Any]]:

@@ -1,5 +1,7 @@
 """Prints users' text as text: a terminal would obey the control characters in it."""
 
+from collections.abc import Iterator, Sequence
+
 import click
 
 from tff_jax._support.checks import printable
@@ -14,3 +16,10 @@ def one_line(text: object) -> str:
 
 def say(text: object) -> None:
     click.echo(printable(text))
+
+
+def table(lines: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The first column is flush left, and the others flush right."""
+    first, *widths = (max(map(len, column)) for column in zip(*lines))
+    for name, *cells in lines:
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()

@@ -11,7 +11,7 @@ import click
 import tff_jax
 from tff_jax._cli import options
 from tff_jax._cli.options import PATH, Flags, option, section
-from tff_jax._cli.output import say
+from tff_jax._cli.output import say, table
 from tff_jax._support.checks import printable
 from tff_jax_proto.files import write_atomically
 
@@ -98,6 +98,4 @@ def _table(names: list[str], rows: list[list[Any]]) -> Iterator[str]:
         return f"{value:,}" if isinstance(value, int) else str(value)
 
     lines = [names, *(["all" if id is None else repr(id), *map(shown, rest)] for id, *rest in rows)]
-    first, *widths = (max(map(len, column)) for column in zip(*lines))
-    for id, *cells in lines:
-        yield "  ".join([id.ljust(first), *map(str.rjust, cells, widths)])
+    return table(lines)

@@ -1,5 +1,7 @@
 """The options of `tff-jax train`."""
 
+import functools
+
 import click
 
 from tff_jax._cli import options
@@ -16,7 +18,7 @@ from tff_jax._cli.options import (
 
 _ALGORITHMS = (
     "fedavg fedsgd fedprox fedavgm fedadam fedyogi fedadagrad scaffold fednova mime mimelite "
-    "dp-fedavg kmeans"
+    "fedbuff ditto dp-fedavg kmeans"
 ).split()
 
 SECTIONS = [
@@ -25,7 +27,8 @@ SECTIONS = [
         option(
             "--data PATH",
             str,
-            "A file, a folder, or digits, synthetic[:ALPHA,BETA], mnist or fashion-mnist.",
+            "A file, a folder, or digits, synthetic[:ALPHA,BETA], mnist, fashion-mnist, "
+            "federated-emnist or cifar-100.",
             "digits",
         ),
         *options.READING,
@@ -39,6 +42,11 @@ SECTIONS = [
         option(
             "--clients N", COUNT, "To partition among.  [default: 100, or fewer for few examples]"
         ),
+        option(
+            "--validation-fraction F",
+            Number(0, 1, True, True),
+            "Of each client's examples, to hold out and judge the rounds on.",
+        ),
     ),
     section(
         "Model",
@@ -46,8 +54,8 @@ SECTIONS = [
             "--model NAME",
             str,
             "linear, mlp, cnn, lstm; a pretrained hf:NAME_OR_FOLDER; or your own module:function, "
-            "which takes the data.Task and returns a learning.Model.  [default: mlp, or lstm for "
-            "text]",
+            "which takes the data.Task, and perhaps the seed, and returns a learning.Model.  "
+            "[default: mlp, or lstm for text]",
         ),
         option(
             "--lora RANK", click.IntRange(1, 4096), "Of an hf: model, train only LoRA adapters."
@@ -56,6 +64,11 @@ SECTIONS = [
             "--max-length N",
             COUNT,
             "The tokens of a text that an hf: model gets.  [default: the longest's, up to 128]",
+        ),
+        option(
+            "--start-from RUN",
+            str,
+            "Begin with the weights that the run in that folder ended with.",
         ),
         option(
             "--freeze PATTERN",
@@ -115,13 +128,41 @@ SECTIONS = [
             "[default: 1, or 0.01 for fedadam, fedyogi and fedadagrad]",
         ),
         option("--momentum F", BELOW_ONE, "Of fedavgm or --optimizer momentum.  [default: 0.9]"),
-        option("--mu F", Number(0), "The strength of fedprox's proximal term.  [default: 0.01]"),
+        option(
+            "--mu F",
+            Number(0),
+            "The strength of the proximal term.  [default: 0.01 for fedprox, 0.1 for ditto]",
+        ),
+        option(
+            "--buffer N",
+            COUNT,
+            "The updates in a step of fedbuff.  [default: half of --clients-per-round]",
+        ),
+        option(
+            "--staleness A",
+            Number(0),
+            "One that is T steps old counts 1 / (1 + T)^A.  [default: 0.5]",
+        ),
         option("--clusters N", COUNT, "For kmeans.  [default: the number of classes]"),
         option("--unweighted", bool, "Count each client once, not by its number of examples."),
     ),
     section(
+        "Validation",
+        option(
+            "--monitor METRIC",
+            str,
+            "What the rounds and a sweep's settings are judged by.  [default: loss]",
+        ),
+        option("--keep-best", bool, "End with the weights of the best round."),
+        option("--patience N", COUNT, "Stop after so many evaluations with no gain."),
+    ),
+    section(
         "Sampling",
-        option("--clients-per-round N", COUNT, "[default: 10, or all if there are fewer]"),
+        option(
+            "--clients-per-round N",
+            COUNT,
+            "For fedbuff, those at work.  [default: 10, or all if there are fewer]",
+        ),
         option(
             "--sampler NAME",
             click.Choice(["uniform", "weighted", "poisson", "cyclic"]),
@@ -130,6 +171,27 @@ SECTIONS = [
         ),
         option("--dropout P", BELOW_ONE, "The chance that a chosen client takes no part.", 0.0),
         option("--seed N", click.IntRange(0, 2**32 - 1), "Of everything random.", 0),
+    ),
+    section(
+        "Stragglers and attackers",
+        option(
+            "--speed SPEC",
+            str,
+            "Each client's examples a second: a number, uniform:LOW,HIGH, lognormal:MEDIAN,SIGMA "
+            "or choice:A,B,... The run then logs simulated time.",
+        ),
+        option("--bandwidth SPEC", str, "Its bytes a second, given in the same way."),
+        option("--availability SPEC", str, "Its chance to be online in a round, likewise."),
+        option("--client-epochs SPEC", str, "Its own number of epochs, likewise."),
+        option("--deadline SECONDS", POSITIVE, "Give up the clients that take longer."),
+        option(
+            "--attack SPEC",
+            str,
+            "flip-labels, flip-updates, scale:FACTOR, little[:Z] (a little is enough), or your own "
+            "module:function, which takes the fraction and the population and returns a "
+            "learning.Attack.",
+        ),
+        option("--attackers FRACTION", Number(0, 1), "Of all the clients.  [default: 0.2]"),
     ),
     section(
         "Aggregation",
@@ -170,6 +232,7 @@ SECTIONS = [
         option("--out FOLDER", PATH, "[default: under runs/, named after the options]"),
         option("--eval-every N", COUNT, "Rounds between evaluations.", 1),
         option("--checkpoint-every N", COUNT, "In rounds.  [default: as often as costs about 3%]"),
+        option("--per-client", bool, "Also write each client's test results, to clients.csv."),
         option("--tensorboard", bool, "Also write TensorBoard logs."),
         option("--quiet", bool, "Print only warnings and errors."),
         options.DEVICE,
@@ -186,3 +249,9 @@ SECTIONS = [
         ),
     ),
 ]
+
+
+@functools.cache
+def names_in(title: str) -> list[str]:
+    params = click.command()(options.stacked(SECTIONS)(lambda: None)).params
+    return [str(param.name) for param in params if getattr(param, "section", None) == title]

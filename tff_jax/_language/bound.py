@@ -1,4 +1,4 @@
-"""A computation without a parameter whose constants stay outside its proto."""
+"""Computations whose constants stay outside their protos, as arguments of another."""
 
 import functools
 
@@ -18,17 +18,42 @@ from tff_jax_executor import api
 from tff_jax_proto import files, structs
 
 
-class Bound(Computation):
+class Deferred(Computation):
+    """Calls `function`. Its own proto is made only when it is to be saved, nested or exported."""
+
+    def __init__(self, function: Computation, type_spec: fl.FunctionType) -> None:
+        self.function = function
+        super().__init__(pb.Computation(type=type_spec.to_proto()), type_spec)
+
+    @property
+    def _whole(self) -> Computation:
+        raise NotImplementedError
+
+    def to_proto(self) -> pb.Computation:
+        return self._whole.to_proto()
+
+    def to_building_block(self) -> framework.ComputationBuildingBlock:
+        return self._whole.to_building_block()
+
+    def to_compiled_building_block(self) -> framework.CompiledComputation:
+        return self._whole.to_compiled_building_block()
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self._whole == other
+
+    def __hash__(self) -> int:
+        return hash(self._whole)
+
+
+class Bound(Deferred):
     """Calls `function` on an `argument` at the server, as an algorithm's `initialize` does.
 
-    A proto with the argument in it takes seconds for each hundred megabytes, and ends at 2 GiB. So
-    one is made only when it is asked for, as to nest or to export the computation.
+    A proto with the argument in it takes seconds for each hundred megabytes, and ends at 2 GiB.
     """
 
     def __init__(self, function: Computation, argument: Tree) -> None:
-        self.function, self._argument = function, argument
-        type_spec = fl.FunctionType(None, function.type_signature.result)
-        super().__init__(pb.Computation(type=type_spec.to_proto()), type_spec)
+        self._argument = argument
+        super().__init__(function, fl.FunctionType(None, function.type_signature.result))
 
     @property
     def arrays(self) -> list[np.ndarray]:
@@ -51,18 +76,3 @@ class Bound(Computation):
         with jax.enable_x64(False):
             argument = jax_computation(lambda: trees.as_arrays(self._argument))
         return federated_computation(lambda: self.function(federated_eval(argument, fl.SERVER)))
-
-    def to_proto(self) -> pb.Computation:
-        return self._whole.to_proto()
-
-    def to_building_block(self) -> framework.ComputationBuildingBlock:
-        return self._whole.to_building_block()
-
-    def to_compiled_building_block(self) -> framework.CompiledComputation:
-        return self._whole.to_compiled_building_block()
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or self._whole == other
-
-    def __hash__(self) -> int:
-        return hash(self._whole)

@@ -9,7 +9,15 @@ from tff_jax._language.execution import *
 from tff_jax._language.export import to_hlo
 from tff_jax._language.intrinsics import *
 from tff_jax._language.saving import load, save
-from tff_jax._language.tff_names import Computation, Value, backends, framework, jax, templates, types
+from tff_jax._language.tff_names import (
+    Computation,
+    Value,
+    backends,
+    framework,
+    jax,
+    templates,
+    types,
+)
 from tff_jax._language.tracer import serialize_jax_computation
 from tff_jax._language.types import *
 from tff_jax_executor.api import ClientArray, to_type

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from tff_jax._language import tracer
-from tff_jax._language.bound import Bound
+from tff_jax._language.bound import Bound, Deferred
 from tff_jax._language.computations import Computation, concrete
 from tff_jax._support.aliases import Traced
 from tff_jax_executor import api
@@ -29,7 +29,8 @@ def write(computation: Traced, path: str | os.PathLike[str], places: Mapping[int
     if isinstance(computation, Bound) and any(map(held.of, arrays := computation.arrays)):
         attached = [Attachment(held.bytes_of(x), held.digest(x), places.get(id(x))) for x in arrays]
         computation = computation.function
-    api.load_program(concrete(computation, "save"))  # Write only what will load.
+    checked = computation.function if isinstance(computation, Deferred) else computation
+    api.load_program(concrete(checked, "save"))  # Write only what will load.
     files.write(computation.to_proto(), path, attached)
 
 

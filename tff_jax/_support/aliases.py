@@ -1,5 +1,6 @@
 """Names for the kinds of value that Python's types can't tell apart."""
 
+from collections.abc import Mapping
 from typing import Any
 
 TypeSpec = Any  # Whatever `to_type` takes.
@@ -12,6 +13,7 @@ Params = Any  # A model's parameters, or a tree of their shape, such as a gradie
 ModelState = Any  # What a model changes without gradients, such as batch statistics; or `None`.
 Native = Any  # A model in its framework's own form.
 Optimizer = Any  # An optax transformation, a rate for SGD, or a function from the round to either.
+Rates = Mapping[str, Any]  # Scalars by name, which a round takes as an argument.
 Carry = Any  # What a client passes from one step to the next.
 ServerState = Any  # What the server keeps beside the model.
 

@@ -88,6 +88,11 @@ def _across(scalars: list[jax.Array], reduce: Callable[[jax.Array], jax.Array]) 
     return jax.lax.optimization_barrier(reduce(jnp.array(scalars)))
 
 
+def size_in_bytes(tree: Tree) -> int:
+    """Of arrays, or of their shapes and dtypes."""
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
 def split_key(key: jax.Array, tree: Tree) -> Tree:
     """A key for each leaf."""
     leaves, structure = jax.tree.flatten(tree)

@@ -10,7 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_jax._language.decorators import jax_computation
-from tff_jax._language.intrinsics import federated_eval, federated_map, federated_sum, federated_value
+from tff_jax._language.intrinsics import (
+    federated_eval,
+    federated_map,
+    federated_sum,
+    federated_value,
+)
 from tff_jax._language.placed import apply, zeros
 from tff_jax._language.templates import AggregationProcess
 from tff_jax._language.values import to_value
@@ -76,6 +81,8 @@ class Aggregator:
         capacity: The largest cohort that it takes.
         privacy: The mechanism that a private one is, for accounting.
         averages: Whether its result is on the scale of one client's value, and not a total.
+        encoded_bytes: From the shapes of a client's value, the bytes that it sends, if it is
+            compressed. A run logs them.
 
     Example:
         >>> import numpy as np, tff_jax as tff
@@ -96,6 +103,7 @@ class Aggregator:
     capacity: int | None = None
     privacy: Privacy | None = None
     averages: bool = False
+    encoded_bytes: Callable[[Tree], int] | None = None
 
     def initialize(self, value_type: TypeSpec, seed: int = 0) -> Placed:
         """Makes the first state. Call it inside a federated computation.
@@ -221,7 +229,9 @@ def _of_process(process: AggregationProcess) -> Aggregator:
 
     def next(state: Placed, clients: Contributions) -> Aggregated:
         try:
-            weights = [apply(lambda x: x.astype(others[0].dtype), clients.weights)] if others else []
+            weights = (
+                [apply(lambda x: x.astype(others[0].dtype), clients.weights)] if others else []
+            )
             state, result, measurements = process.next(state, clients.values, *weights)
         except TypeError as error:
             raise TypeError(

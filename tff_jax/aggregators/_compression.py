@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 
 import federated_language as fl
 import jax
@@ -79,15 +80,18 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
         key, round_key = apply(lambda key: tuple(jax.random.split(key)), key)
         values = apply(at_client, clients.values, clients.ids, round_key)
         result = after.next(inner_state, clients._replace(values=values))
-        sizes = [math.prod(_blocks(n)) if rotate else n for n in _sizes(clients) if n]
-        result = _reporting(result, sum(math.ceil(size * bits / 8) + 8 for size in sizes))
+        result = _reporting(result, cost(zeros(clients.values.type_signature)))
         return result._replace(state=federated_zip((key, result.state)))
 
     def init(zero: Tree, key: jax.Array) -> Tree:
         own, other = jax.random.split(key)
         return own, after.init(zero, other)
 
-    return dataclasses.replace(after, next=next, init=init)
+    def cost(value: Tree) -> int:
+        sizes = [math.prod(_blocks(n)) if rotate else n for n in _sizes(value) if n]
+        return sum(math.ceil(size * bits / 8) + 8 for size in sizes)
+
+    return dataclasses.replace(after, next=next, init=init, encoded_bytes=_least(cost, after))
 
 
 @recorded
@@ -127,7 +131,7 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
                 "top_k needs memories= for its error feedback. A new client's is "
                 "aggregator.memory(a zero value)."
             )
-        count = math.ceil(fraction * sum(_sizes(clients)) * (1 - 1e-12))
+        count = kept(zeros(clients.values.type_signature))
 
         def at_client(value: Tree, weight: jax.Array, error: Tree) -> tuple[Tree, Tree]:
             flat, unravel = ravel_pytree(trees.add(error, value))
@@ -146,7 +150,11 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
     def memory(zero: Tree) -> Tree:
         return trees.widen(zero), after.memory(zero)
 
-    return dataclasses.replace(after, next=next, memory=memory)
+    def kept(value: Tree) -> int:
+        return math.ceil(fraction * sum(_sizes(value)) * (1 - 1e-12))
+
+    cost = _least(lambda value: 8 * kept(value), after)
+    return dataclasses.replace(after, next=next, memory=memory, encoded_bytes=cost)
 
 
 def _round_at_random(x: jax.Array, levels: int, key: jax.Array) -> jax.Array:
@@ -171,8 +179,13 @@ def _hadamard(size: int) -> np.ndarray:
     return (signs / size**0.5).astype(np.float32)
 
 
-def _sizes(clients: Contributions) -> list[int]:
-    return [leaf.size for leaf in jax.tree.leaves(zeros(clients.values.type_signature))]
+def _sizes(value: Tree) -> list[int]:
+    return [leaf.size for leaf in jax.tree.leaves(value)]
+
+
+def _least(cost: Callable[[Tree], int], inner: Aggregator) -> Callable[[Tree], int]:
+    """Of two compressions, a client sends the shorter form."""
+    return lambda value: min(cost(value), (inner.encoded_bytes or cost)(value))
 
 
 def _reporting(result: Aggregated, size: int) -> Aggregated:

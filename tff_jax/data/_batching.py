@@ -22,7 +22,7 @@ def plan(
     clients: np.ndarray,
     sizes: np.ndarray,
     batch_size: int,
-    epochs: int,
+    epochs: int | np.ndarray,
     steps: int | None,
     seed: np.random.SeedSequence | None,
 ) -> Plan:
@@ -31,7 +31,7 @@ def plan(
     With a `seed`, each epoch has its own order, which depends on the number in `clients` alone.
     """
     per_epoch = -(-sizes // batch_size)
-    batches = int(per_epoch.sum()) * epochs if steps is None else len(sizes) * steps
+    batches = int((per_epoch * epochs).sum()) if steps is None else len(sizes) * steps
     if batches * batch_size > MAX_PLACES:
         raise ValueError(
             f"The round would have {batches:,} batches of {batch_size:,}, and the limit is "
@@ -50,6 +50,16 @@ def plan(
         offsets = (np.cumsum(lengths) - lengths)[np.cumsum(starts) - 1]
         positions = orders[offsets[:, None] + positions]
     return Plan(counts, positions, mask)
+
+
+def examples(
+    sizes: np.ndarray, batch_size: int, epochs: int | np.ndarray, steps: int | None
+) -> np.ndarray:
+    """How many each client's batches hold in all."""
+    if steps is None:
+        return sizes * epochs
+    whole, rest = np.divmod(steps, np.maximum(-(-sizes // batch_size), 1))
+    return whole * sizes + rest * batch_size
 
 
 def permutations(

@@ -195,7 +195,7 @@ class FederatedData:
         indexes: ArrayLike,
         batch_size: int,
         by_id: bool,
-        epochs: int | None = None,
+        epochs: Any = None,  # A run may give an array, with a number for each of the cohort.
         steps: int | None = None,
         seed: int | Sequence[int] | None = None,
     ) -> api.ClientArray:
@@ -203,7 +203,9 @@ class FederatedData:
             raise ValueError("Count local work in epochs or in steps, not in both.")
         member, clients = self._cohort_type(batch_size), positions(self, indexes)
         sizes = self.sizes[clients]
-        epochs = checks.integer("epochs", 1 if epochs is None else epochs, 1, _batching.MAX_PLACES)
+        if not (by_id and isinstance(epochs, np.ndarray)):
+            most = _batching.MAX_PLACES
+            epochs = checks.integer("epochs", 1 if epochs is None else epochs, 1, most)
         steps = None if steps is None else checks.integer("steps", steps, 1, _batching.MAX_PLACES)
         shuffle = None if seed is None else np.random.SeedSequence(seed)
         keys = self._keys[clients]
@@ -264,6 +266,11 @@ def cohort_by_id(
 ) -> api.ClientArray:
     """As `data.cohort`, but a client's `index`, and so its random keys, come from its id."""
     return data._cohort(indexes, size, True, **work)
+
+
+def chances(data: FederatedData, seed: int, stream: int) -> np.ndarray:
+    """For each client a number from 0 to below 1, which depends on its id and on no other."""
+    return _splits.chances(data._keys, seed, stream)
 
 
 def is_central(data: FederatedData) -> bool:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from tff_jax._support import checks
-from tff_jax.data import _quantities
-from tff_jax.data._dataset import FederatedData, as_id, group, rows_of
+from tff_jax.data import _dataset, _quantities
+from tff_jax.data._dataset import FederatedData, as_id, group, rows_of, without_empty
 from tff_jax.data._splits import VERSION
 
 
@@ -119,6 +119,25 @@ def partition_by_column(data: FederatedData, column: str) -> FederatedData:
     """
     values, owners = _codes(data, column)
     return group([as_id(value) for value in values], owners, rows_of(data))
+
+
+def like(held: FederatedData, clients: FederatedData, seed: int) -> FederatedData:
+    """Deals `held` out to `clients`, so that each gets the mix of labels that it has itself.
+
+    An example goes to the owner of a random one with the same label, or else with the next.
+    """
+    rng, count = np.random.default_rng([seed, 6]), int(clients.sizes.sum())
+    order, draws = np.arange(count), rng.random(held.sizes.sum())
+    low, high = np.zeros(len(draws), int), np.full(len(draws), count)
+    if all(each.features.get("y", (None, None))[1] in [(), (1,)] for each in (held, clients)):
+        known, wanted = (rows_of(each).column("y").ravel() for each in (clients, held))
+        order = np.argsort(known, kind="stable")
+        low, high = (
+            np.searchsorted(known[order], wanted),
+            np.searchsorted(known[order], wanted, "right"),
+        )
+    picks = np.minimum(low + (draws * (high - low)).astype(int), count - 1)
+    return without_empty(group(clients.ids, _dataset.owners(clients)[order[picks]], rows_of(held)))
 
 
 def _start(data: FederatedData, parts: int, seed: int) -> tuple[np.random.Generator, int]:

@@ -18,7 +18,7 @@ EXACT_COUNT = (
 
 def examples(sizes: np.ndarray, keys: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """Whether each is held out. Counts round at random, so that small clients give their part."""
-    counts = np.floor(sizes * fraction + _chances(keys, seed, 6)).astype(int)
+    counts = np.floor(sizes * fraction + chances(keys, seed, 6)).astype(int)
     salt = np.random.SeedSequence([seed, 7])
     return _batching.permutations(sizes, keys, np.zeros_like(keys), salt) < np.repeat(counts, sizes)
 
@@ -41,11 +41,11 @@ def clients(
     count = round(len(keys) * fraction)
     if version == 1:
         return np.random.default_rng(seed).permutation(len(keys)) < count
-    chances = _chances(keys, seed, 8)
-    return chances < fraction if independent else np.argsort(np.argsort(chances)) < count
+    drawn = chances(keys, seed, 8)
+    return drawn < fraction if independent else np.argsort(np.argsort(drawn)) < count
 
 
-def _chances(keys: np.ndarray, seed: int, stream: int) -> np.ndarray:
+def chances(keys: np.ndarray, seed: int, stream: int) -> np.ndarray:
     """For each key, a number from 0 to below 1."""
     salt = np.random.SeedSequence([seed, stream]).generate_state(1, np.uint64)
     return (_batching.mix(salt + keys) >> 32) / 2**32

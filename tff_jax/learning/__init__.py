@@ -1,17 +1,20 @@
 """Models, federated learning algorithms, evaluation, and a training loop."""
 
 from tff_jax._support import missing as _missing
+from tff_jax.learning.algorithms.algorithm import Algorithm
+from tff_jax.learning.algorithms.attacks import Attack, flip_labels, little_is_enough, scale_updates
 from tff_jax.learning.algorithms.averaging import (
     dp_fed_avg,
     fed_adagrad,
     fed_adam,
     fed_avg,
     fed_avgm,
+    fed_buff,
     fed_prox,
     fed_sgd,
     fed_yogi,
 )
-from tff_jax.learning.algorithms.builder import Algorithm, build
+from tff_jax.learning.algorithms.builder import build
 from tff_jax.learning.algorithms.clustering import k_means
 from tff_jax.learning.algorithms.corrections import fed_nova, mime, mime_lite, scaffold
 from tff_jax.learning.algorithms.parts import (
@@ -24,6 +27,7 @@ from tff_jax.learning.algorithms.parts import (
     optimizer_client,
     optimizer_server,
 )
+from tff_jax.learning.algorithms.personal import ditto
 from tff_jax.learning.models.builtin import builtin_model
 from tff_jax.learning.models.equinox_adapter import from_equinox
 from tff_jax.learning.models.flax_adapter import from_flax
@@ -36,19 +40,23 @@ from tff_jax.learning.runs.managers import ReleaseManager, StateManager
 from tff_jax.learning.runs.plots import plot
 from tff_jax.learning.runs.prediction import evaluate_run, predict
 from tff_jax.learning.runs.run import Result, train
+from tff_jax.learning.runs.sweeps import sweep
+from tff_jax.learning.runs.trained import start_from
 from tff_jax.learning.training.divergence import DivergenceWarning
 from tff_jax.learning.training.evaluation import evaluate
 from tff_jax.learning.training.source import DataSource
 from tff_jax.learning.training.suggestion import suggest_optimizer
+from tff_jax.learning.training.world import World
 
 __all__ = [
-    "Algorithm", "Client", "DataSource", "DivergenceWarning", "Inputs", "Metric", "Model",
-    "ReleaseManager", "Report", "Result", "Server", "StateManager", "Step", "Totals",
-    "balanced_weights", "build", "builtin_metric", "builtin_model", "dp_fed_avg", "evaluate",
-    "evaluate_run", "fed_adagrad", "fed_adam", "fed_avg", "fed_avgm", "fed_nova", "fed_prox",
-    "fed_sgd", "fed_yogi", "from_equinox", "from_flax", "from_jax", "from_torch", "k_means", "mime",
-    "mime_lite", "optimizer_client", "optimizer_server", "plot", "predict", "scaffold",
-    "suggest_optimizer", "train",
+    "Algorithm", "Attack", "Client", "DataSource", "DivergenceWarning", "Inputs", "Metric", "Model",
+    "ReleaseManager", "Report", "Result", "Server", "StateManager", "Step", "Totals", "World",
+    "balanced_weights", "build", "builtin_metric", "builtin_model", "ditto", "dp_fed_avg",
+    "evaluate", "evaluate_run", "fed_adagrad", "fed_adam", "fed_avg", "fed_avgm", "fed_buff",
+    "fed_nova", "fed_prox", "fed_sgd", "fed_yogi", "flip_labels", "from_equinox", "from_flax",
+    "from_jax", "from_torch", "k_means", "little_is_enough", "mime", "mime_lite",
+    "optimizer_client", "optimizer_server", "plot", "predict", "scaffold", "scale_updates",
+    "start_from", "suggest_optimizer", "sweep", "train",
 ]  # fmt: skip
 __getattr__ = _missing.refusing(__name__)
 

@@ -216,13 +216,17 @@ class TestOnTwoWorkers:
         assert 1.2e7 < sent[0] < 1.4e7
         assert 0 < max(sent[1:]) < 10**5
 
-    def test_the_command_line(self, shared, tmp_path):
-        line = (
-            f"train --model linear --rounds 3 --quiet --scheduler {shared.local.scheduler_address}"
-        )
+    def test_the_command_line_and_a_sweep(self, shared, tmp_path):
+        flags = f"--model linear --rounds 3 --quiet --scheduler {shared.local.scheduler_address}"
         with distributed.get_task_stream(shared.client) as stream:
-            assert main([*line.split(), "--out", str(tmp_path)]) == 0
+            assert main(f"train {flags} --seed 1 --out {tmp_path}/one".split()) == 0
         assert sum("run_share" in task["key"] for task in stream.data) >= 3 * 8
+        with distributed.get_task_stream(shared.client) as stream:
+            assert main(f"sweep {flags} --seeds 3 --out {tmp_path}".split()) == 0
+        workers = [task["worker"] for task in stream.data if "run_share" in task["key"]]
+        assert len(workers) >= 3 * 3 * 8 and len(set(workers)) == 2
+        one, swept = (tmp_path / name / "metrics.csv" for name in ("one", "default/seed-1"))
+        assert one.read_text() == swept.read_text()
 
 
 def wait_until(condition):

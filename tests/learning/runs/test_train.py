@@ -112,7 +112,9 @@ def test_a_private_run_samples_by_poisson_and_reports_epsilon_alone():
     assert [row["epsilon"] for row in rows] == [
         aggregators.epsilon(built.aggregator, sampler, r, 1e-3) for r in range(1, 10)
     ]
-    assert set(rows[-1]) == {"round", "skipped", "clipping_norm", "epsilon", "test_loss"}
+    expected = {"bytes_down": 3 * 12, "bytes_up": 3 * 12}  # Of the mean cohort, not the true one.
+    assert all(expected.items() <= row.items() for row in rows)
+    assert set(rows[-1]) == {"round", "skipped", "clipping_norm", "epsilon", "test_loss", *expected}
     assert rows == train(built, clients_per_round=None, sampler=sampler, delta=1e-3).metrics
     with pytest.raises(ValueError, match="no privacy accounting"):
         train(built, clients_per_round=None, sampler=lambda round: [0])

@@ -13,8 +13,8 @@ SCHEDULE = Schedule(DATA, lambda round: [3, round % 3], 4, 2, None, True, 5)
 
 
 def test_a_cohort_is_the_samplers_with_its_epochs_of_batches():
-    clients, batches = SCHEDULE.cohort(3)
-    assert clients.tolist() == [client["index"] for client in batches] == [3, 0]
+    turn, batches = SCHEDULE.cohort(3)
+    assert turn.clients.tolist() == [client["index"] for client in batches] == [3, 0]
     seen = [sum(batch["mask"].sum() for batch in client["batches"]) for client in batches]
     assert seen == [2 * SIZES[3], 2 * SIZES[0]]
 

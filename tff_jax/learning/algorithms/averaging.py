@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,16 @@ import optax
 
 from tff_jax import aggregators
 from tff_jax._support import checks, trees
-from tff_jax._support.aliases import Optimizer, Params, Tree, TypeSpec
+from tff_jax._support.aliases import Optimizer, Params, Rates, Tree, TypeSpec
 from tff_jax._support.origins import recorded
 from tff_jax.aggregators._clipping import Bound
 from tff_jax.learning.algorithms import parts
-from tff_jax.learning.algorithms.builder import Algorithm, build
+from tff_jax.learning.algorithms.algorithm import Algorithm
+from tff_jax.learning.algorithms.builder import build
 from tff_jax.learning.algorithms.parts import Inputs, Step
 from tff_jax.learning.models.model import Model
+
+ServerRate: TypeAlias = optax.ScalarOrSchedule | str
 
 
 @recorded
@@ -74,7 +77,7 @@ def fed_prox(
     client_optimizer: Optimizer,
     server_optimizer: Optimizer = 1.0,
     *,
-    mu: float,
+    mu: float | str,
     weighted: bool = True,
     **options: Any,
 ) -> Algorithm:
@@ -110,16 +113,66 @@ def fed_prox(
         >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
         True
     """
-    checks.number("mu", mu, "[0, inf)")
+    parts.check_rate("mu", mu)
     plain = parts.optimizer_client(client_optimizer, weighted=weighted)
 
     def step(inputs: Inputs, state: optax.OptState, at: Step) -> tuple[Params, optax.OptState]:
-        gradient = trees.add(at.gradient, trees.subtract(at.params, inputs.params), mu)
+        pull = trees.subtract(at.params, inputs.params)
+        gradient = trees.add(at.gradient, pull, parts.rate(mu, inputs.rates))
         return plain.step(inputs, state, at._replace(gradient=gradient))
 
     server = parts.optimizer_server(server_optimizer)
     options.setdefault("local_optimizer", client_optimizer)
     return build(model, batch, plain._replace(step=step), server, **options)
+
+
+@recorded
+def fed_buff(
+    model: Model,
+    batch: TypeSpec,
+    client_optimizer: Optimizer,
+    server_optimizer: Optimizer = 1.0,
+    *,
+    buffer: int = 10,
+    staleness: float | Callable[[jax.Array], jax.Array] = 0.5,
+    **options: Any,
+) -> Algorithm:
+    """FedAvg that waits for no one: the server steps whenever `buffer` updates have arrived.
+
+    `train` keeps `clients_per_round` clients at work, and replaces each as it ends, in the time of
+    its `world`. A round is one step. Client i began at `x_i`, the server's model `t_i` steps ago:
+
+        update = sum(n_i * (x_i - y_i) / (1 + t_i)**staleness) / sum(n_i)
+
+    The paper has `weighted=False`. If all clients take the same time, and the buffer is as large as
+    the number at work, this is FedAvg.
+
+    Nguyen et al., "Federated Learning with Buffered Asynchronous Aggregation" (2022).
+
+    Args:
+        model: What to train.
+        batch: A batch or its type, such as `data.batch_type(batch_size)`.
+        client_optimizer: An optax transformation, a learning rate for SGD, or a function from the
+            round to either. It starts afresh each round.
+        server_optimizer: Given in the same way. It takes the mean update as its gradient.
+        buffer: The number of updates in a step.
+        staleness: That exponent, or a function in JAX from `t_i` to the update's factor.
+        **options: `weighted`, as for `fed_avg`, and those of `build`, such as `aggregator`.
+
+    Returns:
+        The algorithm, for `train`.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> task = data.load("synthetic")
+        >>> model, batch = learning.builtin_model("linear", task), task.train.batch_type(10)
+        >>> algorithm, world = learning.fed_buff(model, batch, 0.01), learning.World(speed=100)
+        >>> rows = learning.train(algorithm, task.train, 5, world=world, progress=False).metrics
+        >>> rows[0]["staleness"] == 0 < rows[-1]["staleness"]
+        True
+    """
+    options |= {"buffer": buffer, "staleness": staleness}
+    return fed_avg(model, batch, client_optimizer, server_optimizer, **options)
 
 
 @recorded
@@ -221,7 +274,7 @@ def fed_avgm(
     model: Model,
     batch: TypeSpec,
     client_optimizer: Optimizer,
-    server_learning_rate: optax.ScalarOrSchedule = 1.0,
+    server_learning_rate: ServerRate = 1.0,
     *,
     momentum: float = 0.9,
     **options: Any,
@@ -257,7 +310,11 @@ def fed_avgm(
         >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
         True
     """
-    server = optax.sgd(server_learning_rate, checks.number("momentum", momentum, "[0, 1)"))
+    momentum = checks.number("momentum", momentum, "[0, 1)")
+
+    def server(round: jax.Array, rates: Rates) -> Optimizer:
+        return optax.sgd(parts.rate(server_learning_rate, rates), momentum)
+
     return fed_avg(model, batch, client_optimizer, server, **options)
 
 
@@ -266,7 +323,7 @@ def fed_adagrad(
     model: Model,
     batch: TypeSpec,
     client_optimizer: Optimizer,
-    server_learning_rate: optax.ScalarOrSchedule = 0.01,
+    server_learning_rate: ServerRate = 0.01,
     *,
     b1: float = 0.0,
     b2: float = 0.99,
@@ -315,7 +372,7 @@ def fed_adam(
     model: Model,
     batch: TypeSpec,
     client_optimizer: Optimizer,
-    server_learning_rate: optax.ScalarOrSchedule = 0.01,
+    server_learning_rate: ServerRate = 0.01,
     *,
     b1: float = 0.9,
     b2: float = 0.99,
@@ -364,7 +421,7 @@ def fed_yogi(
     model: Model,
     batch: TypeSpec,
     client_optimizer: Optimizer,
-    server_learning_rate: optax.ScalarOrSchedule = 0.01,
+    server_learning_rate: ServerRate = 0.01,
     *,
     b1: float = 0.9,
     b2: float = 0.99,
@@ -413,7 +470,7 @@ def fed_yogi(
 
 
 def _adaptive(
-    rate: optax.ScalarOrSchedule, b1: float, tau: float, second_moment: Callable[..., jax.Array]
+    rate: ServerRate, b1: float, tau: float, second_moment: Callable[..., jax.Array]
 ) -> Optimizer:
     checks.number("tau", tau)
 
@@ -426,5 +483,8 @@ def _adaptive(
         second = jax.tree.map(lambda v, d: second_moment(v, d * d), second, delta)
         return jax.tree.map(lambda m, v: m / (v**0.5 + tau), first, second), (first, second)
 
-    scaling = optax.GradientTransformation(init, update)
-    return optax.chain(scaling, optax.scale_by_learning_rate(rate))
+    def optimizer(round: jax.Array, rates: Rates) -> Optimizer:
+        step = optax.scale_by_learning_rate(parts.rate(rate, rates))
+        return optax.chain(optax.GradientTransformation(init, update), step)
+
+    return optimizer

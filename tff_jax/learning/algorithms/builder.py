@@ -1,8 +1,6 @@
 """Joins a client, an aggregator and a server into `initialize` and `next`."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import federated_language as fl
 import jax
@@ -10,50 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_jax._language import placed
-from tff_jax._language.bound import Bound
 from tff_jax._language.computations import Computation
 from tff_jax._language.decorators import federated_computation
-from tff_jax._language.intrinsics import federated_value, federated_zip
+from tff_jax._language.intrinsics import federated_zip
 from tff_jax._support import checks, trees
-from tff_jax._support.aliases import Batch, Optimizer, Params, Placed, Tree, TypeSpec
+from tff_jax._support.aliases import Optimizer, Params, Placed, Rates, Tree, TypeSpec
 from tff_jax._support.origins import recorded
 from tff_jax.aggregators._base import Aggregator, nested
 from tff_jax.data._dataset import cohort_type
 from tff_jax.learning.algorithms import local_training
+from tff_jax.learning.algorithms.algorithm import Algorithm, Design, assembled, checked_rates
+from tff_jax.learning.algorithms.attacks import Attack
 from tff_jax.learning.algorithms.parts import Client, Server
-from tff_jax.learning.algorithms.round import Memory, Phases, State
+from tff_jax.learning.algorithms.round import Measure, Memory, Phases, Settings, Start, State
 from tff_jax.learning.models.model import Model, Network, network_of
 from tff_jax.learning.models.weighting import Balanced
-from tff_jax.learning.models.weights import Weights, held_like
+from tff_jax.learning.models.weights import Weights
 from tff_jax_executor import api
 from tff_jax_proto import structs
-
-
-@dataclasses.dataclass(frozen=True)
-class Algorithm:
-    """Two federated computations, which `train` runs, and which can be saved and run elsewhere.
-
-    Make one with `build`, or with a named algorithm such as `fed_avg`.
-
-    Attributes:
-        initialize: Gives the first state, which has the `round` and the `weights`.
-        next: One round, from `(state, cohort, memories)` to `(state, metrics, memories)`. A cohort
-            comes from `FederatedData.cohort`. `memories` has what each of its clients last
-            returned, or `None` for a new one, and may be left out.
-        model: What it trains.
-        aggregator: What combines the clients' updates.
-        batch_size: That of the batches that it takes.
-        metrics: The names of the loss and the model's metrics.
-        memory: That of a client that has not taken part yet.
-    """
-
-    initialize: Computation
-    next: Computation
-    model: Model
-    aggregator: Aggregator
-    batch_size: int
-    metrics: tuple[str, ...]
-    memory: Memory
 
 
 @recorded
@@ -68,6 +40,11 @@ def build(
     local_optimizer: Optimizer = None,
     seed: int = 0,
     unnoised_metrics: bool = False,
+    rates: Mapping[str, float] | None = None,
+    client_metrics: Measure | None = None,
+    attack: Attack | None = None,
+    buffer: int | None = None,
+    staleness: float | Callable[[jax.Array], jax.Array] = 0.5,
 ) -> Algorithm:
     """Makes an algorithm from a client, an aggregator and a server.
 
@@ -87,6 +64,14 @@ def build(
         seed: Of dropout, and of the aggregator's noise.
         unnoised_metrics: Release the clients' metrics though the aggregator is private. The
             guarantee does not cover them.
+        rates: Numbers by name, which `Algorithm.varied` can change. A name stands for its number
+            as an optimizer, as a server's rate and as `mu`. An optimizer's function gets them all
+            if it has a parameter `rates`, and the parts find them in `Inputs` and `Totals`.
+        client_metrics: From what `Client.finish` gets, a dict of numbers or arrays. The round gives
+            each one's mean over the clients that counted, unless it is private.
+        attack: What some of the clients do instead, such as `scale_updates(...)`.
+        buffer: Makes it asynchronous, as `fed_buff` is, with so many updates in a step.
+        staleness: With a buffer, how much less an old update counts, as for `fed_buff`.
 
     Returns:
         The algorithm, for `train`.
@@ -112,41 +97,93 @@ def build(
         raise ValueError("Every parameter of the model is frozen or local, so none can be trained.")
     if local_optimizer is None and network.local.params is not None:
         raise ValueError("The model has local parameters. Pass local_optimizer= to train them.")
+    if not isinstance(attack, Attack | None):
+        raise TypeError(f"attack= takes an Attack, such as scale_updates(...), got {attack!r}.")
     aggregator, batch = nested(aggregator, "aggregator="), local_training.batch_type(batch)
     seed, sums = checks.seed(seed), local_training.zero_sums(network, batch, True)
-    names = tuple(name for name in sums if name != "examples")
+    names, rates = tuple(name for name in sums if name != "examples"), checked_rates(rates or {})
     is_silent = bool(aggregator.privacy) and not unnoised_metrics
     if is_silent:
         network = network.without_metrics()
         sums = {name: sums[name] for name in ("loss", "examples")}
-    trainer = local_training.Trainer(network, client, local_optimizer, sums)
-    phases = Phases(trainer, aggregator, server, survey, is_silent)
-    report = phases.report_shapes()
+    poison, scalars = attack.batch if attack else None, jax.tree.map(np.float32, rates)
+    trainer = local_training.Trainer(network, client, local_optimizer, sums, poison)
+    discount = None if buffer is None else _discount(staleness)
+    phases = Phases(
+        trainer, aggregator, server, survey, is_silent, attack, discount, client_metrics
+    )
+    inputs, report = phases.shapes(scalars)
     if aggregator.privacy:
         _refuse_leaks(network, report.averaged, survey)
+    if buffer is not None:
+        buffer = checks.integer("buffer", buffer)
+        _refuse_unbufferable(aggregator, (inputs.shared, inputs.survey))
 
-    def zero_update() -> Tree:
-        return jax.tree.map(jnp.zeros_like, report.update)
+    def memory(network: Network) -> Memory:
+        memories = client.memory(network.shared.params), aggregator.memory(_zeros(report.update))
+        return Memory(network.local, *jax.device_get(trees.as_arrays(memories)))
 
-    def start(params: Params) -> State:
-        own, other = jax.random.split(jax.random.PRNGKey(np.uint32(seed)))
-        states = server.init(params), aggregator.init(zero_update(), other)
+    start = _start(phases, report.update)
+    round = _round(phases, start.type_signature.result, batch, memory(network), scalars)
+    size, traffic = structs.leaf_types(batch)[0].shape[0], phases.traffic(inputs, report)
+    design = Design(start, round, memory, aggregator, size, names, traffic, attack, buffer)
+    return assembled(design, model, seed, rates)
+
+
+def _zeros(shapes: Tree) -> Tree:
+    return jax.tree.map(jnp.zeros_like, shapes)
+
+
+def _start(phases: Phases, update: Tree) -> Computation:
+    """The first state, from the first weights and the seed."""
+
+    def rest(params: Params, seed: jax.Array) -> State:
+        own, other = jax.random.split(jax.random.PRNGKey(seed))
+        states = phases.server.init(params), phases.aggregator.init(_zeros(update), other)
         return State(jnp.int32(0), Weights(), *states, own)
 
-    def first_state(weights: Placed) -> Placed:
-        rest = placed.apply(start, weights.params)
-        return federated_zip(State(rest.round, weights, rest.server, rest.aggregator, rest.key))
+    def first_state(given: Placed) -> Placed:
+        weights, seed = given
+        made = placed.apply(rest, weights.params, seed)
+        return federated_zip(State(made.round, weights, made.server, made.aggregator, made.key))
 
-    memories = client.memory(network.shared.params), aggregator.memory(zero_update())
-    memory = Memory(network.local, *jax.device_get(trees.as_arrays(memories)))
     with jax.enable_x64(False):  # The state has no 64-bit type that the weights lack.
-        at_server = fl.FederatedType(api.infer_type(network.shared), fl.SERVER)
-        initialize = Bound(federated_computation(first_state, at_server), network.shared)
-    given = [fl.FederatedType(t, fl.CLIENTS) for t in (cohort_type(batch), api.infer_type(memory))]
-    next = federated_computation(phases.next, initialize.type_signature.result, *given)
-    size = structs.leaf_types(batch)[0].shape[0]
-    next = _Next(next, memory, aggregator, network)
-    return Algorithm(initialize, next, model, aggregator, size, names, memory)
+        given = api.infer_type((phases.trainer.network.shared, np.uint32(0)))
+        return federated_computation(first_state, fl.FederatedType(given, fl.SERVER))
+
+
+def _round(
+    phases: Phases, state: fl.Type, batch: fl.Type, memory: Memory, rates: Rates
+) -> Computation:
+    def at(place: fl.framework.PlacementLiteral, like: Tree) -> fl.Type:
+        return fl.FederatedType(api.infer_type(like), place)
+
+    first, attack = phases.trainer.network.shared, phases.attack
+    settings = Settings(rates, np.zeros(attack.population, bool) if attack else ())
+    start = Start(np.int32(0), first.params, first.state) if phases.discount else ()
+    given = state, fl.FederatedType(cohort_type(batch), fl.CLIENTS), at(fl.CLIENTS, memory)
+    more = at(fl.SERVER, settings), at(fl.CLIENTS, np.int32(0)), at(fl.CLIENTS, start)
+    return federated_computation(phases.next, *given, *more)
+
+
+def _discount(staleness: float | Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    if callable(staleness):
+        return staleness
+    exponent = checks.number("staleness", staleness, "[0, inf)")
+    return lambda steps: (1 + steps.astype(jnp.float32)) ** -exponent
+
+
+def _refuse_unbufferable(aggregator: Aggregator, others: Tree) -> None:
+    if aggregator.privacy:
+        raise ValueError(
+            "A buffer fills with the fastest clients, which no sampling's accounting covers. Leave "
+            "out either the buffer or the noise."
+        )
+    if jax.tree.leaves(others):
+        raise ValueError(
+            "With a buffer a client gets only the model, and this algorithm sends it more. Use "
+            "one that doesn't, such as FedAvg, FedProx or FedAdam."
+        )
 
 
 def _refuse_leaks(network: Network, averaged: Tree, survey: Client | None) -> None:
@@ -165,51 +202,3 @@ def _refuse_leaks(network: Network, averaged: Tree, survey: Client | None) -> No
             "This algorithm sends the server more than the update, without noise, which would void "
             "the privacy guarantee. Use one that doesn't, such as FedAvg, FedProx or FedAdam."
         )
-
-
-class _Next(Computation):
-    """From Python, `memories` may be left out, or have `None` for a new client. A client of the
-    cohort may be a plain list of batches, which is then numbered by its place."""
-
-    def __init__(
-        self, traced: Computation, memory: Memory, aggregator: Aggregator, network: Network
-    ) -> None:
-        super().__init__(traced.to_proto(), traced.type_signature)
-        self._memory, self._capacity, self._network = memory, aggregator.capacity, network
-
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Computation, Any]:
-        return self, self._complete(*args, **kwargs)
-
-    def _complete(self, state: State, cohort: Any, memories: Any = None) -> tuple[Any, ...]:
-        if isinstance(cohort, fl.Value):
-            if memories is None:
-                memories = federated_value(self._memory, fl.CLIENTS)
-            return state, cohort, memories
-        if isinstance(state, State) and isinstance(state.weights, Weights):
-            state = state._replace(weights=held_like(self._network.shared, state.weights))
-        if not isinstance(cohort, api.ClientArray):
-            cohort = [_as_client(index, client) for index, client in enumerate(cohort)]
-        if self._capacity is not None and len(cohort) > self._capacity:
-            raise ValueError(
-                f"The cohort has {len(cohort)} clients, and the aggregator has a capacity of "
-                f"{self._capacity}. Raise its capacity, or sample fewer clients."
-            )
-        member = self.type_signature.parameter[2].member
-        if memories is None and not structs.leaf_types(member):
-            memories = api.client_array(member, len(cohort), [])
-        elif not isinstance(memories, api.ClientArray):
-            given = [None] * len(cohort) if memories is None else memories
-            memories = [self._memory if memory is None else memory for memory in given]
-        return state, cohort, memories
-
-
-def _as_client(index: int, client: Any) -> Any:
-    if isinstance(client, Mapping):
-        return client
-
-    def size(batch: Batch) -> int:
-        has_mask = isinstance(batch, Mapping) and "mask" in batch
-        return (batch["mask"] != 0).sum() if has_mask else len(jax.tree.leaves(batch)[0])
-
-    batches = [dict(zip("xy", batch)) if type(batch) is tuple else batch for batch in client]
-    return {"batches": batches, "index": index, "size": sum(map(size, batches))}

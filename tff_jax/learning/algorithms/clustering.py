@@ -13,7 +13,8 @@ from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Carry, Params, TypeSpec
 from tff_jax._support.origins import recorded
 from tff_jax.data._dataset import FederatedData, rows_of
-from tff_jax.learning.algorithms.builder import Algorithm, build
+from tff_jax.learning.algorithms.algorithm import Algorithm
+from tff_jax.learning.algorithms.builder import build
 from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Server, Step, Totals
 from tff_jax.learning.models import weighting
 from tff_jax.learning.models.jax_adapter import from_jax

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Carry, Optimizer, Params, ServerState, TypeSpec
 from tff_jax._support.origins import recorded
 from tff_jax.learning.algorithms import parts
-from tff_jax.learning.algorithms.builder import Algorithm, build
+from tff_jax.learning.algorithms.algorithm import Algorithm
+from tff_jax.learning.algorithms.builder import build
 from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Server, Step, Totals
 from tff_jax.learning.models.model import Model
 
@@ -146,7 +148,7 @@ def fed_nova(
         optimizer, probe, work = carry
         params, optimizer = plain.step(inputs, optimizer, at)
         zeros, ones = optax.tree.zeros_like(work), optax.tree.ones_like(work)
-        moved, probe = parts.descend(client_optimizer, inputs.round, zeros, probe, ones)
+        moved, probe = parts.descend(client_optimizer, inputs, zeros, probe, ones)
         return params, (optimizer, probe, trees.subtract(work, moved))
 
     def finish(inputs: Inputs, carry: Carry, params: Params) -> Report:
@@ -168,7 +170,7 @@ def mime(
     model: Model,
     batch: TypeSpec,
     optimizer: Optimizer,
-    server_learning_rate: float = 1.0,
+    server_learning_rate: float | str = 1.0,
     **options: Any,
 ) -> Algorithm:
     """As `mime_lite`, and each local gradient is corrected towards the whole cohort's.
@@ -217,7 +219,7 @@ def mime_lite(
     model: Model,
     batch: TypeSpec,
     optimizer: Optimizer,
-    server_learning_rate: float = 1.0,
+    server_learning_rate: float | str = 1.0,
     **options: Any,
 ) -> Algorithm:
     """Clients step with the server's optimizer state `s`, which they hold fixed.
@@ -256,14 +258,15 @@ def mime_lite(
     return build(model, batch, *_mime_lite_parts(optimizer, server_learning_rate), **options)
 
 
-def _mime_lite_parts(optimizer: Optimizer, server_rate: float) -> tuple[Client, Server]:
+def _mime_lite_parts(optimizer: Optimizer, server_rate: float | str) -> tuple[Client, Server]:
     def step(inputs: Inputs, carry: Carry, at: Step) -> tuple[Params, Carry]:
-        params, _ = parts.descend(optimizer, inputs.round, at.params, inputs.shared, at.gradient)
+        params, _ = parts.descend(optimizer, inputs, at.params, inputs.shared, at.gradient)
         return params, carry
 
     def apply(params: Params, state: ServerState, totals: Totals) -> tuple[Params, ServerState]:
-        _, state = parts.descend(optimizer, totals.round, params, state, totals.survey)
-        return trees.add(params, totals.update, -server_rate), state
+        _, state = parts.descend(optimizer, totals, params, state, totals.survey)
+        return trees.add(params, totals.update, -parts.rate(server_rate, totals.rates)), state
 
     client = Client(trees.empty, step, parts.optimizer_client(optimizer).finish)
-    return client, Server(parts.transformation(optimizer, 0).init, apply, lambda state: state)
+    init = functools.partial(parts.first_state, optimizer)
+    return client, Server(init, apply, lambda state: state)

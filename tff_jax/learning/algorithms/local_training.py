@@ -30,6 +30,8 @@ class Context(NamedTuple):
     inputs: Inputs
     rest: Weights  # The server's frozen parameters and state.
     local: Weights
+    is_attacker: Tree = ()  # This and the next are scalars, where the algorithm has such things.
+    staleness: Tree = ()
 
 
 class Work(NamedTuple):
@@ -48,23 +50,28 @@ class Trainer(NamedTuple):
     client: Client
     local_optimizer: Optimizer
     zero_sums: Sums
+    poison: Callable[[Inputs, Batch], Batch] | None = None  # What attackers do to a batch.
 
     def train(self, batches: Placed, contexts: Placed) -> Placed:
         """Each client's `Work` after its last batch."""
         return fold(batches, contexts, self._start, self._step)
 
     def _start(self, context: Context) -> Work:
-        inputs, rest, local = context
-        shared = Weights(inputs.params, None, rest.state)
+        inputs, local = context.inputs, context.local
+        shared = Weights(inputs.params, None, context.rest.state)
         optimizer = ()
         if local.params is not None:
-            optimizer = parts.transformation(self.local_optimizer, inputs.round).init(local.params)
+            chosen = parts.transformation(self.local_optimizer, inputs.round, inputs.rates)
+            optimizer = chosen.init(local.params)
         carry, sums = self.client.start(inputs), optax.tree.zeros_like(self.zero_sums)
         return Work(shared, local, optimizer, carry, sums, jnp.int32(0))
 
     def _step(self, context: Context, old: Work, batch: Batch) -> Work:
         inputs, batch = context.inputs, unpad(batch)
         key = jax.random.fold_in(inputs.key, old.steps)
+        if self.poison:
+            poisoned = self.poison(inputs._replace(key=jax.random.fold_in(key, 2**31 - 1)), batch)
+            batch = trees.select(context.is_attacker, poisoned, batch)
 
         def loss(params: Params, own: Params) -> tuple[jax.Array, Tree]:
             shared = Weights(params, context.rest.frozen, old.shared.state)

@@ -1,14 +1,17 @@
 """The client's and the server's parts of an algorithm: records of pure JAX functions."""
 
+import collections
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from tff_jax._support import checks, trees
-from tff_jax._support.aliases import Batch, Carry, Optimizer, Params, ServerState, Tree
+from tff_jax._support.aliases import Batch, Carry, Optimizer, Params, Rates, ServerState, Tree
 
 
 class Inputs(NamedTuple):
@@ -22,6 +25,8 @@ class Inputs(NamedTuple):
         round: Counted from 0.
         size: The number of the client's examples.
         key: A random key, which differs by client and round.
+        position: The client's, in `data.ids`.
+        rates: The algorithm's, by name.
     """
 
     params: Params
@@ -31,6 +36,8 @@ class Inputs(NamedTuple):
     round: jax.Array
     size: jax.Array
     key: jax.Array
+    position: ArrayLike = 0
+    rates: Rates = {}  # noqa: RUF012
 
 
 class Step(NamedTuple):
@@ -82,6 +89,7 @@ class Totals(NamedTuple):
         clients: Their number.
         round: Counted from 0.
         survey: The mean of the survey's updates, if `build` was given a survey.
+        rates: The algorithm's, by name.
     """
 
     update: Tree
@@ -90,6 +98,7 @@ class Totals(NamedTuple):
     clients: jax.Array
     round: jax.Array
     survey: Tree
+    rates: Rates = {}  # noqa: RUF012
 
 
 class Client(NamedTuple):
@@ -122,8 +131,30 @@ class Server(NamedTuple):
     share: Callable[[ServerState], Tree] = trees.empty
 
 
-def transformation(optimizer: Optimizer, round: ArrayLike) -> optax.GradientTransformation:
-    chosen = optimizer(round) if callable(optimizer) else optimizer
+def rate(given: Any, rates: Rates) -> Any:
+    """A name stands for one of `rates`."""
+    try:
+        return rates[given] if isinstance(given, str) else given
+    except KeyError:
+        raise ValueError(
+            f"{given!r} is not an optax transformation, a number or the name of a rate. For a "
+            f"rate, give the algorithm such as rates={{{given!r}: 0.1}}."
+        ) from None
+
+
+def check_rate(name: str, given: float | str) -> None:
+    if not isinstance(given, str):
+        checks.number(name, given, "[0, inf)")
+
+
+def transformation(
+    optimizer: Optimizer, round: ArrayLike, rates: Rates
+) -> optax.GradientTransformation:
+    chosen = optimizer
+    if callable(optimizer):
+        takes_rates = "rates" in inspect.signature(optimizer).parameters
+        chosen = optimizer(round, rates=rates) if takes_rates else optimizer(round)
+    chosen = rate(chosen, rates)
     if not hasattr(chosen, "init"):
         if not isinstance(chosen, jax.Array):
             checks.number("An optimizer that is not an optax transformation", chosen, "[0, inf)")
@@ -131,11 +162,23 @@ def transformation(optimizer: Optimizer, round: ArrayLike) -> optax.GradientTran
     return optax.with_extra_args_support(chosen)
 
 
+def first_state(optimizer: Optimizer, params: Params) -> optax.OptState:
+    """For the server. One that stored its rate would ignore a change of it, so that is NaN."""
+    unknown: Rates = collections.defaultdict(lambda: jnp.float32(jnp.nan))
+    return transformation(optimizer, 0, unknown).init(params)
+
+
 def descend(
-    optimizer: Optimizer, round: jax.Array, params: Params, state: Tree, slope: Params, **more: Any
+    optimizer: Optimizer,
+    at: Inputs | Totals,
+    params: Params,
+    state: Tree,
+    slope: Params,
+    **more: Any,
 ) -> tuple[Params, optax.OptState]:
     """One step of `optimizer`: the new parameters and state."""
-    updates, state = transformation(optimizer, round).update(slope, state, params, **more)
+    chosen = transformation(optimizer, at.round, at.rates)
+    updates, state = chosen.update(slope, state, params, **more)
     return optax.apply_updates(params, updates), state
 
 
@@ -152,11 +195,11 @@ def optimizer_client(optimizer: Optimizer, *, weighted: bool = True) -> Client:
     """
 
     def start(inputs: Inputs) -> optax.OptState:
-        return transformation(optimizer, inputs.round).init(inputs.params)
+        return transformation(optimizer, inputs.round, inputs.rates).init(inputs.params)
 
     def step(inputs: Inputs, state: optax.OptState, at: Step) -> tuple[Params, optax.OptState]:
         extra = {"value": at.loss, "grad": at.gradient, "value_fn": at.loss_at}
-        return descend(optimizer, inputs.round, at.params, state, at.gradient, **extra)
+        return descend(optimizer, inputs, at.params, state, at.gradient, **extra)
 
     def finish(inputs: Inputs, state: optax.OptState, params: Params) -> Report:
         return Report(trees.subtract(inputs.params, params), inputs.size if weighted else 1)
@@ -176,9 +219,9 @@ def optimizer_server(optimizer: Optimizer = 1.0) -> Server:
     """
 
     def apply(params: Params, state: ServerState, totals: Totals) -> tuple[Params, ServerState]:
-        return descend(optimizer, totals.round, params, state, totals.update)
+        return descend(optimizer, totals, params, state, totals.update)
 
-    return Server(lambda params: transformation(optimizer, 0).init(params), apply)
+    return Server(lambda params: first_state(optimizer, params), apply)
 
 
 def gradient_client(weighted: bool) -> Client:

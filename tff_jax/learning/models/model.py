@@ -44,6 +44,8 @@ class Network:
     builtin: str | None = None  # Its name, if it is a built-in model with its own loss.
     # Whether it does when training, and when not. Each takes a trace to find out.
     gives_probabilities: dict[bool, bool] = field(default_factory=dict)
+    # One that differs only in its first weights, so that what was traced for it serves here too.
+    original: "Network | None" = field(default=None, init=False)
 
     def run(
         self, shared: Weights, local: Weights, batch: Batch, key: jax.Array, training: bool
@@ -99,7 +101,8 @@ class Model:
 
         Args:
             state: An algorithm's, from `initialize`, `next` or `train`.
-            memory: A client's, to get its local layers. Without it they are the initial ones.
+            memory: A client's, to get its local layers or its personal model. Without it the local
+                layers are the initial ones.
 
         Returns:
             The model in its framework's own form, which its `from_*` function describes.
@@ -108,6 +111,8 @@ class Model:
         shared, local = _found_in(state, self._network.shared), self._network.local
         if memory is not None:
             local = _found_in(memory, local)
+        if (own := weights.personal_in(memory)) is not None:
+            shared = shared._replace(params=own)
         return self._network.export(*self._network.published(shared, local))
 
 
@@ -182,6 +187,18 @@ def in_precision(model: Model, compute_dtype: DTypeLike | None) -> Model:
     shared, local = precision.cast((trained, network.local), np.float32)
     shared = shared._replace(frozen=network.shared.frozen)
     return Model(replace(network, shared=shared, local=local, compute_dtype=dtype))
+
+
+def with_first(network: Network, other: Network) -> Network:
+    """`network` with the first weights of `other`."""
+    if len({api.infer_type((each.shared, each.local)) for each in (network, other)}) > 1:
+        raise ValueError(
+            "The two models' weights differ in their names, shapes, dtypes or roles. Make an "
+            "algorithm for each."
+        )
+    changed = replace(network, shared=other.shared, local=other.local)
+    object.__setattr__(changed, "original", network.original or network)  # No copy inherits it.
+    return changed
 
 
 def amended(network: Network, metrics: Given = None, **changes: Any) -> Network:

@@ -23,6 +23,18 @@ class Weights(NamedTuple):
     state: ModelState = None
 
 
+class Personal(NamedTuple):
+    """As an algorithm's part of a client's memory, parameters that stand for the server's."""
+
+    personal: Params
+
+
+def personal_in(memory: Tree) -> Params:
+    """`None` if it has none."""
+    own = getattr(memory, "client", None)
+    return own.personal if isinstance(own, Personal) else None
+
+
 def joined(shared: Weights, local: Weights) -> tuple[Params, ModelState]:
     """The parameters and the state, whole, as the model takes them."""
     return _merge(shared.params, shared.frozen, local.params), _merge(shared.state, local.state)

@@ -2,14 +2,16 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from tff_jax._support import trees
-from tff_jax._support.aliases import Row
+from tff_jax._support.aliases import Row, Tree
 from tff_jax.aggregators._ledger import Spending
+from tff_jax.learning.algorithms.round import start_of
 from tff_jax.learning.models.weights import Weights
 from tff_jax.learning.runs import config, logs
 from tff_jax.learning.runs.checkpoints import Checkpoint, Checkpoints, pieces
@@ -17,6 +19,7 @@ from tff_jax.learning.runs.config import Json
 from tff_jax.learning.runs.history import History
 from tff_jax.learning.training.budget import Budget
 from tff_jax.learning.training.experiment import Progress
+from tff_jax.learning.training.selection import Best
 from tff_jax_executor.api import held
 
 KEPT_CHECKPOINTS = 3
@@ -31,9 +34,11 @@ class Archive:
         self._stored = config.stored(folder) or configuration
 
     def save(self, progress: Progress) -> None:
-        leaves, memories = jax.tree.leaves(progress.state), progress.memories
+        leaves, memories, best = jax.tree.leaves(progress.state), progress.memories, progress.best
         frozen = {n: held.digest(leaf) for n, leaf in enumerate(leaves) if id(leaf) in self._held}
-        arrays = {f"state/{n}": trees.to_array(x) for n, x in enumerate(leaves) if n not in frozen}
+        arrays = _named("state", progress.state, frozen) | _named("best", best.state, frozen)
+        for round, start in progress.starts.items():
+            arrays |= _named(f"starts/{round}", start)
         columns = {f"memories/{number}": each for number, each in enumerate(memories.columns)}
         facts = {
             "round": len(progress.rows),
@@ -42,6 +47,8 @@ class Archive:
             "spent": [each._asdict() for each in progress.ledger],
             "ended_by": progress.ended_by,
             "frozen": frozen,
+            "best": [best.round, best.score],
+            "starts": sorted(progress.starts),
         }
         if self._stored["program"] != self._configuration["program"]:
             # From now on, a change of the program can be noticed again.
@@ -69,17 +76,18 @@ class Archive:
             if budget:
                 is_known = self._stored["settings"].get("noise_multiplier") is not None
                 progress.ledger = budget.inferred(progress.rows, is_known)
-        leaves, structure = jax.tree.flatten(progress.state)
-        digests = facts.get("frozen", {})
-        for place, first in enumerate(leaves):
-            if str(place) not in digests:
-                leaves[place] = trees.from_array(arrays[f"state/{place}"], first)
-            elif digests[str(place)] != held.digest(trees.to_array(first)):
-                raise ValueError(
-                    f"The model's frozen weights are not exactly those of the run in "
-                    f"{self._folder}. Load the same ones, or use another folder."
-                )
-        progress.state = jax.tree.unflatten(structure, leaves)
+        frozen, leaves = facts.get("frozen", {}), jax.tree.leaves(progress.state)
+        if any(held.digest(trees.to_array(leaves[int(n)])) != x for n, x in frozen.items()):
+            raise ValueError(
+                f"The model's frozen weights are not exactly those of the run in "
+                f"{self._folder}. Load the same ones, or use another folder."
+            )
+        first, places = progress.state, set(map(int, frozen))
+        progress.state = _tree(arrays, "state", first, places)
+        kept = _tree(arrays, "best", first, places) if "best/0" in arrays else None
+        progress.best = Best(*facts.get("best", ()))._replace(state=kept)
+        for round in facts.get("starts", ()):
+            progress.starts[round] = _tree(arrays, f"starts/{round}", start_of(first))
         if len(arrays["clients"]):
             numbers = range(len(progress.memories.columns))
             columns = (pieces(arrays[f"memories/{number}"]) for number in numbers)
@@ -91,6 +99,19 @@ class Archive:
                 f"The checkpoint {self._checkpoints.path(number)} is of another run than the one "
                 f"in {self._folder}. Move it out of the folder, or use another folder."
             )
+
+
+def _named(name: str, tree: Tree, frozen: Container[int] = ()) -> dict[str, np.ndarray]:
+    leaves = enumerate(jax.tree.leaves(tree))
+    return {f"{name}/{n}": trees.to_array(leaf) for n, leaf in leaves if n not in frozen}
+
+
+def _tree(arrays: Mapping[str, Tree], name: str, like: Tree, frozen: Container[int] = ()) -> Tree:
+    """What `_named` gave `arrays` for. The frozen leaves are those of `like`."""
+    leaves, structure = jax.tree.flatten(like)
+    for n in (n for n in range(len(leaves)) if n not in frozen):
+        leaves[n] = trees.from_array(arrays[f"{name}/{n}"], leaves[n])
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _agree(stored: Sequence[Row], logged: Sequence[Row]) -> bool:

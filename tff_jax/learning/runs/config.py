@@ -1,6 +1,7 @@
 """`config.json`: what must stay the same for a run to be continued."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -15,6 +16,7 @@ import numpy as np
 from tff_jax._support import trees
 from tff_jax.data import _dataset
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler
+from tff_jax.learning.algorithms.calling import Next
 from tff_jax.learning.algorithms.round import State
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs import descriptions
@@ -26,7 +28,10 @@ Json = dict[str, Any]
 
 VERSION = 2
 # What older runs had for newer settings.
-_BEFORE_THEY_WERE_STORED = dict.fromkeys(["compute_dtype", "class_weights", "ignore_label"])
+_BEFORE_THEY_WERE_STORED = dict.fromkeys([
+    "compute_dtype", "class_weights", "ignore_label", "validation_digest", "monitor", "keep_best",
+    "world", "attack", "buffer", "staleness",
+])  # fmt: skip
 _TOLERANCES = {
     "about": {"rel_tol": 1e-3, "abs_tol": 1e-3},
     "relative": {"rel_tol": 1e-4, "abs_tol": 1e-12},
@@ -40,7 +45,9 @@ _OLD_SPLIT = (
 
 def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any]) -> Json:
     """For a new run, with the user's `own` settings."""
-    algorithm, schedule, test = experiment.algorithm, experiment.schedule, experiment.test
+    algorithm, schedule, selection = experiment.algorithm, experiment.schedule, experiment.selection
+    digests = {name: _dataset.digest(data) for name, data in experiment.assessment.sets.items()}
+    design = schedule.design
     network, budget = network_of(algorithm.model), experiment.budget
     leaves = map(trees.to_array, jax.tree.leaves(first_state))
     weights = map(trees.to_array, jax.tree.leaves(first_state.weights))
@@ -58,7 +65,7 @@ def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any])
         "sampler": _sampler(schedule),
         "data_digest": _dataset.digest(schedule.data),
         "ids_digest": _dataset.ids_digest(schedule.data) if schedule.by_id else None,
-        "test_digest": None if test is None else _dataset.digest(test),
+        "test_digest": digests.get("test"),
         "state_digest": _digest(str([(x.dtype.name, x.shape) for x in leaves]).encode()),
         "algorithm_key": np.asarray(first_state.key).tolist(),
         "initial_weights": descriptions.of_weights((network.shared, network.local)),
@@ -67,9 +74,19 @@ def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any])
         },
         "delta": budget and budget.delta,
     }
+    chosen = {
+        "validation_digest": digests.get("validation"),
+        "monitor": selection and selection.column,
+        "keep_best": selection and selection.keeps,
+        "world": schedule.devices.described(),
+        "attack": design and design.attack and descriptions.of_attack(design.attack),
+        "buffer": design and design.buffer,
+    }
+    settings |= {name: x for name, x in chosen.items() if x}  # The user's may have these names.
     if algorithm.aggregator.privacy and settings.get("noise_multiplier") is None:
         settings["noise_multiplier"] = algorithm.aggregator.privacy.noise_multiplier
-    proto = algorithm.next.to_proto().SerializeToString(deterministic=True)
+    round = algorithm.next.function if isinstance(algorithm.next, Next) else algorithm.next
+    proto = round.to_proto().SerializeToString(deterministic=True) + str(algorithm.rates).encode()
     parts = {
         "algorithm": descriptions.of_algorithm(algorithm),
         "aggregator": descriptions.of_aggregator(algorithm.aggregator),
@@ -81,6 +98,7 @@ def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any])
     return identity | json.loads(text)
 
 
+@functools.cache
 def _versions() -> dict[str, str]:
     """Other versions may trace the same program to other bytes."""
     names = ["federated-language", "jax", "optax", "flax", "equinox", "torch"]
@@ -97,10 +115,10 @@ def _sampler(schedule: Schedule) -> Json:
     sampler = schedule.sampler
     if isinstance(sampler, UniformSampler | PoissonSampler | CyclicSampler):
         return {"kind": type(sampler).__name__, **dataclasses.asdict(sampler)}
-    cohorts = [schedule.clients(0).tolist()]
+    cohorts = [schedule.drawn(0).tolist()]
     found = {"first_cohort": _digest(str(cohorts).encode())}
     try:
-        cohorts += [schedule.clients(round).tolist() for round in (1, 2)]
+        cohorts += [schedule.drawn(round).tolist() for round in (1, 2)]
     except IndexError:
         return found
     return found | {"first_cohorts": _digest(str(cohorts).encode())}

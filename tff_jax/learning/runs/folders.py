@@ -10,15 +10,17 @@ import safetensors.numpy
 
 from tff_jax._language import saving
 from tff_jax._support import trees
-from tff_jax.learning.algorithms.builder import Algorithm
+from tff_jax._support.aliases import Row
+from tff_jax.data._dataset import ClientId
+from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.algorithms.round import State
 from tff_jax.learning.models import weights
 from tff_jax.learning.models.model import Model, network_of
-from tff_jax.learning.runs import config
+from tff_jax.learning.runs import config, logs
 from tff_jax.learning.runs.config import Json
 from tff_jax_executor.api import held
 from tff_jax_proto.attachments import Place
-from tff_jax_proto.files import replacing
+from tff_jax_proto.files import replacing, write_atomically
 
 WEIGHTS = "weights.safetensors"
 _WEIGHTS_VERSION = 1
@@ -60,6 +62,17 @@ def write_weights(folder: Path, model: Model, state: State) -> dict[int, Place]:
     with replacing(folder / WEIGHTS) as temporary:
         safetensors.numpy.save_file(arrays, temporary, {"tff-jax-weights": str(_WEIGHTS_VERSION)})
     return {id(x): Place(WEIGHTS, name) for name, x in arrays.items() if held.of(x)}
+
+
+def write_clients(folder: Path, rows: Mapping[ClientId, Row]) -> None:
+    """Without any rows, it removes those that a shorter run left."""
+    if not rows:
+        return (folder / logs.CLIENTS).unlink(missing_ok=True)
+    ids = (id.decode(errors="replace") if isinstance(id, bytes) else id for id in rows)
+    lines = [[id, *row.values()] for id, row in zip(ids, rows.values())]
+    write_atomically(
+        folder / logs.CLIENTS, logs.to_csv([["client", *next(iter(rows.values()))], *lines])
+    )
 
 
 def write_computations(folder: Path, algorithm: Algorithm, places: Mapping[int, Place]) -> None:

@@ -19,9 +19,9 @@ from tff_jax_proto.files import write_atomically
 
 Cell = float | str | list[Any] | None
 
-NAME = "metrics.csv"
+NAME, CLIENTS = "metrics.csv", "clients.csv"
 _EARLIER = "metrics.earlier-{}.csv"
-_HEADER = re.compile(r'(^|[,;\t])[" ]*round[" ]*([,;\t]|\r?$)', re.IGNORECASE)
+_HEADER = r'(?i)(^|[,;\t])[" ]*{}[" ]*([,;\t]|\r?$)'
 
 
 class Logs:
@@ -114,13 +114,14 @@ def readable_rows(path: Path) -> list[Row]:
         return []
 
 
-def read_csv(path: Path, as_text: bool = False) -> list[Row]:
+def read_csv(path: Path, as_text: bool = False, needed: str = "round") -> list[Row]:
     """The rows that were written whole, without their empty cells. A spreadsheet may have saved
-    the file again. With `as_text`, only the round is converted."""
+    the file again. With `as_text`, only the round is converted. Each has a number as `needed`."""
+    is_header = re.compile(_HEADER.format(needed)).search
     with text.open_text(path, None, "") as file:
-        lines = list(itertools.dropwhile(lambda line: not _HEADER.search(line), file))
+        lines = list(itertools.dropwhile(lambda line: not is_header(line), file))
     if not lines:
-        raise ValueError(f"{path} has no column `round`, so it is not a run's metrics.")
+        raise ValueError(f"{path} has no column `{needed}`, so it is not a run's metrics.")
     is_one_column = base.key(lines[0]).strip('"') == "round"
     delimiter = "," if is_one_column else csv.Sniffer().sniff(lines[0], ",;\t").delimiter
     header, *records = csv.reader(lines, delimiter=delimiter)
@@ -135,7 +136,7 @@ def read_csv(path: Path, as_text: bool = False) -> list[Row]:
         for cells in records
         if len(cells) >= len(header)
     )
-    return [row for row in rows if is_number(row.get("round"))]
+    return [row for row in rows if is_number(row.get(needed))]
 
 
 def _name(cell: str) -> str:

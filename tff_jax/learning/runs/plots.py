@@ -1,84 +1,157 @@
-"""Draws the curves of one run or several."""
+"""Draws the curves of one run or several, and the spread over their clients."""
 
+import functools
 import io
 import os
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
+from tff_jax.learning.runs import curves
 from tff_jax.learning.runs.logs import is_number, read_csv
 from tff_jax_proto.files import write_atomically
 
-DEFAULT_METRICS = ["train_loss", "test_loss", "test_accuracy", "test_r2", "epsilon"]
+DEFAULT_METRICS = [
+    "train_loss", "test_loss", "test_accuracy", "test_personal_accuracy", "test_r2", "epsilon",
+]  # fmt: skip
+_DRAWING = threading.Lock()  # Fonts are shared, and so is a figure.
+
+Seeds = Sequence[Sequence[Row]]
 
 
 def plot(
-    runs: Iterable[str | os.PathLike[str]] | Mapping[str, Sequence[Row]],
+    runs: Iterable[str | os.PathLike[str]] | Mapping[str, Sequence[Row] | Seeds],
     path: str | os.PathLike[str],
     metrics: Sequence[str] = (),
+    *,
+    against: str = "round",
 ) -> None:
-    """Compares runs' curves, with a panel for each metric and a line for each run.
+    """Compares runs, with a panel for each metric and a line for each run.
+
+    A sweep has a line for each setting: the mean over its seeds, in a band of one standard
+    deviation, as far as all of them go.
 
     Args:
-        runs: Runs' folders, folders of those, or metrics files. Or a dict from a run's name to
-            its `Result.metrics`.
+        runs: Runs' folders, folders of those such as a sweep's, or metrics files. Or a dict from a
+            name to a `Result.metrics`, or to a list of several seeds'.
         path: The picture to write: a .png, .svg or .pdf file.
         metrics: Columns of `metrics.csv`. By default the losses, the test accuracy or R², and
             epsilon.
+        against: "round", "bytes" or the simulated "time". Or "clients", for boxes of the spread in
+            `clients.csv`, with whiskers to the worst and the best client.
     """
-    if not isinstance(runs, Mapping):
-        runs = _read([runs] if isinstance(runs, str | os.PathLike) else runs)
-    metrics = [metrics] if isinstance(metrics, str) else metrics
-    cells = (cell for rows in runs.values() for row in rows for cell in row.items())
-    known = dict.fromkeys(name for name, value in cells if not isinstance(value, str | list))
+    if against not in [*curves.AXES, "clients"]:
+        raise checks.Unsuitable(f"Plot against round, bytes, time or clients, not {against!r}.")
+    groups, metrics = _read(runs, against), [metrics] if isinstance(metrics, str) else metrics
+    rows = [row for seeds in groups.values() for own in seeds for row in own]
+    known = dict.fromkeys(
+        n for row in rows for n, x in row.items() if not isinstance(x, str | list)
+    )
     for name in metrics:
         if name not in known:
             raise checks.Unsuitable(
                 f"No run has the metric {name!r}. {checks.choices(name, known)}"
             )
+    present = [m for m in DEFAULT_METRICS if any(is_number(row.get(m)) for row in rows)]
     target = Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
-    _draw(runs, target, metrics)
+    with _DRAWING:
+        _draw(groups, target, metrics or present or DEFAULT_METRICS[:1], against)
 
 
-def _read(runs: Iterable[str | os.PathLike[str]]) -> dict[str, list[Row]]:
-    files: list[Path] = []
-    for run in (Path(run).expanduser() for run in runs):
-        found = [*run.glob("metrics.csv")] or sorted(run.glob("*/metrics.csv"))
-        if not found and not run.is_file():
-            raise checks.Unsuitable(f"{run} has no metrics.csv. Give the folder of a run.")
-        files += found or [run]
-    names = [f.resolve().parent.name if f.name == "metrics.csv" else f.stem for f in files]
-    if len(set(names)) < len(names):
-        names = [str(file).removesuffix("/metrics.csv") for file in files]
-    return {name: read_csv(file) for name, file in zip(names, files)}
+def _read(runs: Any, against: str) -> dict[str, Seeds]:
+    if isinstance(runs, Mapping):
+        if against == "clients":
+            raise ValueError("The spread over clients is in runs' folders. Give those.")
+        groups = {n: [x] if not x or isinstance(x[0], Mapping) else x for n, x in runs.items()}
+    else:
+        files = curves.found([runs] if isinstance(runs, str | os.PathLike) else runs)
+        if against == "clients":
+            return {name: [curves.of_clients(own)] for name, own in files.items()}
+        groups = {name: list(map(read_csv, own)) for name, own in files.items()}
+    for name, seeds in groups.items():
+        if any(np.isnan(curves.places(rows, against)).any() for rows in seeds):
+            fix = "Give its clients a speed." if against == "time" else "Train it anew."
+            raise checks.Unsuitable(f"Not all rounds of {name!r} have their {against}. {fix}")
+    return groups
 
 
-def _draw(runs: Mapping[str, Sequence[Row]], path: Path, metrics: Sequence[str]) -> None:
+def _figure(panels: int, **options: Any) -> Any:
     from matplotlib.figure import Figure  # It takes a while to import.
-    from matplotlib.ticker import MaxNLocator
 
-    def points(rows: Sequence[Row], metric: str) -> list[tuple[float, float]]:
-        return [(row["round"], row[metric]) for row in rows if is_number(row.get(metric))]
-
-    present = [m for m in DEFAULT_METRICS if any(points(rows, m) for rows in runs.values())]
-    shown = metrics or present or DEFAULT_METRICS[:1]
-    figure = Figure(figsize=(3.8 * len(shown), 3.2), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown):
-        lines = []
-        for curve in (points(rows, metric) for rows in runs.values()):
-            x, y = [x for x, _ in curve], [y for _, y in curve]
-            lines += axes.plot(x, y, marker="." if len(curve) < 25 else "", lw=1.3)
-        axes.set_title(metric.replace("_", " "), parse_math=False)
-        axes.set_xlabel("round")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    figure = Figure(figsize=(3.8 * panels, 3.2), **options)
+    for axes in figure.subplots(1, panels, squeeze=False)[0]:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
-    if len(runs) > 1:
+    return figure
+
+
+@functools.lru_cache(maxsize=1)
+def _figure_for_a_run(panels: int) -> Any:
+    """Making axes and fitting their layout would take a sweep a sixth of a small run's time."""
+    figure = _figure(panels)
+    figure.subplots_adjust(0.19 / panels, 0.15, 1 - 0.04 / panels, 0.9, 0.25)
+    return figure
+
+
+def _draw(groups: Mapping[str, Seeds], path: Path, metrics: Sequence[str], against: str) -> None:
+    seeds = [rows for own in groups.values() for rows in own]
+    # A panel with no points would keep the limits of the picture before.
+    is_plain = (
+        against == "round"
+        and len(seeds) == 1
+        and all(curves.curve(seeds, m, against).size for m in metrics)
+    )
+    figure = (
+        _figure_for_a_run(len(metrics)) if is_plain else _figure(len(metrics), layout="constrained")
+    )
+    for axes, metric in zip(figure.axes, metrics):
+        for line in list(axes.lines):
+            line.remove()
+        axes.relim()
+        marks = (_boxes if against == "clients" else _lines)(axes, groups, metric, against)
+        axes.set_title(metric.replace("_", " "), y=1, parse_math=False)
+    if len(groups) > 1:
         # The space is there because a leading _ would hide a name.
-        names = [" " + checks.printable(name).replace("$", r"\$") for name in runs]
-        figure.legend(lines, names, loc="outside lower center", ncols=len(shown) + 1, frameon=False)
+        names = [" " + checks.printable(name).replace("$", r"\$") for name in groups]
+        columns = max(42 * len(metrics) // (max(map(len, names)) + 8), 1)
+        figure.legend(marks, names, loc="outside lower center", ncols=columns, frameon=False)
+        figure.set_figheight(3.2 + 0.22 * ((len(names) - 1) // columns))
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower() or "png", dpi=110, metadata=None)
     write_atomically(path, image.getvalue())
+
+
+def _lines(axes: Any, groups: Mapping[str, Seeds], metric: str, against: str) -> list[Any]:
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    lines, each = {}, list(groups.values())
+    is_wild = [any(row.get("diverged") for rows in seeds for row in rows[-1:]) for seeds in each]
+    for number in np.argsort(is_wild, kind="stable").tolist():
+        if is_wild[number] and not all(is_wild):
+            axes.set_ylim(axes.get_ylim())
+        x, mean, deviation = curves.curve(each[number], metric, against)
+        style = {"color": f"C{number}", "ls": ["-", "--", ":", "-."][number // 10 % 4]}
+        (lines[number],) = axes.plot(x, mean, marker="." if len(x) < 25 else "", lw=1.3, **style)
+        if len(each[number]) > 1:
+            axes.fill_between(x, mean - deviation, mean + deviation, fc=f"C{number}", alpha=0.2)
+    axes.set_xlabel(curves.AXES[against])
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=against != "time", steps=[1, 2, 5, 10]))
+    if against == "bytes":
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+    return [lines[number] for number in sorted(lines)]
+
+
+def _boxes(axes: Any, groups: Mapping[str, Seeds], metric: str, against: str) -> list[Any]:
+    values = [[r[metric] for r in rows if is_number(r.get(metric))] for (rows,) in groups.values()]
+    drawn = axes.boxplot(values, whis=(0, 100), patch_artist=True, medianprops={"color": "black"})
+    for number, box in enumerate(drawn["boxes"]):
+        box.set_facecolor(f"C{number}")
+    axes.set_xticks([])
+    axes.set_xlabel("over clients")
+    return drawn["boxes"]

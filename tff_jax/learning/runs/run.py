@@ -15,28 +15,34 @@ from tff_jax.aggregators._accounting import default_delta
 from tff_jax.data import Task
 from tff_jax.data._dataset import ClientId, Examples, FederatedData, from_arrays
 from tff_jax.data._samplers import Sampler
-from tff_jax.learning.algorithms.builder import Algorithm
+from tff_jax.learning.algorithms.algorithm import Algorithm, design_of
+from tff_jax.learning.algorithms.attacks import is_informed
 from tff_jax.learning.algorithms.round import Memory, State
 from tff_jax.learning.models.model import network_of
+from tff_jax.learning.models.weights import personal_in
 from tff_jax.learning.runs import config as configs
 from tff_jax.learning.runs import folders, plots, task_file
 from tff_jax.learning.runs.archive import Archive
 from tff_jax.learning.runs.logs import Logs
 from tff_jax.learning.runs.recorder import Recorder
 from tff_jax.learning.training import display, loop
+from tff_jax.learning.training import world as worlds
+from tff_jax.learning.training.assessment import Assessment
 from tff_jax.learning.training.budget import Budget
 from tff_jax.learning.training.callbacks import Callback
 from tff_jax.learning.training.divergence import DivergenceWarning
 from tff_jax.learning.training.experiment import Experiment
 from tff_jax.learning.training.memories import ById
 from tff_jax.learning.training.schedule import Schedule, default_sampler
+from tff_jax.learning.training.selection import Selection, monitored
+from tff_jax.learning.training.world import World
 
 
 class Result(NamedTuple):
     """What `train` gives.
 
     Attributes:
-        state: The algorithm's last, for `evaluate` or its `next`.
+        state: The algorithm's last or, with `keep_best`, its best; for `evaluate` or its `next`.
         weights: The trained model, in its framework's own form.
         metrics: A dict for each round, as in `metrics.csv`: `round`, `train_loss`, `test_loss`...
         memories: By id, of the clients that have any. It is a dict up to 100,000 clients and the
@@ -72,6 +78,12 @@ def train(
     task: Task | None = None,
     save_computations: bool = False,
     accountant: str | None = None,
+    validation: FederatedData | Examples = None,
+    monitor: str | None = None,
+    keep_best: bool = False,
+    patience: int | None = None,
+    world: World | None = None,
+    per_client: bool = False,
 ) -> Result:
     """Runs an algorithm for many rounds in the current context, with evaluation and checkpoints.
 
@@ -102,6 +114,14 @@ def train(
         task: The one that `data` is from. The folder gets `task.json`, which `predict` needs.
         save_computations: The folder gets `initialize.tffjax` and `next.tffjax`, for `load`.
         accountant: Of a private algorithm's epsilon: "rdp" or "pld", as in `aggregators.epsilon`.
+        validation: Data to judge the rounds on, such as a part from `data.split_examples`.
+        monitor: Its metric that they are judged by; by default the loss. More is better, unless
+            the name ends in loss, error, perplexity, rmse, mse or mae.
+        keep_best: End with the best round's state and weights, and log that as `best_round`.
+        patience: Stop after so many evaluations in a row that are no better than the best.
+        world: The clients' speeds, availability and epochs, and a deadline.
+        per_client: The folder gets `clients.csv`, with each client's test results. A central test
+            set is dealt out for that, so that each client has its own mix of labels.
 
     Returns:
         The `Result`: the last `state`, the `weights`, all `metrics` and the clients' `memories`.
@@ -121,7 +141,9 @@ def train(
         raise TypeError(f"Expected a FederatedData, such as a task's .train, got a {kind}.")
     if sampler is not None and clients_per_round is not None:
         raise ValueError("Give clients_per_round or a sampler, not both.")
-    if out is None and (tensorboard or checkpoint_every or config or task or save_computations):
+    if out is None and any(
+        [tensorboard, checkpoint_every, config, task, save_computations, per_client]
+    ):
         raise ValueError("Checkpoints, logs, config and other files need a folder: pass out=.")
     checks.integer("rounds", rounds)
     checks.integer("eval_every", eval_every)
@@ -133,16 +155,29 @@ def train(
 
     folder = None if out is None else Path(out).expanduser()
     sampler = sampler or default_sampler(privacy, len(data), clients_per_round, seed)
+    devices, design = worlds.devices(world, data, seed), design_of(algorithm)
+    if devices.epochs is not None and (epochs or steps):
+        raise ValueError("The world gives each client its epochs. Leave epochs= and steps= out.")
     work = algorithm.batch_size, 1 if epochs is None and steps is None else epochs, steps
-    by_id = folder is None or configs.began_in(folder) > 1
-    schedule, budget = Schedule(data, sampler, *work, shuffle, seed, by_id), None
+    by_id, budget = folder is None or configs.began_in(folder) > 1, None
+    schedule = Schedule(data, sampler, *work, shuffle, seed, by_id, devices, design)
     schedule.check()
+    assessment = Assessment(algorithm, data, _sets(test=test, validation=validation), seed)
+    if per_client and test is None:
+        raise ValueError("per_client gives the clients' results on a test set. Pass test=.")
+    selection = _selection(algorithm, assessment, monitor, keep_best, patience, eval_every)
     if privacy:
         delta = default_delta(len(data)) if delta is None else delta
         delta = checks.number("delta", delta, "(0, 1)")
-        budget = Budget(privacy, schedule, rounds, delta, accountant or privacy.accountant)
-    test = test if test is None or isinstance(test, FederatedData) else from_arrays(test)
-    experiment = Experiment(algorithm, schedule, test, eval_every, budget)
+        released = {
+            "the validation metrics, or what is chosen by them": selection,
+            "the simulated time": devices.keep_time,
+            "each client's results": per_client,
+            "an attack that sees the honest updates": design and is_informed(design.attack),
+        }
+        leaks = [leak for leak, is_released in released.items() if is_released]
+        budget = Budget(privacy, schedule, rounds, delta, accountant or privacy.accountant, leaks)
+    experiment = Experiment(algorithm, schedule, assessment, eval_every, budget, selection)
 
     current = experiment.start()
     record: loop.Listener = lambda row: None  # noqa: E731
@@ -153,17 +188,20 @@ def train(
             configuration = stack.enter_context(folders.claim(folder, configuration))
             archive = Archive(folder, configuration, network_of(algorithm.model).shared)
             archive.restore(current, budget)
-            logs = Logs(folder, experiment.columns(), tensorboard)
+            logs = Logs(folder, experiment.columns(current), tensorboard)
             logs.keep_beyond(len(current.rows), rounds)
             recorder = stack.enter_context(Recorder(archive, current, logs, checkpoint_every))
             record = recorder.record
         if progress:
             done, has_ended = len(current.rows), loop.has_ended(current, callbacks)
             show = stack.enter_context(display.showing(done, rounds, eval_every, has_ended))
-        rows, divergence = loop.run(experiment, current, rounds, callbacks, record, show)
+        rows, divergence, state = loop.run(experiment, current, rounds, callbacks, record, show)
         if folder:
             recorder.finish(rows)
-            places = folders.write_weights(folder, algorithm.model, current.state)
+            places = folders.write_weights(folder, algorithm.model, state)
+            folders.write_clients(
+                folder, assessment.by_client(state, current.memories) if per_client else {}
+            )
             plots.plot({"": rows}, folder / "curves.png")
             if task is not None:
                 task_file.write(folder, task, algorithm)
@@ -174,5 +212,37 @@ def train(
     memories: Mapping[ClientId, Memory] = ById(current.memories, data)
     if current.memories.is_small:
         memories = dict(zip(memories, current.memories.values()))
-    state = experiment.residence.fetched(current.state)
+    state = experiment.residence.fetched(state)
     return Result(state, algorithm.model.weights(state), rows, memories)
+
+
+def _sets(**given: FederatedData | Examples) -> dict[str, FederatedData]:
+    return {
+        name: data if isinstance(data, FederatedData) else from_arrays(data)
+        for name, data in given.items()
+        if data is not None
+    }
+
+
+def _selection(
+    algorithm: Algorithm,
+    assessment: Assessment,
+    monitor: str | None,
+    keep_best: bool,
+    patience: int | None,
+    eval_every: int,
+) -> Selection | None:
+    if "validation" not in assessment.sets:
+        if monitor or keep_best or patience is not None:
+            raise ValueError("Rounds are judged on validation data only. Pass validation=.")
+        return None
+    if not assessment.sets["validation"].sizes.any():
+        raise checks.Unsuitable("The validation set has no examples. Hold more out.")
+    has_own = personal_in(algorithm.memory) is not None
+    if keep_best and (has_own or task_file.is_personal(network_of(algorithm.model))):
+        raise checks.Unsuitable(
+            "Only the server's best weights can be kept, and these clients have weights of their "
+            "own. Stop early with patience instead."
+        )
+    rounds = None if patience is None else checks.integer("patience", patience) * eval_every
+    return Selection(monitored(monitor, assessment.columns()), bool(keep_best), rounds)

@@ -14,7 +14,7 @@ from tff_jax.data import Task
 from tff_jax.data.tasks import processors, roles
 from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.loading import details_of
-from tff_jax.learning.algorithms.builder import Algorithm
+from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.models.model import Network, network_of
 from tff_jax.learning.runs.config import Json
 from tff_jax_executor import api

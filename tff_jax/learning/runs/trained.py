@@ -1,7 +1,8 @@
-"""The model and the encoding of a run that has ended, and new data made ready for them."""
+"""The model and the encoding of a run that has ended."""
 
 import dataclasses
 import os
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +14,12 @@ from tff_jax._support import trees
 from tff_jax._support.aliases import Tree
 from tff_jax.data import Task
 from tff_jax.data._dataset import from_arrays
+from tff_jax.data.tasks.encoding import Encoding
 from tff_jax.learning.algorithms.clustering import nearest_centroid
 from tff_jax.learning.models import weighting, weights
 from tff_jax.learning.models.builtin import builtin_model
 from tff_jax.learning.models.model import Model, Network, amended, in_precision, network_of
-from tff_jax.learning.runs import config, task_file
+from tff_jax.learning.runs import config, folders, task_file
 from tff_jax.learning.runs.task_file import Stored
 from tff_jax_executor.api import held
 
@@ -32,10 +34,8 @@ class Trained(NamedTuple):
 
 def opened(run: str | os.PathLike[str], model: Maker) -> Trained:
     folder = Path(run).expanduser()
-    configuration = config.stored(folder) if folder.is_dir() else None
-    if configuration is None:
-        raise FileNotFoundError(f"{folder} is no run's folder: it has no config.json.")
-    settings, arrays = configuration["settings"], _arrays(folder / "weights.safetensors")
+    configuration = _configuration(folder)
+    settings, arrays = configuration["settings"], _arrays(folder / folders.WEIGHTS)
     stored = task_file.read(folder, settings)
     is_clustering = (
         settings.get("algorithm") == "kmeans" or configuration["algorithm"].get("name") == "k_means"
@@ -69,9 +69,61 @@ def opened(run: str | os.PathLike[str], model: Maker) -> Trained:
     }
     if settings.get("class_weights") and network.objective.class_weights is None:
         changes["class_weights"] = weighting.checked(settings["class_weights"])
-    network = amended(_with_weights(network, arrays), settings.get("metric"), **changes)
+    network = _with_weights(network, arrays)
+    whole = network.shared._replace(state=weights.joined(network.shared, network.local)[1])
+    network = dataclasses.replace(network, shared=whole, local=weights.Weights())
+    network = amended(network, settings.get("metric"), **changes)
     network = network_of(in_precision(Model(network), settings.get("compute_dtype")))
     return Trained(network, stored, is_clustering)
+
+
+def start_from(run: str | os.PathLike[str], model: Model, task: Task | None = None) -> Model:
+    """A model whose first weights are those that another run ended with.
+
+    Args:
+        run: That run's folder.
+        model: One with the same names and shapes. Other weights may be frozen or local in it.
+        task: The new one. If the run has a `task.json`, other inputs or classes get a warning.
+
+    Returns:
+        `model` with those weights, for an algorithm.
+    """
+    folder = Path(run).expanduser()
+    settings = _configuration(folder)["settings"]
+    if task is not None and (folder / task_file.NAME).exists():
+        old = task_file.read(folder, settings).encoding
+        if _meaning(old) != _meaning(task):
+            warnings.warn(
+                f"The run in {folder} had other columns, categories or classes, so its weights "
+                "mean something else here.",
+                stacklevel=2,
+            )
+    network = _with_weights(network_of(model), _arrays(folder / folders.WEIGHTS))
+    if network.objective.target is None:
+        return Model(network)
+    (mean, scale), parts = network.objective.target, [network.shared, network.local]
+
+    def standardized(path: jax.tree_util.KeyPath, x: Tree) -> Tree:
+        """The reverse of `Network.published`."""
+        name = weights.name_of(path[2:])
+        if not name.startswith("output/"):
+            return x
+        return ((x - mean.ravel() if name == "output/bias" else x) / scale).astype(x.dtype)
+
+    shared, local = jax.tree.map_with_path(standardized, parts)
+    return Model(dataclasses.replace(network, shared=shared, local=local))
+
+
+def _meaning(of: Encoding | Task) -> list[Any]:
+    inputs = [[each.get(key) for key in ("column", "categories")] for each in of.inputs]
+    return [inputs, of.classes, of.vocabulary]
+
+
+def _configuration(folder: Path) -> config.Json:
+    configuration = config.stored(folder) if folder.is_dir() else None
+    if configuration is None:
+        raise FileNotFoundError(f"{folder} is no run's folder: it has no config.json.")
+    return configuration
 
 
 def _arrays(path: Path) -> Any:
@@ -101,7 +153,7 @@ def _task(stored: Stored) -> Task:
 
 
 def _with_weights(network: Network, arrays: Any) -> Network:
-    params, state = weights.joined(network.shared, network.local)
+    params, _ = weights.joined(network.shared, network.local)
     taken, names = weights.named_leaves(params), set(arrays.keys())
     unused = set(names)
 
@@ -119,8 +171,12 @@ def _with_weights(network: Network, arrays: Any) -> Network:
 
         return jax.tree.map_with_path(leaf, tree)
 
-    trained, frozen = stored(network.shared.params, False), stored(network.shared.frozen, False)
-    whole = weights.Weights(trained, frozen, stored(state, True))
+    shared, local = (
+        weights.Weights(
+            stored(own.params, False), stored(own.frozen, False), stored(own.state, True)
+        )
+        for own in (network.shared, network.local)
+    )
     for name in sorted(unused)[:1]:
         raise ValueError(f"The model has no weight {name!r}. Give the model that the run trained.")
-    return dataclasses.replace(network, shared=whole, local=weights.Weights())
+    return dataclasses.replace(network, shared=shared, local=local)

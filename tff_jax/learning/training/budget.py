@@ -16,13 +16,19 @@ class Budget:
     """It tells when it is made, and not in some later round, what the guarantee doesn't cover."""
 
     def __init__(
-        self, privacy: Privacy, schedule: Schedule, rounds: int, delta: float, accountant: str
+        self,
+        privacy: Privacy,
+        schedule: Schedule,
+        rounds: int,
+        delta: float,
+        accountant: str,
+        leaks: Sequence[str] = (),
     ) -> None:
         _accounting.check_sampling(privacy, schedule.sampler, rounds)
         self._round = _accounting.spending(privacy, schedule.sampler, 1)
         _accounting.check_accountant(accountant, self._round.sampler)
         self.delta, self._accountant, self.is_reported = delta, accountant, True
-        for leak in dict.fromkeys(rows_of(schedule.data).leaks):
+        for leak in dict.fromkeys([*rows_of(schedule.data).leaks, *leaks]):
             warnings.warn(f"Epsilon does not cover {leak}.", stacklevel=3)
         try:
             _ledger.epsilon([], delta, accountant)

@@ -10,15 +10,21 @@ from rich.console import Console
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
 
-_FORMATS = {"test_accuracy": ".2%", "epsilon": ".3g"}
+_ACCURACIES = [f"{s}_{k}accuracy" for s in ("test", "validation") for k in ("", "personal_")]
+_FORMATS = {"epsilon": ".3g", "time": ",.1f", "time_to_target": ",.1f", "rounds_to_target": ",.1f"}
+
+
+def shown(name: str, value: float) -> str:
+    return format(value, ".2%" if name in _ACCURACIES else _FORMATS.get(name, ".4f"))
 
 
 def summary(row: Row) -> str:
     tested = [name for name in row if name.startswith("test_")]
-    names = dict.fromkeys(["train_loss", "test_loss", *tested, "epsilon"])
+    names = dict.fromkeys(
+        ["train_loss", "validation_loss", "test_loss", *tested, "epsilon", "time"]
+    )
     known = [n for n in names if isinstance(row.get(n), float) and not math.isnan(row[n])]
-    parts = (f"{name.replace('_', ' ')} {row[name]:{_FORMATS.get(name, '.4f')}}" for name in known)
-    return checks.printable("  ".join(parts))
+    return checks.printable("  ".join(f"{n.replace('_', ' ')} {shown(n, row[n])}" for n in known))
 
 
 @contextlib.contextmanager

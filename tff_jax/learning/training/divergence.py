@@ -71,7 +71,7 @@ class Watch:
         recent = [last] if last else progress.rows[-_PATIENCE:]
         if (len(recent) < _PATIENCE and not last) or not all(map(self._is_wild, recent)):
             return None
-        loss = self._experiment.evaluate(progress.state, progress.memories, self._data)["loss"]
+        loss = self._experiment.assessment.loss(progress.state, progress.memories, self._data)
         if not self._is_beyond(loss):
             return None
         return f"the loss went from {self._first_loss:.3g} to {loss:.3g}"
@@ -88,9 +88,9 @@ class Watch:
 
     @functools.cached_property
     def _data(self) -> FederatedData:
-        data, test = self._experiment.schedule.data, self._experiment.test
+        data, test = self._experiment.schedule.data, self._experiment.assessment.sets.get("test")
         return data.select(data.ids[:_SAMPLE]) if test is None else test
 
     @functools.cached_property
     def _first_loss(self) -> float:
-        return self._experiment.evaluate(None, {}, self._data)["loss"]
+        return self._experiment.assessment.loss(None, {}, self._data)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import federated_language as fl
@@ -19,7 +19,7 @@ from tff_jax._language.decorators import federated_computation
 from tff_jax._language.intrinsics import federated_sum
 from tff_jax._language.placed import apply
 from tff_jax._support import checks, trees
-from tff_jax._support.aliases import Batch, Optimizer, Placed, Sums
+from tff_jax._support.aliases import Batch, Optimizer, Params, Placed, Sums, Tree
 from tff_jax.data._dataset import (
     ClientId,
     Examples,
@@ -37,19 +37,32 @@ from tff_jax.learning.algorithms.parts import Inputs, optimizer_client
 from tff_jax.learning.algorithms.round import Memory, State
 from tff_jax.learning.models.metrics import Given, by_name
 from tff_jax.learning.models.model import Model, Network, amended, network_of
-from tff_jax.learning.models.weights import Weights, weights_in
+from tff_jax.learning.models.weights import Weights, personal_in, weights_in
 from tff_jax.learning.training import batch_sizes
 from tff_jax.learning.training.labels import warn_if_unignored
 from tff_jax_executor import api
+from tff_jax_proto import structs
 
 _MAX_BATCH = 128
 _CALL_EXAMPLES = 1 << 20  # A call's float32 sums, and its indexes, cover about this many.
 _equal_parts = weakref.WeakKeyDictionary[FederatedData, dict[int, FederatedData]]()
 
 
-class _Tuning(NamedTuple):
+class Tuning(NamedTuple):
+    data: FederatedData  # With the same clients as what is evaluated.
     optimizer: Optimizer
-    batch: fl.Type
+    size: int  # Of a batch.
+    epochs: int
+
+
+class Wishes(NamedTuple):
+    per_client: bool = False
+    has_memories: bool = False
+    has_own: bool = False  # Whether those are personal models.
+    batch_size: int | None = None
+    seed: int = 0
+    metrics: Given = None
+    tuning: Tuning | None = None
 
 
 def evaluate(
@@ -73,8 +86,9 @@ def evaluate(
         state: An algorithm's state; `None` for the model's initial weights.
         data: A `FederatedData`, or central data as `(x, y)` or a dict of arrays.
         per_client: Add `"per_client"`, with the same results for each client's id.
-        memories: Clients' memories by id, as `train` gives them, which hold their local layers.
-            Central data is no client's, so it gets the initial ones, as a new client does.
+        memories: Clients' memories by id, as `train` gives them, which hold their local layers or
+            personal models. Central data is no client's, so as a new client does, it gets the
+            server's model with the initial local layers.
         batch_size: Changes the results only through fine-tuning, where it defaults to 10.
         fine_tune_on: Each client first trains on its own examples in this dataset, if it has any.
         optimizer: For that training: an optax transformation, or a learning rate.
@@ -96,48 +110,88 @@ def evaluate(
     if (fine_tune_on is None) != (optimizer is None):
         raise ValueError("Fine-tuning needs both fine_tune_on= and optimizer=.")
     data = data if isinstance(data, FederatedData) else from_arrays(data)
-    network = _with_metrics(network_of(model), tuple(by_name(metrics).items()))
-    warn_if_unignored(network, data)
     if memories and is_central(data) and not isinstance(next(iter(memories)), Nobody):
         memories = None  # Its id, 0, only looks like a client's.
-    is_personal = bool(memories and jax.tree.leaves(network.local)) or fine_tune_on is not None
-    most = batch_sizes.largest(network, data, _MAX_BATCH)
-    if not per_client and not is_personal:
-        data = _in_equal_parts(data, 4 * most)
-    size = _fitting_batch(data, most) if batch_size is None else batch_size
-    tuning, tuning_size = None, batch_size or 10
+    has_own = bool(memories) and personal_in(next(iter((memories or {}).values()))) is not None
+    tuning = None
     if fine_tune_on is not None:
-        fine_tune_on = _aligned(fine_tune_on, data)
         optimizer = float(optimizer) if hasattr(optimizer, "shape") else optimizer  # To be hashed.
-        tuning = _Tuning(optimizer, local_training.batch_type(fine_tune_on.batch_type(tuning_size)))
-    batch = local_training.batch_type(data.batch_type(size))
-    computation = _computation(network, batch, tuning, per_client)
-    weights = network.shared if state is None else weights_in(state)
-    key = np.uint32(checks.seed(seed))
-    totals, each = [], dict[ClientId, dict[str, Any]]()
-    for indexes in _cohorts(data):
-        ids = [data.ids[index] for index in indexes.tolist()] if is_personal or per_client else []
-        local = _local_weights(network.local, memories or {}, ids, len(indexes))
+        tuning = Tuning(_aligned(fine_tune_on, data), optimizer, batch_size or 10, epochs)
+    wishes = Wishes(per_client, bool(memories), has_own, batch_size, seed, metrics, tuning)
+    return Evaluation(model, data, wishes)(state, memories or {})
+
+
+class Evaluation:
+    """Of one model on one dataset, made ready for any number of states."""
+
+    def __init__(self, model: Model, data: FederatedData, wishes: Wishes) -> None:
+        self._first, self._wishes, tuning = network_of(model), wishes, wishes.tuning
+        metrics = tuple(by_name(wishes.metrics).items())
+        self._network = network = _with_metrics(self._first.original or self._first, metrics)
+        warn_if_unignored(network, data)
+        has_layers = wishes.has_memories and bool(jax.tree.leaves(network.local))
+        self._needs_ids = has_layers or wishes.has_own or wishes.per_client or bool(tuning)
+        most = batch_sizes.largest(network, data, _MAX_BATCH)
+        self._data = data if self._needs_ids else _in_equal_parts(data, 4 * most)
+        given = wishes.batch_size
+        self._size = _fitting_batch(self._data, most) if given is None else given
+        batch, steps = local_training.batch_type(data.batch_type(self._size)), None
+        if tuning:
+            steps = tuning.optimizer, local_training.batch_type(tuning.data.batch_type(tuning.size))
+        self._computation = _computation(network, batch, steps, wishes.per_client, wishes.has_own)
+        self._seed = jax.device_put(np.uint32(checks.seed(wishes.seed)))
+        self._calls = list(_cohorts(self._data))
+        self._cohort = functools.lru_cache(1)(self._make_cohort)
+
+    def _make_cohort(self, call: int) -> tuple[list[ClientId], api.ClientArray, Any]:
+        data, indexes, tuning = self._data, self._calls[call], self._wishes.tuning
+        ids = [data.ids[index] for index in indexes.tolist()] if self._needs_ids else []
         training: api.ClientArray | tuple[()] = ()
-        if fine_tune_on is not None:
-            training = cohort_by_id(fine_tune_on, indexes, tuning_size, epochs=epochs, seed=seed)
-        cohort = cohort_by_id(data, indexes, size)
-        total, values = computation(weights, key, cohort, local, training)
-        totals.append(total)
-        each |= {client: _plain(own) for client, own in zip(ids, values)}
-    total = jax.tree.map(_wide_sum, *totals)
-    with jax.enable_x64(True), np.errstate(all="ignore"):
-        results = _plain(_values(network, total))
-    return results | ({"per_client": each} if per_client else {})
+        if tuning:
+            work = {"epochs": tuning.epochs, "seed": self._wishes.seed}
+            training = cohort_by_id(tuning.data, indexes, tuning.size, **work)
+        return ids, cohort_by_id(data, indexes, self._size), training
+
+    def _own(
+        self, name: str, default: Tree, find: Callable[[Memory], Tree], kept: list[Any]
+    ) -> Any:
+        """The computation's argument of that name: what each client has in its memory."""
+        member = self._computation.type_signature.parameter[name].member
+        if not structs.leaf_types(member):
+            return api.client_array(member, len(kept), [])
+        default = jax.device_get(default)
+        return [default if memory is None else find(memory) for memory in kept]
+
+    def __call__(self, state: State | None, memories: Mapping[ClientId, Memory]) -> dict[str, Any]:
+        weights = self._first.shared if state is None else weights_in(state)
+        totals, each = [], dict[ClientId, dict[str, Any]]()
+        for ids, cohort, training in map(self._cohort, range(len(self._calls))):
+            kept = list(map(memories.get, ids)) or [None] * len(cohort)
+            local, own = (
+                self._own("local", self._first.local, weights_in, kept),
+                self._own("own", weights.params, personal_in, kept),
+            )
+            total, values = self._computation(weights, self._seed, cohort, local, own, training)
+            totals.append(total)
+            each |= {client: _plain(results) for client, results in zip(ids, values)}
+        total = jax.tree.map(_wide_sum, *totals)
+        with jax.enable_x64(True), np.errstate(all="ignore"):
+            results = _plain(_values(self._network, total))
+        return results | ({"per_client": each} if self._wishes.per_client else {})
 
 
 def metric_names(model: Model, data: FederatedData) -> list[str]:
     """Those that `evaluate` gives, with the loss. It refuses a metric that doesn't fit."""
-    most = batch_sizes.largest(network_of(model), data, _MAX_BATCH)
+    network = network_of(model).original or network_of(model)
+    most = batch_sizes.largest(network, data, _MAX_BATCH)
     size = _fitting_batch(_in_equal_parts(data, 4 * most), most)
-    batch = local_training.batch_type(data.batch_type(size))
-    sums = local_training.zero_sums(network_of(model), batch, False)
+    sums = _zero_sums(network, local_training.batch_type(data.batch_type(size)))
     return [name for name in sums if name != "examples"]
+
+
+@functools.lru_cache(maxsize=8)
+def _zero_sums(network: Network, batch: fl.Type) -> Sums:
+    return local_training.zero_sums(network, batch, False)
 
 
 @functools.lru_cache(maxsize=8)
@@ -194,24 +248,21 @@ def _cohorts(data: FederatedData) -> Iterator[np.ndarray]:
     return iter(np.split(np.arange(len(data)), np.flatnonzero(np.diff(calls)) + 1))
 
 
-def _local_weights(
-    first: Weights, memories: Mapping[ClientId, Memory], ids: list[ClientId], count: int
-) -> list[Weights] | api.ClientArray:
-    if not jax.tree.leaves(first):
-        return api.client_array(api.infer_type(first), count, [])
-    own = [weights_in(memories[client]) if client in memories else first for client in ids]
-    return own or [first] * count
-
-
 @functools.lru_cache(maxsize=8)
 def _computation(
-    network: Network, batch: fl.Type, tuning: _Tuning | None, per_client: bool
+    network: Network,
+    batch: fl.Type,
+    tuning: tuple[Optimizer, fl.Type] | None,
+    per_client: bool,
+    has_own: bool,
 ) -> Computation:
-    zero = local_training.zero_sums(network, batch, False)
+    zero = _zero_sums(network, batch)
 
-    def prepare(index: Array, size: Array, local: Weights, shared: Weights, seed: Array) -> Context:
+    def prepare(
+        index: Array, size: Array, local: Weights, own: Params, shared: Weights, seed: Array
+    ) -> Context:
         key = jax.random.fold_in(jax.random.key(seed), index)
-        inputs = Inputs(shared.params, (), (), (), jnp.int32(0), size, key)
+        inputs = Inputs(own if has_own else shared.params, (), (), (), jnp.int32(0), size, key)
         return Context(inputs, shared._replace(params=None), local)
 
     def tuned(context: Context, end: Work) -> Context:
@@ -227,12 +278,14 @@ def _computation(
         more, _ = network.run(shared, context.local, batch, context.inputs.key, False)
         return trees.add(sums, more)
 
-    def run(shared: Placed, seed: Placed, cohort: Placed, local: Placed, training: Placed) -> Any:
-        contexts = apply(prepare, cohort["index"], cohort["size"], local, shared, seed)
+    def run(
+        shared: Placed, seed: Placed, cohort: Placed, local: Placed, own: Placed, training: Placed
+    ) -> Any:
+        contexts = apply(prepare, cohort["index"], cohort["size"], local, own, shared, seed)
         if tuning:
-            quiet = network.without_metrics()
-            sums = local_training.zero_sums(quiet, tuning.batch, True)
-            trainer = Trainer(quiet, optimizer_client(tuning.optimizer), tuning.optimizer, sums)
+            quiet, (optimizer, own_batch) = network.without_metrics(), tuning
+            sums = local_training.zero_sums(quiet, own_batch, True)
+            trainer = Trainer(quiet, optimizer_client(optimizer), optimizer, sums)
             contexts = apply(tuned, contexts, trainer.train(training["batches"], contexts))
         sums = local_training.fold(cohort["batches"], contexts, start, step)
         return federated_sum(sums), apply(lambda x: _values(network, x), sums) if per_client else ()
@@ -243,5 +296,6 @@ def _computation(
         fl.FederatedType(np.uint32, fl.SERVER),
         fl.FederatedType(cohort_type(batch), fl.CLIENTS),
         fl.FederatedType(api.infer_type(network.local), fl.CLIENTS),
-        fl.FederatedType(cohort_type(tuning.batch), fl.CLIENTS) if tuning else fl.StructType([]),
+        fl.FederatedType(api.infer_type(network.shared.params if has_own else ()), fl.CLIENTS),
+        fl.FederatedType(cohort_type(tuning[1]), fl.CLIENTS) if tuning else fl.StructType([]),
     )

@@ -1,9 +1,8 @@
 """What a run computes: each round is a function of the settings and the progress so far."""
 
 import dataclasses
-import warnings
+import math
 from collections import ChainMap
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,16 +11,18 @@ import numpy as np
 from tff_jax._support.aliases import Row
 from tff_jax.aggregators._ledger import Ledger
 from tff_jax.data import _samplers
-from tff_jax.data._dataset import FederatedData, is_central
-from tff_jax.learning.algorithms.builder import Algorithm
-from tff_jax.learning.algorithms.round import Memory, State
+from tff_jax.learning.algorithms.algorithm import Algorithm
+from tff_jax.learning.algorithms.calling import Next
+from tff_jax.learning.algorithms.round import Memory, Round, Start, State, start_of
 from tff_jax.learning.models.model import network_of
+from tff_jax.learning.training.assessment import Assessment
 from tff_jax.learning.training.budget import Budget
-from tff_jax.learning.training.evaluation import evaluate, metric_names
 from tff_jax.learning.training.labels import warn_if_unignored
-from tff_jax.learning.training.memories import ById, Memories
+from tff_jax.learning.training.memories import Memories
 from tff_jax.learning.training.residence import Residence
 from tff_jax.learning.training.schedule import Cohort, Schedule
+from tff_jax.learning.training.selection import Best, Selection
+from tff_jax.learning.training.timeline import Turn
 
 _ALWAYS = ["round", "train_loss", "test_loss", "test_accuracy"]
 
@@ -33,6 +34,8 @@ class Change(NamedTuple):
     memories: dict[int, Memory]  # Of its cohort.
     row: Row
     ledger: Ledger
+    best: Best
+    starts: dict[int, Start]
 
 
 @dataclasses.dataclass
@@ -44,11 +47,15 @@ class Progress:
     rows: list[Row] = dataclasses.field(default_factory=list)  # One for each finished round.
     ledger: Ledger = ()  # What those rounds spent, if they were private.
     ended_by: str | None = None  # The callback that ended it, by its `signature`.
+    best: Best = dataclasses.field(default_factory=Best)
+    # By their rounds, the earlier models that clients of a buffered algorithm still work from.
+    starts: dict[int, Start] = dataclasses.field(default_factory=dict)
     is_whole: bool = True
 
     def advance(self, change: Change) -> None:
         self.is_whole = False  # Ctrl-C may come between any two of the next lines.
         self.state, self.ledger, self.ended_by = change.state, change.ledger, None
+        self.best, self.starts = change.best, change.starts
         self.memories.update(change.memories)
         self.rows.append(change.row)
         self.is_whole = True
@@ -58,64 +65,86 @@ class Progress:
 class Experiment:
     algorithm: Algorithm
     schedule: Schedule
-    test: FederatedData | None
+    assessment: Assessment
     eval_every: int
     budget: Budget | None  # `None` unless the algorithm is private.
+    selection: Selection | None  # `None` without validation data.
 
     def __post_init__(self) -> None:
-        model, test = self.algorithm.model, self.test
-        warn_if_unignored(network_of(model), self.schedule.data)
+        warn_if_unignored(network_of(self.algorithm.model), self.schedule.data)
         self._has_memory = bool(jax.tree.leaves(self.algorithm.memory))
-        self._tested = [] if test is None else metric_names(model, test)
-        self.residence = Residence(_samplers.usual_size(self.schedule.sampler))
-        # Local layers are their clients' secrets, which a private run's metrics may not depend on.
-        self._is_personal = bool(jax.tree.leaves(network_of(model).local)) and not self.budget
-        is_unowned = test is not None and is_central(test) and not is_central(self.schedule.data)
-        if self._is_personal and is_unowned:
-            self._is_personal = False
-            warnings.warn(
-                "The test set is central, so it is evaluated with the initial local weights and "
-                "not with any client's. To test theirs, make it with the clients' split_examples.",
-                stacklevel=4,
-            )
+        buffer = self.schedule.design.buffer if self.schedule.design else None
+        self.residence = Residence(buffer or _samplers.usual_size(self.schedule.sampler))
+        if buffer and not isinstance(self.algorithm.next, Next):
+            raise TypeError("A buffered algorithm trains only with the `next` that it came with.")
 
     def start(self) -> Progress:
         with self.residence.keeping:
             state = self.algorithm.initialize()
         return Progress(state, Memories(self.algorithm.memory, len(self.schedule.data)))
 
-    def columns(self) -> list[str]:
-        """All that it puts in a row, in the order of `metrics.csv`."""
-        released = self.algorithm.next.type_signature.result[1].member.fields()
-        tested = [f"test_{name}" for name in self._tested]
+    def columns(self, progress: Progress) -> list[str]:
+        """Those that each row may have, in the order of `metrics.csv`."""
         spent = ["epsilon"] if self.budget and self.budget.is_reported else []
-        return list(dict.fromkeys([*_ALWAYS, *tested, *spent, *map(self._column, released)]))
+        released = map(self._column, self._released)
+        costs = self._costs(Turn(np.zeros(0, int), 0, 0, 0), progress.rows)
+        kept = ["best_round"] if self.selection and self.selection.keeps else []
+        measured = [*self.assessment.columns(), *spent, *released]
+        return list(dict.fromkeys([*_ALWAYS, *measured, *costs, *kept]))
+
+    @property
+    def _released(self) -> list[str]:
+        return self.algorithm.next.type_signature.result[1].member.fields()
 
     def _column(self, metric: str) -> str:
         return f"train_{metric}" if metric in self.algorithm.metrics else metric
 
     def run_round(self, progress: Progress, cohort: Cohort) -> Change:
-        number, clients, ledger = len(progress.rows) + 1, cohort.clients.tolist(), progress.ledger
-        known = list(map(progress.memories.get, clients)) if self._has_memory else None
-        with self.residence.keeping:
-            state, metrics, memories = self.algorithm.next(progress.state, cohort.batches, known)
-        changed = dict(zip(clients, memories)) if self._has_memory else {}
+        done, turn, ledger, best = len(progress.rows), cohort.turn, progress.ledger, progress.best
+        starts = progress.starts
+        if turn.began is not None:
+            starts = starts | {done: jax.device_get(start_of(progress.state))}
+        state, metrics, memories = self._next(progress, cohort, starts)
+        changed = dict(zip(turn.clients.tolist(), memories)) if self._has_memory else {}
         values = jax.device_get(list(metrics.values()))  # In one wait.
-        row = {"round": number} | {self._column(n): x.tolist() for n, x in zip(metrics, values)}
+        row = {"round": done + 1} | {self._column(n): x.tolist() for n, x in zip(metrics, values)}
+        row = row | self._costs(turn, progress.rows) | row  # An aggregator may count its own bytes.
         if self.budget:
             ledger = self.budget.after_a_round(ledger)
             row |= self.budget.row(ledger)
-        if number % self.eval_every == 0:
+        if row["round"] % self.eval_every == 0:
             maps: list[Any] = [changed, progress.memories]
-            row |= self.tested(state, ChainMap(*maps))
-        return Change(state, changed, row, ledger)
+            best, row = self.assessed(best, row, state, ChainMap(*maps))
+        return Change(state, changed, row, ledger, best, {n: starts[n] for n in turn.awaited})
 
-    def tested(self, state: State, memories: Mapping[int, Memory]) -> Row:
-        results = {} if self.test is None else self.evaluate(state, memories, self.test)
-        return {f"test_{name}": np.asarray(results[name]).tolist() for name in self._tested}
+    def _next(self, progress: Progress, cohort: Cohort, starts: dict[int, Start]) -> Round:
+        next, clients, began = self.algorithm.next, cohort.turn.clients, cohort.turn.began
+        known = list(map(progress.memories.get, clients.tolist())) if self._has_memory else None
+        with self.residence.keeping:
+            if not isinstance(next, Next):  # The user has put another in its place.
+                return next(progress.state, cohort.batches, known)
+            sent = None if began is None else [starts[round] for round in began]
+            return next.knowing(clients, sent, progress.state, cohort.batches, known)
 
-    def evaluate(
-        self, state: State | None, memories: Mapping[int, Memory], data: FederatedData
-    ) -> dict[str, Any]:
-        own = ById(memories, self.schedule.data) if self._is_personal else None
-        return evaluate(self.algorithm.model, state, data, memories=own)
+    def _costs(self, turn: Turn, before: list[Row]) -> Row:
+        """The round's bytes, and the time so far."""
+        row: Row = {}
+        design, devices = self.schedule.design, self.schedule.devices
+        privacy, sent, arrived = self.algorithm.aggregator.privacy, turn.sent, len(turn.clients)
+        is_secret = privacy is not None and "clients" not in self._released
+        if privacy and is_secret:  # Even how many took part is.
+            sent = arrived = round(privacy.clients_per_round)
+        if design and all("bytes_up" in row for row in before[-1:]):  # An older run has none.
+            row = {
+                "bytes_down": sent * design.traffic.down,
+                "bytes_up": arrived * design.traffic.up,
+            }
+        if devices.keep_time:
+            row["time"] = (before[-1].get("time", math.nan) if before else 0) + turn.seconds
+        return row | ({"late": turn.late} if devices.deadline and not is_secret else {})
+
+    def assessed(self, best: Best, row: Row, state: State, memories: Any) -> tuple[Best, Row]:
+        """`row` with an evaluation, and the best round with that one."""
+        row = row | self.assessment.row(state, memories)
+        best, more = self.selection.judged(best, row, state) if self.selection else (best, {})
+        return best, row | more

@@ -1,9 +1,11 @@
 """The training loop."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tff_jax._support.aliases import Row
+from tff_jax.learning.algorithms.round import State
 from tff_jax.learning.training import callbacks as calling
 from tff_jax.learning.training.callbacks import Callback
 from tff_jax.learning.training.divergence import Watch
@@ -12,10 +14,14 @@ from tff_jax.learning.training.schedule import ReadAhead
 
 Listener = Callable[[Row], None]
 
+# Called after each round on this thread. A sweep that runs on several passes Ctrl-C on by it.
+AFTER_A_ROUND = contextvars.ContextVar[Callable[[], None]]("after_a_round", default=lambda: None)
+
 
 class Ending(NamedTuple):
     rows: list[Row]
     divergence: str | None
+    state: State  # The best, if that is kept.
 
 
 def run(
@@ -26,11 +32,13 @@ def run(
     record: Listener,
     show: Listener,
 ) -> Ending:
-    """Advances `progress` until `rounds` are done, a callback ends the run, or it diverges."""
+    """Advances `progress` until `rounds` are done, the run is ended early, or it diverges."""
     watch = Watch(experiment)
     with ReadAhead(experiment.schedule) as reader:
         for round in range(len(progress.rows), rounds):
-            if has_ended(progress, callbacks) or watch.diverged(progress):
+            if has_ended(progress, callbacks) or has_run_out(experiment, progress):
+                break
+            if watch.diverged(progress):
                 break
             cohort, before = experiment.schedule.cohort(round), progress.state
             if round + 1 < rounds:
@@ -41,14 +49,23 @@ def run(
                     calling.call(callbacks, experiment.residence, progress, before)
             finally:
                 record(progress.rows[-1])
-            if round + 1 < rounds and not progress.ended_by:
+            AFTER_A_ROUND.get()()
+            if round + 1 < rounds and not (progress.ended_by or has_run_out(experiment, progress)):
                 show(progress.rows[-1])
     # An evaluation off the schedule stays out of `progress`, so a longer run has the same rows.
-    *rows, last = progress.rows
+    best, (*rows, last) = progress.best, progress.rows
     if last["round"] % experiment.eval_every:
-        last = last | experiment.tested(progress.state, progress.memories)
+        best, last = experiment.assessed(best, last, progress.state, progress.memories)
     show(last)
-    return Ending([*rows, last], watch.diverged(progress, last))
+    if divergence := watch.diverged(progress, last):
+        last = last | {"diverged": 1}
+    return Ending([*rows, last], divergence, best.state or progress.state)
+
+
+def has_run_out(experiment: Experiment, progress: Progress) -> bool:
+    """Of patience."""
+    selection = experiment.selection
+    return selection is not None and selection.has_run_out(progress.best, len(progress.rows))
 
 
 def has_ended(progress: Progress, callbacks: Sequence[Callback]) -> bool:

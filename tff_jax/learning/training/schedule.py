@@ -3,20 +3,26 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from concurrent import futures
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tff_jax._support import checks
 from tff_jax.aggregators._base import Privacy
-from tff_jax.data import _dataset
+from tff_jax.data import _batching, _dataset
 from tff_jax.data._dataset import FederatedData
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
+from tff_jax.learning.algorithms.algorithm import Design
+from tff_jax.learning.training import timeline
+from tff_jax.learning.training.timeline import Turn
+from tff_jax.learning.training.world import Devices
 from tff_jax_executor import api
 
 
 class Cohort(NamedTuple):
-    clients: np.ndarray  # Positions in `data.ids`.
+    turn: Turn
     batches: api.ClientArray
 
 
@@ -32,6 +38,8 @@ class Schedule:
     shuffle: bool
     seed: int
     by_id: bool = True  # In version 1, a client's shuffling and keys followed its position.
+    devices: Devices = dataclasses.field(default_factory=Devices)
+    design: Design | None = None  # The algorithm's, for its bytes and its buffer.
 
     @functools.cached_property
     def _keyed(self) -> FederatedData:
@@ -47,8 +55,29 @@ class Schedule:
                 f"The sampler has {population} clients, and the data {len(self.data)}."
             )
         self.data.cohort([], self.batch_size, epochs=self.epochs, steps=self.steps)
+        attack, buffer = (self.design.attack, self.design.buffer) if self.design else (None, None)
+        if attack and attack.population != len(self.data):
+            raise ValueError(
+                f"The attack has {attack.population} clients, and the data {len(self.data)}."
+            )
+        if buffer or self.devices.deadline or self.devices.availability is not None:
+            self._check_turnout(buffer or 1)
 
-    def clients(self, round: int) -> np.ndarray:
+    def _check_turnout(self, needed: int) -> None:
+        seconds, availability = self._seconds(np.arange(len(self.data))), self.devices.availability
+        able = (seconds <= self._deadline) & (True if availability is None else availability > 0)
+        has_examples = self.data.sizes > 0
+        if (count := (able & has_examples).sum()) == 0 or able.sum() < needed:
+            fastest = seconds[has_examples].min(initial=math.inf)
+            deadline = f" The fastest takes {fastest:.3g} s." * (self._deadline < math.inf)
+            raise checks.Unsuitable(
+                f"A round needs {needed} of the {len(self.data)} clients, and only {count} "
+                f"can take part.{deadline} Lower any buffer, or raise the deadline or the "
+                "availability."
+            )
+
+    def drawn(self, round: int) -> np.ndarray:
+        """The sampler's choice."""
         try:
             chosen = self.sampler(round)
         except (LookupError, StopIteration) as error:
@@ -58,10 +87,58 @@ class Schedule:
             ) from error
         return _dataset.positions(self.data, chosen)
 
+    def _invited(self, round: int) -> np.ndarray:
+        """Those of the sampler's choice that are online. Uniform sampling takes others in place of
+        the rest, unless the run is private, whose accounting that would void."""
+        drawn = self.drawn(round)
+        if self.devices.availability is None:
+            return drawn
+        rng = np.random.default_rng([self.seed, round, 3])
+        is_online = rng.random(len(self.data)) < self.devices.availability
+        kept, is_private = drawn[is_online[drawn]], self.design and self.design.aggregator.privacy
+        if is_private or not isinstance(self.sampler, UniformSampler):
+            return kept
+        is_online[drawn] = False
+        count = min(len(drawn) - len(kept), int(is_online.sum()))
+        return np.union1d(kept, rng.choice(np.flatnonzero(is_online), count, replace=False))
+
+    def _epochs(self, clients: np.ndarray) -> Any:
+        return self.epochs if self.devices.epochs is None else self.devices.epochs[clients]
+
+    def _seconds(self, clients: np.ndarray) -> np.ndarray:
+        """Without speeds, all take the same time."""
+        speed, bandwidth = self.devices.speed, self.devices.bandwidth
+        seconds = np.full(len(clients), float(not self.devices.keep_time))
+        if speed is not None:
+            work = self.batch_size, self._epochs(clients), self.steps
+            seconds += _batching.examples(self.data.sizes[clients], *work) / speed[clients]
+        if bandwidth is not None and self.design:
+            seconds += sum(self.design.traffic) / bandwidth[clients]
+        return seconds
+
+    @property
+    def _deadline(self) -> float:
+        return self.devices.deadline or math.inf
+
+    @functools.cached_property
+    def _buffered(self) -> timeline.Buffered | None:
+        if not (self.design and self.design.buffer):
+            return None
+        at_work = getattr(self.sampler, "clients_per_round", None) or len(self.drawn(0))
+        sizes = len(self.data), at_work, self.design.buffer
+        return timeline.Buffered(self._invited, self._seconds, self._deadline, *sizes)
+
+    def turn(self, round: int) -> Turn:
+        if self._buffered:
+            return self._buffered.turn(round)
+        return timeline.together(self._invited(round), self._seconds, self._deadline)
+
     def cohort(self, round: int) -> Cohort:
-        clients, seed = self.clients(round), (self.seed, round) if self.shuffle else None
-        work = {"epochs": self.epochs, "steps": self.steps, "seed": seed}
-        return Cohort(clients, _dataset.cohort_by_id(self._keyed, clients, self.batch_size, **work))
+        turn, seed = self.turn(round), (self.seed, round) if self.shuffle else None
+        work = {"epochs": self._epochs(turn.clients), "steps": self.steps, "seed": seed}
+        return Cohort(
+            turn, _dataset.cohort_by_id(self._keyed, turn.clients, self.batch_size, **work)
+        )
 
 
 class ReadAhead(futures.ThreadPoolExecutor):
@@ -76,7 +153,7 @@ class ReadAhead(futures.ThreadPoolExecutor):
         data, is_idle = self._schedule.data, not self._reading or self._reading.done()
         if is_idle and _dataset.rows_of(data).table.is_in_files:
             with contextlib.suppress(IndexError):  # That round may never come.
-                self._reading = self.submit(_read, data, self._schedule.clients(round))
+                self._reading = self.submit(_read, data, self._schedule.turn(round).clients)
 
 
 def _read(data: FederatedData, clients: np.ndarray) -> None:

@@ -1,0 +1,130 @@
+"""Sweeps from Python: their folders, their summary and their curves."""
+
+import csv
+import threading
+
+import numpy as np
+import pytest
+
+from learning_helpers import MODEL, TYPE, train
+from tff_jax import learning
+from tff_jax.learning.runs import curves, plots
+
+BASE = learning.fed_avg(MODEL, TYPE, "lr", rates={"lr": 0.1})
+WORLD = learning.World("lognormal:5,1")
+
+
+@pytest.fixture(autouse=True)
+def no_pictures(monkeypatch):
+    """Drawing takes longer than these runs."""
+    monkeypatch.setattr(plots, "_draw", lambda *_: None)
+
+
+def run(out, seed, lr, rounds=8, **options):
+    options |= {"seed": seed, "clients_per_round": 3, "world": WORLD, "out": out}
+    return train(BASE.varied(seed=seed, lr=lr), rounds, **options)
+
+
+def test_the_summary_and_a_choice_that_ignores_the_test_data(tmp_path):
+    x, results = np.eye(3, dtype=np.float32), {}
+    sets = {"validation": (x, run(None, 0, 0.01).weights), "test": (x, run(None, 0, 0.1).weights)}
+
+    def judged(out, seed, lr):
+        results[lr, seed] = run(out, seed, lr, **sets)
+        return results[lr, seed]
+
+    goal, rates = 0.05, {"lr": np.array([0.01, 0.1, 1e4])}
+    rows = learning.sweep(
+        judged, rates, tmp_path, seeds=3, target=("test_loss", goal), progress=False
+    )
+    slow, fast, wild = rows
+    assert [row["best"] for row in rows] == [True, False, False]
+    assert fast["test_loss_mean"] < slow["test_loss_mean"]
+    each = [results[0.1, seed].metrics for seed in range(3)]
+    reached = [next(row for row in own if row["test_loss"] <= goal) for own in each]
+    for name, values in {
+        "test_loss": [own[-1]["test_loss"] for own in each],
+        "bytes_up": [8 * 3 * 12] * 3,
+        "rounds_to_target": [row["round"] for row in reached],
+        "bytes_to_target": [row["round"] * 3 * 24 for row in reached],
+        "time_to_target": [row["time"] for row in reached],
+    }.items():
+        wanted = np.mean(values), np.std(values, ddof=1)
+        assert (fast[f"{name}_mean"], fast[f"{name}_std"]) == pytest.approx(wanted)
+    assert (slow["seeds_at_target"], slow["rounds_to_target_mean"]) == (0, None)
+    assert (wild["status"], wild["test_loss_mean"]) == ("diverged with seed 0 1 2", None)
+    with open(tmp_path / "summary.csv") as file:
+        stored = list(csv.DictReader(file))
+    assert [row["status"] for row in stored] == [row["status"] for row in rows]
+    assert float(stored[1]["test_loss_mean"]) == pytest.approx(fast["test_loss_mean"])
+    groups = curves.found([tmp_path])
+    assert {name: len(files) for name, files in groups.items()} == dict.fromkeys(
+        ["lr=0.01", "lr=0.1", "lr=10000.0"], 3
+    )
+
+
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_an_interrupted_sweep_resumes_to_the_same_summary(at_once, tmp_path):
+    calls, lock = [], threading.Lock()
+
+    def count(state, row):
+        with lock:
+            calls.append(row["round"])
+            if len(calls) == 13:
+                raise KeyboardInterrupt
+
+    def counted(out, seed, lr):
+        return run(out, seed, lr, callbacks=[count])
+
+    options = {"seeds": [4, 7], "progress": False}
+    with pytest.raises(KeyboardInterrupt):
+        learning.sweep(counted, {"lr": [0.02, 0.1]}, tmp_path / "a", at_once=at_once, **options)
+    rows = learning.sweep(counted, {"lr": [0.02, 0.1]}, tmp_path / "a", at_once=at_once, **options)
+    assert len(calls) == 4 * 8  # No round was done twice.
+    assert rows == learning.sweep(run, {"lr": [0.02, 0.1]}, tmp_path / "b", **options)
+    assert rows[0]["best"] is None
+
+
+def test_any_text_names_a_folder_inside_and_stays_text(tmp_path):
+    notes = ["../up", "..\\up", "=1+1", "é" * 300]
+    learning.sweep(
+        lambda out, seed, note: run(out, seed, 0.1, 1), {"note": notes}, tmp_path, progress=False
+    )
+    assert len(list(tmp_path.glob("*/seed-0/metrics.csv"))) == 4
+    assert "\n'=1+1," in (tmp_path / "summary.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("vary", "options", "message"),
+    [
+        ({"lr": [0.1, 0.1]}, {}, "lr=0.1 twice"),
+        ({"lr": []}, {}, "from 1 to 100,000 runs"),
+        (dict.fromkeys("abcdefghij", range(10)), {}, "from 1 to 100,000 runs"),
+        ({"lr": [BASE]}, {}, "a number or a text"),
+        ({"seed": [1]}, {}, "uses the name 'seed' itself"),
+        ({"lr": [0.1]}, {"target": ("test_accuracy", 90)}, "target must be"),
+        ({"lr": [0.1]}, {"target": ("f1", 0.5)}, "'f1', which the run lacks"),
+    ],
+)
+def test_mistakes_are_named(vary, options, message, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=message):
+        learning.sweep(run, vary, tmp_path, progress=False, **options)
+
+
+def test_a_mean_curve_goes_as_far_as_all_its_seeds():
+    def rows(times, losses):
+        cells = {"bytes_up": 3, "bytes_down": 4}
+        return [
+            cells | {"round": n, "time": t, "loss": x}
+            for n, (t, x) in enumerate(zip(times, losses), 1)
+        ]
+
+    seeds = [rows([1, 2, 6], [8, None, 3]), rows([2, 3, 4, 9], [5, 4, 2, 0])]
+    x, mean, deviation = curves.curve(seeds, "loss", "time")
+    table = np.array([[7, 6, 5, 3], [5, 4, 2, 1.2]])
+    np.testing.assert_allclose(
+        [x, mean, deviation], [[2, 3, 4, 6], table.mean(0), table.std(0, ddof=1)]
+    )
+    assert curves.curve(seeds[:1], "loss", "bytes").tolist() == [[7, 21], [8, 3], [0, 0]]
+    with pytest.raises(ValueError, match="Give its clients a speed"):
+        learning.plot({"a": train(BASE, 1).metrics}, "unwritten.png", against="time")

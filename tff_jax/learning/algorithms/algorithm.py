@@ -1,0 +1,115 @@
+"""An algorithm: a round that is traced once, with the seed, rates and weights of one run."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from tff_jax._language.bound import Bound
+from tff_jax._language.computations import Computation
+from tff_jax._support import checks, origins
+from tff_jax.aggregators._base import Aggregator
+from tff_jax.learning.algorithms import attacks
+from tff_jax.learning.algorithms.attacks import Attack
+from tff_jax.learning.algorithms.calling import Next
+from tff_jax.learning.algorithms.round import Memory, Settings, Traffic
+from tff_jax.learning.models.model import Model, Network, network_of, with_first
+
+
+class Design(NamedTuple):
+    """What `build` made. None of it depends on the seed, the rates' values or the first weights."""
+
+    start: Computation  # From the first weights and the seed.
+    round: Computation  # `Phases.next`.
+    memory: Callable[[Network], Memory]
+    aggregator: Aggregator
+    batch_size: int
+    metrics: tuple[str, ...]
+    traffic: Traffic
+    attack: Attack | None
+    buffer: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Algorithm:
+    """Two federated computations, which `train` runs, and which can be saved and run elsewhere.
+
+    Make one with `build`, or with a named algorithm such as `fed_avg`.
+
+    Attributes:
+        initialize: Gives the first state, which has the `round` and the `weights`.
+        next: One round, from `(state, cohort, memories)` to `(state, metrics, memories)`. A cohort
+            comes from `FederatedData.cohort`. `memories` has what each of its clients last
+            returned, or `None` for a new one, and may be left out.
+        model: What it trains.
+        aggregator: What combines the clients' updates.
+        batch_size: That of the batches that it takes.
+        metrics: The names of the loss and the model's metrics.
+        memory: That of a client that has not taken part yet.
+        rates: The numbers that it was given by name, which `varied` can change.
+        attackers: Their positions in `data.ids`, if it was given an attack.
+    """
+
+    initialize: Computation
+    next: Computation
+    model: Model
+    aggregator: Aggregator
+    batch_size: int
+    metrics: tuple[str, ...]
+    memory: Memory
+    rates: Mapping[str, float] = dataclasses.field(default_factory=dict, compare=False)
+    attackers: tuple[int, ...] = ()
+    _design: Design | None = dataclasses.field(default=None, repr=False, compare=False)
+    _seed: int = dataclasses.field(default=0, repr=False)
+
+    def varied(
+        self, *, seed: int | None = None, weights_of: Model | None = None, **rates: float
+    ) -> "Algorithm":
+        """The same for another run, which traces and compiles nothing anew.
+
+        Args:
+            seed: Of dropout, of the aggregator's noise, and of the choice of attackers.
+            weights_of: A model of the same form, of which only the first weights are taken.
+            **rates: Other values for some of the `rates`.
+
+        Returns:
+            The algorithm. Its `model` has those weights.
+        """
+        if self._design is None:
+            raise TypeError("Only an algorithm from build, or a named one, can be varied.")
+        for name in rates.keys() - self.rates.keys():
+            raise ValueError(
+                f"The algorithm has no rate {name!r}. {checks.choices(name, self.rates)} Give it "
+                "its rates by name, as in fed_avg(model, batch, 'lr', rates={'lr': 0.1})."
+            )
+        model = self.model
+        if weights_of is not None:
+            model = Model(with_first(network_of(model), network_of(weights_of)))
+        seed = self._seed if seed is None else seed
+        return origins.inherited(
+            assembled(self._design, model, seed, {**self.rates, **rates}), self
+        )
+
+
+def design_of(algorithm: Algorithm) -> Design | None:
+    """`None` for one that was put together by hand."""
+    return algorithm._design
+
+
+def checked_rates(rates: Mapping[str, float]) -> dict[str, float]:
+    for name in rates.keys() & {"seed", "weights_of"}:
+        raise ValueError(f"{name!r} is an argument of Algorithm.varied. Rename that rate.")
+    return {n: checks.number(f"The rate {n!r}", rates[n], "[0, 1e38]") for n in sorted(rates)}
+
+
+def assembled(design: Design, model: Model, seed: int, rates: Mapping[str, float]) -> Algorithm:
+    network, seed, rates = network_of(model), checks.seed(seed), checked_rates(rates)
+    attacking = attacks.chosen(design.attack, seed) if design.attack else ()
+    settings, memory = Settings(jax.tree.map(np.float32, rates), attacking), design.memory(network)
+    initialize = Bound(design.start, (network.shared, np.uint32(seed)))
+    next = Next(design.round, settings, memory, design.aggregator.capacity, network)
+    same = design.aggregator, design.batch_size, design.metrics
+    attackers = tuple(np.flatnonzero(attacking).tolist())
+    return Algorithm(initialize, next, model, *same, memory, rates, attackers, design, seed)
