@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.signal
 
 import tff_jax as tff
 
@@ -42,6 +43,14 @@ def test_fine_tuning_lowers_the_perplexity_in_peft_too(tmp_path):
     before, after, reloaded = example("fine_tune")["main"](tmp_path)
     assert after < 0.85 * before
     assert reloaded == pytest.approx(after, 1e-3)
+
+
+def test_lenet_convolves_as_scipy_does():
+    rng = np.random.default_rng(0)
+    x, kernel = rng.normal(size=(3, 8, 8, 2)), rng.normal(size=(5, 5, 3, 4))
+    filters = kernel.transpose(3, 2, 0, 1)[..., None]
+    wanted = np.concatenate([scipy.signal.correlate(x, each, "valid") for each in filters])
+    np.testing.assert_allclose(example("lenet")["convolve"](x, kernel), wanted, atol=1e-4)
 
 
 def test_analytics_match_numpy():
