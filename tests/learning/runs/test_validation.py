@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 from helpers import assert_same
-from learning_helpers import DATA, MODEL, TYPE, algorithm, train
+from learning_helpers import DATA, MODEL, TYPE, algorithm, linear, train
 from tff_jax import data, learning
 
 SLOW = learning.fed_avg(MODEL, TYPE, 0.02)
@@ -43,6 +43,9 @@ def test_a_metric_that_rises_and_the_last_weights_by_default(path):
     built = learning.fed_avg(model, TYPE, 0.02)  # It is a round ahead.
     result = train(built, 11, validation=(X, path[5]), monitor="r2", patience=3)
     assert len(result.metrics) == 4 + 3
+    own = linear(metrics={"gap": lambda a, b: abs(a - b)})
+    with pytest.raises(ValueError, match="whether more 'gap' is better"):
+        train(learning.fed_avg(own, TYPE, 0.02), 1, validation=DATA, monitor="gap")
     assert_same(result.weights, path[8])
 
 

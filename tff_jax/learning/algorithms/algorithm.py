@@ -14,7 +14,7 @@ from tff_jax.aggregators._base import Aggregator
 from tff_jax.learning.algorithms import attacks
 from tff_jax.learning.algorithms.attacks import Attack
 from tff_jax.learning.algorithms.calling import Next
-from tff_jax.learning.algorithms.round import Memory, Settings, Traffic
+from tff_jax.learning.algorithms.records import Memory, Settings, Traffic
 from tff_jax.learning.models.model import Model, Network, network_of, with_first
 
 

@@ -20,7 +20,8 @@ from tff_jax.learning.algorithms import local_training
 from tff_jax.learning.algorithms.algorithm import Algorithm, Design, assembled, checked_rates
 from tff_jax.learning.algorithms.attacks import Attack
 from tff_jax.learning.algorithms.parts import Client, Server
-from tff_jax.learning.algorithms.round import Measure, Memory, Phases, Settings, Start, State
+from tff_jax.learning.algorithms.records import Memory, Settings, Start, State
+from tff_jax.learning.algorithms.round import Measure, Phases
 from tff_jax.learning.models.model import Model, Network, network_of
 from tff_jax.learning.models.weighting import Balanced
 from tff_jax.learning.models.weights import Weights

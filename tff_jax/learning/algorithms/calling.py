@@ -13,7 +13,7 @@ from tff_jax._language.computations import Computation
 from tff_jax._language.decorators import federated_computation
 from tff_jax._language.intrinsics import federated_broadcast, federated_value, federated_zip
 from tff_jax._support.aliases import Batch, Placed
-from tff_jax.learning.algorithms.round import Memory, Round, Settings, Start, State, start_of
+from tff_jax.learning.algorithms.records import Memory, Round, Settings, Start, State, start_of
 from tff_jax.learning.models.model import Network
 from tff_jax.learning.models.weights import Weights, held_like
 from tff_jax_executor import api

@@ -15,7 +15,6 @@ from tff_jax.learning.algorithms.builder import build
 from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Step
 from tff_jax.learning.models.model import Model, network_of
 from tff_jax.learning.models.weights import Personal
-from tff_jax_executor import api
 
 
 @recorded
@@ -66,8 +65,7 @@ def ditto(
         True
     """
     network = network_of(model)
-    others = jax.tree.leaves((network.local, network.moving(network.shared.state)))
-    if not all(map(api.is_prng_key, others)):
+    if network.is_personal or network.moving(network.shared.state) is not None:
         raise ValueError(
             "Ditto's personal models have no local layers or batch statistics of their own. Leave "
             "local= out, and freeze batch norm or use group norm."

@@ -30,6 +30,7 @@ from tff_jax.learning.algorithms import attacks
 from tff_jax.learning.algorithms.attacks import Attack, Honest
 from tff_jax.learning.algorithms.local_training import Context, Trainer, Work
 from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Server, Totals
+from tff_jax.learning.algorithms.records import Memory, Round, State, Traffic
 from tff_jax.learning.models.weights import Weights, updated
 from tff_jax_executor import api
 
@@ -40,59 +41,6 @@ _TAKEN = (
     "attackers best_round bytes_down bytes_up clients diverged epsilon examples late rejected "
     "round skipped staleness time"
 ).split()
-
-
-class State(NamedTuple):
-    """All that the server keeps between rounds. Checkpoints store it in this order."""
-
-    round: Array
-    weights: Weights
-    server: ServerState
-    aggregator: Tree
-    key: Array  # Raw, so that the state is plain arrays.
-
-
-class Memory(NamedTuple):
-    """All that a client keeps between rounds. Checkpoints store it in this order."""
-
-    weights: Weights
-    client: Tree
-    aggregator: Tree
-
-
-class Round(NamedTuple):
-    state: State
-    metrics: dict[str, Array]
-    memories: list[Memory]
-
-
-class Settings(NamedTuple):
-    """What the runs of one traced round may differ in."""
-
-    rates: Rates
-    attacking: Tree  # For each of all clients, if there is an attack.
-
-
-class Start(NamedTuple):
-    """What the server sent to a client of a buffered algorithm, perhaps some rounds ago."""
-
-    round: Tree
-    params: Params
-    statistics: ModelState
-
-
-def start_of(state: Tree) -> Start:
-    """A loaded computation gives its state as dicts."""
-    if isinstance(state, Mapping):
-        return Start(state["round"], state["weights"]["params"], state["weights"]["state"])
-    return Start(state.round, state.weights.params, state.weights.state)
-
-
-class Traffic(NamedTuple):
-    """The bytes that pass between the server and one client in a round."""
-
-    down: int
-    up: int
 
 
 class _Who(NamedTuple):
@@ -214,14 +162,11 @@ class Phases(NamedTuple):
         position = jnp.where(position < 0, who.index, position)
         own = memory.client, round, who.size, key, position
         inputs = Inputs(params, shared, survey, *own, rates)
-        is_attacker = (
-            attacking.at[position].get(mode="fill", fill_value=False) if self.attack else ()
-        )
-        rest, staleness = (
-            Weights(None, weights.frozen, statistics),
-            now - round if who.start else (),
-        )
-        return Context(inputs, rest, memory.weights, is_attacker, staleness)
+        context = Context(inputs, Weights(None, weights.frozen, statistics), memory.weights)
+        if self.attack:
+            is_attacker = attacking.at[position].get(mode="fill", fill_value=False)
+            context = context._replace(is_attacker=is_attacker)
+        return context._replace(staleness=now - round) if who.start else context
 
     def _finish(self, client: Client, context: Context, end: Work, honest: Honest) -> Report:
         """The client's report, as the server is to take it."""
@@ -235,17 +180,15 @@ class Phases(NamedTuple):
             sent = attacks.tampered(self.attack, inputs, report.update, honest)
             report = report._replace(update=trees.select(context.is_attacker, sent, report.update))
         if self.discount:
-            report = report._replace(
-                update=trees.scale(self.discount(context.staleness), report.update)
-            )
+            factor = self.discount(context.staleness)
+            report = report._replace(update=trees.scale(factor, report.update))
         return report
 
     def _measured(self, context: Context, end: Work) -> dict[str, Array]:
         own = self.measure(context.inputs, end.carry, end.shared.params) if self.measure else {}
         _refuse_taken(own, end.sums)
-        return trees.as_arrays(
-            {**own, "staleness": context.staleness} if self.discount else dict(own)
-        )
+        ours = {"staleness": context.staleness} if self.discount else {}
+        return trees.as_arrays({**own, **ours})
 
     def _report(self, client: Client, context: Context, end: Work, honest: Honest) -> _Outcome:
         """A client that is empty or not finite sends zeros, and keeps what it came with."""

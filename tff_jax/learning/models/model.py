@@ -77,6 +77,11 @@ class Network:
         last = {"kernel": last["kernel"] * scale, "bias": last["bias"] * scale + mean.ravel()}
         return params | {"output": last}, state
 
+    @property
+    def is_personal(self) -> bool:
+        """Whether clients keep any weights of their own."""
+        return not all(map(api.is_prng_key, jax.tree.leaves(self.local)))
+
     def without_metrics(self) -> "Network":
         """For training whose metrics nobody reads."""
         return replace(self, objective=replace(self.objective, metrics={"accuracy": None}))

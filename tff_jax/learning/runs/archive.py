@@ -11,7 +11,7 @@ import numpy as np
 from tff_jax._support import trees
 from tff_jax._support.aliases import Row, Tree
 from tff_jax.aggregators._ledger import Spending
-from tff_jax.learning.algorithms.round import start_of
+from tff_jax.learning.algorithms.records import start_of
 from tff_jax.learning.models.weights import Weights
 from tff_jax.learning.runs import config, logs
 from tff_jax.learning.runs.checkpoints import Checkpoint, Checkpoints, pieces

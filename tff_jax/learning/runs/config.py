@@ -17,7 +17,7 @@ from tff_jax._support import trees
 from tff_jax.data import _dataset
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler
 from tff_jax.learning.algorithms.calling import Next
-from tff_jax.learning.algorithms.round import State
+from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs import descriptions
 from tff_jax.learning.training.experiment import Experiment

@@ -13,7 +13,7 @@ from tff_jax._support import trees
 from tff_jax._support.aliases import Row
 from tff_jax.data._dataset import ClientId
 from tff_jax.learning.algorithms.algorithm import Algorithm
-from tff_jax.learning.algorithms.round import State
+from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.models import weights
 from tff_jax.learning.models.model import Model, network_of
 from tff_jax.learning.runs import config, logs

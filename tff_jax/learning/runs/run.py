@@ -17,15 +17,15 @@ from tff_jax.data._dataset import ClientId, Examples, FederatedData, from_arrays
 from tff_jax.data._samplers import Sampler
 from tff_jax.learning.algorithms.algorithm import Algorithm, design_of
 from tff_jax.learning.algorithms.attacks import is_informed
-from tff_jax.learning.algorithms.round import Memory, State
+from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.models.model import network_of
-from tff_jax.learning.models.weights import personal_in
 from tff_jax.learning.runs import config as configs
 from tff_jax.learning.runs import folders, plots, task_file
 from tff_jax.learning.runs.archive import Archive
 from tff_jax.learning.runs.logs import Logs
 from tff_jax.learning.runs.recorder import Recorder
 from tff_jax.learning.training import display, loop
+from tff_jax.learning.training import selection as selections
 from tff_jax.learning.training import world as worlds
 from tff_jax.learning.training.assessment import Assessment
 from tff_jax.learning.training.budget import Budget
@@ -34,7 +34,6 @@ from tff_jax.learning.training.divergence import DivergenceWarning
 from tff_jax.learning.training.experiment import Experiment
 from tff_jax.learning.training.memories import ById
 from tff_jax.learning.training.schedule import Schedule, default_sampler
-from tff_jax.learning.training.selection import Selection, monitored
 from tff_jax.learning.training.world import World
 
 
@@ -115,8 +114,8 @@ def train(
         save_computations: The folder gets `initialize.tffjax` and `next.tffjax`, for `load`.
         accountant: Of a private algorithm's epsilon: "rdp" or "pld", as in `aggregators.epsilon`.
         validation: Data to judge the rounds on, such as a part from `data.split_examples`.
-        monitor: Its metric that they are judged by; by default the loss. More is better, unless
-            the name ends in loss, error, perplexity, rmse, mse or mae.
+        monitor: Its metric that they are judged by; by default the loss. One of your own must end
+            in `_score` if more is better, and in `_error` or `_loss` if less is.
         keep_best: End with the best round's state and weights, and log that as `best_round`.
         patience: Stop after so many evaluations in a row that are no better than the best.
         world: The clients' speeds, availability and epochs, and a deadline.
@@ -141,9 +140,8 @@ def train(
         raise TypeError(f"Expected a FederatedData, such as a task's .train, got a {kind}.")
     if sampler is not None and clients_per_round is not None:
         raise ValueError("Give clients_per_round or a sampler, not both.")
-    if out is None and any(
-        [tensorboard, checkpoint_every, config, task, save_computations, per_client]
-    ):
+    files = tensorboard, checkpoint_every, config, task, save_computations, per_client
+    if out is None and any(files):
         raise ValueError("Checkpoints, logs, config and other files need a folder: pass out=.")
     checks.integer("rounds", rounds)
     checks.integer("eval_every", eval_every)
@@ -165,7 +163,7 @@ def train(
     assessment = Assessment(algorithm, data, _sets(test=test, validation=validation), seed)
     if per_client and test is None:
         raise ValueError("per_client gives the clients' results on a test set. Pass test=.")
-    selection = _selection(algorithm, assessment, monitor, keep_best, patience, eval_every)
+    selection = selections.chosen(algorithm, assessment, monitor, keep_best, patience, eval_every)
     if privacy:
         delta = default_delta(len(data)) if delta is None else delta
         delta = checks.number("delta", delta, "(0, 1)")
@@ -199,9 +197,8 @@ def train(
         if folder:
             recorder.finish(rows)
             places = folders.write_weights(folder, algorithm.model, state)
-            folders.write_clients(
-                folder, assessment.by_client(state, current.memories) if per_client else {}
-            )
+            by_client = assessment.by_client(state, current.memories) if per_client else {}
+            folders.write_clients(folder, by_client)
             plots.plot({"": rows}, folder / "curves.png")
             if task is not None:
                 task_file.write(folder, task, algorithm)
@@ -222,27 +219,3 @@ def _sets(**given: FederatedData | Examples) -> dict[str, FederatedData]:
         for name, data in given.items()
         if data is not None
     }
-
-
-def _selection(
-    algorithm: Algorithm,
-    assessment: Assessment,
-    monitor: str | None,
-    keep_best: bool,
-    patience: int | None,
-    eval_every: int,
-) -> Selection | None:
-    if "validation" not in assessment.sets:
-        if monitor or keep_best or patience is not None:
-            raise ValueError("Rounds are judged on validation data only. Pass validation=.")
-        return None
-    if not assessment.sets["validation"].sizes.any():
-        raise checks.Unsuitable("The validation set has no examples. Hold more out.")
-    has_own = personal_in(algorithm.memory) is not None
-    if keep_best and (has_own or task_file.is_personal(network_of(algorithm.model))):
-        raise checks.Unsuitable(
-            "Only the server's best weights can be kept, and these clients have weights of their "
-            "own. Stop early with patience instead."
-        )
-    rounds = None if patience is None else checks.integer("patience", patience) * eval_every
-    return Selection(monitored(monitor, assessment.columns()), bool(keep_best), rounds)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import federated_language as fl
-import jax
 
 from tff_jax._language import saving
 from tff_jax._support import hub
@@ -15,9 +14,8 @@ from tff_jax.data.tasks import processors, roles
 from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.loading import details_of
 from tff_jax.learning.algorithms.algorithm import Algorithm
-from tff_jax.learning.models.model import Network, network_of
+from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs.config import Json
-from tff_jax_executor import api
 from tff_jax_proto import structs
 from tff_jax_proto.files import write_atomically
 
@@ -60,7 +58,7 @@ def write(folder: Path, task: Task, algorithm: Algorithm) -> None:
             },
         },
         "model": network.builtin,
-        "personal": is_personal(network),
+        "personal": network.is_personal,
     }
     content |= {"pretrained": True} if encoding.processor else {}
     write_atomically(folder / NAME, json.dumps(content, indent=2).encode())
@@ -69,10 +67,6 @@ def write(folder: Path, task: Task, algorithm: Algorithm) -> None:
 def _public(entry: Entry) -> Entry:
     """A mean that training never used has had no warning, so a private run doesn't publish it."""
     return {key: x for key, x in entry.items() if key != "fill" or entry.get("indicator")}
-
-
-def is_personal(network: Network) -> bool:
-    return not all(map(api.is_prng_key, jax.tree.leaves(network.local)))
 
 
 def read(folder: Path, settings: Json) -> Stored:

@@ -57,7 +57,7 @@ def opened(run: str | os.PathLike[str], model: Maker) -> Trained:
     network = network_of(
         model if isinstance(model, Model) or not callable(model) else model(_task(stored))
     )
-    if stored.is_personal or task_file.is_personal(network):
+    if stored.is_personal or network.is_personal:
         raise ValueError(
             f"The run in {folder} kept some layers on its clients, so its weights alone are no "
             "trained model. From Python, use evaluate(memories=) or Model.weights(state, memory)."

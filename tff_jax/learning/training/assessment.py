@@ -13,7 +13,7 @@ from tff_jax._support.aliases import Row
 from tff_jax.data import _partitions
 from tff_jax.data._dataset import ClientId, FederatedData, is_central
 from tff_jax.learning.algorithms.algorithm import Algorithm
-from tff_jax.learning.algorithms.round import Memory, State
+from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.models.weights import personal_in
 from tff_jax.learning.training.evaluation import Evaluation, Wishes, evaluate, metric_names

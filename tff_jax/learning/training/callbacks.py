@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tff_jax._support.aliases import Row
-from tff_jax.learning.algorithms.round import State
+from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.training.experiment import Progress
 from tff_jax.learning.training.residence import Residence
 from tff_jax_executor import api

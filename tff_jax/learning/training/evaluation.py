@@ -34,7 +34,7 @@ from tff_jax.data._dataset import (
 from tff_jax.learning.algorithms import local_training
 from tff_jax.learning.algorithms.local_training import Context, Trainer, Work
 from tff_jax.learning.algorithms.parts import Inputs, optimizer_client
-from tff_jax.learning.algorithms.round import Memory, State
+from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.models.metrics import Given, by_name
 from tff_jax.learning.models.model import Model, Network, amended, network_of
 from tff_jax.learning.models.weights import Weights, personal_in, weights_in

@@ -13,7 +13,7 @@ from tff_jax.aggregators._ledger import Ledger
 from tff_jax.data import _samplers
 from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.algorithms.calling import Next
-from tff_jax.learning.algorithms.round import Memory, Round, Start, State, start_of
+from tff_jax.learning.algorithms.records import Memory, Round, Start, State, start_of
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.training.assessment import Assessment
 from tff_jax.learning.training.budget import Budget

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tff_jax._support.aliases import Row
-from tff_jax.learning.algorithms.round import State
+from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.training import callbacks as calling
 from tff_jax.learning.training.callbacks import Callback
 from tff_jax.learning.training.divergence import Watch

@@ -10,7 +10,7 @@ import numpy as np
 from tff_jax._support import trees
 from tff_jax.data import _dataset, _storage
 from tff_jax.data._dataset import ClientId, FederatedData
-from tff_jax.learning.algorithms.round import Memory
+from tff_jax.learning.algorithms.records import Memory
 from tff_jax_executor import api
 
 MAX_OBJECTS = 100_000  # Clients whose memories a result has as a plain dict.

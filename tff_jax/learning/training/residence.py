@@ -7,7 +7,7 @@ import numpy as np
 
 from tff_jax._language import contexts
 from tff_jax._support.aliases import Tree
-from tff_jax.learning.algorithms.round import State
+from tff_jax.learning.algorithms.records import State
 from tff_jax_executor import api
 
 

@@ -7,17 +7,30 @@ from typing import NamedTuple
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
-from tff_jax.learning.algorithms.round import State
+from tff_jax.learning.algorithms.algorithm import Algorithm
+from tff_jax.learning.algorithms.records import State
+from tff_jax.learning.models.model import network_of
+from tff_jax.learning.models.weights import personal_in
+from tff_jax.learning.training.assessment import Assessment
 
-_LOWER = "loss perplexity rmse mae mse error".split()
+_SIGNS = {
+    **dict.fromkeys("accuracy precision recall f1 auc r2 score".split(), 1),
+    **dict.fromkeys("loss error perplexity rmse mse mae".split(), -1),
+}
 
 
 def sign(metric: str) -> int:
-    """1 where more is better, and -1 for a loss or an error."""
-    return -1 if metric.lower().rpartition("_")[2] in _LOWER else 1
+    """1 where more is better, and -1 where less is."""
+    last = metric.lower().rpartition("_")[2]
+    if last not in _SIGNS:
+        raise checks.Unsuitable(
+            f"It isn't known whether more {metric!r} is better. For a metric of your own, end its "
+            "name in _score if so, and in _error if not."
+        )
+    return _SIGNS[last]
 
 
-def monitored(metric: str | None, columns: Collection[str]) -> str:
+def _monitored(metric: str | None, columns: Collection[str]) -> str:
     """The column that `metric` means. By default the loss, of the personal models if any."""
     own = [name.removeprefix("validation_") for name in columns if name.startswith("validation_")]
     name = metric or ("personal_loss" if "personal_loss" in own else "loss")
@@ -26,6 +39,7 @@ def monitored(metric: str | None, columns: Collection[str]) -> str:
             f"Rounds are judged on validation data only, which has no metric {name!r}. "
             + checks.choices(name, own)
         )
+    sign(name)
     return f"validation_{name.removeprefix('validation_')}"
 
 
@@ -52,3 +66,27 @@ class Selection:
 
     def has_run_out(self, best: Best, rounds: int) -> bool:
         return self.patience is not None and rounds - best.round >= self.patience
+
+
+def chosen(
+    algorithm: Algorithm,
+    assessment: Assessment,
+    monitor: str | None,
+    keep_best: bool,
+    patience: int | None,
+    eval_every: int,
+) -> Selection | None:
+    if "validation" not in assessment.sets:
+        if monitor or keep_best or patience is not None:
+            raise ValueError("Rounds are judged on validation data only. Pass validation=.")
+        return None
+    if not assessment.sets["validation"].sizes.any():
+        raise checks.Unsuitable("The validation set has no examples. Hold more out.")
+    has_own = personal_in(algorithm.memory) is not None
+    if keep_best and (has_own or network_of(algorithm.model).is_personal):
+        raise checks.Unsuitable(
+            "Only the server's best weights can be kept, and these clients have weights of their "
+            "own. Stop early with patience instead."
+        )
+    rounds = None if patience is None else checks.integer("patience", patience) * eval_every
+    return Selection(_monitored(monitor, assessment.columns()), bool(keep_best), rounds)
