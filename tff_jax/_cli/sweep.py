@@ -4,6 +4,7 @@ import contextlib
 import csv
 import hashlib
 import re
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
@@ -56,16 +57,17 @@ def sweep(vary: tuple[str, ...], seeds: int, target: str | None, **flags: Any) -
         raise click.UsageError("Give each option once: either a value of it, or one --vary.")
     tried, goal = _runs(flags, sweeps.settings_of(lists, seeds)), _target(target)
     out = flags["out"] or _default_folder(runner.completed(flags, options.given()), list(lists))
-    said: set[str] = set()
+    said, has_run = set[str](), threading.Event()
 
     def tell(text: str) -> None:
-        """Of the first run."""
-        if not (flags["quiet"] or said):
+        """Of the first runs."""
+        if not (flags["quiet"] or has_run.is_set() or text in said):
+            said.add(text)
             say(text)
 
     def run(out: Path, seed: int, **setting: Any) -> learning.Result:
         result = running.run(tried[tuple(setting.items())] | {"seed": seed}, out)
-        said.add("all")
+        has_run.set()
         return result
 
     running, settings = runner.Runner(tell, False), list(map(dict, tried))

@@ -28,14 +28,18 @@ class Outcome(NamedTuple):
 
 def outcome(seed: int, rows: Sequence[Row], monitor: str | None, target: Target | None) -> Outcome:
     """Its metrics are of the round whose weights it kept, and its costs of all its rounds."""
-    last = rows[-1]
-    kept = rows[last.get("best_round", len(rows)) - 1]
-    measured = [name for name in kept if name.startswith(("train_", "validation_", "test_"))]
-    values = {name: kept[name] for name in measured if not isinstance(kept[name], list | str)}
+    last, cells = rows[-1], kept(rows).items()
+    measured = {n: x for n, x in cells if n.startswith(("train_", "validation_", "test_"))}
+    values = {name: x for name, x in measured.items() if not isinstance(x, list | str)}
     values |= {"rounds": len(rows)} | {n: last[n] for n in ("epsilon", "time") if n in last}
     values |= {n: sum(row.get(n, math.nan) for row in rows) for n in ("bytes_up", "bytes_down")}
     values |= _to_target(rows, *target) if target else {}
     return Outcome(seed, bool(last.get("diverged")), values, monitor)
+
+
+def kept(rows: Sequence[Row]) -> Row:
+    """The round whose weights the run ended with."""
+    return rows[rows[-1].get("best_round", len(rows)) - 1]
 
 
 def headline(row: Row, suffix: str = "") -> str | None:

@@ -91,17 +91,12 @@ def sweep(
             raise TypeError(
                 "run must give train the `out` that it gets, and return train's result."
             )
+        rows, known = result.metrics, stored["settings"]
         if progress:
-            ending = (
-                "diverged"
-                if "diverged" in result.metrics[-1]
-                else display.summary(result.metrics[-1])
-            )
+            ending = "diverged" if "diverged" in rows[-1] else display.summary(summary.kept(rows))
             print(checks.printable(f"{own.relative_to(folder)}  {ending}\n"), end="", flush=True)
-        monitor = (
-            stored["settings"]["monitor"] if stored["settings"].get("validation_digest") else None
-        )
-        return summary.outcome(seed, result.metrics, monitor, goal)
+        monitor = known["monitor"] if known.get("validation_digest") else None
+        return summary.outcome(seed, rows, monitor, goal)
 
     # A seed's settings come together, since they often share their data.
     jobs = list(itertools.product(numbers, range(len(settings))))
