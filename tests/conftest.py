@@ -6,6 +6,7 @@ import hypothesis
 import jax
 import pytest
 
+import helpers
 import tff_jax as tff
 from helpers import pretending_gpu
 
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("pretrained"):
         os.environ["HF_HUB_OFFLINE"] = "1"
+    helpers.FACTOR = 40 if config.getoption("thorough") else 1
 
 
 def pytest_runtest_setup(item):
@@ -37,8 +39,7 @@ def pytest_runtest_setup(item):
 def pytest_generate_tests(metafunc):
     """A test marked `seeds(n)` runs for so many values of `seed`."""
     if marker := metafunc.definition.get_closest_marker("seeds"):
-        factor = 40 if metafunc.config.getoption("thorough") else 1
-        metafunc.parametrize("seed", range(marker.args[0] * factor))
+        metafunc.parametrize("seed", range(marker.args[0] * helpers.FACTOR))
 
 
 hypothesis.settings.register_profile(

@@ -16,6 +16,7 @@ from tff_jax_proto.module import Module
 from tff_jax_proto.programs import subcomputations
 
 DATA = Path(__file__).parent / "data"
+FACTOR = 1  # Of the numbers of generated programs. `--thorough` raises it.
 
 # Every way to run a program, as options of a context.
 STRATEGIES = {

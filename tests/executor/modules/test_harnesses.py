@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import tff_jax as tff
-from helpers import WAYS, at_clients
+from helpers import FACTOR, WAYS, at_clients
 
 # They use deprecated and lossy forms.
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.slow]
@@ -85,6 +85,8 @@ def test_harness(name):
     check(local(values[0]), expected[0])
     with tff.create_local_execution_context(engine="reference"):
         check(local(values[0]), expected[0])
-    for way in WAYS.values():
-        with way():
+    # A GPU's path is vectorized too, so the sample gives each case one of the two.
+    sampled = ["looped", random.Random(name).choice(["vectorized", "gpu"])]
+    for way in WAYS if FACTOR > 1 else sampled:
+        with WAYS[way]():
             check(program(values), expected)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import tff_jax as tff
-from helpers import WAYS, assert_same, at_clients, clients, server
+from helpers import FACTOR, WAYS, assert_same, at_clients, clients, server
 
 pytestmark = pytest.mark.slow
 
@@ -212,9 +212,9 @@ def convolutions(draw):
     return [sizes[axis] for axis in layouts[0]], [window[axis] for axis in layouts[1]], options
 
 
-@settings(max_examples=30)
+@settings(max_examples=14 * min(FACTOR, 8))  # More would pass the limit on one test's time.
 @given(convolutions())
-def test_convolutions_and_their_gradients(case):
+def test_generated_convolutions_and_their_gradients(case):
     x_shape, kernel_shape, options = case
 
     def function(pair):

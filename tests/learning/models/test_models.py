@@ -139,6 +139,7 @@ def test_nnx():
     def weights(module):
         return nnx.state(module, (nnx.Param, nnx.BatchStat))
 
+    @jax.jit
     def step(state, x, y):
         module = Nnx()
         nnx.update(module, state)

@@ -69,11 +69,14 @@ class Equinox(eqx.Module):
 
 
 KEY = jax.random.key(0)
+# Compiled whole, since each of their many small operations would be compiled by itself.
+first_linen = jax.jit(lambda: Linen().init(KEY, X, False))
+first_nnx = nnx.jit(lambda: Nnx(nnx.Rngs(0)))
 MODELS = {
     "jax": lambda **options: learning.from_jax(plain, KERNELS, **options),
     "constants": lambda **options: learning.from_jax(with_constants, KERNELS, **options),
-    "linen": lambda **options: learning.from_flax(Linen(), Linen().init(KEY, X, False), **options),
-    "nnx": lambda **options: learning.from_flax(Nnx(nnx.Rngs(0)), **options),
+    "linen": lambda **options: learning.from_flax(Linen(), first_linen(), **options),
+    "nnx": lambda **options: learning.from_flax(first_nnx(), **options),
     "equinox": lambda **options: learning.from_equinox(
         *eqx.nn.make_with_state(Equinox)(KEY), **options
     ),
