@@ -146,17 +146,11 @@ class Runner:
             return base, setup.make_model(flags, sets.task, base.model if base else None)
 
         names = ["seed", *train_options.names_in("Data"), *train_options.names_in("Model")]
-        key = [
-            version,
-            setup.is_private(flags),
-            flags["algorithm"] == "kmeans",
-            *map(flags.get, names),
-        ]
+        key = [version, setup.is_private(flags), flags["algorithm"] == "kmeans"]
+        key += [flags[name] for name in names]
         sets = self._kept("data", key, load)
-        sampler, (base, model) = (
-            setup.make_sampler(flags, sets.train),
-            self._kept("model", key, make),
-        )
+        sampler = setup.make_sampler(flags, sets.train)
+        base, model = self._kept("model", key, make)
         if changes := {} if flags["has_rate"] else setup.suggested(flags, sets, model):
             flags = flags | changes
             self._tell(describe.training(flags))
@@ -173,14 +167,9 @@ class Runner:
         rates, network = algorithms.rates(flags), network_of(model)
         fixed = {name: x for name, x in flags.items() if name not in ("seed", *rates)}
         # What a built-in model computes follows from these. Any other may hold whatever it likes.
-        objective = network.objective
-        form = [
-            sets.train.features,
-            sets.task.classes,
-            sets.task.vocabulary,
-            objective.class_weights,
-        ]
-        form += [objective.target and (objective.target.mean.tolist(), objective.target.scale)]
+        weights, target = network.objective.class_weights, network.objective.target
+        form = [sets.train.features, sets.task.classes, sets.task.vocabulary, weights]
+        form += [target and (target.mean.tolist(), target.scale)]
         key = repr([fixed, list(rates), len(sets.train), form])
         known = self._traced.get(key)
         if known and (network.builtin or known.model is model):

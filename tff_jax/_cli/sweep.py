@@ -82,15 +82,8 @@ def sweep(vary: tuple[str, ...], seeds: int, target: str | None, **flags: Any) -
             progress=not flags["quiet"],
         )
     if not flags["quiet"]:
-        say(
-            "\n".join(
-                [
-                    "",
-                    *_report(rows, list(lists)),
-                    f"Wrote the runs, summary.csv and curves.png to {out}",
-                ]
-            )
-        )
+        say("\n".join(["", *_report(rows, list(lists))]))
+        say(f"Wrote the runs, summary.csv and curves.png to {out}")
 
 
 def _varied(spec: str) -> tuple[str, list[Any]]:
@@ -105,10 +98,8 @@ def _varied(spec: str) -> tuple[str, list[Any]]:
         raise click.UsageError(
             f"--vary must be such as lr=0.1,0.01, with an option's name; got {spec!r}.{close}"
         )
-    texts: list[str] = []
-    for piece in map(
-        str.strip, next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True))
-    ):
+    texts, line = list[str](), " ".join(text.splitlines())
+    for piece in map(str.strip, next(csv.reader([line], skipinitialspace=True))):
         if name in _WITH_COMMAS and texts and ":" in texts[-1] and re.fullmatch(r"[\d.]+", piece):
             texts[-1] += f",{piece}"
         else:
@@ -133,12 +124,7 @@ def _runs(flags: Flags, settings: Sequence[Any]) -> dict[tuple[tuple[str, Any], 
     each = list(map(filled, settings))
     idle = list(map(needs.idle, each))
     # An option that is of no use to any setting is a mistake, which `check` then names.
-    used = {
-        n
-        for own, unused in zip(each, idle)
-        for n in own
-        if needs.is_set(own[n]) and n not in unused
-    }
+    used = {n for own, no in zip(each, idle) for n in own.keys() - no if needs.is_set(own[n])}
     runs = {}
     for setting, own, unused in zip(settings, each, idle):
         own |= {n: needs.unset(own[n]) for n in unused if n in used}
@@ -195,20 +181,12 @@ def _report(rows: list[Row], names: list[str]) -> Iterator[str]:
 
     def cell(row: Row, name: str) -> str:
         mean, deviation = row[f"{name}_mean"], row[f"{name}_std"]
-        return (
-            "-"
-            if mean is None
-            else shown(name, mean) + ("" if deviation is None else f" ± {shown(name, deviation)}")
-        )
+        spread = "" if deviation is None else f" ± {shown(name, deviation)}"
+        return "-" if mean is None else shown(name, mean) + spread
 
     tested = headline(rows[0], "_mean") or ""
-    wanted = [
-        *dict.fromkeys(row["monitor"] for row in rows),
-        tested,
-        tested.replace("_", "_personal_"),
-        "rounds_to_target",
-        "time_to_target",
-    ]
+    wanted = [*dict.fromkeys(row["monitor"] for row in rows), tested]
+    wanted += [tested.replace("_", "_personal_"), "rounds_to_target", "time_to_target"]
     metrics = [name for name in wanted if f"{name}_mean" in rows[0]]
     lines = [[name.replace("_", " ") for name in [*names, *metrics, ""]]]
     for row in rows:

@@ -49,9 +49,8 @@ def plot(
         raise checks.Unsuitable(f"Plot against round, bytes, time or clients, not {against!r}.")
     groups, metrics = _read(runs, against), [metrics] if isinstance(metrics, str) else metrics
     rows = [row for seeds in groups.values() for own in seeds for row in own]
-    known = dict.fromkeys(
-        n for row in rows for n, x in row.items() if not isinstance(x, str | list)
-    )
+    cells = (cell for row in rows for cell in row.items())
+    known = dict.fromkeys(name for name, value in cells if not isinstance(value, str | list))
     for name in metrics:
         if name not in known:
             raise checks.Unsuitable(
@@ -102,14 +101,11 @@ def _figure_for_a_run(panels: int) -> Any:
 def _draw(groups: Mapping[str, Seeds], path: Path, metrics: Sequence[str], against: str) -> None:
     seeds = [rows for own in groups.values() for rows in own]
     # A panel with no points would keep the limits of the picture before.
-    is_plain = (
-        against == "round"
-        and len(seeds) == 1
-        and all(curves.curve(seeds, m, against).size for m in metrics)
-    )
-    figure = (
-        _figure_for_a_run(len(metrics)) if is_plain else _figure(len(metrics), layout="constrained")
-    )
+    has_points = (curves.curve(seeds, metric, against).size for metric in metrics)
+    if against == "round" and len(seeds) == 1 and all(has_points):
+        figure = _figure_for_a_run(len(metrics))
+    else:
+        figure = _figure(len(metrics), layout="constrained")
     for axes, metric in zip(figure.axes, metrics):
         for line in list(axes.lines):
             line.remove()

@@ -108,9 +108,8 @@ def sweep(
     columns = list(dict.fromkeys(name for row in rows for name in row))
     cells = [[row.get(name) for name in columns] for row in rows]
     write_atomically(folder / summary.NAME, logs.to_csv([columns, *cells]))
-    plots.plot(
-        {p.name: [_rows(p, seed) for seed in numbers] for p in places}, folder / "curves.png"
-    )
+    by_setting = {place.name: [_rows(place, seed) for seed in numbers] for place in places}
+    plots.plot(by_setting, folder / "curves.png")
     return [dict(zip(columns, own)) for own in cells]
 
 
@@ -119,13 +118,10 @@ def _rows(setting: Path, seed: int) -> list[Row]:
 
 
 def settings_of(vary: Mapping[str, Iterable[Any]] | Sequence[Setting], seeds: int) -> list[Setting]:
+    settings: Iterable[Any] = vary
     if isinstance(vary, Mapping):
-        lists = {n: [x] if isinstance(x, str) else list(x) for n, x in vary.items()}
-        settings: Iterable[Setting] = (
-            dict(zip(lists, x)) for x in itertools.product(*lists.values())
-        )
-    else:
-        settings = vary
+        lists = [[x] if isinstance(x, str) else list(x) for x in vary.values()]
+        settings = (dict(zip(vary, values)) for values in itertools.product(*lists))
     found = list(itertools.islice(settings, MAX_RUNS + 1))
     if not found or len(found) * seeds > MAX_RUNS:
         raise checks.Unsuitable(
@@ -135,7 +131,7 @@ def settings_of(vary: Mapping[str, Iterable[Any]] | Sequence[Setting], seeds: in
 
 
 def _plain(name: str, value: Any) -> Any:
-    if name in ("out", "seed", "seeds", "best", "status"):
+    if name in ("out", "seed", "seeds", "best", "monitor", "status"):
         raise checks.Unsuitable(f"A sweep uses the name {name!r} itself. Vary it under another.")
     value = value.item() if getattr(value, "shape", None) == () else value
     if not isinstance(value, str | int | float | None):
