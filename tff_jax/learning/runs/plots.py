@@ -95,6 +95,9 @@ def _figure_for_a_run(panels: int) -> Any:
     """Making axes and fitting their layout would take a sweep a sixth of a small run's time."""
     figure = _figure(panels)
     figure.subplots_adjust(0.19 / panels, 0.15, 1 - 0.04 / panels, 0.9, 0.25)
+    for axes in figure.axes:  # Otherwise all the ticks are measured once more, to place these.
+        axes.xaxis.set_label_coords(0.5, -0.12)
+        axes.yaxis.set_label_coords(0, 0)
     return figure
 
 
