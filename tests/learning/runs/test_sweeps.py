@@ -128,3 +128,9 @@ def test_a_mean_curve_goes_as_far_as_all_its_seeds():
     assert curves.curve(seeds[:1], "loss", "bytes").tolist() == [[7, 21], [8, 3], [0, 0]]
     with pytest.raises(ValueError, match="Give its clients a speed"):
         learning.plot({"a": train(BASE, 1).metrics}, "unwritten.png", against="time")
+
+
+def test_clients_results_as_a_spreadsheet_saves_them(tmp_path):
+    (tmp_path / "clients.csv").write_text("Client;Examples;Test Accuracy\r\neast;4;0,75\r\n")
+    (row,) = curves.of_clients([tmp_path / "metrics.csv"])
+    assert (row["examples"], row["test_accuracy"]) == (4, 0.75)

@@ -76,6 +76,15 @@ class Algorithm:
 
         Returns:
             The algorithm. Its `model` has those weights.
+
+        Example:
+            >>> import numpy as np, optax
+            >>> from tff_jax import learning
+            >>> model = learning.from_jax(lambda w, x: x @ w, np.ones(2), loss=optax.l2_loss)
+            >>> batch = np.ones((4, 2), np.float32), np.ones(4, np.float32)
+            >>> algorithm = learning.fed_avg(model, batch, "lr", rates={"lr": 0.1})
+            >>> algorithm.varied(seed=1, lr=0.5).rates
+            {'lr': 0.5}
         """
         if self._design is None:
             raise TypeError("Only an algorithm from build, or a named one, can be varied.")

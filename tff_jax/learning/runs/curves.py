@@ -79,4 +79,4 @@ def of_clients(files: Sequence[Path]) -> list[Row]:
             rows += logs.read_csv(path, needed="examples")
         except csv.Error as error:
             raise ValueError(f"{path} is damaged ({error}).") from None
-    return rows
+    return [{name.lower().replace(" ", "_"): x for name, x in row.items()} | row for row in rows]

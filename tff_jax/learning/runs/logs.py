@@ -130,17 +130,13 @@ def read_csv(path: Path, as_text: bool = False, needed: str = "round") -> list[R
         is_kept = as_text and name != "round" and (delimiter == "," or "," not in cell)
         return _Verbatim(cell) if is_kept else _value(cell, delimiter)
 
-    names = list(map(_name, header))
+    names = [needed if base.key(x) == needed else x.strip().removeprefix("'") for x in header]
     rows = (
         {name: value(name, x) for name, x in zip(names, cells) if name and x.strip()}
         for cells in records
         if len(cells) >= len(header)
     )
     return [row for row in rows if is_number(row.get(needed))]
-
-
-def _name(cell: str) -> str:
-    return "round" if base.key(cell) == "round" else cell.strip().removeprefix("'")
 
 
 def _value(cell: str, delimiter: str) -> Cell:
