@@ -1,18 +1,15 @@
 """Models, federated learning algorithms, evaluation, and a training loop."""
 
 from tff_jax._support import missing as _missing
+from tff_jax.learning.algorithms.adaptive import fed_adagrad, fed_adam, fed_avgm, fed_yogi
 from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.algorithms.attacks import Attack, flip_labels, little_is_enough, scale_updates
 from tff_jax.learning.algorithms.averaging import (
     dp_fed_avg,
-    fed_adagrad,
-    fed_adam,
     fed_avg,
-    fed_avgm,
     fed_buff,
     fed_prox,
     fed_sgd,
-    fed_yogi,
 )
 from tff_jax.learning.algorithms.builder import build
 from tff_jax.learning.algorithms.clustering import k_means
