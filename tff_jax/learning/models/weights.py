@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tff_jax._support import checks
+from tff_jax._support import checks, trees
 from tff_jax._support.aliases import ModelState, Params, Tree
 from tff_jax_executor import api
 from tff_jax_executor.api import held
@@ -49,7 +49,7 @@ def owned(weights: Weights) -> Weights:
     def hold(x: Tree) -> Tree:
         return x if api.is_prng_key(x) else held.hold(x)
 
-    size = sum(x.nbytes for x in jax.tree.leaves(weights.frozen))
+    size = trees.size_in_bytes(weights.frozen)
     frozen = jax.tree.map(hold if size >= held.LEAST_BYTES else copy, weights.frozen)
     return jax.tree.map(copy, weights._replace(frozen=None))._replace(frozen=frozen)
 

@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 
+from tff_jax._support import trees
 from tff_jax.data._dataset import FederatedData
 from tff_jax.data._table import path_of
 from tff_jax.learning.models.model import Network
@@ -17,7 +18,7 @@ _PER_TOKEN, _PER_NUMBER = 8192, 16  # About how many values a large model holds 
 def largest(network: Network, data: FederatedData, most: int) -> int:
     """A power of two, up to `most`. It goes by shapes, since a large model is slow to trace."""
     weights = jax.tree.leaves((network.shared, network.local))
-    if sum(x.nbytes for x in weights) < _LARGE_MODEL_BYTES:
+    if trees.size_in_bytes(weights) < _LARGE_MODEL_BYTES:
         return most
     values = 1
     for name, (dtype, shape) in data.features.items():

@@ -55,7 +55,7 @@ class Memories(Mapping[int, Memory]):
     def __init__(self, first: Memory, population: int) -> None:
         self._firsts, self._structure = jax.tree.flatten(first)
         arrays = list(map(trees.to_array, self._firsts))
-        size = max(sum(array.nbytes for array in arrays), 1)
+        size = max(trees.size_in_bytes(arrays), 1)
         self._room = int(min(population, _storage.memory_limit() // size))
         scratch = functools.cache(_storage.Scratch)
 
