@@ -3,8 +3,11 @@
 import functools
 import json
 
+import numpy as np
+import optax
 import pytest
 
+import learning_helpers as small
 from helpers import DATA
 from tff_jax import aggregators, data, learning
 
@@ -83,3 +86,20 @@ def test_private_k_means_does_not_start_from_clients_examples():
     options = {"drawn_from": RAW.train, "aggregator": aggregators.gaussian(1.0, 1.0, 2)}
     with pytest.raises(ValueError, match="no private aggregator"):
         learning.k_means(2, RAW.train.batch_type(10), **options)
+
+
+def test_each_clients_results_do_not_depend_on_the_layers_that_it_keeps(tmp_path):
+    weights = {"shared": np.zeros(3, np.float32), "own": np.ones(3, np.float32)}
+
+    def predict(w, x):
+        return x @ (w["shared"] + w["own"])
+
+    model = learning.from_jax(predict, weights, loss=optax.l2_loss, local=lambda at: "own" in at)
+    options = {"noise_multiplier": 0.5, "clip_norm": 1.0, "clients_per_round": 3}
+    algorithm = learning.dp_fed_avg(model, small.TYPE, 0.1, **options)
+    with pytest.warns(UserWarning, match="each client's results"):
+        result = small.train(algorithm, 4, test=small.DATA, per_client=True, out=tmp_path)
+    table = np.genfromtxt(tmp_path / "clients.csv", delimiter=",", names=True)
+    first = result.weights | {"own": weights["own"]}
+    wanted = [optax.l2_loss(predict(first, x), y).mean() for x, y in small.CLIENTS]
+    np.testing.assert_allclose(table["test_loss"], wanted, 1e-4)

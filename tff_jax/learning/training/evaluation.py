@@ -130,7 +130,8 @@ class Evaluation:
         self._network = network = _with_metrics(self._first.original or self._first, metrics)
         warn_if_unignored(network, data)
         has_layers = wishes.has_memories and bool(jax.tree.leaves(network.local))
-        self._needs_ids = has_layers or wishes.has_own or wishes.per_client or bool(tuning)
+        self._reads_memories = has_layers or wishes.has_own
+        self._needs_ids = self._reads_memories or wishes.per_client or bool(tuning)
         most = batch_sizes.largest(network, data, _MAX_BATCH)
         self._data = data if self._needs_ids else _in_equal_parts(data, 4 * most)
         given = wishes.batch_size
@@ -166,7 +167,7 @@ class Evaluation:
         weights = self._first.shared if state is None else weights_in(state)
         totals, each = [], dict[ClientId, dict[str, Any]]()
         for ids, cohort, training in map(self._cohort, range(len(self._calls))):
-            kept = list(map(memories.get, ids)) or [None] * len(cohort)
+            kept = list(map(memories.get, ids)) if self._reads_memories else [None] * len(cohort)
             local, own = (
                 self._own("local", self._first.local, weights_in, kept),
                 self._own("own", weights.params, personal_in, kept),
