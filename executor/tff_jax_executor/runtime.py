@@ -142,9 +142,13 @@ class Runtime:
             return self._converters[id(type_spec)][1](value)
 
     def _keeping(self, type_spec: fl.Type) -> results.Convert:
-        clients = self._client_array if self.keep_on_device else self._client_list
-        ways: Any = {"tensor": self._to_device, "clients": clients, "function": self._function}
-        return results.converter(type_spec, **ways)
+        return results.converter(
+            type_spec,
+            tensor=self._to_device,
+            at_clients=results.to_numpy,
+            clients=self._client_array if self.keep_on_device else None,
+            function=self._function,
+        )
 
     def _fetching(self, value: Value) -> Value:
         """Starts all copies to the host, so that reading them waits only once."""
@@ -161,13 +165,10 @@ class Runtime:
         own = tensor if isinstance(tensor, jax.Array) else np.array(tensor)
         device = self.target.device
         placed = own if feeds.is_on(own, device) else jax.device_put(own, device)
-        return jax.block_until_ready(placed)
+        return placed.block_until_ready()
 
     def _client_array(self, clients: Clients) -> ClientArray:
         return of_clients(clients, self.target.device)
-
-    def _client_list(self, clients: Clients) -> list[Any]:
-        return results.converter(fl.FederatedType(clients.member_type, fl.CLIENTS))(clients)
 
     def _function(self, function: Any, type_spec: fl.FunctionType) -> Any:
         """A function that a computation returned, as a Python function."""

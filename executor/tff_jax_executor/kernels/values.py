@@ -29,6 +29,8 @@ class Values:
         if target is None or (target.is_cpu and not stage.at_clients):
             return inputs
         away = [i for i, x in enumerate(inputs) if not feeds.is_on(x, target.device)]
+        if not away:
+            return inputs
         for index, copy in zip(away, jax.device_put([inputs[i] for i in away], target.device)):
             inputs[index] = self.placed[stage.shared[index], target.device] = copy
         return inputs

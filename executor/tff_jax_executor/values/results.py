@@ -32,26 +32,31 @@ def converter(
     *,
     tensor: Convert = to_numpy,
     struct: Callable[[fl.StructType], Convert] = pytrees.builder,
+    at_clients: Convert | None = None,
     clients: Callable[[Clients], Any] | None = None,
     function: Callable[[Any, fl.FunctionType], Any] | None = None,
 ) -> Convert:
-    """Walks `type_spec` once, and returns the function that converts its values."""
+    """Walks `type_spec` once, and returns the function that converts its values.
 
-    def make(spec: fl.Type) -> Convert:
+    `at_clients` stands in for `tensor` there, unless `clients` converts all their values at once.
+    """
+
+    def make(spec: fl.Type, tensor: Convert) -> Convert:
         if structs.is_per_client(spec):
             if clients:  # The engine's own type has no Python containers.
                 return lambda value: clients(dataclasses.replace(value, member_type=spec.member))
+            member = make(spec.member, at_clients or tensor)
             if structs.leaf_types(spec.member):
-                return each(make(spec.member))
-            empty = make(spec.member)  # There is nothing for the members to differ in.
-            return lambda value: [empty(structs.unflatten(spec.member, ()))] * value.count
+                return each(member)
+            nothing = structs.unflatten(spec.member, ())  # The members can't differ.
+            return lambda value: [member(nothing)] * value.count
         spec = structs.member(spec)
         if isinstance(spec, fl.TensorType):
             return to_numpy if structs.is_string(spec) else tensor
         if isinstance(spec, fl.SequenceType):
-            return each(make(spec.element))
+            return each(make(spec.element, tensor))
         if isinstance(spec, fl.StructType):
-            build, children = struct(spec), [make(child) for child in spec]
+            build, children = struct(spec), [make(child, tensor) for child in spec]
             return lambda value: build([convert(v) for convert, v in zip(children, value)])
         if isinstance(spec, fl.FunctionType) and function:
             return lambda value: function(value, spec)
@@ -60,4 +65,4 @@ def converter(
     def each(convert: Convert) -> Convert:
         return lambda value: [convert(item) for item in columns.to_rows(value)]
 
-    return make(type_spec)
+    return make(type_spec, tensor)
