@@ -1,13 +1,16 @@
 """Who takes part, with which batches."""
 
 import dataclasses
+from unittest import mock
 
+import numpy as np
 import pytest
 
 from helpers import assert_same
-from learning_helpers import DATA, SIZES
+from learning_helpers import CLIENTS, DATA, SIZES
 from tff_jax import data
 from tff_jax.learning.training.schedule import Schedule
+from tff_jax.learning.training.world import Devices
 
 SCHEDULE = Schedule(DATA, lambda round: [3, round % 3], 4, 2, None, True, 5)
 
@@ -37,3 +40,28 @@ def test_it_depends_on_the_round_and_not_on_those_before():
 def test_what_would_fail_in_a_round_is_refused_before(change, message):
     with pytest.raises(ValueError, match=message):
         dataclasses.replace(SCHEDULE, **change).check()
+
+
+@pytest.mark.seeds(2)
+def test_cohorts_that_schedules_share_are_those_that_each_would_make(seed):
+    rng = np.random.default_rng(seed)
+    kinds = data.UniformSampler, data.PoissonSampler, data.CyclicSampler
+    weighted = [data.WeightedSampler(weights, 2) for weights in ([1, 1, 0, 0, 0, 0], SIZES)]
+    choices = {
+        "sampler": [*(k(6, 2, seed=s) for k in kinds for s in (0, 1)), *weighted],
+        "batch_size": [2, 4],
+        "epochs": [1, 2],
+        "shuffle": [False, True],
+        "seed": [0, 1],
+        "by_id": [False, True],
+        "devices": [Devices(), Devices(), Devices(availability=np.full(6, 0.5))],
+    }
+    schedule = dataclasses.replace(SCHEDULE, data=data.from_clients(zip("abcdef", CLIENTS)))
+    for name in rng.choice(list(choices), 150):
+        value = choices[name][rng.integers(len(choices[name]))]
+        schedule = dataclasses.replace(schedule, **{name: value})
+        with mock.patch.object(Schedule, "_kept", None):
+            alone = dataclasses.replace(schedule).cohort(1)
+        assert_same(list(schedule.cohort(1).batches), list(alone.batches))
+    plain = dataclasses.replace(SCHEDULE, sampler=choices["sampler"][0])
+    assert plain.cohort(1) is dataclasses.replace(plain).cohort(1)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import weakref
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -13,7 +14,13 @@ from tff_jax._support import checks
 from tff_jax.aggregators._base import Privacy
 from tff_jax.data import _batching, _dataset
 from tff_jax.data._dataset import FederatedData
-from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
+from tff_jax.data._samplers import (
+    CyclicSampler,
+    PoissonSampler,
+    Sampler,
+    SeededSampler,
+    UniformSampler,
+)
 from tff_jax.learning.algorithms.algorithm import Design
 from tff_jax.learning.training import timeline
 from tff_jax.learning.training.timeline import Turn
@@ -24,6 +31,12 @@ from tff_jax_executor import api
 class Cohort(NamedTuple):
     turn: Turn
     batches: api.ClientArray
+
+
+# A sweep's runs of one seed have the same cohorts, and making a small one is a tenth of its round.
+# So each dataset has the first cohorts of its last schedule, beside that schedule's settings.
+_made = weakref.WeakKeyDictionary[FederatedData, tuple[object, dict[int, Cohort]]]()
+_KEPT_ROUNDS, _KEPT_PLACES = 500, 2048  # Places for examples, in one round.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +146,29 @@ class Schedule:
             return self._buffered.turn(round)
         return timeline.together(self._invited(round), self._seconds, self._deadline)
 
+    @functools.cached_property
+    def _kept(self) -> dict[int, Cohort] | None:
+        """`None` unless its cohorts are small, and follow from numbers alone."""
+        sampler, work = self.sampler, (self.batch_size, self.epochs, self.steps)
+        is_plain = all(x is None for x in self.devices) and not self._buffered
+        if not is_plain or type(sampler) not in (UniformSampler, PoissonSampler, CyclicSampler):
+            return None
+        assert isinstance(sampler, SeededSampler)
+        batches = self.steps or math.ceil(self.data.sizes.max() / work[0]) * (self.epochs or 1)
+        if sampler.clients_per_round * batches * self.batch_size > _KEPT_PLACES:
+            return None
+        settings = sampler, *work, self.shuffle, self.seed, self.by_id
+        known = _made.get(self.data)
+        if known is None or known[0] != settings:
+            known = _made[self.data] = settings, {}
+        return known[1]
+
     def cohort(self, round: int) -> Cohort:
+        if self._kept is None or round >= _KEPT_ROUNDS:
+            return self._cohort(round)
+        return self._kept.get(round) or self._kept.setdefault(round, self._cohort(round))
+
+    def _cohort(self, round: int) -> Cohort:
         turn, seed = self.turn(round), (self.seed, round) if self.shuffle else None
         work = {"epochs": self._epochs(turn.clients), "steps": self.steps, "seed": seed}
         return Cohort(
