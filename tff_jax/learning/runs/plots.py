@@ -63,6 +63,12 @@ def plot(
         _draw(groups, target, metrics or present or DEFAULT_METRICS[:1], against)
 
 
+def load_matplotlib() -> None:
+    """For a thread that would otherwise only wait."""
+    with _DRAWING:
+        _figure(1)
+
+
 def _read(runs: Any, against: str) -> dict[str, Seeds]:
     if isinstance(runs, Mapping):
         if against == "clients":
@@ -86,6 +92,7 @@ def _figure(panels: int, **options: Any) -> Any:
     figure = Figure(figsize=(3.8 * panels, 3.2), **options)
     for axes in figure.subplots(1, panels, squeeze=False)[0]:
         axes.grid(alpha=0.3)
+        axes.tick_params(bottom=False, left=False, pad=1)  # The grid marks their places.
         axes.spines[["top", "right"]].set_visible(False)
     return figure
 

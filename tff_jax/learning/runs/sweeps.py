@@ -189,6 +189,7 @@ def _mapped(
         try:
             first = pool.submit(work, jobs[0])  # The others wait, or each would compile too.
             first.add_done_callback(lambda _: is_compiled.set())
+            plots.load_matplotlib()
             is_compiled.wait()
             if first.done():
                 first.result()
