@@ -164,7 +164,7 @@ class Runtime:
         # JAX may use a NumPy array in place, which the caller is free to change after the call.
         own = tensor if isinstance(tensor, jax.Array) else np.array(tensor)
         device = self.target.device
-        placed = own if feeds.is_on(own, device) else jax.device_put(own, device)
+        placed: Any = own if feeds.is_on(own, device) else jax.device_put(own, device)
         return placed.block_until_ready()
 
     def _client_array(self, clients: Clients) -> ClientArray:
