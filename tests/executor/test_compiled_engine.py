@@ -59,11 +59,16 @@ def test_a_cohort_of_many_chunks_repeats_bit_for_bit(name, resident):
     assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
 
 
+def on_one_cpu(**options):
+    """A GPU has larger chunks, and more sizes of group."""
+    return tff.create_local_execution_context(devices=jax.devices("cpu")[0], **options)
+
+
 def test_host_data_is_staged_a_few_megabytes_at_a_time():
     values = [np.full(2**19, n, F32) for n in range(24)]  # 2 MiB each.
     total = tff.federated_computation(tff.federated_sum, clients(values[0]))
     assert_same(total(values), np.full(2**19, 276, F32))
-    with tff.create_local_execution_context(devices="cpu"):  # A GPU's chunks are larger.
+    with on_one_cpu():
         assert int(re.search(r"in (\d+) chunks", tff.profile(total, values))[1]) >= 6
 
 
@@ -76,9 +81,7 @@ def test_changing_cohorts_seldom_compile(resident, group_size):
     one_round = define_round(
         lambda w, batch: sgd(w, batch) * (0.5 + resident / 4 + 0.01 * (group_size or 0))
     )
-    # A GPU's groups have more sizes.
-    context = tff.create_local_execution_context(devices="cpu", group_size=group_size)
-    with count_compiles() as compiles, context:
+    with count_compiles() as compiles, on_one_cpu(group_size=group_size):
         for _ in range(100):
             ids = rng.choice(400, rng.integers(80, 121), replace=False)
             one_round(W, stored[ids] if resident else [data[i] for i in ids])
