@@ -14,13 +14,7 @@ from tff_jax._support import checks
 from tff_jax.aggregators._base import Privacy
 from tff_jax.data import _batching, _dataset
 from tff_jax.data._dataset import FederatedData
-from tff_jax.data._samplers import (
-    CyclicSampler,
-    PoissonSampler,
-    Sampler,
-    SeededSampler,
-    UniformSampler,
-)
+from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
 from tff_jax.learning.algorithms.algorithm import Design
 from tff_jax.learning.training import timeline
 from tff_jax.learning.training.timeline import Turn
@@ -149,15 +143,16 @@ class Schedule:
     @functools.cached_property
     def _kept(self) -> dict[int, Cohort] | None:
         """`None` unless its cohorts are small, and follow from numbers alone."""
-        sampler, work = self.sampler, (self.batch_size, self.epochs, self.steps)
+        sampler: Any = self.sampler
         is_plain = all(x is None for x in self.devices) and not self._buffered
+        # Other samplers, and subclasses of these, may be equal and yet choose differently.
         if not is_plain or type(sampler) not in (UniformSampler, PoissonSampler, CyclicSampler):
             return None
-        assert isinstance(sampler, SeededSampler)
-        batches = self.steps or math.ceil(self.data.sizes.max() / work[0]) * (self.epochs or 1)
-        if sampler.clients_per_round * batches * self.batch_size > _KEPT_PLACES:
+        size, epochs, steps = self.batch_size, self.epochs, self.steps
+        batches = steps or math.ceil(self.data.sizes.max() / size) * (epochs or 1)
+        if sampler.clients_per_round * batches * size > _KEPT_PLACES:
             return None
-        settings = sampler, *work, self.shuffle, self.seed, self.by_id
+        settings = sampler, size, epochs, steps, self.shuffle, self.seed, self.by_id
         known = _made.get(self.data)
         if known is None or known[0] != settings:
             known = _made[self.data] = settings, {}
