@@ -16,6 +16,15 @@ def leaf_types(type_spec: fl.Type | None) -> list[fl.Type]:
     return [type_spec]
 
 
+def leaf_names(type_spec: fl.Type, within: str = "") -> list[str]:
+    """The path of each leaf, such as `sums.loss` or `0.kernel`."""
+    if not isinstance(type_spec, fl.StructType):
+        return [within]
+    fields = ((name or str(place), child) for place, (name, child) in enumerate(type_spec.items()))
+    start = f"{within}." if within else ""
+    return [leaf for name, child in fields for leaf in leaf_names(child, start + name)]
+
+
 def flatten(value: Any) -> list[Any]:
     """Lists the leaves of nested plain tuples, depth first."""
     if type(value) is tuple:

@@ -1,0 +1,1 @@
+"""What a server and its sites share: kits, messages and masks. Nothing here imports JAX."""

@@ -1,0 +1,98 @@
+"""Reads a kit: the folder with one party's key, its certificate and the server's address."""
+
+import datetime
+import json
+import os
+import shlex
+import warnings
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+VERSION = 1
+SETTINGS, KEY, CERTIFICATE, TRUSTED = "kit.json", "key.pem", "certificate.pem", "authority.pem"
+AUTHORITY, SERVER, SITE = "authority", "server", "site"  # The roles.
+USAGES = {SERVER: ExtendedKeyUsageOID.SERVER_AUTH, SITE: ExtendedKeyUsageOID.CLIENT_AUTH}
+
+
+class Kit:
+    def __init__(self, folder: str | os.PathLike[str], role: str) -> None:
+        self.folder = Path(folder).expanduser()
+        self.address: str = self._settings()["server"]
+        self.pems = {n: (self.folder / n).read_bytes() for n in (KEY, CERTIFICATE, TRUSTED)}
+        try:
+            self.key: Any = serialization.load_pem_private_key(self.pems[KEY], None)
+            self.certificate = x509.load_pem_x509_certificate(self.pems[CERTIFICATE])
+            self.authority = x509.load_pem_x509_certificate(self.pems[TRUSTED])
+        except (ValueError, TypeError):
+            raise self._damaged("its key or a certificate can't be read") from None
+        self.name = name_in(self.certificate)
+        self.authority_fingerprint = fingerprint(self.authority)
+        if (own := role_of(self.certificate)) != role:
+            owner = f"the site {self.name}" if own == SITE else f"the {own}"
+            raise ValueError(f"{self.folder} is the kit of {owner}. Give the {role}'s kit.")
+        if self.key.public_key() != self.certificate.public_key():
+            raise self._damaged("its key is not that of its certificate")
+        try:
+            _verify(self.certificate, self.authority)
+        except ValueError as error:
+            raise self._damaged(str(error)) from None
+        if (path := self.folder / KEY).stat().st_mode & 0o077:
+            fix = f"chmod 600 {shlex.quote(str(path))}"
+            warnings.warn(f"Other users can read the kit's key. Run: {fix}", stacklevel=2)
+
+    def sites(self) -> dict[str, str]:
+        """The fingerprint of each that the server admits. It may change while the server runs."""
+        return self._settings()["sites"]
+
+    def _settings(self) -> dict[str, Any]:
+        if not (self.folder / SETTINGS).is_file():
+            raise FileNotFoundError(
+                f"{self.folder} is no kit, since it has no {SETTINGS}. Give one of the folders "
+                "that `tff-jax provision` made, such as kits/server."
+            )
+        try:
+            content = json.loads((self.folder / SETTINGS).read_bytes())
+            if content["version"] <= VERSION:
+                return {"server": str(content["server"]), "sites": dict(content.get("sites", {}))}
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise self._damaged(f"its {SETTINGS} is damaged") from None
+        raise ValueError(f"The kit {self.folder} is from a newer tff-jax. Upgrade it.")
+
+    def _damaged(self, problem: str) -> ValueError:
+        return ValueError(f"The kit {self.folder} can't be used: {problem}. Get it anew.")
+
+
+def name_in(certificate: x509.Certificate) -> str:
+    names = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+    return "".join(str(name.value) for name in names)
+
+
+def role_of(certificate: x509.Certificate) -> str:
+    values = (extension.value for extension in certificate.extensions)
+    usages = [x for value in values if isinstance(value, x509.ExtendedKeyUsage) for x in value]
+    return next((role for role, usage in USAGES.items() if usages == [usage]), AUTHORITY)
+
+
+def fingerprint(certificate: x509.Certificate) -> str:
+    return certificate.fingerprint(hashes.SHA256()).hex()
+
+
+def verify_site(certificate: x509.Certificate, authority: x509.Certificate) -> None:
+    _verify(certificate, authority)
+    if role_of(certificate) != SITE:
+        raise ValueError("the certificate is no site's")
+
+
+def _verify(certificate: x509.Certificate, authority: x509.Certificate) -> None:
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (InvalidSignature, ValueError, TypeError):
+        raise ValueError("its certificate is another authority's") from None
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    if not start <= datetime.datetime.now(datetime.UTC) <= end:
+        raise ValueError(f"its certificate is valid only from {start:%F} to {end:%F}")

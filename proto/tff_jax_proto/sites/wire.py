@@ -1,0 +1,115 @@
+"""A message as frames: one of protobuf, and then its tensors' bytes in chunks."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from tff_jax_proto.schemas.sites_pb2 import Empty, Message, Tensor
+
+CHUNK_BYTES = 1 << 20
+MAX_FRAME_BYTES = 4 << 20
+MAX_OFFER_BYTES = 256 << 20  # Of a program with its terms, which nobody has approved yet.
+MAX_MESSAGE_BYTES = 16 << 30
+MAX_RANK = 32
+TOKEN_BITS = 40  # Those of a memory's token are random. The bits above them count its rounds.
+EMPTY = Empty()
+
+_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
+_DTYPES = {name: np.dtype(name) for name in [*_NAMES, "complex64", "complex128"]}
+_DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
+
+
+class Broken(ConnectionError):
+    """A connection is over. It says what the other side did, as in "closed the connection"."""
+
+
+class Refusal(ValueError):
+    """A site won't do as it is asked. The server is told why, so it holds nothing of the data."""
+
+
+class Channel(Protocol):
+    """Both methods raise `Broken`."""
+
+    def send(self, frame: bytes) -> None: ...
+
+    def receive(self) -> bytes: ...
+
+
+def digest(terms: bytes, program: bytes) -> str:
+    """What a site approves."""
+    return hashlib.sha256(len(terms).to_bytes(8) + terms + program).hexdigest()
+
+
+def send(channel: Channel, message: Message, arrays: Sequence[np.ndarray] = ()) -> None:
+    whole = Message(tensors=[Tensor(dtype=x.dtype.name, shape=x.shape) for x in arrays])
+    whole.MergeFrom(message)
+    size = sum(x.nbytes for x in arrays)
+    if size > MAX_MESSAGE_BYTES or whole.ByteSize() > MAX_FRAME_BYTES:
+        raise Refusal(
+            f"A message would have {size:,} bytes in {len(arrays):,} tensors. The limits are "
+            f"{MAX_MESSAGE_BYTES:,}, and {MAX_FRAME_BYTES:,} for describing them. Send less."
+        )
+    channel.send(whole.SerializeToString())
+    for array in arrays:
+        content = _bytes_of(np.ascontiguousarray(array))
+        for start in range(0, len(content), CHUNK_BYTES):
+            channel.send(content[start : start + CHUNK_BYTES].tobytes())
+
+
+def receive(channel: Channel, *kinds: str) -> Message:
+    """One of these `kinds`. If it has tensors, the caller must go on to take them."""
+    try:
+        message = Message.FromString(channel.receive())
+    except DecodeError:
+        raise Broken("sent a malformed message") from None
+    if kind(message) not in kinds:
+        raise Broken("sent a message that is out of turn")
+    if not all(x.dtype in _DTYPES and len(x.shape) <= MAX_RANK for x in message.tensors):
+        raise Broken("sent a malformed tensor")
+    limits = {"offer": MAX_OFFER_BYTES, "compute": MAX_MESSAGE_BYTES, "values": MAX_MESSAGE_BYTES}
+    # NumPy refuses even an empty array whose other dimensions are too large together.
+    sizes = (math.prod(filter(None, x.shape)) * _DTYPES[x.dtype].itemsize for x in message.tensors)
+    if sum(sizes) > (limit := limits.get(kind(message), 0)):
+        raise Broken(f"sent a message over the limit of {limit:,} bytes")
+    return message
+
+
+def kind(message: Message) -> str:
+    return message.WhichOneof("kind") or ""
+
+
+def dtype(tensor: Tensor) -> np.dtype:
+    return _DTYPES[tensor.dtype]
+
+
+def frame(channel: Channel, size: int) -> bytes:
+    content = channel.receive()
+    if len(content) != size:
+        raise Broken(f"sent {len(content):,} bytes where {size:,} were due")
+    return content
+
+
+def frames(channel: Channel, tensors: Sequence[Tensor]) -> Iterator[bytes]:
+    for tensor in tensors:
+        size = math.prod(tensor.shape) * dtype(tensor).itemsize
+        for start in range(0, size, CHUNK_BYTES):
+            yield frame(channel, min(size - start, CHUNK_BYTES))
+
+
+def arrays(channel: Channel, message: Message, empty: Any = np.empty) -> list[np.ndarray]:
+    found = []
+    for tensor in message.tensors:
+        found.append(empty(tuple(tensor.shape), dtype(tensor)))
+        content = _bytes_of(found[-1])
+        for number, piece in enumerate(frames(channel, [tensor])):
+            content[number * CHUNK_BYTES :][: len(piece)] = np.frombuffer(piece, np.uint8)
+    return found
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
