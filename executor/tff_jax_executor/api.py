@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import federated_language as fl
@@ -9,9 +10,10 @@ import federated_language as fl
 from tff_jax_executor.executor import XlaExecutor, XlaValue, to_representation_for_type
 from tff_jax_executor.kernels.programs import from_computation as load_program
 from tff_jax_executor.modules.primitive import call as call_module
+from tff_jax_executor.plan import noise
 from tff_jax_executor.runtime import Runtime, pack
-from tff_jax_executor.values import held
-from tff_jax_executor.values.arguments import ingest
+from tff_jax_executor.values import held, remote
+from tff_jax_executor.values.arguments import ingest, ingest_clients
 from tff_jax_executor.values.arithmetic import divide, extreme, widen, widened, zeros
 from tff_jax_executor.values.client_array import ClientArray, of_clients
 from tff_jax_executor.values.columns import Clients, Column
@@ -38,14 +40,36 @@ from tff_jax_executor.values.types import (
     with_plain_containers,
 )
 from tff_jax_executor.workers.interface import Workers
+from tff_jax_executor.workers.sites.job import Job as SiteJob
 
 if TYPE_CHECKING:
     import distributed
+
+    from tff_jax_executor.workers.sites.driver import Sites
 
 
 def client_array(member: fl.Type, count: int, columns: list[Column]) -> ClientArray:
     """From a column for each tensor or sequence of `member`, which stays where it is."""
     return of_clients(Clients(member, count, columns))
+
+
+def columns_of(array: ClientArray) -> list[Column]:
+    return ingest_clients(array, array.type_signature.member, "").columns
+
+
+def at_sites(
+    member: fl.Type, source: remote.Source, places: Sequence[int] | None = None
+) -> ClientArray:
+    """What stands for values that sites have: all the source's columns, or those at `places`."""
+    return of_clients(remote.clients(member, source, places))
+
+
+def site_workers(
+    kit: str, listen: str | None, min_sites: int | None, timeout: float, masked: bool
+) -> "Sites":
+    from tff_jax_executor.workers.sites import driver, hub  # They need the `sites` extra.
+
+    return driver.Sites(hub.Hub(kit, listen, timeout), min_sites, masked)
 
 
 def dask_workers(client: "distributed.Client", shares: int | None, timeout: float) -> Workers:

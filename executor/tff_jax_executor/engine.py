@@ -16,7 +16,7 @@ from tff_jax_executor.kernels.programs import Plan
 from tff_jax_executor.kernels.values import Values
 from tff_jax_executor.plan.graph import Var, Vars
 from tff_jax_executor.plan.stages import Stage
-from tff_jax_executor.values import arithmetic, columns
+from tff_jax_executor.values import arithmetic, columns, remote
 from tff_jax_executor.values.columns import Clients, Column, Value
 from tff_jax_executor.workers.interface import Shares, Workers
 from tff_jax_executor.workers.report import StageRecord
@@ -98,7 +98,7 @@ class Run:
         values = self._values
         if var in values.shared:
             return columns.column_of([columns.to_rows(values.shared[var])] * values.count, leaf)
-        if var in values.columns:
+        if var in values.columns and not remote.source_of(values.columns[var]):
             column = values.columns[var]
         elif values.count == 0:
             return columns.column_of([], leaf)

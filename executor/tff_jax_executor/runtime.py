@@ -19,7 +19,7 @@ from tff_jax_executor.kernels import feeds, programs
 from tff_jax_executor.kernels.programs import Plan, Program
 from tff_jax_executor.kernels.strategy import Grouping
 from tff_jax_executor.plan.graph import Unfusable
-from tff_jax_executor.values import arguments, devices, held, pytrees, results, tracing
+from tff_jax_executor.values import arguments, devices, held, pytrees, remote, results, tracing
 from tff_jax_executor.values.client_array import ClientArray, of_clients
 from tff_jax_executor.values.columns import Clients, Value, owned
 from tff_jax_executor.workers import report
@@ -114,6 +114,8 @@ class Runtime:
         count = arguments.count_clients(value, spec.parameter, self.default_num_clients)
         is_traced = tracing.is_tracing()
         workers = Threads([None]) if is_traced else self._workers
+        if not workers.are_sites:
+            remote.refuse(value)
         # All dtypes are explicit from here on, so 64 bits widen nothing.
         with contextlib.nullcontext() if is_traced else jax.enable_x64(True):
             if isinstance(function, Program) and self.engine == "compiled":
@@ -123,9 +125,16 @@ class Runtime:
                     run = Run(function.plan, count, workers, self.keep_on_device)
                     return run(value, profile.stages if profile else None)
                 except Unfusable as reason:
+                    if workers.are_sites and function.has_clients:
+                        raise ValueError(
+                            f"Sites can't run this computation, because {reason}, so that it has "
+                            "no plan for them to check. Rewrite that part."
+                        ) from None
                     _log.info("Running on the reference engine, because %s.", reason)
                     if profile:
                         profile.stages, profile.unfusable = [], str(reason)
+            if workers.are_sites:
+                remote.refuse(value)
             block = function.block if isinstance(function, Program) else function
             return reference.run(block, spec, value, count, workers.target)
 

@@ -23,7 +23,7 @@ from tff_jax_executor.plan.stages import Stage, fixed_bytes
 from tff_jax_executor.values import host
 from tff_jax_executor.values.devices import Target
 
-Partial = list[Tensors]  # The state of each of a stage's aggregates.
+Partial = list[Tensors]  # The state of each of a stage's aggregates. An empty one doesn't count.
 _LARGE_MODEL_BYTES = 64 << 20
 
 
@@ -62,7 +62,8 @@ class Kernels:
         self._is_large = stage.at_clients and fixed_bytes(stage.shared) >= _LARGE_MODEL_BYTES
         if target is None:
             return
-        self._tracer = Tracer(functools.partial(translation.call, platform=target.platform))
+        call = functools.partial(translation.call, platform=target.platform)
+        self._tracer = Tracer(call, has_secret_noise=target.has_secret_noise)
         options = None
         if target.is_cpu:
             modules = list(graph.modules([*stage.ops, *stage.aggregates]))
@@ -109,7 +110,8 @@ class Kernels:
         env, tracer = self._env(shared), self._tracer
         merged = []
         for index, aggregate in enumerate(self._stage.aggregates):
-            states = [partial[index] for partial in partials] or [aggregate.of_no_clients(env)]
+            states = [partial[index] for partial in partials if partial[index]]
+            states = states or [aggregate.of_no_clients(env)]
             merge = functools.partial(aggregate.merge, env=env, tracer=tracer)
             merged.append(functools.reduce(merge, states))
         return merged

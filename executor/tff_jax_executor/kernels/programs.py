@@ -16,7 +16,7 @@ import tff_jax_proto.programs
 from tff_jax_executor.kernels.kernels import Kernels
 from tff_jax_executor.kernels.values import Placed
 from tff_jax_executor.plan import planner, stages
-from tff_jax_executor.plan.graph import Unfusable
+from tff_jax_executor.plan.graph import Unfusable, Var
 from tff_jax_executor.plan.stages import Stage
 from tff_jax_executor.values.devices import Target
 from tff_jax_proto import structs
@@ -35,6 +35,13 @@ class Plan:
         self.client_inputs.intersection_update(self.graph.per_client)
         self._kernels: dict[tuple[Stage, Target | None], Kernels] = {}
         self._constants: dict[Target, Placed] = {}
+
+    @functools.cached_property
+    def numbers(self) -> dict[Var, int]:
+        """Of what passes between stages, in an order that other processes agree on."""
+        used = [v for s in self.stages for v in (*s.shared, *s.per_client, *s.outputs)]
+        used += [var.length for var in used if isinstance(var.length, Var)]
+        return {var: n for n, var in enumerate(dict.fromkeys([*used, *self.graph.per_client]))}
 
     def kernels(self, stage: Stage, target: Target | None) -> Kernels:
         key = stage, target
@@ -70,9 +77,16 @@ class Program:
 
     @functools.cached_property
     def has_64_bit_types(self) -> bool:
+        return self._has(structs.is_64_bit)
+
+    @functools.cached_property
+    def has_clients(self) -> bool:
+        return self._has(lambda spec: getattr(spec, "placement", None) is fl.CLIENTS)
+
+    def _has(self, is_wanted: Callable[[fl.Type], bool]) -> bool:
         types: set[fl.Type] = set()
         fl.framework.visit_postorder(self.block, lambda block: types.add(block.type_signature))
-        return any(fl.framework.type_contains(t, structs.is_64_bit) for t in types)
+        return any(fl.framework.type_contains(t, is_wanted) for t in types)
 
 
 _lock = threading.Lock()

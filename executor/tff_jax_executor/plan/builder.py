@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_jax_executor.modules.groups import Tensors
-from tff_jax_executor.plan import graph
+from tff_jax_executor.plan import graph, noise
 from tff_jax_executor.plan.graph import Body, Op, Unfusable, Var, Vars, variables
 from tff_jax_executor.plan.interpreter import Interpreter, Rule
 from tff_jax_executor.values import arithmetic
@@ -17,6 +17,7 @@ from tff_jax_proto import structs
 from tff_jax_proto.local import LocalComputation
 
 INT32 = fl.TensorType(np.int32)
+CHECK, SECURE_SUM = "check", "secure_sum"  # The labels of folds that real sites treat apart.
 
 
 @dataclasses.dataclass
@@ -136,7 +137,10 @@ class Builder(Interpreter):
             outputs = [Var(fl.TensorType(*tensor)) for tensor in module.results]
             return self.emit(graph.Call("xla", inputs, outputs, module))
 
-        return computation.call(emit, argument)
+        result = computation.call(emit, argument)
+        if op := noise.recognized(computation.type_signature, argument, result):
+            return structs.unflatten(computation.type_signature.result, self.emit(op))
+        return result
 
     def reduce(
         self, sequence: Var | Mapped, zero: Vars, op: Callable[[Vars], Vars], state_type: fl.Type
@@ -150,17 +154,25 @@ class Builder(Interpreter):
         self.emit(graph.Reduce("sequence_reduce", inputs, outputs, source, initial, body))
         return structs.unflatten(state_type, outputs)
 
-    def fold(self, label: str, ufunc: Any, values: list[Var]) -> list[Var]:
-        outputs = [Var(var.type_signature) for var in values]
+    def fold(self, label: str, ufunc: Any, values: list[Var], names: list[str]) -> list[Var]:
+        outputs = [Var(var.type_signature, name=name) for var, name in zip(values, names)]
         return self.emit(graph.Fold(label, values, outputs, values, ufunc))
 
     def aggregate(
-        self, label: str, values: list[Var], zero: list[Var], accumulate: Body, merge: Body
+        self,
+        values: list[Var],
+        zero: list[Var],
+        accumulate: Body,
+        merge: Body,
+        names: list[str],
+        moduli: Sequence[Var] = (),
     ) -> list[Var]:
         inputs = [*values, *zero, *accumulate.captures(), *merge.captures()]
-        outputs = [Var(var.type_signature) for var in accumulate.results]
-        op = graph.CustomAggregate(label, inputs, outputs, values, zero, accumulate, merge)
-        return self.emit(op)
+        outputs = [Var(var.type_signature, name=n) for var, n in zip(accumulate.results, names)]
+        parts = inputs, outputs, values, zero, accumulate, merge
+        if moduli:
+            return self.emit(graph.ModularSum("modular_sum", *parts, moduli))
+        return self.emit(graph.CustomAggregate("aggregate", *parts))
 
     def check(self, uri: str, value: Vars, bounds: Vars, member: fl.Type) -> None:
         values, limits = structs.flatten(value), structs.flatten(bounds)
@@ -171,5 +183,5 @@ class Builder(Interpreter):
 
         inputs = [self.client_index, *values, *limits]
         offenders = self.emit(graph.Apply("check", inputs, [Var(INT32)], offender))
-        (first,) = self.fold("check", jnp.minimum, offenders)
+        (first,) = self.fold(CHECK, jnp.minimum, offenders, [uri])
         self.checks.append((arithmetic.check_name(uri, member), first))

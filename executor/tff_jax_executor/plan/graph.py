@@ -32,6 +32,7 @@ class Var:
     type_signature: fl.TensorType | fl.SequenceType
     # A sequence that the program makes is as long as this input, or has this fixed length.
     length: "Var | int | None" = None
+    name: str = ""  # Of an aggregate's result, in the struct that is aggregated.
 
 
 Vars = Any  # Nested tuples of variables, which stand for a struct.
@@ -49,6 +50,7 @@ class Tracer(NamedTuple):
     active: Active = None  # Whether this client's result counts, where clients are vectorized.
     ragged: bool = False  # Whether the sequences of vectorized clients differ in length.
     transposed: frozenset[tuple[int, ...]] = frozenset()  # The matrices that loops hold so.
+    has_secret_noise: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -273,6 +275,11 @@ class CustomAggregate(Aggregate):
 
     def merge(self, a: Tensors, b: Tensors, env: Env, tracer: Tracer) -> Tensors:
         return self.combine.call([*a, *b], env, tracer)
+
+
+@dataclasses.dataclass(eq=False)
+class ModularSum(CustomAggregate):
+    moduli: Sequence[Var]  # One for each of the values, which are residues.
 
 
 @dataclasses.dataclass(eq=False)

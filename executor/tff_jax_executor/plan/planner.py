@@ -14,7 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_jax_executor.plan import graph
-from tff_jax_executor.plan.builder import INT32, Builder, Graph, Mapped, like, tensors_of
+from tff_jax_executor.plan.builder import (
+    INT32,
+    SECURE_SUM,
+    Builder,
+    Graph,
+    Mapped,
+    like,
+    tensors_of,
+)
 from tff_jax_executor.plan.graph import Unfusable, Var, Vars, variables
 from tff_jax_executor.plan.interpreter import Rule
 from tff_jax_executor.plan.rows import Rows
@@ -40,8 +48,9 @@ def _wide_dtypes(type_spec: fl.Type) -> list[np.dtype]:
     return list(map(arithmetic.accumulator_dtype, _dtypes(type_spec)))
 
 
-def _sum(p: Builder, value: Vars, member: fl.Type) -> Vars:
-    totals = p.fold("sum", jnp.add, p.cast(structs.flatten(value), _wide_dtypes(member)))
+def _sum(p: Builder, value: Vars, member: fl.Type, label: str = "sum") -> Vars:
+    values = p.cast(structs.flatten(value), _wide_dtypes(member))
+    totals = p.fold(label, jnp.add, values, structs.leaf_names(member))
     return structs.unflatten(member, p.cast(totals, _dtypes(member)))
 
 
@@ -54,14 +63,17 @@ def _mean(p: Builder, value: Vars, weight: Var | None, member: fl.Type) -> Vars:
         scales = [weights[distinct.index(dtype)] for dtype in dtypes]
         outputs = list(map(like, values, dtypes))
         values = p.apply("weigh", lambda x, scale, _: x * scale, outputs, values, scales)
-    totals = p.fold("mean", jnp.add, values + weights)
+    names = structs.leaf_names(member) + ["the mean's weight"] * len(weights)
+    totals = p.fold("mean", jnp.add, values + weights, names)
     divisors = [totals[len(values) + distinct.index(dtype)] for dtype in dtypes]
     means = p.apply("divide", arithmetic.divide, variables(member), totals[: len(values)], divisors)
     return structs.unflatten(member, means)
 
 
 def _extreme(label: str, ufunc: Any, p: Builder, value: Vars, type_spec: fl.FunctionType) -> Vars:
-    return structs.unflatten(type_spec.result.member, p.fold(label, ufunc, structs.flatten(value)))
+    member = type_spec.result.member
+    found = p.fold(label, ufunc, structs.flatten(value), structs.leaf_names(member))
+    return structs.unflatten(member, found)
 
 
 def _aggregate(p: Builder, argument: Vars, type_spec: fl.FunctionType) -> Vars:
@@ -71,13 +83,13 @@ def _aggregate(p: Builder, argument: Vars, type_spec: fl.FunctionType) -> Vars:
     values, start = tensors_of(value, role), tensors_of(zero, role)
     add = p.body([state, member], lambda *pair: accumulate(pair), role)
     join = p.body([state, state], lambda *pair: merge(pair), role)
-    totals = p.aggregate("aggregate", values, start, add, join)
+    totals = p.aggregate(values, start, add, join, structs.leaf_names(state))
     return report(structs.unflatten(state, totals))
 
 
 def _secure_sum(uri: str, p: Builder, argument: Vars, type_spec: fl.FunctionType) -> Vars:
     p.check(uri, argument[0], argument[1], type_spec.result.member)
-    return _sum(p, argument[0], type_spec.result.member)
+    return _sum(p, argument[0], type_spec.result.member, SECURE_SUM)
 
 
 def _modular_sum(p: Builder, argument: Vars, type_spec: fl.FunctionType) -> Vars:
@@ -96,7 +108,8 @@ def _modular_sum(p: Builder, argument: Vars, type_spec: fl.FunctionType) -> Vars
         return tuple(p.apply("add", function, variables(state), a, b, moduli))
 
     body = p.body([state, state], add, "a modular sum")
-    totals = p.aggregate("modular_sum", residues, list(_static_zeros(p, state)), body, body)
+    zero, names = list(_static_zeros(p, state)), structs.leaf_names(member)
+    totals = p.aggregate(residues, zero, body, body, names, moduli)
     return structs.unflatten(member, p.cast(totals, _dtypes(member)))
 
 

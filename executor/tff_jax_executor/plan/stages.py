@@ -33,6 +33,11 @@ class Stage:
         """Those among the outputs."""
         return [var for var in self.outputs if var.length is not None]
 
+    @property
+    def lengths(self) -> list[Var]:
+        """The sequences that those among the outputs are as long as."""
+        return [var.length for var in self.outputs if isinstance(var.length, Var)]
+
 
 def fixed_bytes(variables: Iterable[Var]) -> int:
     """Of those whose type gives their size."""

@@ -41,6 +41,7 @@ class Target(NamedTuple):
     platform: str  # The name that modules are lowered under, which tells CUDA from other GPUs.
     memory: int = 0  # The bytes that JAX may use, on an accelerator.
     deterministic: bool = False
+    has_secret_noise: bool = False  # As the server of real sites has.
 
     @property
     def is_cpu(self) -> bool:

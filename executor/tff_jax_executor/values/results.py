@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from federated_language.common_libs.structure import Struct
 
-from tff_jax_executor.values import columns, held, pytrees
+from tff_jax_executor.values import columns, held, pytrees, remote
 from tff_jax_executor.values.columns import Clients
 from tff_jax_proto import structs
 
@@ -47,7 +47,7 @@ def converter(
                 return lambda value: clients(dataclasses.replace(value, member_type=spec.member))
             member = make(spec.member, at_clients or tensor)
             if structs.leaf_types(spec.member):
-                return each(member)
+                return lambda value: remote.tokens_of(value) or each(member)(value)
             nothing = structs.unflatten(spec.member, ())  # The members can't differ.
             return lambda value: [member(nothing)] * value.count
         spec = structs.member(spec)

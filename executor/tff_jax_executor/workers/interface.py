@@ -1,4 +1,4 @@
-"""The one interface to whatever runs a cohort's shares: threads, devices or a cluster."""
+"""The one interface to whatever runs a cohort's shares: threads, a cluster or sites."""
 
 from types import ModuleType
 from typing import Protocol
@@ -24,6 +24,8 @@ class Shares(Protocol):
 
 
 class Workers(Protocol):
+    are_sites: bool  # Then no client's work may be done here instead.
+
     @property
     def target(self) -> Target | None:
         """Where the server's stages run. `None` under a trace."""

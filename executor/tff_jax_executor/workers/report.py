@@ -38,6 +38,7 @@ class StageRecord:
     broadcast_bytes: int = 0
     held_bytes: int = 0
     partial_bytes: int = 0
+    elsewhere: str = "on the cluster"  # Where its shares ran, if not here.
 
     def count(self, shared: list[Value], partials: list[Partial]) -> None:
         self.held_bytes = sum(value.nbytes for value in shared if held.of(value))
@@ -77,7 +78,7 @@ def describe(stage: Stage, number: int, record: StageRecord | None = None) -> li
         lines += _describe_chunks(record)
     elif record and record.shares:
         sent = _bytes(record.partial_bytes)
-        lines.append(f"  {len(record.shares)} shares on the cluster, {sent} sent back")
+        lines.append(f"  {len(record.shares)} shares {record.elsewhere}, {sent} sent back")
     return lines
 
 

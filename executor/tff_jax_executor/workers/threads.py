@@ -32,6 +32,8 @@ Task = Callable[[Share, Target | None, threading.Event], Partial]
 class Threads:
     """The calling thread is the first. Under a trace it is the only one, with no target."""
 
+    are_sites = False
+
     def __init__(self, each: Sequence[Target | None], grouping: Grouping | None = None) -> None:
         self.targets, self.target, self.grouping = list(each), each[0], grouping or Grouping()
 

@@ -36,6 +36,8 @@ _Common = tuple[Parcel, Future]  # The program's name and the broadcast.
 class Cluster:
     """Workers that are other processes. The server's stages run in this one."""
 
+    are_sites = False
+
     def __init__(self, connection: Connection, shares: int | None) -> None:
         self.connection, self.shares = connection, shares
         self.residents = Residents(connection)
@@ -53,7 +55,7 @@ class ClusterShares:
 
     def __init__(self, cluster: Cluster, plan: Plan, values: Values) -> None:
         self._cluster, self._plan, self._values = cluster, plan, values
-        self._connection, self._numbers = cluster.connection, tasks.variables(plan)
+        self._connection, self._numbers = cluster.connection, plan.numbers
         inputs = [column for var, column in values.columns.items() if var in plan.client_inputs]
         work = cohort.work(inputs, values.count)
         fitting = 1 << (max(int(work.sum()) // _WORK_PER_SHARE, 1).bit_length() - 1)
@@ -99,7 +101,7 @@ class ClusterShares:
 
     def _broadcast(self, stage: Stage) -> Future:
         shared, residents = {}, {}
-        for var in filter(self._values.shared.__contains__, [*stage.shared, *_lengths(stage)]):
+        for var in filter(self._values.shared.__contains__, [*stage.shared, *stage.lengths]):
             number, value = self._numbers[var], self._values.shared[var]
             if known := held.of(value):
                 residents[number] = self._resident(known, functools.partial(held.of, value))
@@ -150,7 +152,7 @@ class ClusterShares:
 
         sent = {
             self._numbers[var]: wire.pack(self._values.columns[var].take(clients), keep)
-            for var in [*stage.per_client, *_lengths(stage)]
+            for var in [*stage.per_client, *stage.lengths]
             if var in self._values.columns
         }
         needed = set(stage.per_client)
@@ -169,11 +171,6 @@ class ClusterShares:
         sent = (parcel.content[self._numbers[var]] for parcel in self._fetched[stage])
         pieces = [(clients, wire.unpack(x, var, [])) for clients, x in zip(self._shares, sent)]
         return feeds.join(pieces, self._cluster.target.device, np)
-
-
-def _lengths(stage: Stage) -> list[Var]:
-    """The sequences that those which the stage gives out are as long as."""
-    return [var.length for var in stage.outputs if isinstance(var.length, Var)]
 
 
 def _unshared(value: Any) -> Any:

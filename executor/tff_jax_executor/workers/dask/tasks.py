@@ -43,13 +43,6 @@ def require_compatible(worker: str, theirs: dict[str, Any], ours: dict[str, str]
             )
 
 
-def variables(plan: Plan) -> dict[Var, int]:
-    """Numbers what passes between stages, in an order that the driver and workers agree on."""
-    used = [v for stage in plan.stages for v in (*stage.shared, *stage.per_client, *stage.outputs)]
-    used += [var.length for var in used if isinstance(var.length, Var)]
-    return {var: number for number, var in enumerate(dict.fromkeys(used))}
-
-
 @dataclasses.dataclass
 class Broadcast:
     """What all shares of a stage have in common."""
@@ -100,7 +93,7 @@ class _Stage:
         assert isinstance(plan, Plan)
         self.plan, self.stage = plan, plan.stages[sent.stage]
         self.target = devices.target(devices.resolve(None)[0])
-        self.numbers = variables(plan)
+        self.numbers = plan.numbers
         self._by_number = list(self.numbers)
         self.shared = self.unpack(sent.shared | {n: _resident(x) for n, x in sent.held.items()}, [])
 
