@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_jax._language.intrinsics import federated_sum
+from tff_jax._language.intrinsics import federated_sum, federated_zip
 from tff_jax._language.placed import apply
 from tff_jax._support import checks, origins, trees
 from tff_jax._support.aliases import Placed, Tree
@@ -27,6 +27,7 @@ from tff_jax.aggregators._base import (
 )
 from tff_jax.aggregators._clipping import Bound, as_bound, clip
 from tff_jax.data._samplers import SeededSampler
+from tff_jax_executor import api
 
 
 @recorded
@@ -229,20 +230,38 @@ def _noisy_mean(
         counted = below.astype(jnp.float32) if bound.learning_rate else ()  # Only that is noised.
         return trees.keep(weight != 0, (clipped, counted))
 
+    def scales(state: Tree) -> Tree:
+        """For the values and for the count: the deviation and the key."""
+        estimate, _, key = state
+        deviations = on_values * (bound.multiplier * estimate), jnp.float32(on_count)
+        return tuple(zip(deviations, jax.random.split(key)))
+
+    def noised(values: Placed, scale: Placed, round: Placed, noise: Callable[..., Tree]) -> Placed:
+        """By these names the server of real sites knows the step, and draws secret noise in it."""
+        name = api.noise.CORRELATED if privacy.tree else api.noise.INDEPENDENT
+
+        def add(given: dict[str, Tree]) -> Tree:
+            drawn = noise(given["key"], given["round"], given[name])
+            return trees.add(given[name], drawn, given["deviation"])
+
+        given = {name: values, "deviation": scale[0], "key": scale[1], "round": round}
+        return apply(add, federated_zip(given))
+
     def next(state: Placed, clients: Contributions) -> Aggregated:
-        def at_server(state: Tree, totals: Tree) -> Tree:
-            (estimate, round, key), (total, below) = state, totals
-            value_key, count_key = jax.random.split(key)
+        def at_server(state: Tree, total: Tree, below: Tree) -> Tree:
+            estimate, round, key = state
             norm = bound.multiplier * estimate
-            total = trees.add(total, noise(value_key, round, total), on_values * norm)
             if bound.learning_rate:
-                below += on_count * _independent_noise(count_key, round, below)
                 estimate = bound.updated(estimate, below / cohort + 0.5)
             state = estimate, round + 1, key
             return restore_floats(trees.scale(1 / cohort, total), clients), state, norm
 
-        totals = federated_sum(apply(at_client, clients.values, clients.weights, state[0]))
-        value, state, norm = apply(at_server, state, totals)
+        total, below = federated_sum(apply(at_client, clients.values, clients.weights, state[0]))
+        for_values, for_count = apply(scales, state)
+        total = noised(total, for_values, state[1], noise)
+        if bound.learning_rate:
+            below = noised(below, for_count, state[1], _independent_noise)
+        value, state, norm = apply(at_server, state, total, below)
         return Aggregated(value, state, {"clipping_norm": norm}, clients.memories)
 
     def init(zero: Tree, key: jax.Array) -> Tree:
