@@ -9,6 +9,7 @@ from tff_jax._language.execution import *
 from tff_jax._language.export import to_hlo
 from tff_jax._language.intrinsics import *
 from tff_jax._language.saving import load, save
+from tff_jax._language.sites import create_sites_execution_context
 from tff_jax._language.tff_names import (
     Computation,
     Value,

@@ -59,3 +59,8 @@ def extra(module: str, name: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module.split('.')[0]}, which comes with the extra `{name}`. In a "
             f"clone of tff-jax, run: pip install '.[{name}]'"
         ) from error
+
+
+def extras(modules: Iterable[str], name: str, purpose: str) -> None:
+    for module in modules:
+        extra(module, name, purpose)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tff_jax._support import checks
+
 MAX_PLACES = 1 << 28  # In a round's batches. Planning takes up to 50 bytes for each.
 
 
@@ -11,6 +13,14 @@ class Plan(NamedTuple):
     steps: np.ndarray  # For each client.
     positions: np.ndarray  # For each batch and place in it, a position among its client's examples.
     mask: np.ndarray  # False where a short batch repeats its first example.
+
+
+def checked_work(epochs: int | None, steps: int | None) -> dict[str, int]:
+    """The one that is given, by its name."""
+    if epochs is not None and steps is not None:
+        raise ValueError("Count local work in epochs or in steps, not in both.")
+    name, count = ("epochs", 1 if epochs is None else epochs) if steps is None else ("steps", steps)
+    return {name: checks.integer(name, count, 1, MAX_PLACES)}
 
 
 def ranges(lengths: np.ndarray) -> np.ndarray:

@@ -159,7 +159,7 @@ class FederatedData:
         size = checks.integer("batch_size", batch_size, 1, _batching.MAX_PLACES)
         if "mask" in self.features:
             raise ValueError("Batches mark their padding with 'mask'. Rename the feature with map.")
-        numeric = {name: self.features[name] for name in self._rows.table.numeric}
+        numeric = {name: form for name, form in self.features.items() if form[0] != object}
         fields = {n: (_table.narrow(d), [size, *shape]) for n, (d, shape) in numeric.items()}
         fields["mask"] = np.dtype(bool), [size]
         return api.to_type(
@@ -199,14 +199,11 @@ class FederatedData:
         steps: int | None = None,
         seed: int | Sequence[int] | None = None,
     ) -> api.ClientArray:
-        if epochs is not None and steps is not None:
-            raise ValueError("Count local work in epochs or in steps, not in both.")
         member, clients = self._cohort_type(batch_size), positions(self, indexes)
         sizes = self.sizes[clients]
         if not (by_id and isinstance(epochs, np.ndarray)):
-            most = _batching.MAX_PLACES
-            epochs = checks.integer("epochs", 1 if epochs is None else epochs, 1, most)
-        steps = None if steps is None else checks.integer("steps", steps, 1, _batching.MAX_PLACES)
+            work = _batching.checked_work(epochs, steps)
+            epochs, steps = work.get("epochs", 1), work.get("steps")
         shuffle = None if seed is None else np.random.SeedSequence(seed)
         keys = self._keys[clients]
         plan = _batching.plan(keys, sizes, batch_size, epochs, steps, shuffle)
@@ -220,6 +217,17 @@ class FederatedData:
         columns = [api.Column.of_sequences(member[0], leaves, plan.steps)]
         columns += [api.Column.of_tensors(_INT32, each) for each in numbers]
         return api.client_array(member, len(clients), columns)
+
+    def _digest(self) -> str:
+        names = sorted(self._rows.table.numeric)
+        hashes = {name: hashlib.sha256(self.sizes.tobytes()) for name in names}
+        for piece in self._rows.pieces(*hashes):
+            for name, each in hashes.items():
+                each.update(piece[name].tobytes())
+        return hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest()[:16]
+
+    def _leaks(self) -> tuple[str, ...]:
+        return self._rows.leaks
 
     def _cohort_type(self, batch_size: int) -> fl.StructType:
         if batch_size not in self._cohort_types:
@@ -301,12 +309,12 @@ def without_empty(data: FederatedData) -> FederatedData:
 
 def digest(data: FederatedData) -> str:
     """Changes with the clients' sizes, or with any numeric value."""
-    names = sorted(data._rows.table.numeric)
-    hashes = {name: hashlib.sha256(data.sizes.tobytes()) for name in names}
-    for piece in data._rows.pieces(*hashes):
-        for name, each in hashes.items():
-            each.update(piece[name].tobytes())
-    return hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest()[:16]
+    return data._digest()
+
+
+def leaks_of(data: FederatedData) -> tuple[str, ...]:
+    """Each way in which a client's examples depend on other clients."""
+    return data._leaks()
 
 
 def ids_digest(data: FederatedData) -> str:

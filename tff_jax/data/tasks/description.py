@@ -6,6 +6,7 @@ import numpy as np
 
 from tff_jax.data import _dataset, _table
 from tff_jax.data._dataset import FederatedData, rows_of
+from tff_jax.data._remote import Remote
 from tff_jax.data.readers import base
 from tff_jax.data.tasks import labels, summary
 from tff_jax.data.tasks.loading import Task, details_of
@@ -33,6 +34,8 @@ def describe(
     if isinstance(data, Task):
         encoding, report, _ = details_of(data)
         return f"{summary.full(encoding, report)}\n\n{describe(data.train, data.test)}"
+    if isinstance(data, Remote):
+        return f"{len(data):,} sites, which keep their examples: {summary.some(map(str, data))}"
     sizes = data.sizes
     lines = [f"{len(data):,} clients, {sizes.sum():,} examples"]
     if not sizes.any():

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tff_jax.data._dataset import FederatedData
 from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Column, Known
-from tff_jax.data.tasks import census
+from tff_jax.data.tasks.facts import Facts
 from tff_jax.data.tasks.processors import Processor
 from tff_jax.data.tasks.spellings import Places
 
@@ -43,25 +42,21 @@ class Report:
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # Why, by column.
     filled: dict[str, int] = dataclasses.field(default_factory=dict)  # Cells, by column.
     unlabelled: int = 0  # Rows.
+    sizes: tuple[int, int] | None = None  # Of the training and the test set, if sites have them.
 
 
 class Study:
     """What the choice of the labels and that of the inputs both work with."""
 
-    def __init__(
-        self,
-        train: FederatedData,
-        test: FederatedData,
-        wishes: Wishes,
-        known: Known,
-        report: Report,
-    ) -> None:
-        self.train, self.test, self.wishes, self.report = train, test, wishes, report
+    def __init__(self, facts: Facts, wishes: Wishes, known: Known, report: Report) -> None:
+        self.facts, self.wishes, self.report = facts, wishes, report
+        self.train, self.test = facts.train, facts.test
         self.note, self.leaks = known.note, list[str]()
         self.is_old, self.is_table = wishes.version == 1, bool(known.features)
 
         def by_column(given: Mapping[Any, Any] | None) -> dict[str, Any]:
-            return {base.find(known.named(n), train.features): x for n, x in (given or {}).items()}
+            names = self.train.features
+            return {base.find(known.named(n), names): x for n, x in (given or {}).items()}
 
         # Each is taken out when it is used.
         self.categories = by_column(wishes.categories)
@@ -75,7 +70,7 @@ class Study:
         data. Without a list, those will be used."""
         given, is_text = self.categories.pop(name, None), self.is_text(name)
         if given is None:
-            if census.has_a_lone_holder(name, self.train, self.test):
+            if self.facts.has_a_lone_holder(name):
                 self.leaks.append(
                     f"the list of values in {name!r}, one of which only one client has. Give that "
                     "list in categories=, or with --categories"

@@ -6,13 +6,14 @@ import re
 import numpy as np
 
 from tff_jax.data._dataset import is_central
-from tff_jax.data.tasks import census, findings, roles, spellings
+from tff_jax.data.tasks import census, findings, spellings
 from tff_jax.data.tasks.encoding import Entry
 from tff_jax.data.tasks.findings import Study
 from tff_jax.data.tasks.spellings import Places
 
 MAX_CATEGORIES = 1000  # In a column of text that is an input.
 MAX_CHARACTERS = 4096  # In a text that is the input.
+TOO_MANY = "too many different texts"
 
 _IMAGE_NAME = re.compile("image|img|pixel|picture", re.IGNORECASE)
 _MEASURE = re.compile(r"-?\d[\d.,]* ?[^\d\s]{1,12}")
@@ -37,7 +38,7 @@ def names(study: Study, taken: list[str | None]) -> list[str]:
         return sorted(others)
     for name, (_, shape) in others.items():
         is_meant = name in study.categories or name in study.ranges or len(others) == 1
-        if not (shape or is_meant) and (role := roles.of(name, study.train)):
+        if not (shape or is_meant) and (role := study.facts.role(name)):
             study.report.left_out[name] = role
     kept = [name for name in others if name not in study.report.left_out]
     return sorted(kept, key=lambda name: (name.lower(), name))
@@ -66,8 +67,8 @@ def characters(study: Study, name: str, label: str | None) -> tuple[list[str], i
 
 def entries(study: Study, names: list[str]) -> list[Entry]:
     scalars = [n for n in names if not study.is_text(n) and not study.train.features[n][1]]
-    moments, gaps = census.moments(study.train, scalars, study.is_old)
-    tested = census.moments(study.test, scalars)[1]
+    moments, gaps = study.facts.moments(scalars, study.is_old)
+    tested = study.facts.test_gaps(scalars)
     study.report.filled |= {n: a + b for n, a, b in zip(scalars, gaps, tested) if a + b}
     found = {n: _number(study, n, own, count) for n, own, count in zip(scalars, moments, gaps)}
     for name in names:
@@ -80,11 +81,11 @@ def _number(study: Study, name: str, moments: census.Moments, gaps: int) -> Entr
     if name in study.ranges:  # Even its indicator mustn't depend on the data.
         bounds = study.ranges.pop(name)
         return {**findings.scaling(*bounds), "range": bounds, "indicator": True}
-    if gaps == study.train.sizes.sum():
+    if gaps == study.facts.sizes[0]:
         study.report.left_out[name] = "empty"
         del study.report.filled[name]
         return None
-    if not study.is_old and (doubt := roles.doubt(name, study.train, study.test)):
+    if not study.is_old and (doubt := study.facts.doubt(name)):
         study.note(
             f"The column {name!r} {doubt}, and is an input as a number. If that is wrong, name it "
             "in --ignore-column, or for categories in --text-column."
@@ -113,8 +114,7 @@ def _array(study: Study, name: str) -> Entry:
     is_image = _IMAGE_NAME.search(name) or len(shape) > 1
     if not (is_image or is_square):
         return {}
-    pieces = (piece for piece in census.values(name, study.train) if piece.size)
-    bits = max((max(int(x.max()), -int(x.min())) for x in pieces), default=0).bit_length()
+    bits = study.facts.bits(name)
     if bits <= 1 or (bits > 8 and not is_image):  # Black and white, or a sequence of tokens.
         return {}
     if bits > 8:
@@ -123,11 +123,11 @@ def _array(study: Study, name: str) -> Entry:
 
 
 def _categories(study: Study, name: str) -> Entry | None:
-    count = int(study.train.sizes.sum() + study.test.sizes.sum())
+    count = sum(study.facts.sizes)
     limit = math.inf if name in study.categories else min(MAX_CATEGORIES, max(count // 2, 10))
-    found = census.counts(name, study.train, study.test, limit=limit)
+    found = study.facts.counts(name, limit=limit)
     if len(found) > limit:
-        study.report.left_out[name] = "too many different texts"
+        study.report.left_out[name] = TOO_MANY
         return None
     if gaps := sum(found[gap] for gap in spellings.GAPS if not study.is_old):
         study.report.filled[name] = gaps
@@ -135,7 +135,7 @@ def _categories(study: Study, name: str) -> Entry | None:
         return {"categories": declared}
     if study.is_old:
         return {"categories": sorted(found)}
-    trained = {"" if x in spellings.GAPS else x for x in census.counts(name, study.train)}
+    trained = {"" if x in spellings.GAPS else x for x in study.facts.counts(name, "train")}
     for first, second, *_ in spellings.alike(sorted(x for x in trained if len(x) > 1))[:1]:
         study.note(f"The column {name!r} has both {first!r} and {second!r}, which count as two.")
     measures = sorted(filter(_MEASURE.fullmatch, trained))

@@ -10,6 +10,7 @@ from tff_jax.data._dataset import IGNORED, FederatedData, owners, rows_of
 from tff_jax.data.readers import base
 from tff_jax.data.tasks import census, findings, spellings
 from tff_jax.data.tasks.encoding import Entry
+from tff_jax.data.tasks.facts import Facts
 from tff_jax.data.tasks.findings import Study
 
 MAX_CLASSES = 100_000
@@ -21,7 +22,7 @@ _FEW_LETTERS = 12  # More are an alphabet, whose capitals are classes of their o
 def gaps(data: FederatedData, name: str, declared: Any = ()) -> list[str]:
     """The texts that are no label. A question mark may be the character that comes next."""
     is_text = data.features[name][0] == object
-    kept = [*map(str, declared), *["?"] * (is_text and _are_characters(data, name))]
+    kept = [*map(str, declared), *["?"] * (is_text and _are_characters(Facts(data, data), name))]
     return [gap for gap in spellings.GAPS if gap not in kept]
 
 
@@ -49,19 +50,19 @@ def are_withheld(train: FederatedData, test: FederatedData, name: str) -> bool:
 
 def learn(study: Study, name: str, is_apart: bool) -> tuple[Entry, list[Any] | None]:
     """The label's entry, and the classes if it has any."""
-    (dtype, shape), sets = study.train.features[name], (study.train, study.test)
+    (dtype, shape), facts = study.train.features[name], study.facts
     is_text, regression = dtype == object, study.wishes.regression or name in study.ranges
     if is_text and regression:
         raise ValueError(f"Regression needs numbers, but the column {name!r} is text.")
     may_be_one_hot = len(shape) == 1 and shape != (1,) and not (is_text or regression)
-    if may_be_one_hot and all(map(_is_one_hot, census.values(name, *sets))):
+    if may_be_one_hot and facts.is_one_hot(name):
         return {"column": name, "one_hot": True}, list(range(shape[0]))
-    if regression or (not is_text and any(map(_has_fractions, census.values(name, *sets)))):
+    if regression or (not is_text and facts.is_continuous(name)):
         return _target(study, name), None
-    counts = census.counts(name, *sets, limit=MAX_CLASSES)
+    counts = facts.counts(name, limit=MAX_CLASSES)
     if not study.is_old and [x for x in counts if not is_text and x < 0] == [IGNORED]:
         del counts[IGNORED]
-    if not is_text and _are_quantities(study, name, counts):
+    if not is_text and are_quantities(study, name, counts):
         study.note(
             f"The label {name!r} is whole numbers that look like a quantity, so this is a "
             "regression. Say so with --regression; or for classes, name it in --text-column."
@@ -76,17 +77,7 @@ def learn(study: Study, name: str, is_apart: bool) -> tuple[Entry, list[Any] | N
     return {"column": name}, classes if is_text else list(map(int, classes))
 
 
-def _is_one_hot(labels: np.ndarray) -> bool:
-    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all())
-
-
-def _has_fractions(values: np.ndarray) -> bool:
-    if values.dtype.kind in "biu":
-        return False
-    return not (np.isfinite(values) & (np.round(values) == values)).all()
-
-
-def _are_quantities(study: Study, name: str, counts: census.Counts) -> bool:
+def are_quantities(study: Study, name: str, counts: census.Counts) -> bool:
     if study.is_old or name in study.categories or math.prod(study.train.features[name][1]) > 1:
         return False
     values = np.array(sorted(counts), float)
@@ -107,18 +98,16 @@ def _target(study: Study, name: str) -> Entry:
     if study.is_old or not study.wishes.standardize:
         return entry
     study.leaks.append(findings.STANDARDIZED)
-    count = study.train.sizes.sum()
-    mean = sum(y.sum(axis=0, dtype=float) for y in census.values(name, study.train)) / count
     # Several targets share one scale, so that the loss weighs them as their own units do.
-    squares = sum(np.square(y - mean).sum() for y in census.values(name, study.train))
-    moments = census.Moments(np.abs(mean).max(), math.sqrt(squares / count / np.size(mean)))
+    mean, deviation = study.facts.spread(name)
+    moments = census.Moments(np.abs(mean).max(), deviation)
     mean = mean.item() if np.size(mean) == 1 else mean.tolist()
     return entry | {"mean": mean, "scale": moments.scale}
 
 
-def _are_characters(data: FederatedData, name: str) -> bool:
-    found = census.counts(name, data, limit=_FEW_LETTERS)
-    is_of_text = [form for own, form in data.features.items() if own != name] == [(object, ())]
+def _are_characters(facts: Facts, name: str) -> bool:
+    found, features = facts.counts(name, "train", _FEW_LETTERS), facts.train.features
+    is_of_text = [form for own, form in features.items() if own != name] == [(object, ())]
     return all(len(x) <= 1 for x in found) and (is_of_text or len(found) > _FEW_LETTERS)
 
 
@@ -127,9 +116,9 @@ def _classes(study: Study, name: str, counts: census.Counts, is_apart: bool) -> 
         return declared
     if study.is_old or len(counts) > MAX_CLASSES:
         return sorted(counts)
-    trained, classes = census.counts(name, study.train), set(counts)
+    trained, classes = study.facts.counts(name, "train"), set(counts)
     groups = spellings.alike(sorted(counts))
-    for group in groups if groups and not _are_characters(study.train, name) else ():
+    for group in groups if groups and not _are_characters(study.facts, name) else ():
         usual = max(group, key=lambda value: trained[value])
         classes -= set(group) - {usual}
         study.note(
@@ -143,7 +132,7 @@ def _classes(study: Study, name: str, counts: census.Counts, is_apart: bool) -> 
 
 def _check_test_labels(study: Study, name: str, trained: census.Counts) -> None:
     """Many new labels in place of some of the old ones are the old ones, spelled another way."""
-    tested = census.counts(name, study.test)
+    tested = study.facts.counts(name, "test")
     forms = [
         {spellings.folded(str(x)): x for x in each if x != IGNORED} for each in (trained, tested)
     ]

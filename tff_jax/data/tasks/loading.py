@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tff_jax._language.sites import SitesContext
 from tff_jax._support import checks
 from tff_jax.data._dataset import FederatedData, rows_of, without_empty
 from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import files
 from tff_jax.data.readers.base import Column, Options
 from tff_jax.data.readers.files import Files, Readable
-from tff_jax.data.tasks import builtin, preparation
+from tff_jax.data.tasks import builtin, preparation, survey
 from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
 from tff_jax.data.tasks.findings import Report, Wishes
 from tff_jax.data.tasks.preparation import Splits
@@ -96,7 +97,7 @@ def load(
 
     Args:
         source: What `read` takes, or "digits", "synthetic", "mnist", "fashion-mnist",
-            "federated-emnist" or "cifar-100".
+            "federated-emnist" or "cifar-100"; or a context of sites, which keep their examples.
         label_column: By default, one with a name such as `label`, `target` or `y`. Any column may
             be given by its position, from 0, or -1 for the last.
         client_column: Of a table or an .npz. By default, one with a name such as `client_id`.
@@ -143,6 +144,11 @@ def load(
 def task_of(
     source: Readable, options: Options, wishes: Wishes, split: str | None, test: Readable | None
 ) -> Task:
+    if isinstance(source, SitesContext):
+        with source:
+            surveyed, options = survey.prepare(source.names, options, wishes, split, test)
+        files.tell(options.known)
+        return assembled(*surveyed[:2], Details(surveyed.encoding, surveyed.report, options))
     splits = read_splits(source, options, split, wishes.seed, test)
     try:
         train, held, chosen, report, leaks = preparation.prepare(splits, options, wishes)
@@ -151,8 +157,12 @@ def task_of(
     except ValueError as error:
         raise ValueError(f"Can't train on {files.title(source)}. {error}") from None
     files.tell(options.known)
-    details = Details(chosen, report, options)
-    return Task(train, held, chosen.classes, chosen.vocabulary, chosen.inputs, details)
+    return assembled(train, held, Details(chosen, report, options))
+
+
+def assembled(train: FederatedData, test: FederatedData, details: Details) -> Task:
+    chosen = details.encoding
+    return Task(train, test, chosen.classes, chosen.vocabulary, chosen.inputs, details)
 
 
 def _leaking(data: FederatedData, leaks: list[str]) -> FederatedData:

@@ -8,6 +8,7 @@ from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Known, Options
 from tff_jax.data.tasks import inputs, labels, pretrained, summary
 from tff_jax.data.tasks.encoding import Encoding, Entry
+from tff_jax.data.tasks.facts import Facts
 from tff_jax.data.tasks.findings import Report, Study, Wishes
 
 
@@ -26,7 +27,35 @@ class Prepared(NamedTuple):
     leaks: list[str]
 
 
+class Division(NamedTuple):
+    """The labelled examples, in a training and a test set."""
+
+    study: Study
+    label: str | None
+    named: str | None  # The label's column, even if it goes unused.
+    has_own_test: bool
+
+
 def prepare(splits: Splits, options: Options, wishes: Wishes) -> Prepared:
+    study, label, named, has_own_test = divide(splits, options, wishes)
+    known, train, test, report = options.known, study.train, study.test, study.report
+    weight = weight_column(study, known)
+    # Such a test set may spell its labels in its own way.
+    is_apart = has_own_test and (splits.is_demanded or study.is_table)
+    if wishes.processor:
+        texts = options.among(options.text_columns, train.features)
+        encoding = pretrained.encoding(study, texts, label, weight, is_apart)
+    else:
+        encoding = encoding_of(study, inputs.names(study, [named, weight]), label, weight, is_apart)
+    study.check_all_used()
+    if has_own_test:
+        check_columns(encoding, test, known, "The test set")
+    if not wishes.processor:
+        note_left_out(report, known)
+    return Prepared(train, test, encoding, report, study.leaks)
+
+
+def divide(splits: Splits, options: Options, wishes: Wishes) -> Division:
     known, report = options.known, Report(options.known.client, splits.origin)
     given = None if options.label_column is None else known.named(options.label_column)
     label = named = base.label_column(given, splits.train.features)
@@ -48,23 +77,12 @@ def prepare(splits: Splits, options: Options, wishes: Wishes) -> Prepared:
         report.test = f"{wishes.test_fraction:.0%} of the examples, held out"
     if not train.sizes.any():
         raise ValueError("No examples are left to train on. Lower the test fraction.")
-    study = Study(train, test, wishes, known, report)
-    weight = None
-    if wishes.weight_column is not None:
-        weight = base.find(known.named(wishes.weight_column), train.features)
-    # Such a test set may spell its labels in its own way.
-    is_apart = has_own_test and (splits.is_demanded or study.is_table)
-    if wishes.processor:
-        texts = options.among(options.text_columns, train.features)
-        encoding = pretrained.encoding(study, texts, label, weight, is_apart)
-    else:
-        encoding = _encoding(study, inputs.names(study, [named, weight]), label, weight, is_apart)
-    study.check_all_used()
-    if has_own_test:
-        check_columns(encoding, test, known, "The test set")
-    if not wishes.processor:
-        _note_left_out(report, known)
-    return Prepared(train, test, encoding, report, study.leaks)
+    return Division(Study(Facts(train, test), wishes, known, report), label, named, has_own_test)
+
+
+def weight_column(study: Study, known: Known) -> str | None:
+    given = study.wishes.weight_column
+    return None if given is None else base.find(known.named(given), study.train.features)
 
 
 def _labelled(
@@ -98,7 +116,7 @@ def _labelled(
     return train, test
 
 
-def _encoding(
+def encoding_of(
     study: Study, names: list[str], label: str | None, weight: str | None, is_apart: bool
 ) -> Encoding:
     for name in [*names, *filter(None, [label])]:
@@ -148,7 +166,7 @@ def _listed(left_out: dict[str, str]) -> str:
     return summary.some((f"{name!r} ({why})" for name, why in left_out.items()), 10)
 
 
-def _note_left_out(report: Report, known: Known) -> None:
+def note_left_out(report: Report, known: Known) -> None:
     if surprising := {name: why for name, why in report.left_out.items() if why != "unused"}:
         known.note(
             f"These columns are no inputs: {_listed(surprising)}. To make one an input, give it a "
