@@ -9,6 +9,8 @@ from jax import Array
 from tff_jax._support import checks
 from tff_jax._support.aliases import Batch, Tree
 from tff_jax.data._dataset import IGNORED, WEIGHT, FederatedData, rows_of
+from tff_jax.data._remote import Remote
+from tff_jax.data.tasks import questions
 from tff_jax.learning.models import losses
 
 ClassWeights = Sequence[float] | Mapping[int, float] | None
@@ -33,13 +35,18 @@ def balanced_weights(data: FederatedData, classes: int | None = None) -> Sequenc
         >>> learning.balanced_weights(data.from_arrays(([1.0] * 5, [0, 0, 0, 0, 1])))
         (0.625, 2.5)
     """
+    counts = questions.class_counts(data) if isinstance(data, Remote) else _counts(data)
+    counts += [0] * ((classes or 0) - len(counts))
+    even = sum(counts) / max(int(np.count_nonzero(counts)), 1)
+    return Balanced(even / count if count else 1.0 for count in counts)
+
+
+def _counts(data: FederatedData) -> list[int]:
     labels = rows_of(data).column("y").ravel()
     labels = labels[labels != IGNORED]
     if labels.dtype == object or ((labels % 1 != 0) | (labels < 0)).any():
         raise checks.Unsuitable("Class weights need labels that number classes: 0, 1, ...")
-    counts = np.bincount(labels.astype(np.int64), minlength=classes or 0).tolist()
-    even = len(labels) / max(int(np.count_nonzero(counts)), 1)
-    return Balanced(even / count if count else 1.0 for count in counts)
+    return np.bincount(labels.astype(np.int64)).tolist()
 
 
 def checked(given: ClassWeights) -> ClassWeights:

@@ -14,17 +14,18 @@ from tff_jax._support.aliases import Native, Row
 from tff_jax.aggregators._accounting import default_delta
 from tff_jax.data import Task
 from tff_jax.data._dataset import ClientId, Examples, FederatedData, from_arrays
+from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import Sampler
 from tff_jax.learning.algorithms.algorithm import Algorithm, design_of
 from tff_jax.learning.algorithms.attacks import is_informed
 from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs import config as configs
-from tff_jax.learning.runs import folders, plots, task_file
+from tff_jax.learning.runs import folders, plots, sites_file, task_file
 from tff_jax.learning.runs.archive import Archive
 from tff_jax.learning.runs.logs import Logs
 from tff_jax.learning.runs.recorder import Recorder
-from tff_jax.learning.training import display, loop
+from tff_jax.learning.training import at_sites, display, loop
 from tff_jax.learning.training import selection as selections
 from tff_jax.learning.training import world as worlds
 from tff_jax.learning.training.assessment import Assessment
@@ -91,7 +92,8 @@ def train(
 
     Args:
         algorithm: Such as `fed_avg(...)`.
-        data: The clients, such as a task's `train` or a partition of it.
+        data: The clients, such as a task's `train` or a partition of it. Real sites all take part
+            in each round, and keep their memories.
         rounds: In all, counting those that the run in `out` has done.
         clients_per_round: By default all clients, or the number that a private aggregator expects.
         sampler: Instead, a function from the round, counted from 0, to positions in `data.ids`.
@@ -154,13 +156,18 @@ def train(
     folder = None if out is None else Path(out).expanduser()
     sampler = sampler or default_sampler(privacy, len(data), clients_per_round, seed)
     devices, design = worlds.devices(world, data, seed), design_of(algorithm)
+    sets, kinds = _sets(test=test, validation=validation), (Assessment, Experiment)
+    if isinstance(data, Remote):
+        at_sites.check(data, sets, algorithm, sampler, devices, checkpoint_every)
+        data, sets = at_sites.in_run(sites_file.run_in(folder), data, sets)
+        checkpoint_every, kinds = 1, (at_sites.SiteAssessment, at_sites.SiteExperiment)
     if devices.epochs is not None and (epochs or steps):
         raise ValueError("The world gives each client its epochs. Leave epochs= and steps= out.")
     work = algorithm.batch_size, 1 if epochs is None and steps is None else epochs, steps
     by_id, budget = folder is None or configs.began_in(folder) > 1, None
     schedule = Schedule(data, sampler, *work, shuffle, seed, by_id, devices, design)
     schedule.check()
-    assessment = Assessment(algorithm, data, _sets(test=test, validation=validation), seed)
+    assessment = kinds[0](algorithm, data, sets, seed)
     if per_client and test is None:
         raise ValueError("per_client gives the clients' results on a test set. Pass test=.")
     selection = selections.chosen(algorithm, assessment, monitor, keep_best, patience, eval_every)
@@ -175,7 +182,7 @@ def train(
         }
         leaks = [leak for leak, is_released in released.items() if is_released]
         budget = Budget(privacy, schedule, rounds, delta, accountant or privacy.accountant, leaks)
-    experiment = Experiment(algorithm, schedule, assessment, eval_every, budget, selection)
+    experiment = kinds[1](algorithm, schedule, assessment, eval_every, budget, selection)
 
     current = experiment.start()
     record: loop.Listener = lambda row: None  # noqa: E731
@@ -186,6 +193,8 @@ def train(
             configuration = stack.enter_context(folders.claim(folder, configuration))
             archive = Archive(folder, configuration, network_of(algorithm.model).shared)
             archive.restore(current, budget)
+            if isinstance(experiment, at_sites.SiteExperiment):
+                sites_file.keep(folder, experiment, current, task)
             logs = Logs(folder, experiment.columns(current), tensorboard)
             logs.keep_beyond(len(current.rows), rounds)
             recorder = stack.enter_context(Recorder(archive, current, logs, checkpoint_every))
@@ -207,7 +216,9 @@ def train(
     if divergence:
         warnings.warn(divergence, DivergenceWarning, stacklevel=2)
     memories: Mapping[ClientId, Memory] = ById(current.memories, data)
-    if current.memories.is_small:
+    if isinstance(data, Remote):
+        memories = {}
+    elif current.memories.is_small:
         memories = dict(zip(memories, current.memories.values()))
     state = experiment.residence.fetched(state)
     return Result(state, algorithm.model.weights(state), rows, memories)

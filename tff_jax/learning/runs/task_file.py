@@ -40,7 +40,7 @@ def write(folder: Path, task: Task, algorithm: Algorithm) -> None:
         "version": VERSION,
         "classes": encoding.classes,
         "vocabulary": encoding.vocabulary,
-        "inputs": list(map(_public, encoding.inputs))
+        "inputs": list(map(public, encoding.inputs))
         if algorithm.aggregator.privacy
         else encoding.inputs,
         "label": encoding.label,
@@ -64,7 +64,7 @@ def write(folder: Path, task: Task, algorithm: Algorithm) -> None:
     write_atomically(folder / NAME, json.dumps(content, indent=2).encode())
 
 
-def _public(entry: Entry) -> Entry:
+def public(entry: Entry) -> Entry:
     """A mean that training never used has had no warning, so a private run doesn't publish it."""
     return {key: x for key, x in entry.items() if key != "fill" or entry.get("indicator")}
 

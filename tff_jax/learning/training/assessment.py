@@ -16,7 +16,7 @@ from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.models.weights import personal_in
-from tff_jax.learning.training.evaluation import Evaluation, Wishes, evaluate, metric_names
+from tff_jax.learning.training.evaluation import Evaluation, Wishes, metric_names
 from tff_jax.learning.training.memories import ById
 
 Memories = Mapping[int, Memory]
@@ -69,14 +69,19 @@ class Assessment:
 
     def loss(self, state: State | None, memories: Memories, data: FederatedData) -> float:
         """Of the server's model, with the clients' local layers."""
-        own = ById(memories, self._data) if self._has_layers else None
-        return evaluate(self._model, state, data, memories=own)["loss"]
+        wishes = Wishes(has_memories=self._has_layers and bool(memories))
+        if is_central(data) and not is_central(self._data):
+            wishes = Wishes()
+        return self._made(data, wishes)(state, ById(memories, self._data))["loss"]
 
     def _prepare(self, name: str, kind: str, per_client: bool) -> Evaluation:
         data, is_unowned = self.sets[name], self._is_unowned(name)
         if is_unowned and (kind or per_client):
             data, is_unowned = _partitions.like(data, self._data, self._seed), False
         wishes = Wishes(per_client, self._has_layers and not is_unowned, has_own=bool(kind))
+        return self._made(data, wishes)
+
+    def _made(self, data: FederatedData, wishes: Wishes) -> Evaluation:
         return Evaluation(self._model, data, wishes)
 
     def _cells(self, name: str, kind: str, results: Mapping[str, Any]) -> Row:

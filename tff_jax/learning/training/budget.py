@@ -8,7 +8,7 @@ from tff_jax._support.aliases import Row
 from tff_jax.aggregators import _accounting, _ledger
 from tff_jax.aggregators._base import Privacy
 from tff_jax.aggregators._ledger import Ledger
-from tff_jax.data._dataset import rows_of
+from tff_jax.data._dataset import leaks_of
 from tff_jax.learning.training.schedule import Schedule
 
 
@@ -28,7 +28,7 @@ class Budget:
         self._round = _accounting.spending(privacy, schedule.sampler, 1)
         _accounting.check_accountant(accountant, self._round.sampler)
         self.delta, self._accountant, self.is_reported = delta, accountant, True
-        for leak in dict.fromkeys([*rows_of(schedule.data).leaks, *leaks]):
+        for leak in dict.fromkeys([*leaks_of(schedule.data), *leaks]):
             warnings.warn(f"Epsilon does not cover {leak}.", stacklevel=3)
         try:
             _ledger.epsilon([], delta, accountant)

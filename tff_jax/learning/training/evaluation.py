@@ -31,6 +31,7 @@ from tff_jax.data._dataset import (
     is_central,
     rows_of,
 )
+from tff_jax.data._remote import Remote
 from tff_jax.learning.algorithms import local_training
 from tff_jax.learning.algorithms.local_training import Context, Trainer, Work
 from tff_jax.learning.algorithms.parts import Inputs, optimizer_client
@@ -153,25 +154,25 @@ class Evaluation:
             training = cohort_by_id(tuning.data, indexes, tuning.size, **work)
         return ids, cohort_by_id(data, indexes, self._size), training
 
-    def _own(
-        self, name: str, default: Tree, find: Callable[[Memory], Tree], kept: list[Any]
-    ) -> Any:
-        """The computation's argument of that name: what each client has in its memory."""
-        member = self._computation.type_signature.parameter[name].member
-        if not structs.leaf_types(member):
-            return api.client_array(member, len(kept), [])
-        default = jax.device_get(default)
-        return [default if memory is None else find(memory) for memory in kept]
+    def _remembered(self, weights: Weights, kept: list[Any]) -> tuple[Any, Any]:
+        """The computation's `local` and `own`: what each client has in its memory."""
+
+        def argument(name: str, default: Tree, find: Callable[[Memory], Tree]) -> Any:
+            member = self._computation.type_signature.parameter[name].member
+            if not structs.leaf_types(member):
+                return api.client_array(member, len(kept), [])
+            default = jax.device_get(default)
+            return [default if memory is None else find(memory) for memory in kept]
+
+        local = argument("local", self._first.local, weights_in)
+        return local, argument("own", weights.params, personal_in)
 
     def __call__(self, state: State | None, memories: Mapping[ClientId, Memory]) -> dict[str, Any]:
         weights = self._first.shared if state is None else weights_in(state)
         totals, each = [], dict[ClientId, dict[str, Any]]()
         for ids, cohort, training in map(self._cohort, range(len(self._calls))):
             kept = list(map(memories.get, ids)) if self._reads_memories else [None] * len(cohort)
-            local, own = (
-                self._own("local", self._first.local, weights_in, kept),
-                self._own("own", weights.params, personal_in, kept),
-            )
+            local, own = self._remembered(weights, kept)
             total, values = self._computation(weights, self._seed, cohort, local, own, training)
             totals.append(total)
             each |= {client: _plain(results) for client, results in zip(ids, values)}
@@ -217,6 +218,8 @@ def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _in_equal_parts(data: FederatedData, size: int) -> FederatedData:
     """The same examples as clients of one size, which keeps all cores busy and pads least."""
+    if isinstance(data, Remote):
+        return data
     known, count = _equal_parts.setdefault(data, {}), data.sizes.sum()
     if size not in known:
         sizes = np.diff(np.append(np.arange(0, count, size), count))
@@ -225,6 +228,8 @@ def _in_equal_parts(data: FederatedData, size: int) -> FederatedData:
 
 
 def _fitting_batch(data: FederatedData, most: int) -> int:
+    if isinstance(data, Remote):
+        return most
     mean = int(data.sizes.sum()) // max(len(data), 1)
     return min(most, 1 << max(mean // 2, 4).bit_length())
 
@@ -245,6 +250,8 @@ def _aligned(source: FederatedData, data: FederatedData) -> FederatedData:
 
 
 def _cohorts(data: FederatedData) -> Iterator[np.ndarray]:
+    if isinstance(data, Remote):
+        return iter([np.arange(len(data))])
     calls = np.cumsum(data.sizes + 16) // _CALL_EXAMPLES
     return iter(np.split(np.arange(len(data)), np.flatnonzero(np.diff(calls)) + 1))
 

@@ -8,6 +8,7 @@ import jax
 from tff_jax._language.placed import zeros
 from tff_jax._support.aliases import Batch, Tree
 from tff_jax.data._dataset import IGNORED, FederatedData, rows_of
+from tff_jax.data._remote import Remote
 from tff_jax.learning.models import losses, weights
 from tff_jax.learning.models.model import Call, Network
 
@@ -20,7 +21,7 @@ def warn_if_unignored(network: Network, data: FederatedData) -> None:
     if objective.ignore_label is not None or objective.loss is losses.cross_entropy:
         return
     networks = _checked.setdefault(data, weakref.WeakSet())
-    if network in networks:
+    if network in networks or isinstance(data, Remote):
         return
     networks.add(network)
     if not _marks_labels(data):

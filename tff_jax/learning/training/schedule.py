@@ -14,6 +14,7 @@ from tff_jax._support import checks
 from tff_jax.aggregators._base import Privacy
 from tff_jax.data import _batching, _dataset
 from tff_jax.data._dataset import FederatedData
+from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
 from tff_jax.learning.algorithms.algorithm import Design
 from tff_jax.learning.training import timeline
@@ -145,6 +146,7 @@ class Schedule:
         """`None` unless its cohorts are small, and follow from numbers alone."""
         sampler: Any = self.sampler
         is_plain = all(x is None for x in self.devices) and not self._buffered
+        is_plain &= not isinstance(self.data, Remote)
         # Other samplers, and subclasses of these, may be equal and yet choose differently.
         if not is_plain or type(sampler) not in (UniformSampler, PoissonSampler, CyclicSampler):
             return None
@@ -181,7 +183,7 @@ class ReadAhead(futures.ThreadPoolExecutor):
 
     def start(self, round: int) -> None:
         data, is_idle = self._schedule.data, not self._reading or self._reading.done()
-        if is_idle and _dataset.rows_of(data).table.is_in_files:
+        if is_idle and not isinstance(data, Remote) and _dataset.rows_of(data).table.is_in_files:
             with contextlib.suppress(IndexError):  # That round may never come.
                 self._reading = self.submit(_read, data, self._schedule.turn(round).clients)
 

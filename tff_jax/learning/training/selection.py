@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
+from tff_jax.data._remote import Remote
 from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.models.model import network_of
@@ -80,7 +81,8 @@ def chosen(
         if monitor or keep_best or patience is not None:
             raise ValueError("Rounds are judged on validation data only. Pass validation=.")
         return None
-    if not assessment.sets["validation"].sizes.any():
+    held = assessment.sets["validation"]
+    if not isinstance(held, Remote) and not held.sizes.any():
         raise checks.Unsuitable("The validation set has no examples. Hold more out.")
     has_own = personal_in(algorithm.memory) is not None
     if keep_best and (has_own or network_of(algorithm.model).is_personal):

@@ -10,6 +10,8 @@ import optax
 from tff_jax._support import checks
 from tff_jax._support.aliases import Optimizer
 from tff_jax.data._dataset import FederatedData, rows_of
+from tff_jax.data._remote import Remote
+from tff_jax.data.tasks import questions
 from tff_jax.learning.models.model import Model, network_of
 
 # By the model, and whether it is a regression: the most that the rate may be, times the inputs'
@@ -75,10 +77,14 @@ def for_work(
 ) -> tuple[Suggested, int]:
     """The epochs or the steps may have been chosen already."""
     network = network_of(model)
-    batches = np.average(np.ceil(data.sizes / batch_size), weights=data.sizes)
+    if isinstance(data, Remote):
+        batches, curvature = questions.steepness(data, batch_size)
+    else:
+        batches = np.average(np.ceil(data.sizes / batch_size), weights=data.sizes)
+        curvature = _curvature(data)
     epochs = epochs or math.ceil(_FEWEST_STEPS / batches)
     stable, far = _BOUNDS[str(network.builtin), network.objective.is_regression]
-    rate = min(stable / _curvature(data), far / (steps or batches * epochs))
+    rate = min(stable / curvature, far / (steps or batches * epochs))
     return Suggested(float(f"{rate:.2g}")), epochs
 
 
