@@ -3,12 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick test-all thorough lint benchmark schemas
+.PHONY: demo sites-demo test test-quick test-all thorough lint benchmark schemas
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed
 	rm -rf runs/demo
 	$(BIN)/tff-jax train --data digits --partition dirichlet:0.5 --clients 30 --out runs/demo
+
+sites-demo: $(VENV)/installed-sites
+	rm -rf runs/sites-demo
+	$(BIN)/python examples/sites_demo.py runs/sites-demo $(ARGS)
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)

@@ -33,7 +33,7 @@ def make(
     flags: Flags, sets: Sets, sampler: SeededSampler, model: learning.Model | None
 ) -> learning.Algorithm:
     task, data, _ = sets
-    if flags["batch_size"] > max(data.sizes.max(), _MOST_PADDING):
+    if flags["batch_size"] > _MOST_PADDING and flags["batch_size"] > data.sizes.max():
         raise click.UsageError(
             f"--batch-size {flags['batch_size']} would be nearly all padding. For whole clients as "
             f"batches, give the size of the largest, {data.sizes.max()}."

@@ -10,6 +10,7 @@ from tff_jax._cli.setup import SUGGESTED
 from tff_jax._language.bound import Bound
 from tff_jax._support.aliases import Row
 from tff_jax.data import FederatedData, Task
+from tff_jax.data._remote import Remote
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.files import tell
@@ -68,6 +69,13 @@ def dataset(source: str, flags: options.Flags) -> str:
 
 def understood(task: Task, data: FederatedData, validation: FederatedData | None) -> Iterator[str]:
     encoding, report, _ = loading.details_of(task)
+    if isinstance(data, Remote):
+        counts = (
+            " with {:,} examples; {:,} to test on".format(*report.sizes) if report.sizes else ""
+        )
+        yield f"{len(data):,} sites{counts}\nSites: {summary.some(map(summary.quoted, data.ids))}"
+        yield from summary.short(encoding, report)
+        return
     tested = task.test.sizes.sum()
     held = "" if validation is None else f"{validation.sizes.sum():,} to validate and "
     yield f"{len(data):,} clients with {data.sizes.sum():,} examples; {held}{tested:,} to test on"

@@ -126,6 +126,12 @@ class Runner:
             self._tell("\n".join([*describe.ending(flags, result.metrics), wrote]))
         return result
 
+    def _load(self, flags: Flags, version: int) -> setup.Sets:
+        return setup.load_data(flags, version)
+
+    def _suggested(self, flags: Flags, sets: setup.Sets, model: learning.Model | None) -> Flags:
+        return setup.suggested(flags, sets, model)
+
     def _kept(self, kind: str, key: object, make: Callable[[], Any]) -> Any:
         if self._last.get(kind, (None,))[0] != key:
             self._last.pop(kind, None)  # So that there is no need of room for both.
@@ -134,7 +140,7 @@ class Runner:
 
     def _prepare(self, flags: Flags, version: int) -> _Prepared:
         def load() -> setup.Sets:
-            sets = setup.load_data(flags, version)
+            sets = self._load(flags, version)
             self._tell("\n".join(describe.understood(*sets)))
             return sets
 
@@ -151,7 +157,7 @@ class Runner:
         sets = self._kept("data", key, load)
         sampler = setup.make_sampler(flags, sets.train)
         base, model = self._kept("model", key, make)
-        if changes := {} if flags["has_rate"] else setup.suggested(flags, sets, model):
+        if changes := {} if flags["has_rate"] else self._suggested(flags, sets, model):
             flags = flags | changes
             self._tell(describe.training(flags))
         algorithm = self._algorithm(flags, sets, sampler, model)

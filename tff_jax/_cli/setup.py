@@ -17,8 +17,10 @@ from tff_jax import learning
 from tff_jax._cli import options, pretrained
 from tff_jax._cli.options import Flags
 from tff_jax.data._dataset import digest
+from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import SeededSampler
 from tff_jax.data.readers.base import Options
+from tff_jax.data.readers.files import Readable
 from tff_jax.data.tasks import processors, summary
 from tff_jax.data.tasks.findings import Wishes
 from tff_jax.data.tasks.loading import details_of, is_table, task_of
@@ -44,14 +46,18 @@ def is_private(flags: Flags) -> bool:
 
 
 def load_data(flags: Flags, version: int) -> Sets:
-    task = _task(flags, version)
-    data, fraction = _clients(flags, task, version), flags["validation_fraction"]
+    task = load_task(flags["data"], flags, version)
+    return with_validation(flags, task, _clients(flags, task, version))
+
+
+def with_validation(flags: Flags, task: datasets.Task, data: datasets.FederatedData) -> Sets:
+    fraction = flags["validation_fraction"]
     # With the test set's seed, a small client's two counts would round the same way.
     seed = (flags["seed"] + 1) % 2**32
     return Sets(task, *(data.split_examples(fraction, seed) if fraction else (data, None)))
 
 
-def _task(flags: Flags, version: int) -> datasets.Task:
+def load_task(source: Readable, flags: Flags, version: int) -> datasets.Task:
     meaning = options.meaning(flags)
     meaning["standardize"] &= not is_private(flags)
     name = pretrained.name_in(flags)
@@ -61,7 +67,7 @@ def _task(flags: Flags, version: int) -> datasets.Task:
     reading = Options(**options.reading(flags), version=version, is_raw=bool(name))
     meaning |= {"seed": flags["seed"], "needs_label": flags["algorithm"] != "kmeans"}
     wishes = Wishes(**meaning, version=version, processor=processor, max_length=flags["max_length"])
-    task = task_of(flags["data"], reading, wishes, flags["split"], flags["test_data"])
+    task = task_of(source, reading, wishes, flags["split"], flags["test_data"])
     if is_private(flags) and not flags["no_standardize"]:
         _warn_of_raw_columns(task)
     return task
@@ -106,7 +112,9 @@ def _warn_of_raw_columns(task: datasets.Task) -> None:
 def make_sampler(flags: Flags, data: datasets.FederatedData) -> SeededSampler:
     private = "cyclic" if flags["tree"] else "poisson"
     name = flags["sampler"] or (private if is_private(flags) else "uniform")
-    count = flags["clients_per_round"] or min(len(data), 10)
+    count = flags["clients_per_round"] or (
+        len(data) if isinstance(data, Remote) else min(len(data), 10)
+    )
     if count > len(data):
         raise click.UsageError(
             f"--clients-per-round is {count}, but there are only {len(data)} clients."
@@ -142,8 +150,13 @@ def make_model(
     return model
 
 
-def suggested(flags: Flags, sets: Sets, model: learning.Model | None) -> Flags:
-    """The flags to change, for a run that was given no learning rate."""
+def suggested(
+    flags: Flags, sets: Sets, model: learning.Model | None, earlier: Flags | None = None
+) -> Flags:
+    """The flags to change, for a run that was given no learning rate.
+
+    With the settings that the run had `earlier`, it doesn't look at the data again.
+    """
     task, data, _ = sets
     is_plain = flags["optimizer"] == "sgd" and not flags["lr_decay"]
     is_suited = is_table(task) or "scale" in (details_of(task).encoding.label or {})
@@ -157,7 +170,13 @@ def suggested(flags: Flags, sets: Sets, model: learning.Model | None) -> Flags:
     work = {name: flags[name] if has_steps else 1 for name in ("epochs", "steps")}
     own = world.devices(make_world(flags), data, flags["seed"]).epochs
     work |= {"epochs": int(own.max())} if has_steps and own is not None else {}
-    optimizer, epochs = suggestion.for_work(model, data, flags["batch_size"], **work)
+    if earlier:
+        optimizer, epochs = (
+            suggestion.Suggested(earlier["lr"]),
+            flags["epochs"] or earlier["epochs"],
+        )
+    else:
+        optimizer, epochs = suggestion.for_work(model, data, flags["batch_size"], **work)
     changes = {"lr": optimizer.rate, "optimizer": SUGGESTED}
     return changes | (
         {"epochs": epochs} if has_steps and not flags["steps"] and own is None else {}
