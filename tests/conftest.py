@@ -65,6 +65,15 @@ def gpu_path_if_asked(request):
         yield
 
 
+@pytest.fixture
+def federation(tmp_path):
+    """Kits and tables for three sites, which are yet to start."""
+    from site_helpers import Federation  # Only these tests need gRPC.
+
+    with Federation(tmp_path) as federation:
+        yield federation
+
+
 @pytest.fixture(params=["compiled", "reference"])
 def engine(request):
     """Runs the test once on each engine."""

@@ -1,5 +1,6 @@
 """The process that has a site's data, and runs the programs. It is given no key."""
 
+import contextlib
 import json
 import os
 import sys
@@ -103,23 +104,19 @@ def _show(message: object, *_: Any) -> None:
     print(f"Warning: {printable(' '.join(str(message).split()))}", file=sys.stderr)
 
 
-def main(descriptor: str, given: str) -> None:
-    pipe, settings = Pipe(Connection(int(descriptor))), json.loads(given)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-    warnings.showwarning = _show  # type: ignore[assignment]
-    runs = Path(settings.pop("runs"))
-    try:
+def serve(pipe: wire.Channel, runs: str, **files: Any) -> None:
+    with contextlib.suppress(wire.Broken):
         try:
-            holdings = Holdings(**settings)
+            holdings = Holdings(**files)
         except Exception as error:
             return wire.send(pipe, _refusal(error))
         wire.send(pipe, Message(disclosure=sites_pb2.Disclosure(inputs=holdings.summary())))
-        worker = Worker(holdings, runs)
+        worker = Worker(holdings, Path(runs))
         while True:
             worker.answer(pipe)
-    except wire.Broken:
-        return None
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    warnings.showwarning = _show  # type: ignore[assignment]
+    serve(Pipe(Connection(int(sys.argv[1]))), **json.loads(sys.argv[2]))

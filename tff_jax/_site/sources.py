@@ -35,12 +35,13 @@ class Source:
         if self._kind == "columns":
             return "the names and kinds of the columns, and what marks a missing value"
         if self._kind == "values":
-            return (
-                "the number of rows; the sums, the squares and the gaps of "
-                f"{_listed(about['numbers'])}; the different values of {_listed(about['lists'])}, "
-                f"with the counts of labels; and if there are other values in "
-                f"{_listed(about['declared'])} than the server's"
-            )
+            asked = {
+                "numbers": "the sum, the sum of squares and the number of gaps in {}",
+                "lists": "the different values in {}, and how often each label occurs",
+                "declared": "whether a value in {} is missing from the server's list",
+            }
+            parts = [text.format(_listed(about[key])) for key, text in asked.items() if about[key]]
+            return "; ".join(["the number of rows", *parts])
         encoding, part = about["encoding"], {"train": "training", "test": "test"}[about["part"]]
         used = [entry["column"] for entry in [*encoding["inputs"], encoding["label"]] if entry]
         used += [encoding["weight"]] if encoding["weight"] else []
@@ -48,8 +49,8 @@ class Source:
         if self._kind == "batches":
             return f"batches of {rows}; work: {json.dumps(about['work'])}"
         return {
-            "steepness": f"the number of {rows}, and the products of their inputs",
-            "classes": f"each class's number of {rows}",
+            "steepness": f"a count and the summed products of the inputs, over {rows}",
+            "classes": f"a count of each class, over {rows}",
         }[self._kind]
 
     def columns(self, details: Json, shelf: Shelf) -> list[api.Column]:

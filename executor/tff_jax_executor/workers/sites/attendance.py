@@ -13,7 +13,7 @@ from tff_jax_proto.schemas.sites_pb2 import Message
 from tff_jax_proto.sites import streams, wire
 
 _log = logging.getLogger("tff_jax")
-_QUIET_SECONDS = 3  # Of waiting, before the user is told for whom.
+_QUIET_SECONDS = 10  # Of waiting, before the user is told for whom.
 
 
 class Offer(NamedTuple):
@@ -44,7 +44,7 @@ class Attendance:
             present = [c for c in connected if c in ready and not c.closed.is_set()]
             self._unapproved = {c.name: offer.digest for c, agrees in answers.items() if not agrees}
             missing = [name for name in names if name not in {c.name for c in present}]
-            fresh = (n for n in missing if n in self._unapproved or n not in hub.absences)
+            fresh = (n for n in missing if n in self._unapproved or not hub.absence(n))
             awaited = {(name, self._why(name)) for name in fresh} - self._excused
             is_late = time.monotonic() > deadline
             if len(present) >= needed and (is_late or not awaited):
@@ -76,15 +76,21 @@ class Attendance:
     def _why(self, name: str) -> str:
         if name in self._unapproved:
             return f"has not approved the program {self._unapproved[name]}"
-        return self._hub.absences.get(name, f"has not connected to {self._hub.kit.address}")
+        return self._hub.absence(name) or f"has not connected to {self._hub.kit.address}"
 
     def _reasons(self, names: Sequence[str]) -> str:
         alike: dict[str, list[str]] = {}
         for name in names:
             alike.setdefault(self._why(name), []).append(name)
         return "; ".join(
-            f"{'each of ' * (len(own) > 1)}{', '.join(own)} {why}" for why, own in alike.items()
+            f"{', '.join(own)} {_plural(why) if len(own) > 1 else why}"
+            for why, own in alike.items()
         )
+
+
+def _plural(why: str) -> str:
+    verb, _, rest = why.partition(" ")
+    return f"{ {'has': 'have', 'was': 'were'}.get(verb, verb) } {rest}"
 
 
 def _offer(connection: Connection, offer: Offer) -> bool:

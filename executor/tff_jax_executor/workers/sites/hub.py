@@ -12,6 +12,7 @@ from tff_jax_proto.schemas.sites_pb2 import Message
 from tff_jax_proto.sites import authority, kits, streams, wire
 
 T = TypeVar("T")
+_GRACE_SECONDS = 1  # For the sites to see an orderly end, which their gRPC doesn't log.
 
 
 class Connection(streams.Stream):
@@ -19,6 +20,7 @@ class Connection(streams.Stream):
         super().__init__()
         self.name, self.fingerprint = kits.name_in(certificate), kits.fingerprint(certificate)
         self.cancel, self.is_replaced = cancel, False
+        self.ending = "closed the connection"  # What the site did, once it is closed.
         self.held: set[str] = set()  # The values that it has been sent for good.
         self.progress: tuple[object, int] = None, 0  # The call that it is in, and its next step.
 
@@ -36,7 +38,6 @@ class Hub:
         self.kit, self.timeout = kits.Kit(kit, kits.SERVER), timeout
         self.address = listen or self.kit.address
         authority.host_in(self.address)
-        self.absences: dict[str, str] = {}  # What each site that was here did last.
         self._connections: dict[str, Connection] = {}
         self._lock, self._server = threading.Lock(), None
 
@@ -63,10 +64,13 @@ class Hub:
     def stop(self) -> None:
         server, self._server = self._server, None
         if server:
-            server.stop(None).wait()
+            with self._lock:
+                for connection in self._connections.values():
+                    connection.closed.set()
+            server.stop(_GRACE_SECONDS).wait()
             self._talking.shutdown()
             self._serving.shutdown()
-            self.absences.clear()
+            self._connections.clear()
 
     def _serve(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         (pem,) = context.auth_context()["x509_pem_cert"]
@@ -82,7 +86,6 @@ class Hub:
         yield Message(welcome=wire.EMPTY).SerializeToString()
         with self._lock:
             old, self._connections[name] = self._connections.get(name), connection
-            self.absences[name] = "closed the connection"
         if old:  # A site that has restarted may be back before its old connection is seen to end.
             old.is_replaced = True
             old.closed.set()
@@ -100,8 +103,14 @@ class Hub:
         for connection in found:
             if admitted.get(connection.name) != connection.fingerprint:
                 self._drop(connection, "was removed")
-        self.absences |= dict.fromkeys(set(names) - admitted.keys(), "was removed")
         return [connection for connection in found if not connection.closed.is_set()]
+
+    def absence(self, name: str) -> str | None:
+        """Why a site is gone. `None` for one that is here, or has yet to come."""
+        if name not in self.kit.sites():
+            return "was removed"
+        connection = self._connections.get(name)
+        return connection.ending if connection and connection.closed.is_set() else None
 
     def each(
         self, connections: list[Connection], talk: Callable[[Connection], T]
@@ -127,6 +136,6 @@ class Hub:
         return answers
 
     def _drop(self, connection: Connection, why: str) -> None:
-        self.absences[connection.name] = why
+        connection.ending = why
         connection.closed.set()
         connection.cancel()

@@ -1,0 +1,130 @@
+"""Sites that leave, hang and come back, at each point of a call."""
+
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import tff_jax as tff
+from helpers import clients
+from site_helpers import CONSENTING, Federation, before_asking, summing, tables, wait_for
+from tff_jax._site.conversation import Conversation
+
+TOTAL, VALUES = summing(), [1, 20, 300]
+POINTS = ["offer", "compute", "make_key", "collect", "unlock"]
+
+
+@tff.federated_computation(clients(np.int32))
+def spread(values):
+    """It has two stages at clients."""
+    total = tff.federated_broadcast(tff.federated_sum(values))
+    distance = tff.jax_computation(lambda x, total: abs(3 * x - total))
+    return tff.federated_sum(tff.federated_map(distance, (values, total)))
+
+
+def restart(federation, name):
+    federation.threads[name].stop()
+    federation.start(name)
+
+
+@pytest.mark.parametrize("point", POINTS)
+def test_the_others_go_on_without_one_that_leaves(federation, point):
+    federation.start()
+    with federation.server(min_sites=2):
+        with (
+            before_asking("east", point, federation.threads["east"].stop),
+            pytest.warns(UserWarning, match="without the site east, which closed the connection"),
+        ):
+            assert TOTAL(VALUES) == 320
+        assert TOTAL(VALUES) == 320
+        # The server could read one total in each call, and none that had east in it.
+        unlocked = [len(federation.journal(name, "unlocked")) for name in federation.columns]
+        assert unlocked == [0, 2, 0]
+        federation.start("east")
+        wait_for(lambda: TOTAL(VALUES) == 321)
+
+
+@pytest.mark.parametrize("point", POINTS)
+def test_one_that_is_needed_is_waited_for_and_counted_once(federation, point):
+    federation.start()
+    with federation.server(), before_asking("east", point, lambda: restart(federation, "east")):
+        assert TOTAL(VALUES) == 321
+    assert len(federation.journal("east", "unlocked")) == 1
+
+
+def test_one_that_comes_back_in_a_later_stage_doesnt_repeat_a_sum(federation):
+    federation.start()
+    with federation.server(min_sites=2):
+        with before_asking("west", "collect", lambda: restart(federation, "west"), skipped=1):
+            assert spread(VALUES) == 318 + 261 + 579
+        assert [line["step"] for line in federation.journal("west", "sent")] == [0, 1]
+
+
+def test_later_stages_need_the_sites_of_the_first(federation):
+    federation.start()
+    with federation.server(min_sites=2) as sites:
+        spread(VALUES)
+        sites._hub.timeout = 0.5
+        with (
+            before_asking("west", "compute", federation.threads["west"].stop, skipped=1),
+            pytest.raises(ConnectionError, match="needs 3 of the sites, and west closed the conn"),
+        ):
+            spread(VALUES)
+
+
+@pytest.mark.parametrize("method", ["_offer", "_compute", "_collect"])
+def test_one_that_hangs_is_given_up_after_the_timeout(federation, method):
+    original, released = getattr(Conversation, method), threading.Event()
+
+    def hanging(self, *args):
+        if self._site.kit.name == "north":
+            released.wait()
+        return original(self, *args)
+
+    federation.start().callback(released.set)
+    with federation.server(min_sites=2) as sites:
+        assert TOTAL(VALUES) == 321
+        sites._hub.timeout = 1
+        with mock.patch.object(Conversation, method, hanging):
+            with pytest.warns(UserWarning, match="north, which gave no answer in 1 s"):
+                assert TOTAL(VALUES) == 301
+            sites._hub.timeout = 1e6  # It is not waited for again.
+            assert TOTAL(VALUES) == 301
+        released.set()
+        wait_for(lambda: TOTAL(VALUES) == 321)
+
+
+def test_by_default_three_must_remain(tmp_path):
+    with Federation(tmp_path, tables("abcd")) as federation:
+        federation.start("a", "b")
+        with federation.server(timeout=1):
+            with pytest.raises(ConnectionError, match="needs 3 of the sites, and c, d have not"):
+                TOTAL([1, 20, 300, 4000])
+            assert not federation.journal("a", "sent")
+            federation.start("d")
+            with pytest.warns(UserWarning, match="without the site c, which has not connected"):
+                assert TOTAL([1, 20, 300, 4000]) == 4021
+
+
+def test_a_result_for_each_site_needs_them_all(federation):
+    twice = tff.federated_computation(
+        lambda xs: tff.federated_map(tff.jax_computation(lambda x: 2 * x), xs), clients(np.int32)
+    )
+    federation.start("east", "west", policy=CONSENTING)
+    with federation.server(min_sites=2, timeout=1), pytest.raises(ConnectionError, match="needs 3"):
+        twice(VALUES)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"min_sites": 4}, "4 sites are to remain, of only 3"),
+        ({"min_sites": 1}, "can't mask its values alone"),
+        ({"timeout": 0}, "timeout"),
+        ({"listen": "8443"}, "must be HOST:PORT"),
+    ],
+)
+def test_settings_that_cant_work(federation, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        federation.server(**options)
