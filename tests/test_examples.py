@@ -37,6 +37,12 @@ def test_lora_adapts_the_frozen_model():
     assert before < 0.3 < 0.7 < after
 
 
+@pytest.mark.slow
+def test_three_site_processes_train_as_a_simulation_does(tmp_path):
+    assert example("sites_demo")["main"](tmp_path / "demo") < 1e-6
+    assert "masked  output.kernel: float32[6,2]" in (tmp_path / "demo/east.log").read_text()
+
+
 @pytest.mark.pretrained
 @pytest.mark.filterwarnings("ignore:::(torch|transformers|peft)")
 def test_fine_tuning_lowers_the_perplexity_in_peft_too(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -97,7 +98,7 @@ def _end_with(parent: int) -> None:
     """A program that never ends would not notice that the pipe is closed."""
     while os.getppid() == parent:
         time.sleep(0.5)
-    os._exit(1)
+    signal.raise_signal(signal.SIGKILL)
 
 
 def _show(message: object, *_: Any) -> None:

@@ -14,9 +14,10 @@ from tff_jax._site.approvals import Approvals, Policy
 from tff_jax._site.conversation import Conversation
 from tff_jax._site.journal import Journal
 from tff_jax._site.process import Child
-from tff_jax_proto.sites import kits, streams, wire
+from tff_jax_proto.sites import authority, kits, streams, wire
 
 _RETRY_SECONDS = 0.5
+_LOOPBACK = "localhost", "127.0.0.1", "::1"
 _UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|Hostname Verification|not in peer certificate")
 _TURNED_AWAY = {
     grpc.StatusCode.PERMISSION_DENIED: "{} Ask for a new kit, or have the server get the newest.",
@@ -35,6 +36,7 @@ class Site:
         self._settings = files | {"name": kit.name, "runs": os.fspath(kit.folder / "runs")}
         self._stopped, self._call = threading.Event(), None
         self._child: Child | None = None
+        self._obstacles = set[str]()
 
     def serve(self) -> None:
         try:
@@ -81,6 +83,8 @@ class Site:
         parts = pems[kits.TRUSTED], pems[kits.KEY], pems[kits.CERTIFICATE]
         # With the shared pool, gRPC would wait ever longer between attempts.
         options = [*streams.OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
+        if authority.host_in(self.kit.address) in _LOOPBACK:
+            options.append(("grpc.enable_http_proxy", 0))
         credentials = grpc.ssl_channel_credentials(*parts)
         with grpc.secure_channel(self.kit.address, credentials, options) as channel:
             join = channel.stream_stream(f"/{streams.SERVICE}/{streams.METHOD}")
@@ -100,9 +104,17 @@ class Site:
                 if is_welcome:
                     is_large = call.done() and call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
                     self.tell(f"The server {'sent too large a frame' if is_large else problem}")
+                elif call.done():
+                    self._note_obstacle(str(call.details())[:500])
             finally:
                 call.cancel()
         return is_welcome
+
+    def _note_obstacle(self, details: str) -> None:
+        """Such as a name that doesn't resolve. A closed port is only a server that isn't up."""
+        if details not in self._obstacles and "Connection refused" not in details:
+            self._obstacles.add(details)
+            self.tell(f"Not connected yet: {details}")
 
     def _check_ending(self, call: Any) -> None:
         details = str(call.details())[:500]

@@ -23,11 +23,13 @@ class Kit:
     def __init__(self, folder: str | os.PathLike[str], role: str) -> None:
         self.folder = Path(folder).expanduser()
         self.address: str = self._settings()["server"]
-        self.pems = {n: (self.folder / n).read_bytes() for n in (KEY, CERTIFICATE, TRUSTED)}
         try:
+            self.pems = {n: (self.folder / n).read_bytes() for n in (KEY, CERTIFICATE, TRUSTED)}
             self.key: Any = serialization.load_pem_private_key(self.pems[KEY], None)
             self.certificate = x509.load_pem_x509_certificate(self.pems[CERTIFICATE])
             self.authority = x509.load_pem_x509_certificate(self.pems[TRUSTED])
+        except FileNotFoundError as error:
+            raise self._damaged(f"it has no {Path(error.filename).name}") from None
         except (ValueError, TypeError):
             raise self._damaged("its key or a certificate can't be read") from None
         self.name = name_in(self.certificate)

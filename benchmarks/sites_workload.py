@@ -1,0 +1,21 @@
+"""A round that is nearly all traffic: each site takes one step of a model of 10 million weights."""
+
+import numpy as np
+
+INPUTS, HIDDEN, CLASSES, ROWS, RATE = 3115, 3200, 10, 32, 0.01
+
+
+def first_weights():
+    rng = np.random.default_rng(0)
+    shapes = (INPUTS, HIDDEN), (HIDDEN, CLASSES)
+    return [rng.standard_normal(shape, np.float32) * shape[0] ** -0.5 for shape in shapes]
+
+
+def examples(site):
+    x = np.random.default_rng(site).standard_normal((ROWS, INPUTS), np.float32)
+    return x, np.arange(ROWS) % CLASSES
+
+
+def check(weights):
+    """How far they have moved."""
+    return float(np.linalg.norm(np.float64(weights[0]) - first_weights()[0]))
