@@ -15,7 +15,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, x25519
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import Encoding
 
@@ -31,7 +31,8 @@ _ZEROS = memoryview(bytes(wire.CHUNK_BYTES))
 class Mask:
     def __init__(self, key: bytes, operation: Callable[..., Any]) -> None:
         """`operation` is `np.add` or `np.subtract`."""
-        self._stream = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor()
+        # With a processor's AES instructions, this is four times as fast as ChaCha20.
+        self._stream = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
         self._operation = operation
 
     def apply(self, piece: np.ndarray, ring: Ring) -> None:
