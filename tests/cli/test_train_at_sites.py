@@ -50,7 +50,7 @@ def assert_as_simulated(cli, command):
 @pytest.mark.parametrize(
     "options",
     [
-        "--algorithm fedprox --mu 0.5 --class-weights balanced --metric roc_auc",
+        "--algorithm fedprox --mu 0.5 --clients-per-round 3 --class-weights balanced --metric roc_auc",
         "--algorithm ditto --validation-fraction 0.2 --patience 5",
         "--algorithm mime --local output/bias --steps 3",
     ],
@@ -226,13 +226,14 @@ def test_a_run_needs_each_sites_data_and_memory_as_they_were(cli, federation):
     ("flags", "cause"),
     [
         (f"{KIT} --data digits", "Give --data to each site"),
-        (f"{KIT} --clients-per-round 2", "is for a simulation"),
+        (f"{KIT} --clients-per-round 2", "takes all the sites"),
+        (f"{KIT} --partition iid", "is for a simulation"),
         (f"{KIT} --tree --epsilon 1", "is for a simulation"),
         (f"{KIT} --algorithm fedbuff", "doesn't run at sites"),
         ("--plain", "--plain needs --kit"),
     ],
 )
-def test_flags_that_dont_go_with_sites(cli, flags, cause):
+def test_flags_that_dont_go_with_sites(cli, federation, flags, cause):
     assert cause in cli(f"train {flags}", 2)
 
 

@@ -15,8 +15,7 @@ from tff_jax.learning.runs import config, sites_file
 _OWN = "kit min_sites timeout plain listen".split()
 _FOR_A_SITE = "data split test_data encoding decimal delimiter header missing".split()
 _SIMULATED = (
-    "client_column partition clients clients_per_round sampler dropout checkpoint_every device "
-    "deterministic scheduler shares tree"
+    "client_column partition clients sampler dropout device deterministic scheduler shares tree"
 ).split()
 
 
@@ -45,7 +44,11 @@ def taken_from(flags: Flags, given: Collection[str]) -> Flags:
 def run(flags: Flags, own: Flags, tell: Callable[[str], None]) -> None:
     same = {name: own[name] for name in ("min_sites", "timeout", "listen")}
     sites = tff_jax.create_sites_execution_context(own["kit"], masked=not own["plain"], **same)
-    flags = flags | {"data": f"sites-{sites.authority[:8]}"}
+    if flags["clients_per_round"] not in (None, len(sites.names)):
+        raise click.UsageError("A round takes all the sites. Leave --clients-per-round out.")
+    if flags["checkpoint_every"] not in (None, 1):
+        raise click.UsageError("With sites each round is saved. Leave --checkpoint-every out.")
+    flags = flags | {"clients_per_round": None, "data": f"sites-{sites.authority[:8]}"}
     out = flags["out"] or runner.default_folder(flags)
     with compile_cache.enabled(), sites:
         _SiteRunner(sites, out.expanduser(), tell, not flags["quiet"]).run(flags, out)

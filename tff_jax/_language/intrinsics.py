@@ -193,7 +193,7 @@ def federated_secure_select(
 
 
 def federated_secure_sum(value: ValueLike, max_input: ValueLike) -> fl.Value:
-    """Simulates a secure sum of bounded integers. It uses no cryptography.
+    """A secure sum of bounded integers. Only at real sites does it use cryptography.
 
     Args:
         value: A tensor or a struct of integers, at the clients.
@@ -207,7 +207,7 @@ def federated_secure_sum(value: ValueLike, max_input: ValueLike) -> fl.Value:
 
 
 def federated_secure_sum_bitwidth(value: ValueLike, bitwidth: ValueLike) -> fl.Value:
-    """Simulates a secure sum of integers of so many bits. It uses no cryptography.
+    """A secure sum of integers of so many bits. Only at real sites does it use cryptography.
 
     Args:
         value: A tensor or a struct of integers, at the clients.
@@ -221,7 +221,7 @@ def federated_secure_sum_bitwidth(value: ValueLike, bitwidth: ValueLike) -> fl.V
 
 
 def federated_secure_modular_sum(value: ValueLike, modulus: ValueLike) -> fl.Value:
-    """Simulates a secure sum in modular arithmetic. It uses no cryptography.
+    """A secure sum in modular arithmetic. Only at real sites does it use cryptography.
 
     Args:
         value: A tensor or a struct of integers, at the clients.

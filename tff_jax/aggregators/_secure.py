@@ -1,4 +1,4 @@
-"""A sum of real values on top of the secure sum of integers. It uses no cryptography."""
+"""A sum of real values on top of the secure sum of integers."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ _WEIGHT_BITS = 24
 
 @recorded
 def secure_sum(bound: float, bits: int = 24) -> Aggregator:
-    """As `sum`, through the integers that a secure protocol would add. It uses no cryptography.
+    """As `sum`, through a secure sum of integers, which uses cryptography only at real sites.
 
     A client sends `round(clamp(value / bound, -1, 1) * weight * 2**(bits - 1))` for each
     coordinate, with NaN as zero. Weights go from 0 to `2**24`. `mean(secure_sum(bound))` is a
