@@ -14,7 +14,7 @@ OPTIONS = [
     ("grpc.max_receive_message_length", wire.MAX_FRAME_BYTES),
     # A fixed window, since gRPC's own would let each connection buffer a whole model.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 2 * wire.CHUNK_BYTES),
+    ("grpc.http2.lookahead_bytes", 4 * wire.CHUNK_BYTES),
     ("grpc.http2.max_frame_size", wire.CHUNK_BYTES),
     # Pings keep a firewall's mapping alive, and show that a machine is gone.
     ("grpc.keepalive_time_ms", 30_000),

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from tff_jax_proto.schemas.sites_pb2 import Empty, Message, Tensor
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 18  # A server buffers a few for each site. Larger ones are no faster.
 MAX_FRAME_BYTES = 4 << 20
 MAX_OFFER_BYTES = 256 << 20  # Of a program with its terms, which nobody has approved yet.
 MAX_MESSAGE_BYTES = 16 << 30
