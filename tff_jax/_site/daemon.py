@@ -13,7 +13,7 @@ import grpc
 from tff_jax._site.approvals import Approvals, Policy
 from tff_jax._site.conversation import Conversation
 from tff_jax._site.journal import Journal
-from tff_jax._site.process import Child
+from tff_jax._site.process import Child, Ended
 from tff_jax_proto.sites import authority, kits, streams, wire
 
 _RETRY_SECONDS = 0.5
@@ -98,6 +98,8 @@ class Site:
                 conversation = Conversation(self, stream, child)
                 while not self._stopped.is_set():
                     conversation.answer()
+            except Ended:
+                self.tell("The process that computes has ended, perhaps for lack of memory")
             except wire.Broken as problem:
                 if call.done():
                     self._check_ending(call)

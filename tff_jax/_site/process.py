@@ -22,6 +22,10 @@ _PASSED_ON = re.compile(
 _POLL_SECONDS = 0.1
 
 
+class Ended(wire.Broken):
+    """The process at the other end has."""
+
+
 class Pipe:
     """Only bytes go through it, so nothing is unpickled."""
 
@@ -33,7 +37,7 @@ class Pipe:
         try:
             self._connection.send_bytes(frame)
         except OSError:
-            raise wire.Broken("stopped the process that computes") from None
+            raise Ended from None
 
     def receive(self) -> bytes:
         try:
@@ -44,7 +48,7 @@ class Pipe:
         except wire.Broken:
             raise
         except (OSError, EOFError):
-            raise wire.Broken("stopped the process that computes") from None
+            raise Ended from None
 
 
 class Child(Pipe):

@@ -128,3 +128,10 @@ def test_a_result_for_each_site_needs_them_all(federation):
 def test_settings_that_cant_work(federation, options, cause):
     with pytest.raises(ValueError, match=cause):
         federation.server(**options)
+
+
+def test_a_site_outlives_the_process_that_computes(federation):
+    site = federation.start().threads["west"].site
+    with federation.server(), before_asking("west", "compute", lambda: site._child.stop()):
+        assert TOTAL(VALUES) == 321
+    assert "The process that computes has ended" in federation.told("west")
