@@ -76,6 +76,10 @@ class Runtime:
         assert self._workers.target
         return self._workers.target
 
+    @property
+    def is_at_sites(self) -> bool:
+        return bool(self._given_workers and self._given_workers.are_sites)
+
     def for_rounds(self, usual_cohort: int | None) -> "Runtime":
         """The same, but the server's results stay on the device, to go into the next call.
 

@@ -70,6 +70,10 @@ class SitesContext(contexts.LocalContext):
         return api.at_sites(fl.SequenceType(element), api.remote.Source(self.names, about))
 
 
+def are_current() -> bool:
+    return contexts.current_runtime().is_at_sites
+
+
 def _are_texts(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(each, str) for each in value)
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tff_jax._language import sites
 from tff_jax._support import checks
 from tff_jax._support.aliases import Native, Row
 from tff_jax.aggregators._accounting import default_delta
@@ -161,6 +162,8 @@ def train(
         at_sites.check(data, sets, algorithm, sampler, devices, checkpoint_every)
         data, sets = at_sites.in_run(sites_file.run_in(folder), data, sets)
         checkpoint_every, kinds = 1, (at_sites.SiteAssessment, at_sites.SiteExperiment)
+    elif sites.are_current():
+        raise ValueError("This data is here. Simulate it outside the `with` of the sites' context.")
     if devices.epochs is not None and (epochs or steps):
         raise ValueError("The world gives each client its epochs. Leave epochs= and steps= out.")
     work = algorithm.batch_size, 1 if epochs is None and steps is None else epochs, steps

@@ -15,6 +15,7 @@ import optax
 from jax import Array
 
 from tff_jax._language.computations import Computation
+from tff_jax._language import execution, sites
 from tff_jax._language.decorators import federated_computation
 from tff_jax._language.intrinsics import federated_sum
 from tff_jax._language.placed import apply
@@ -168,6 +169,9 @@ class Evaluation:
         return local, argument("own", weights.params, personal_in)
 
     def __call__(self, state: State | None, memories: Mapping[ClientId, Memory]) -> dict[str, Any]:
+        if sites.are_current() and not isinstance(self._data, Remote):
+            with execution.create_local_execution_context():  # Or the sites would get these rows.
+                return self(state, memories)
         weights = self._first.shared if state is None else weights_in(state)
         totals, each = [], dict[ClientId, dict[str, Any]]()
         for ids, cohort, training in map(self._cohort, range(len(self._calls))):

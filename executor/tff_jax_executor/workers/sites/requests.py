@@ -42,6 +42,8 @@ class Requests:
         self._salt = secrets.randbits(wire.TOKEN_BITS)
 
     def _check_sites(self) -> None:
+        if len(set(self.sites)) < len(self.sites):
+            raise ValueError("A site can be in a cohort only once. Leave the repeats out.")
         everyone = np.arange(len(self.sites))
         are_whole = (np.array_equal(self._values.columns[v].starts, everyone) for v in self._own)
         if not all(are_whole) or any(list(s.sites) != self.sites for s in self.sources):
