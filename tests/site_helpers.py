@@ -1,4 +1,4 @@
-"""Sites on loopback. They are threads, which share their compiled programs, unless said otherwise."""
+"""Sites on loopback. Most are threads, which start at once and share compiled programs."""
 
 import contextlib
 import csv

@@ -50,8 +50,8 @@ def assert_as_simulated(cli, command):
 @pytest.mark.parametrize(
     "options",
     [
-        "--algorithm fedprox --mu 0.5 --clients-per-round 3 --class-weights balanced --metric roc_auc",
-        "--algorithm ditto --validation-fraction 0.2 --patience 5",
+        "--algorithm fedprox --mu 0.5 --class-weights balanced --metric roc_auc",
+        "--clients-per-round 3 --algorithm ditto --validation-fraction 0.2 --patience 5",
         "--algorithm mime --local output/bias --steps 3",
     ],
 )

@@ -75,7 +75,7 @@ def test_an_unapproved_program_isnt_run_for_being_asked(federation, east):
 @pytest.mark.parametrize("content", [(b"\xff", b""), (b"", b"\xff"), (b"", b"")])
 def test_a_malformed_program_is_refused(east, content):
     arrays = [np.frombuffer(each, np.uint8) for each in content]
-    with pytest.raises(wire.Refusal, match="malformed|can't be read"):
+    with pytest.raises(wire.Refusal, match=r"malformed|can't be read"):
         east.ask(Message(offer=wire.digest(*content)), "done", arrays=arrays)
 
 

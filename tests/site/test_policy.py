@@ -45,6 +45,10 @@ def test_a_program_runs_only_once_its_digest_is_approved(federation):
         assert TOTAL(VALUES) == 321
         waiting.join()
         sites._hub.timeout = 0.5
+        path = federation.kits / "east/approved.txt"
+        path.write_text(f"# Withdrawn: {path.read_text()}")
+        with pytest.raises(ConnectionError, match="east has not approved the program"):
+            TOTAL(VALUES)
         with pytest.raises(ConnectionError, match="east has not approved the program") as error:
             summing(np.int16)(VALUES)
     first, second = shown(federation, "east")
@@ -58,7 +62,7 @@ def test_at_a_terminal_the_operator_is_asked(federation, monkeypatch, answer):
     monkeypatch.setattr("sys.stdin", mock.Mock(isatty=lambda: True))
     monkeypatch.setattr(click, "confirm", lambda text: answer)
     federation.start("north", "west").start("east", policy=Policy())
-    refusal = pytest.raises(ValueError, match="east refused. Its operator has declined")
+    refusal = pytest.raises(ValueError, match=r"east refused. Its operator has declined")
     with federation.server(), contextlib.nullcontext() if answer else refusal:
         assert TOTAL(VALUES) == 321
     assert (federation.kits / "east/approved.txt").exists() == answer

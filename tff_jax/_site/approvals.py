@@ -64,8 +64,8 @@ class Approvals:
     def is_approved(self, digest: str, disclosure: Disclosure) -> bool:
         """Shows a new program to the operator. It refuses one that no approval could allow."""
         refusal, path = self._refusal(disclosure), self._folder / NAME
-        listed = path.read_text("utf-8-sig", "replace").lower().split() if path.exists() else []
-        is_approved = self._policy.trusts_server or digest in listed
+        lines = path.read_text("utf-8-sig", "replace").lower().splitlines() if path.exists() else []
+        is_approved = self._policy.trusts_server or any(x.strip().startswith(digest) for x in lines)
         if digest not in self._shown:
             self._shown.add(digest)
             text = described(digest, disclosure)

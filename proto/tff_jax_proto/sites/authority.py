@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
@@ -20,7 +20,6 @@ from tff_jax_proto.sites.kits import AUTHORITY, SERVER, SITE, Kit
 MAX_SITES = 100
 _DAYS = 3653  # For which the authority is valid, and all that it signs.
 _ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_][a-z0-9_.-]*)):([0-9]{1,5})", re.I | re.A)
-_PEM = serialization.Encoding.PEM
 
 
 def provision(
@@ -130,10 +129,8 @@ def _write_keys(folder: Path, key: Any, own: x509.Certificate, issuer: x509.Cert
     folder.chmod(0o700)
     (folder / kits.KEY).touch(0o600)
     (folder / kits.KEY).chmod(0o600)
-    form = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    write_atomically(folder / kits.KEY, key.private_bytes(_PEM, *form))
-    write_atomically(folder / kits.CERTIFICATE, own.public_bytes(_PEM))
-    write_atomically(folder / kits.TRUSTED, issuer.public_bytes(_PEM))
+    for name, content in kits.pems_of(key, own, issuer).items():
+        write_atomically(folder / name, content)
 
 
 def _write_settings(folder: Path, **settings: Any) -> None:

@@ -17,6 +17,7 @@ VERSION = 1
 SETTINGS, KEY, CERTIFICATE, TRUSTED = "kit.json", "key.pem", "certificate.pem", "authority.pem"
 AUTHORITY, SERVER, SITE = "authority", "server", "site"  # The roles.
 USAGES = {SERVER: ExtendedKeyUsageOID.SERVER_AUTH, SITE: ExtendedKeyUsageOID.CLIENT_AUTH}
+_PEMS = KEY, CERTIFICATE, TRUSTED
 
 
 class Kit:
@@ -24,15 +25,15 @@ class Kit:
         self.folder = Path(folder).expanduser()
         self.address: str = self._settings()["server"]
         try:
-            self.pems = {n: (self.folder / n).read_bytes() for n in (KEY, CERTIFICATE, TRUSTED)}
-            self.key: Any = serialization.load_pem_private_key(self.pems[KEY], None)
-            self.certificate = x509.load_pem_x509_certificate(self.pems[CERTIFICATE])
-            self.authority = x509.load_pem_x509_certificate(self.pems[TRUSTED])
+            key, *certificates = [(self.folder / name).read_bytes() for name in _PEMS]
+            self.key: Any = serialization.load_pem_private_key(key, None)
+            self.certificate, self.authority = map(x509.load_pem_x509_certificate, certificates)
         except FileNotFoundError as error:
             raise self._damaged(f"it has no {Path(error.filename).name}") from None
         except (ValueError, TypeError):
             raise self._damaged("its key or a certificate can't be read") from None
         self.name = name_in(self.certificate)
+        self.pems = pems_of(self.key, self.certificate, self.authority)  # Only what is checked.
         self.authority_fingerprint = fingerprint(self.authority)
         if (own := role_of(self.certificate)) != role:
             owner = f"the site {self.name}" if own == SITE else f"the {own}"
@@ -67,6 +68,13 @@ class Kit:
 
     def _damaged(self, problem: str) -> ValueError:
         return ValueError(f"The kit {self.folder} can't be used: {problem}. Get it anew.")
+
+
+def pems_of(key: Any, own: x509.Certificate, issuer: x509.Certificate) -> dict[str, bytes]:
+    """By their files' names."""
+    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    secret = key.private_bytes(pem, form, serialization.NoEncryption())
+    return dict(zip(_PEMS, [secret, own.public_bytes(pem), issuer.public_bytes(pem)]))
 
 
 def name_in(certificate: x509.Certificate) -> str:

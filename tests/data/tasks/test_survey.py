@@ -81,7 +81,7 @@ def test_the_server_may_choose_the_columns_and_their_scales(federation):
     with federation.start().server() as sites:
         expected = data.load(federation.data, label_column="outcome", **options)
         assert_alike(encoding(data.load(sites, **options)), encoding(expected))
-        with pytest.raises(ValueError, match="At 3 of the sites.*none of its categories"):
+        with pytest.raises(ValueError, match=r"At 3 of the sites.*none of its categories"):
             data.load(sites, categories={"smoker": ["never"]})
         with pytest.raises(ValueError, match="Its label column is not 'age'"):
             data.load(sites, label_column="age")
@@ -92,7 +92,8 @@ def test_the_server_may_choose_the_columns_and_their_scales(federation):
 def test_ids_and_a_sites_unread_columns_never_reach_the_server(tmp_path):
     columns = changed(name=lambda i, row: f"Secret {i}", ward=lambda i, row: f"Secret {i % 2}")
     with Federation(tmp_path, columns) as federation:
-        with federation.start(ignore_columns=["ward"]).server() as sites, recording() as frames:
+        federation.start(ignore_columns=["ward"])
+        with federation.server() as sites, recording() as frames:
             task = data.load(sites)
             wards = sites.rows({"ward": ["Secret 0"]})
             count = tff.federated_computation(

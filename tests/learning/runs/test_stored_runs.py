@@ -24,9 +24,9 @@ def rows(folder):
         return list(csv.DictReader(file))
 
 
-def assert_continued(folder, sample):
+def assert_continued(folder, sample, within=""):
     """`SAMPLE-continued` has what the release that stored it got when it went on."""
-    assert rows(folder)[:3] == rows(SAMPLES / sample)
+    assert rows(folder)[:3] == rows(SAMPLES / sample / within)
     folders = folder, SAMPLES / f"{sample}-continued"
     numbers = ([{n: float(x) for n, x in row.items() if x} for row in rows(f)] for f in folders)
     for got, expected in zip(*numbers, strict=True):
@@ -84,6 +84,22 @@ def test_a_table_of_version_2_predicts_and_continues(tmp_path):
     flags = f"--label-column cost --model linear --rounds 6 --out {folder}"
     assert main(f"train --data {SAMPLES / 'wards'} {flags}".split()) == 0
     assert_continued(folder, "v2-wards")
+
+
+def test_a_run_at_sites_continues_from_their_stored_memories(federation, tmp_path):
+    """The sample has no keys, so it is given a new authority."""
+    sample, server = SAMPLES / "v1-sites", federation.kits / "server"
+    folder = shutil.copytree(sample / "run", tmp_path / "old")
+    config, own = folder / "config.json", federation.server().authority[:8]
+    config.write_text(config.read_text().replace("sites-cecf49b1", f"sites-{own}"))
+    for name in federation.columns:
+        shutil.copytree(sample / "kits" / name / "runs", federation.kits / name / "runs")
+        federation.start(name, data=sample / "data" / f"{name}.csv")
+    flags = f"--model linear --algorithm scaffold --rounds 6 --out {folder}"
+    assert main(f"train --kit {server} {flags}".split()) == 0
+    assert_continued(folder, "v1-sites", "run")
+    shutil.copy(sample / "kits/server/kit.json", server)
+    assert federation.server().names == ("east", "north", "west")
 
 
 def test_a_stored_run_refuses_another_runs_checkpoint_of_version_1(tmp_path, capsys):

@@ -31,7 +31,7 @@ def test_the_servers_own_examples_stay_at_the_server(federation, task):
     state = learning.train(algorithm, task.train, 2, progress=False).state
     with recording("send") as frames:
         here = learning.evaluate(algorithm.model, state, own.test, per_client=True)
-        with pytest.raises(ValueError, match="This data is here. Simulate it outside"):
+        with pytest.raises(ValueError, match=r"This data is here. Simulate it outside"):
             learning.train(algorithm, own.train, 1)
     assert not frames
     del here["per_client"]

@@ -99,6 +99,15 @@ def test_a_damaged_kit_is_named(provision, tmp_path, name, content, cause):
         kits.Kit("kits/east", kits.SITE)
 
 
+def test_tls_gets_only_the_certificates_that_were_checked(provision, tmp_path):
+    provision(FIRST)
+    provision(f"{FIRST} --out other")
+    before, path = kits.Kit("kits/east", kits.SITE).pems, tmp_path / "kits/east/authority.pem"
+    both = path.read_bytes() + (tmp_path / "other/east/authority.pem").read_bytes()
+    path.write_bytes(both.replace(b"\n", b"\r"))
+    assert kits.Kit("kits/east", kits.SITE).pems == before
+
+
 def test_a_key_that_others_can_read_is_warned_of(provision, tmp_path):
     provision(FIRST)
     (tmp_path / "kits/east/key.pem").chmod(0o644)

@@ -14,8 +14,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from tff_jax._language.computations import Computation
 from tff_jax._language import execution, sites
+from tff_jax._language.computations import Computation
 from tff_jax._language.decorators import federated_computation
 from tff_jax._language.intrinsics import federated_sum
 from tff_jax._language.placed import apply

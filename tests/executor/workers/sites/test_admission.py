@@ -86,7 +86,9 @@ def test_a_kit_that_was_replaced_stays_out(federation, tmp_path):
 def test_a_site_cant_pose_as_the_server_even_under_its_name(tmp_path):
     with Federation(tmp_path, tables(["east", "127.0.0.1"])) as federation:
         poser = kits.Kit(federation.kits / "127.0.0.1", kits.SITE)
-        with pytest.raises(ValueError, match="is the kit of the site 127.0.0.1. Give the server's"):
+        with pytest.raises(
+            ValueError, match=r"is the kit of the site 127.0.0.1. Give the server's"
+        ):
             kits.Kit(poser.folder, kits.SERVER)
         sites = federation.server()
         sites._hub.kit.pems = poser.pems
@@ -179,6 +181,6 @@ def test_a_message_over_the_limit_is_not_sent(federation, monkeypatch):
     monkeypatch.setattr(wire, "MAX_MESSAGE_BYTES", 10**6)
     federation.start()
     with federation.server():
-        with pytest.raises(ValueError, match="would have 1,200,000 bytes.*limits are 1,000,000"):
+        with pytest.raises(ValueError, match=r"would have 1,200,000 bytes.*limits are 1,000,000"):
             summing((np.int32, [300_000]))([np.zeros(300_000, np.int32)] * 3)
         assert TOTAL([1, 2, 3]) == 6

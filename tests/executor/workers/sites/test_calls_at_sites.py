@@ -86,7 +86,7 @@ def test_the_sites_rows_cant_be_used_anywhere_else(sites):
         list(ages)
     with tff.create_local_execution_context(), pytest.raises(TypeError, match="are at the sites"):
         total(ages)
-    with pytest.raises(ValueError, match="The site east refused. It has no column 'height'"):
+    with pytest.raises(ValueError, match=r"The site east refused. It has no column 'height'"):
         total(sites.rows("height"))
     with pytest.raises(ValueError, match="has 2 clients, and the sites are east, north, west"):
         total([[1.0], [2.0]])
@@ -119,7 +119,7 @@ def test_a_masked_sum_is_within_the_stated_error(sites, size, scale, error):
 def test_a_value_out_of_range_is_an_error(sites, size, number):
     total, values = summing(tff.TensorType(np.float32, [size])), np.ones((3, size), np.float32)
     values[1, -1] = number
-    with pytest.raises(ValueError, match="north refused.*out of the masked sum's range"):
+    with pytest.raises(ValueError, match=r"north refused.*out of the masked sum's range"):
         total(list(values))
     assert (total([np.ones(size, np.float32)] * 3) == 3).all()
 
@@ -132,7 +132,7 @@ def test_a_secure_sum_is_masked_even_where_others_are_plain(federation):
     plain, secret = np.int32(123_456_789), np.int32(234_567_891)
     with federation.server(masked=False), recording() as frames:
         assert both([plain] * 3, [secret] * 3) == (3 * plain, 3 * secret)
-        with pytest.raises(ValueError, match="west refused.*secure_sum"):
+        with pytest.raises(ValueError, match=r"west refused.*secure_sum"):
             both([0] * 3, [0, 0, -1])
     received = b"".join(frames["east"])
     assert plain.tobytes() in received
