@@ -10,6 +10,7 @@ from tff_jax import learning
 from tff_jax._cli import compile_cache, pretrained, runner, setup, train_options
 from tff_jax._cli.options import Flags
 from tff_jax._language.sites import SitesContext
+from tff_jax.data.tasks import summary
 from tff_jax.learning.runs import config, sites_file
 
 _OWN = "kit min_sites timeout plain listen".split()
@@ -51,6 +52,7 @@ def run(flags: Flags, own: Flags, tell: Callable[[str], None]) -> None:
     flags = flags | {"clients_per_round": None, "data": f"sites-{sites.authority[:8]}"}
     out = flags["out"] or runner.default_folder(flags)
     with compile_cache.enabled(), sites:
+        tell(f"Listening for {summary.some(sites.names)}")
         _SiteRunner(sites, out.expanduser(), tell, not flags["quiet"]).run(flags, out)
 
 

@@ -48,6 +48,13 @@ def test_a_cohort_has_each_site_at_most_once(task):
         algorithm.next(state, task.train.cohort([0], 10))
 
 
+def test_a_cohort_cant_be_smaller_than_the_minimum(federation):
+    with federation.server(min_sites=3) as sites:
+        task = data.load(sites)
+        with pytest.raises(ValueError, match="3 sites are to remain, of only 2"):
+            learning.train(fed_avg(task), task.train.select(["east", "west"]), 1, progress=False)
+
+
 def test_what_a_run_at_sites_cant_have(task):
     algorithm, central = fed_avg(task), (np.zeros((4, 6), np.float32), np.zeros(4, np.int32))
     for options, cause in [

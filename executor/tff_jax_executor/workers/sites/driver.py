@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from collections.abc import Sequence
 from types import ModuleType
 
 import numpy as np
@@ -37,14 +38,19 @@ class Sites:
         self.hub, self.names = hub, sorted(hub.kit.sites())
         self.attendance, self.turn = Attendance(hub), threading.Lock()
         self.masked = masked and len(self.names) > 1
-        self.minimum = min_sites or min(USUAL_MINIMUM, len(self.names))
-        if self.minimum > len(self.names):
-            raise ValueError(f"{self.minimum} sites are to remain, of only {len(self.names)}.")
-        if self.masked and self.minimum < 2:
+        self._minimum = min_sites
+        if self.needed_of(self.names) < 2 and self.masked:
             raise ValueError(
                 "A site can't mask its values alone. Require two, or ask for plain sums, with "
                 "--plain or masked=False."
             )
+
+    def needed_of(self, names: Sequence[str]) -> int:
+        if self._minimum and self._minimum > len(names):
+            raise ValueError(
+                f"{self._minimum} sites are to remain, of only {len(names)}. Require fewer."
+            )
+        return self._minimum or min(USUAL_MINIMUM, len(names))
 
     @functools.cached_property
     def target(self) -> Target:
@@ -63,7 +69,7 @@ class SiteShares:
         self._id, self._last = object(), Collected({}, {})
         outputs = [output for step in self._steps for output in step.outputs]
         merged = {v for s in self._steps for each in s.stage.aggregates for v in each.outputs}
-        self._needed = min(sites.minimum, len(self._names))
+        self._needed = sites.needed_of(self._names)
         if any(x.item.way in rings.MASKED for x in outputs):
             if len(self._names) < 2:
                 raise ValueError("A masked or a secure sum needs at least two sites.")
