@@ -14,6 +14,8 @@ from helpers import pretending_gpu
 jax.config.update("jax_num_cpu_devices", 3)
 gc.set_threshold(50_000)  # Tracing makes so many objects that the default slows the tests.
 
+ABOUT_KERNELS = "executor/kernels", "executor/modules", "executor/test_", "test_examples"
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -21,6 +23,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run all of JAX's harnesses, and forty times the generated programs",
     )
+    parser.addoption("--optimized", action="store_true", help="optimize machine code in all tests")
     parser.addoption("--gpu-path", action="store_true", help="take a GPU's path by default")
     parser.addoption("--pretrained", action="store_true", help="run the tests that download models")
 
@@ -72,6 +75,15 @@ def federation(tmp_path):
 
     with Federation(tmp_path) as federation:
         yield federation
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compiles(request):
+    """Tiny programs spend longer in LLVM's optimizer than running. XLA's own passes still run."""
+    path = request.path.relative_to(helpers.DATA.parent).as_posix()
+    is_quick = not (path.startswith(ABOUT_KERNELS) or request.config.getoption("optimized"))
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # For a test's own processes.
 
 
 @pytest.fixture(params=["compiled", "reference"])
