@@ -2,6 +2,7 @@ import contextlib
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -111,6 +112,13 @@ def product_dtypes(computation):
                     if op.name in ("stablehlo.dot_general", "stablehlo.convolution"):
                         found.update(str(operand.type.element_type) for operand in op.operands)
     return found
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def run_python(code, *args, **options):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from site_helpers import recording, summing, wait_for
+from helpers import wait_until
+from site_helpers import recording, summing
 from tff_jax._site.approvals import Policy
 from tff_jax_proto.schemas.sites_pb2 import Collect, Compute, Message, Tensor
 from tff_jax_proto.sites import authority, kits, masks, wire
@@ -61,7 +62,7 @@ def test_a_malformed_message_ends_the_connection(federation, east, fault):
         east.send(each)
     with pytest.raises(wire.Broken, match="closed the connection"):
         east.receive()
-    wait_for(lambda: f"The server {complaint}" in federation.told("east"))
+    wait_until(lambda: f"The server {complaint}" in federation.told("east"))
     assert len(federation.journal("east", "sent")) == 1
 
 
@@ -69,7 +70,7 @@ def test_an_unapproved_program_isnt_run_for_being_asked(federation, east):
     federation.threads["east"].site.approvals._policy = Policy()
     with pytest.raises(wire.Broken):
         east.ask(Message(compute=Compute(digest=east.digest)), "done")
-    wait_for(lambda: "asked to run a program that is not approved" in federation.told("east"))
+    wait_until(lambda: "asked to run a program that is not approved" in federation.told("east"))
 
 
 @pytest.mark.parametrize("content", [(b"\xff", b""), (b"", b"\xff"), (b"", b"")])

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import tff_jax as tff
-from helpers import at_clients, clients, server
-from site_helpers import CONSENTING, TRUSTING, Federation, summing, tables, wait_for
+from helpers import at_clients, clients, server, wait_until
+from site_helpers import CONSENTING, TRUSTING, Federation, summing, tables
 from tff_jax._cli import main
 from tff_jax._site.approvals import Policy
 from tff_jax_executor.workers.sites import outline, requests
@@ -30,7 +30,7 @@ def test_a_program_runs_only_once_its_digest_is_approved(federation):
     with federation.server() as sites:
         waiting = threading.Thread(
             target=lambda: (
-                wait_for(lambda: shown(federation, "east")),
+                wait_until(lambda: shown(federation, "east")),
                 main(
                     [
                         "site",

@@ -19,7 +19,7 @@ import pytest
 import metric_cases
 import tff_jax as tff
 from conformance_cases import CASES, read_case
-from helpers import assert_same, clients
+from helpers import assert_same, clients, wait_until
 from learning_helpers import CLIENTS, DATA, EVERYTHING, TYPE, algorithm, run
 from tff_jax._cli import main
 
@@ -227,13 +227,6 @@ class TestOnTwoWorkers:
         assert len(workers) >= 3 * 3 * 8 and len(set(workers)) == 2
         one, swept = (tmp_path / name / "metrics.csv" for name in ("one", "default/seed-1"))
         assert one.read_text() == swept.read_text()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def slow_program():

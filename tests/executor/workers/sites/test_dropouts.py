@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tff_jax as tff
-from helpers import clients
-from site_helpers import CONSENTING, Federation, before_asking, summing, tables, wait_for
+from helpers import clients, wait_until
+from site_helpers import CONSENTING, Federation, before_asking, summing, tables
 from tff_jax._site.conversation import Conversation
 
 TOTAL, VALUES = summing(), [1, 20, 300]
@@ -42,7 +42,7 @@ def test_the_others_go_on_without_one_that_leaves(federation, point):
         unlocked = [len(federation.journal(name, "unlocked")) for name in federation.columns]
         assert unlocked == [0, 2, 0]
         federation.start("east")
-        wait_for(lambda: TOTAL(VALUES) == 321)
+        wait_until(lambda: TOTAL(VALUES) == 321)
 
 
 @pytest.mark.parametrize("point", POINTS)
@@ -92,7 +92,7 @@ def test_one_that_hangs_is_given_up_after_the_timeout(federation, method):
             sites._hub.timeout = 1e6  # It is not waited for again.
             assert TOTAL(VALUES) == 301
         released.set()
-        wait_for(lambda: TOTAL(VALUES) == 321)
+        wait_until(lambda: TOTAL(VALUES) == 321)
 
 
 def test_by_default_three_must_remain(tmp_path):
