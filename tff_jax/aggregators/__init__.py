@@ -1,13 +1,15 @@
 """Ways to combine clients' values at the server. They nest, and work in any federated computation.
 
-For example, `zeroing(100.0, clipping(quantile(0.8), quantization(8)))`.
+For example, `zeroing(100.0, clipping(quantile(0.8), quantization(8)))`. However they are nested,
+a value is sparsified, quantized, zeroed, clipped and combined, in that order.
 """
 
 from tff_jax._support import missing as _missing
 from tff_jax.aggregators._accounting import epsilon, noise_for_epsilon
-from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, mean, sum
+from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, sum
 from tff_jax.aggregators._clipping import clipping, quantile, zeroing
 from tff_jax.aggregators._compression import quantization, top_k
+from tff_jax.aggregators._mean import mean
 from tff_jax.aggregators._privacy import gaussian, private_mean, tree_aggregation
 from tff_jax.aggregators._robust import geometric_median, krum, median, trimmed_mean
 from tff_jax.aggregators._secure import secure_sum

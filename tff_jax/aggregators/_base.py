@@ -1,4 +1,4 @@
-"""What an aggregator is, and the two simplest."""
+"""What an aggregator is, and the simplest one."""
 
 import dataclasses
 from collections.abc import Callable
@@ -164,34 +164,8 @@ def sum() -> Aggregator:
     return Aggregator(next)
 
 
-@recorded
-def mean(total: Aggregator | None = None) -> Aggregator:
-    """The weighted mean: `sum(weight * value) / sum(weight)`, or zero if there is no weight.
-
-    Args:
-        total: Does the summing, such as `secure_sum(bound)`. By default, `sum()`. One that
-            averages already, as `clipping(norm)` does, is not divided again.
-
-    Returns:
-        The aggregator, which algorithms use by default.
-
-    Example:
-        >>> import numpy as np, tff_jax as tff
-        >>> aggregator = tff.aggregators.mean()
-        >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
-        ... def combine(values):
-        ...     return aggregator(aggregator.initialize(np.float32), values).value
-        >>> print(combine([1, 2, 6]))
-        3.0
-    """
-    inner = nested(total or sum(), "mean")
-    if inner.privacy:
-        raise ValueError(
-            "A private aggregator gives a mean already, and dividing it by the clients' true "
-            "weight would void its guarantee. Use it without mean()."
-        )
-    if inner.averages:
-        return inner
+def divided(inner: Aggregator) -> Aggregator:
+    """Turns an aggregator that sums into one that divides by the total weight."""
 
     def next(state: Placed, clients: Contributions) -> Aggregated:
         def divide(value: Tree, weight: jax.Array) -> Tree:
@@ -219,7 +193,7 @@ def nested(inner: Aggregator | None, name: str) -> Aggregator:
         return _of_process(inner)
     if not isinstance(inner, Aggregator | None):
         raise TypeError(f"{name} takes an aggregator, such as aggregators.mean(), got {inner!r}.")
-    return inner or mean()
+    return inner or divided(sum())
 
 
 def _of_process(process: AggregationProcess) -> Aggregator:
@@ -247,13 +221,3 @@ def _of_process(process: AggregationProcess) -> Aggregator:
         )
 
     return Aggregator(next, lambda zero, key: process.initialize())
-
-
-def with_metrics(result: Aggregated, **metrics: Placed) -> Aggregated:
-    """Adds an outer aggregator's metrics. A name that is taken gets the prefix `outer_`."""
-    merged = dict(result.metrics)
-    for name, value in metrics.items():
-        while name in merged:
-            name = f"outer_{name}"
-        merged[name] = value
-    return result._replace(metrics=merged)

@@ -1,17 +1,17 @@
 """Limits the L2 norm of each client's value, to a fixed bound or to one that adapts."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from tff_jax._language.intrinsics import federated_sum, federated_zip
+from tff_jax._language.intrinsics import federated_sum
 from tff_jax._language.placed import apply
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree
 from tff_jax._support.origins import recorded
-from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, nested, with_metrics
+from tff_jax.aggregators._base import Aggregator, Contributions, nested
+from tff_jax.aggregators._pipeline import Phase, Stage, Staged, pipeline_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,13 +87,13 @@ def clipping(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator
 
         value * min(1, bound / norm(value))
 
-    What isn't finite becomes zero.
+    What isn't finite becomes zero. It acts on the value as it was sent, after any compression.
 
     Sun et al., "Can You Really Backdoor Federated Learning?" (2019).
 
     Args:
         norm: The bound on the L2 norm of a client's whole value: a number, or a `quantile`.
-        inner: Takes the values next. By default, the weighted mean.
+        inner: The other steps, and how the values are combined. By default, the weighted mean.
 
     Returns:
         The aggregator, with the metrics `clipping_norm` and `clipped`, a number of clients.
@@ -107,7 +107,7 @@ def clipping(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator
         >>> print(combine([1, 3, 80]))
         3.0
     """
-    return _limiting(clip, "clipping_norm", "clipped", as_bound(norm), nested(inner, "clipping"))
+    return _limiting(Phase.CLIP, as_bound(norm), nested(inner, "clipping"))
 
 
 @recorded
@@ -116,11 +116,12 @@ def zeroing(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator:
 
         value if norm(value) <= bound else 0
 
-    The client keeps its weight.
+    The client keeps its weight. It acts on the value as it was sent, after any compression and
+    before any clipping.
 
     Args:
         norm: The bound on the L2 norm of a client's whole value: a number, or a `quantile`.
-        inner: Takes the values next. By default, the weighted mean.
+        inner: The other steps, and how the values are combined. By default, the weighted mean.
 
     Returns:
         The aggregator, with the metrics `zeroing_norm` and `zeroed`, a number of clients.
@@ -134,16 +135,22 @@ def zeroing(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator:
         >>> print(combine([1, 5, 80]))
         2.0
     """
-
-    def zero(value: Tree, norm: jax.Array, limit: jax.Array) -> Tree:
-        return trees.keep(norm <= limit, value)
-
-    return _limiting(zero, "zeroing_norm", "zeroed", as_bound(norm), nested(inner, "zeroing"))
+    return _limiting(Phase.ZERO, as_bound(norm), nested(inner, "zeroing"))
 
 
-def _limiting(
-    limit: Callable[..., Tree], norm_name: str, count_name: str, bound: Bound, inner: Aggregator
-) -> Aggregator:
+def _zero(value: Tree, norm: jax.Array, limit: jax.Array) -> Tree:
+    return trees.keep(norm <= limit, value)
+
+
+# What each does to a value, and the names of its metrics.
+_LIMITS = {
+    Phase.ZERO: (_zero, "zeroing_norm", "zeroed"),
+    Phase.CLIP: (clip, "clipping_norm", "clipped"),
+}
+
+
+def _limiting(phase: Phase, bound: Bound, inner: Aggregator) -> Aggregator:
+    limit, norm_name, count_name = _LIMITS[phase]
     if inner.privacy and bound.learning_rate:
         raise ValueError(
             "A quantile outside a private aggregator is estimated without noise, which would void "
@@ -160,19 +167,15 @@ def _limiting(
         updated = jnp.where(present > 0, bound.updated(estimate, below / present), estimate)
         return updated, bound.multiplier * estimate, over
 
-    def next(state: Placed, clients: Contributions) -> Aggregated:
-        estimate, inner_state = state
+    def next(estimate: Placed, clients: Contributions) -> Staged:
         values, counts = apply(at_client, clients.values, clients.weights, estimate)
-        result = inner.next(inner_state, clients._replace(values=values))
         if inner.privacy:  # The counts have no noise, so they stay with the clients.
-            metrics = {norm_name: estimate}
-        else:
-            estimate, used, over = apply(at_server, estimate, federated_sum(counts))
-            metrics = {norm_name: used, count_name: over}
-        state = federated_zip((estimate, result.state))
-        return with_metrics(result._replace(state=state), **metrics)
+            return Staged(values, estimate, {norm_name: estimate})
+        estimate, used, over = apply(at_server, estimate, federated_sum(counts))
+        return Staged(values, estimate, {norm_name: used, count_name: over})
 
     def init(zero: Tree, key: jax.Array) -> Tree:
         return jnp.float32(bound.initial), inner.init(zero, key)
 
-    return dataclasses.replace(inner, next=next, init=init)
+    pipeline = pipeline_of(inner).around(Stage(phase, next))
+    return dataclasses.replace(inner, next=pipeline, init=init)

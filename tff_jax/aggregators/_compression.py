@@ -5,25 +5,17 @@ import functools
 import math
 from collections.abc import Callable
 
-import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from tff_jax._language.intrinsics import federated_value, federated_zip
-from tff_jax._language.placed import apply, zeros
+from tff_jax._language.placed import apply
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree
 from tff_jax._support.origins import recorded
-from tff_jax.aggregators._base import (
-    Aggregated,
-    Aggregator,
-    Contributions,
-    nested,
-    restore_floats,
-    with_metrics,
-)
+from tff_jax.aggregators._base import Aggregator, Contributions, nested, restore_floats
+from tff_jax.aggregators._pipeline import Phase, Sparsifier, Stage, Staged, pipeline_of
 
 _BLOCK = 256  # Coordinates that are rotated together.
 
@@ -34,12 +26,13 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
 
     A coordinate goes up to the next level with a chance that is its fraction of the way there, so
     there is no bias. A tensor costs `bits` for each coordinate, and eight bytes for its extremes.
+    Together with `top_k` it rounds only the kept coordinates, as one tensor.
 
     Suresh et al., "Distributed Mean Estimation with Limited Communication" (2017).
 
     Args:
         bits: From 1 to 16.
-        inner: Takes the values next. By default, the weighted mean.
+        inner: The other steps, and how the values are combined. By default, the weighted mean.
         rotate: First apply a randomized Hadamard transform, which evens out the coordinates and so
             lessens the error.
 
@@ -68,7 +61,7 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
         rounded = _round_at_random(turn(padded * signs, _hadamard(size)), levels, key)
         return (turn(rounded, _hadamard(size)) * signs).ravel()[: x.size].reshape(x.shape)
 
-    def next(state: Placed, clients: Contributions) -> Aggregated:
+    def next(key: Placed, clients: Contributions) -> Staged:
         def at_client(value: Tree, client: jax.Array, key: jax.Array) -> Tree:
             own, shared = jax.random.split(key)
             keys = [trees.split_key(k, value) for k in (jax.random.fold_in(own, client), shared)]
@@ -76,12 +69,9 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
 
         if clients.ids is None:
             raise ValueError("quantization needs ids=, so that each client rounds differently.")
-        key, inner_state = state
         key, round_key = apply(lambda key: tuple(jax.random.split(key)), key)
         values = apply(at_client, clients.values, clients.ids, round_key)
-        result = after.next(inner_state, clients._replace(values=values))
-        result = _reporting(result, cost(zeros(clients.values.type_signature)))
-        return result._replace(state=federated_zip((key, result.state)))
+        return Staged(values, key, {})
 
     def init(zero: Tree, key: jax.Array) -> Tree:
         own, other = jax.random.split(key)
@@ -91,7 +81,10 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
         sizes = [math.prod(_blocks(n)) if rotate else n for n in _sizes(value) if n]
         return sum(math.ceil(size * bits / 8) + 8 for size in sizes)
 
-    return dataclasses.replace(after, next=next, init=init, encoded_bytes=_least(cost, after))
+    pipeline = pipeline_of(after).around(Stage(Phase.QUANTIZE, next, encoded_bytes=cost))
+    return dataclasses.replace(
+        after, next=pipeline, init=init, encoded_bytes=pipeline.encoded_bytes
+    )
 
 
 @recorded
@@ -103,11 +96,14 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
         sent = largest(value + memory)
         memory = value + memory - sent
 
+    Together with `quantization`, only the kept coordinates are rounded, and the memory has their
+    rounding error too. They then cost four bytes each for their positions, and their encoding.
+
     Stich et al., "Sparsified SGD with Memory" (2018).
 
     Args:
         fraction: Of all the value's coordinates together, above 0 and up to 1.
-        inner: Takes the values next. By default, the weighted mean.
+        inner: The other steps, and how the values are combined. By default, the weighted mean.
 
     Returns:
         The aggregator, with the metric `bytes_per_client`. A direct call needs `memories=`.
@@ -124,37 +120,61 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
     """
     checks.number("fraction", fraction, "(0, 1]")
     after = nested(inner, "top_k")
+    if pipeline_of(after).sparsifier:
+        raise ValueError("A value is sparsified once. Use one top_k, with the smaller fraction.")
 
-    def next(state: Placed, clients: Contributions) -> Aggregated:
+    def count(value: Tree) -> int:
+        return math.ceil(fraction * sum(_sizes(value)) * (1 - 1e-12))
+
+    def select(value: Tree, error: Tree) -> tuple[jax.Array, jax.Array]:
+        wanted, _ = ravel_pytree(trees.add(error, value))
+        _, positions = jax.lax.top_k(jnp.abs(wanted), count(value))
+        return wanted[positions], positions
+
+    def send(clients: Contributions, quantize: Callable[[Placed], Placed]) -> tuple[Placed, Placed]:
+        def spread(
+            rounded: jax.Array, positions: jax.Array, value: Tree, weight: jax.Array, error: Tree
+        ) -> tuple[Tree, Tree]:
+            wanted = trees.add(error, value)
+            flat, unravel = ravel_pytree(wanted)
+            sparse = jnp.zeros_like(flat).at[positions].set(rounded)
+            sent = restore_floats(unravel(sparse), clients)
+            left = trees.subtract(wanted, sent)
+            remembers = (weight != 0) & trees.is_finite(left)
+            return sent, trees.select(remembers, left, error)
+
         if clients.memories is None:
             raise ValueError(
                 "top_k needs memories= for its error feedback. A new client's is "
                 "aggregator.memory(a zero value)."
             )
-        count = kept(zeros(clients.values.type_signature))
-
-        def at_client(value: Tree, weight: jax.Array, error: Tree) -> tuple[Tree, Tree]:
-            flat, unravel = ravel_pytree(trees.add(error, value))
-            _, largest = jax.lax.top_k(jnp.abs(flat), count)
-            left = flat.at[largest].set(0)
-            remembers = (weight != 0) & trees.is_finite(flat)
-            sent = restore_floats(unravel(flat - left), clients)
-            return sent, trees.select(remembers, unravel(left), error)
-
-        errors, inner_memories = clients.memories
-        values, errors = apply(at_client, clients.values, clients.weights, errors)
-        result = after.next(state, clients._replace(values=values, memories=inner_memories))
-        memories = federated_zip((errors, result.memories))
-        return _reporting(result, 8 * count)._replace(memories=memories)
+        errors = clients.memories[0]
+        kept, positions = apply(select, clients.values, errors)
+        rounded = quantize(kept)
+        if rounded is not kept:
+            rounded = apply(_damped, rounded, kept)
+        sent, errors = apply(spread, rounded, positions, clients.values, clients.weights, errors)
+        return sent, errors
 
     def memory(zero: Tree) -> Tree:
         return trees.widen(zero), after.memory(zero)
 
-    def kept(value: Tree) -> int:
-        return math.ceil(fraction * sum(_sizes(value)) * (1 - 1e-12))
+    pipeline = pipeline_of(after)._replace(sparsifier=Sparsifier(send, count))
+    return dataclasses.replace(
+        after, next=pipeline, memory=memory, encoded_bytes=pipeline.encoded_bytes
+    )
 
-    cost = _least(lambda value: 8 * kept(value), after)
-    return dataclasses.replace(after, next=next, memory=memory, encoded_bytes=cost)
+
+def _damped(rounded: jax.Array, exact: jax.Array) -> jax.Array:
+    """Scales a coarse rounding to its least-squares fit, which costs no bytes.
+
+    With one or two bits the rounding error can be larger than the value. Fed back, it would grow
+    without bound. So this applies where the error has over half of the value's squared norm.
+    """
+    size = trees.norm(rounded)
+    fit = jnp.real(jnp.sum(jnp.conj(rounded / size) * exact)) / size
+    is_coarse = trees.norm(rounded - exact) > trees.norm(exact) / math.sqrt(2)
+    return jnp.where(is_coarse & (size > 0), fit * rounded, rounded)
 
 
 def _round_at_random(x: jax.Array, levels: int, key: jax.Array) -> jax.Array:
@@ -181,12 +201,3 @@ def _hadamard(size: int) -> np.ndarray:
 
 def _sizes(value: Tree) -> list[int]:
     return [leaf.size for leaf in jax.tree.leaves(value)]
-
-
-def _least(cost: Callable[[Tree], int], inner: Aggregator) -> Callable[[Tree], int]:
-    """Of two compressions, a client sends the shorter form."""
-    return lambda value: min(cost(value), (inner.encoded_bytes or cost)(value))
-
-
-def _reporting(result: Aggregated, size: int) -> Aggregated:
-    return with_metrics(result, bytes_per_client=federated_value(size, fl.SERVER))

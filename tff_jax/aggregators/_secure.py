@@ -10,6 +10,8 @@ from tff_jax._support import checks
 from tff_jax._support.aliases import Placed, Tree
 from tff_jax._support.origins import recorded
 from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions
+from tff_jax.aggregators._pipeline import Phase, Pipeline, Stage, Staged
+from tff_jax_executor import api
 
 _WEIGHT_BITS = 24
 
@@ -52,23 +54,40 @@ def secure_sum(bound: float, bits: int = 24) -> Aggregator:
             unit = jnp.clip(jnp.nan_to_num(x.astype(jnp.float64)) / bound, -1, 1)
             return jnp.round(unit * weight * half).astype(jnp.int64) + offset
 
-        inside = jnp.array([(jnp.abs(x) <= bound).all() for x in jax.tree.leaves(value)]).all()
-        return jax.tree.map(integers, value), offset, (~inside & (weight != 0)).astype(jnp.int64)
+        return jax.tree.map(integers, value), offset
 
-    def next(state: Placed, clients: Contributions) -> Aggregated:
-        def decode(totals: Tree) -> tuple[Tree, jax.Array]:
-            integers, offset, clamped = totals
+    def combine(state: Placed, clients: Contributions) -> Aggregated:
+        def decode(totals: Tree) -> Tree:
+            integers, offset = totals
 
             def real(x: jax.Array, like: np.ndarray) -> jax.Array:
                 total = (x - offset).astype(jnp.float64) * (bound / int(half))
                 return total.astype(jnp.promote_types(like.dtype, jnp.float32))
 
-            value = jax.tree.map(real, integers, zeros(clients.values.type_signature))
-            return value, clamped.astype(jnp.int32)
+            return jax.tree.map(real, integers, zeros(clients.values.type_signature))
 
         encoded = apply(encode, clients.values, clients.weights, half)
         totals = federated_secure_sum_bitwidth(encoded, np.int64(bits + _WEIGHT_BITS + 1))
-        value, clamped = apply(decode, totals)
-        return Aggregated(value, state, {"clamped": clamped}, clients.memories)
+        return Aggregated(apply(decode, totals), state, {}, clients.memories)
 
-    return Aggregator(next)
+    return Aggregator(Pipeline(Aggregator(combine), (_clamping(bound),)))
+
+
+def _clamping(bound: float) -> Stage:
+    """Clamps on arrival, so that a round's discount can't bring a value back into the range."""
+
+    def clamp(x: jax.Array) -> jax.Array:
+        # Integers can't hold the bound. The encoding clamps them.
+        return jnp.clip(x, -bound, bound) if api.is_inexact(x) else x
+
+    def at_client(value: Tree, weight: jax.Array) -> tuple[Tree, jax.Array]:
+        inside = jnp.array([(jnp.abs(x) <= bound).all() for x in jax.tree.leaves(value)]).all()
+        is_clamped = ~inside & (weight != 0)
+        return jax.tree.map(clamp, value), is_clamped.astype(jnp.int32)
+
+    def next(state: Placed, clients: Contributions) -> Staged:
+        values, is_clamped = apply(at_client, clients.values, clients.weights)
+        count = federated_secure_sum_bitwidth(is_clamped, np.int32(1))
+        return Staged(values, state, {"clamped": count})
+
+    return Stage(Phase.CLAMP, next, has_state=False)

@@ -142,7 +142,7 @@ def fed_buff(
         update = sum(n_i * (x_i - y_i) / (1 + t_i)**staleness) / sum(n_i)
 
     The paper has `weighted=False`. If all clients take the same time, and the buffer is as large as
-    the number at work, this is FedAvg.
+    the number at work, this is FedAvg. Zeroing and clipping come before the discount.
 
     Nguyen et al., "Federated Learning with Buffered Asynchronous Aggregation" (2022).
 

@@ -107,11 +107,13 @@ def fed_nova(
 ) -> Algorithm:
     """Divides each update by its client's amount of local work, so that long ones don't dominate.
 
-    That amount, `a_i`, is how far the optimizer goes on a constant gradient of one. For SGD, with
-    or without momentum, it is the learning rate times the paper's norm of `a`. With means weighted
-    by the clients' sizes:
+    That amount, `a_i`, is how far the optimizer goes on a constant gradient, in units of its first
+    step. For SGD, with or without momentum, it is the paper's norm of `a`. With means weighted by
+    the clients' sizes:
 
         update = mean(a_i) * mean((x - y_i) / a_i)
+
+    A client sends `x - y_i` and `a_i`. Compression, zeroing and clipping come before the division.
 
     Wang et al., "Tackling the Objective Inconsistency Problem in Heterogeneous Federated
     Optimization" (2020).
@@ -141,21 +143,25 @@ def fed_nova(
 
     def start(inputs: Inputs) -> Carry:
         """A second optimizer, the probe, moves one number for each tensor."""
-        work = jax.tree.map(lambda x: jnp.zeros([1] * x.ndim), inputs.params)
-        return plain.start(inputs), plain.start(inputs._replace(params=work)), work
+        zeros = jax.tree.map(lambda x: jnp.zeros([1] * x.ndim), inputs.params)
+        return plain.start(inputs), plain.start(inputs._replace(params=zeros)), zeros, zeros
 
     def step(inputs: Inputs, carry: Carry, at: Step) -> tuple[Params, Carry]:
-        optimizer, probe, work = carry
+        optimizer, probe, distance, first = carry
         params, optimizer = plain.step(inputs, optimizer, at)
-        zeros, ones = optax.tree.zeros_like(work), optax.tree.ones_like(work)
+        zeros = optax.tree.zeros_like(distance)
+        ones = optax.tree.ones_like(distance)
         moved, probe = parts.descend(client_optimizer, inputs, zeros, probe, ones)
-        return params, (optimizer, probe, trees.subtract(work, moved))
+        distance = trees.subtract(distance, moved)
+        # A schedule may begin at zero, so the unit is the first step that moves.
+        first = jax.tree.map(lambda unit, far: jnp.where(unit == 0, far, unit), first, distance)
+        return params, (optimizer, probe, distance, first)
 
     def finish(inputs: Inputs, carry: Carry, params: Params) -> Report:
-        optimizer, _, work = carry
-        report = plain.finish(inputs, optimizer, params)
-        unit = jax.tree.map(lambda x, a: x / jnp.where(a == 0, 1, a), report.update, work)
-        return report._replace(update=unit, averaged=work)
+        optimizer, _, distance, first = carry
+        work = jax.tree.map(_ratio, distance, first)
+        factor = jax.tree.map(_ratio, first, distance)
+        return plain.finish(inputs, optimizer, params)._replace(averaged=work, factor=factor)
 
     def apply(params: Params, state: ServerState, totals: Totals) -> tuple[Params, ServerState]:
         update = trees.cast_like(optax.tree.mul(totals.update, totals.averaged), params)
@@ -163,6 +169,11 @@ def fed_nova(
 
     options.setdefault("local_optimizer", client_optimizer)
     return build(model, batch, Client(start, step, finish), server._replace(apply=apply), **options)
+
+
+def _ratio(above: jax.Array, below: jax.Array) -> jax.Array:
+    """An optimizer that never moved has zero for both, and then the ratio is zero."""
+    return above / jnp.where(below == 0, 1, below)
 
 
 @recorded

@@ -68,13 +68,16 @@ class Report(NamedTuple):
         weight: How much the client counts. `Inputs.size` itself stands for the total weight of its
             examples, which is less where labels don't count, and follows class or example weights.
         memory: What it keeps for its next round, shaped as `Client.memory` gives it.
-        averaged: Goes past the aggregator, to a plain weighted mean.
+        averaged: Bypasses the aggregator, and goes to a plain weighted mean.
+        factor: What the server multiplies the update by, after zeroing and clipping and before
+            combining: a number, or one for each of the update's arrays. By default there is none.
     """
 
     update: Tree
     weight: ArrayLike
     memory: Tree = ()
     averaged: Tree = ()
+    factor: Tree = None
 
 
 class Totals(NamedTuple):

@@ -1,6 +1,7 @@
 """One round of any algorithm, in five phases: prepare, train, report, aggregate and apply.
 
 `Phases.next` places them, with intrinsics. Prepare, report and apply are plain JAX functions.
+The order of the steps within the aggregate is that of `aggregators/_pipeline.py`.
 """
 
 import functools
@@ -25,7 +26,8 @@ from tff_jax._support.aliases import (
     Sums,
     Tree,
 )
-from tff_jax.aggregators import Aggregator, mean
+from tff_jax.aggregators import Aggregator, Contributions, mean
+from tff_jax.aggregators._pipeline import aggregate
 from tff_jax.learning.algorithms import attacks
 from tff_jax.learning.algorithms.attacks import Attack, Honest
 from tff_jax.learning.algorithms.local_training import Context, Trainer, Work
@@ -74,6 +76,7 @@ class _Outcome(NamedTuple):
     """What a client sends, and then what it keeps."""
 
     update: Tree
+    factors: Tree  # The server's, one for each of the update's arrays; or none.
     weight: Array
     tally: _Tally
     local: Weights
@@ -122,9 +125,10 @@ class Phases(NamedTuple):
         outcomes = self._at_clients(self.trainer.client, broadcast, *clients)
 
         # Aggregate.
-        aggregated = self.aggregator(
-            state.aggregator, outcomes.update, outcomes.weight, cohort["index"], memories.aggregator
-        )
+        sent = Contributions(outcomes.update, outcomes.weight, cohort["index"], memories.aggregator)
+        has_factors = jax.tree.leaves(placed.zeros(outcomes.factors.type_signature))
+        factors = outcomes.factors if has_factors else None
+        aggregated = aggregate(self.aggregator, state.aggregator, sent, factors)
         tally = nothing if self.is_silent else federated_sum(outcomes.tally)
 
         # Apply.
@@ -169,7 +173,7 @@ class Phases(NamedTuple):
         return context._replace(staleness=now - round) if who.start else context
 
     def _finish(self, client: Client, context: Context, end: Work, honest: Honest) -> Report:
-        """The client's report, as the server is to take it."""
+        """The client's report, as it is sent."""
         inputs = context.inputs
         report = client.finish(inputs, end.carry, end.shared.params)
         if report.weight is inputs.size:
@@ -179,10 +183,17 @@ class Phases(NamedTuple):
         if self.attack:
             sent = attacks.tampered(self.attack, inputs, report.update, honest)
             report = report._replace(update=trees.select(context.is_attacker, sent, report.update))
-        if self.discount:
-            factor = self.discount(context.staleness)
-            report = report._replace(update=trees.scale(factor, report.update))
         return report
+
+    def _factors(self, context: Context, report: Report) -> Tree:
+        """The discount for staleness times the report's own factor, for each array."""
+        if report.factor is None and not self.discount:
+            return ()
+        own = jnp.float32(1) if report.factor is None else report.factor
+        factors = trees.widen(jax.tree.broadcast(own, report.update))
+        if self.discount:
+            return trees.scale(self.discount(context.staleness), factors)
+        return factors
 
     def _measured(self, context: Context, end: Work) -> dict[str, Array]:
         own = self.measure(context.inputs, end.carry, end.shared.params) if self.measure else {}
@@ -193,7 +204,8 @@ class Phases(NamedTuple):
     def _report(self, client: Client, context: Context, end: Work, honest: Honest) -> _Outcome:
         """A client that is empty or not finite sends zeros, and keeps what it came with."""
         inputs, report = context.inputs, self._finish(client, context, end, honest)
-        judged = report, end.shared.state, end.local, end.sums["loss"]
+        factors = self._factors(context, report)
+        judged = report, factors, end.shared.state, end.local, end.sums["loss"]
         is_present, is_finite = end.sums["loss"][1] != 0, trees.is_finite(judged)
         is_counted = is_present & is_finite
         weight = jnp.where(is_counted, jnp.asarray(report.weight, jnp.float32), 0)
@@ -213,7 +225,8 @@ class Phases(NamedTuple):
         memory = inputs.memory  # A survey leaves it as it is.
         if client is self.trainer.client:
             memory = trees.select(is_counted, report.memory, memory)
-        return _Outcome(trees.keep(is_counted, report.update), weight, tally, local, memory)
+        update, factors = trees.keep(is_counted, (report.update, factors))
+        return _Outcome(update, factors, weight, tally, local, memory)
 
     def _apply(
         self, old: _Learned, round: Array, update: Tree, tally: _Tally, survey: Tree, rates: Rates
