@@ -1,9 +1,11 @@
 """Saved computations: a header with a version and a checksum, then the proto."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import secrets
+import stat
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -34,6 +36,8 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive; extract it first",
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
 }
+# These name an open stream, even if the shell has sent that to a file.
+_STREAMS = "/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"
 
 
 class Saved(NamedTuple):
@@ -55,31 +59,64 @@ def write(
     write_pieces(Path(path), [header, body, *(x.content for x in argument if not x.place)])
 
 
-def write_atomically(path: Path, *parts: bytes) -> None:
-    write_pieces(path, parts)
+def write_atomically(path: Path, *parts: bytes, is_secret: bool = False) -> None:
+    write_pieces(path, parts, is_secret=is_secret)
 
 
-def write_pieces(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    with replacing(path) as temporary, open(temporary, "wb") as file:
+def write_pieces(
+    path: Path, parts: Iterable[bytes | memoryview], *, is_secret: bool = False
+) -> None:
+    """Replaces a file in one step. A pipe or a terminal is written into, and stays what it is."""
+    if _is_stream(path) and not is_secret:
+        _write_into(path, parts)
+        return
+    with replacing(path, is_secret=is_secret) as temporary, open(temporary, "wb") as file:
         file.writelines(parts)
 
 
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device() or os.path.abspath(path).startswith(_STREAMS)
+
+
+def _write_into(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    try:
+        # Without O_NONBLOCK, a pipe that nothing reads would hold the program forever.
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_NONBLOCK", 0))
+    except OSError as error:
+        if error.errno != errno.ENXIO or not path.is_fifo():
+            raise
+        raise OSError(
+            f"Can't write {path}: it is a pipe that nothing reads. Start its reader first, or "
+            "give a file name."
+        ) from None
+    with open(descriptor, "wb") as stream:
+        if path.is_fifo() or stream.isatty():
+            os.set_blocking(descriptor, True)
+        stream.writelines(parts)
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which replaces `path` in one step once it is on the disk."""
+def replacing(path: Path, *, is_secret: bool = False) -> Iterator[Path]:
+    """Gives a file to write, which replaces `path` in one step once it is on the disk.
+
+    It keeps the permissions of the file that it replaces. Only its owner can ever read a secret.
+    """
+    if path.is_dir():
+        raise IsADirectoryError(f"Can't write {path}: it is a folder. Give a file name.")
+    if path.exists() and not path.is_file():
+        raise OSError(f"Can't write {path}: it is a pipe, a socket or a device. Give a file name.")
     target = path.resolve()  # Through a symbolic link, not over it.
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Can't write {path}: the folder {path.parent} does not exist.")
-    if target.is_dir():
-        raise IsADirectoryError(f"Can't write {path}: it is a folder. Give a file name.")
     temporary = target.with_name(f".tff-jax-{secrets.token_hex(8)}.tmp")
     try:
-        temporary.touch(exist_ok=False)
-        mode = (target if target.exists() else temporary).stat().st_mode
+        temporary.touch(0o600 if is_secret else 0o666, exist_ok=False)
+        keeps_mode = target.exists() and not is_secret
+        mode = stat.S_IMODE((target if keeps_mode else temporary).stat().st_mode)
         yield temporary
         with open(temporary, "rb+") as file:
             os.fsync(file.fileno())
-        if temporary.stat().st_mode != mode:
+        if stat.S_IMODE(temporary.stat().st_mode) != mode:
             temporary.chmod(mode)
         os.replace(temporary, target)
     finally:

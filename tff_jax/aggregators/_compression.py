@@ -159,7 +159,7 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
     def memory(zero: Tree) -> Tree:
         return trees.widen(zero), after.memory(zero)
 
-    pipeline = pipeline_of(after)._replace(sparsifier=Sparsifier(send, count))
+    pipeline = dataclasses.replace(pipeline_of(after), sparsifier=Sparsifier(send, count))
     return dataclasses.replace(
         after, next=pipeline, memory=memory, encoded_bytes=pipeline.encoded_bytes
     )

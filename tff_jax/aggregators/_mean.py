@@ -36,6 +36,6 @@ def mean(total: Aggregator | None = None) -> Aggregator:
     if inner.averages:
         return inner
     if isinstance(inner.next, Pipeline):
-        pipeline = inner.next._replace(combiner=divided(inner.next.combiner))
+        pipeline = dataclasses.replace(inner.next, combiner=divided(inner.next.combiner))
         return dataclasses.replace(inner, next=pipeline, averages=True)
     return divided(inner)

@@ -7,6 +7,7 @@
 The nesting decides only how the state is laid out, which checkpoints depend on.
 """
 
+import dataclasses
 import enum
 from collections.abc import Callable
 from typing import NamedTuple
@@ -70,7 +71,8 @@ class Sparsifier(NamedTuple):
     count: Callable[[Tree], int]
 
 
-class Pipeline(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
     """The `next` of an aggregator that has steps before the one that combines."""
 
     combiner: Aggregator
@@ -126,7 +128,7 @@ class Pipeline(NamedTuple):
 
     def around(self, stage: Stage) -> "Pipeline":
         """Gives the pipeline with one more stage, nested outside the others."""
-        return self._replace(stages=(stage, *self.stages))
+        return dataclasses.replace(self, stages=(stage, *self.stages))
 
     @property
     def is_compressed(self) -> bool:

@@ -41,7 +41,7 @@ Measure = Callable[[Inputs, Carry, Params], Mapping[str, Tree]]  # A client's ow
 # What a round or a run reports of itself.
 _TAKEN = (
     "attackers best_round bytes_down bytes_up clients diverged epsilon examples late rejected "
-    "round skipped staleness time"
+    "round simulated_epsilon skipped staleness time"
 ).split()
 
 
