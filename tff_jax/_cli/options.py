@@ -121,6 +121,11 @@ SPELLING = [
 ]
 READING = [
     CLIENT_COLUMN,
+    option(
+        "--person-column NAME",
+        str,
+        "Whose each row is, or none. By default, an id that repeats, such as patient_id.",
+    ),
     option("--label-column NAME", str, "By default, one named label, target, class or y."),
     option("--ignore-column NAME", str, "Leave it unread. Repeatable.", multiple=True),
     option(
@@ -157,7 +162,7 @@ DEVICE = option("--device", click.Choice(["cpu", "gpu"]), "By default, a GPU if 
 def reading(flags: Flags) -> dict[str, Any]:
     """The keywords of `data.load` for the `READING` options, apart from the split."""
     names = "client_column label_column encoding decimal delimiter header missing".split()
-    same = {name: flags[name] for name in names}
+    same = {name: flags[name] for name in [*names, "person_column"]}
     return same | {"ignore_columns": flags["ignore_column"], "text_columns": flags["text_column"]}
 
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from tff_jax._support import checks
 from tff_jax.data import _batching, _splits, _table
-from tff_jax.data._table import Features, Rows
+from tff_jax.data._table import Features, People, Rows
 from tff_jax_executor import api
 
 ClientId = str | bytes | int
@@ -94,7 +94,10 @@ class FederatedData:
             A dataset of the same clients, with storage of its own.
         """
         mapped = from_clients((client, function(self[client])) for client in self.ids)
-        return FederatedData(mapped.ids, mapped.sizes, mapped._rows.leaking(*self._rows.leaks))
+        rows = mapped._rows.leaking(*self._rows.leaks)
+        if np.array_equal(mapped.sizes, self.sizes):  # Each client then still has the same people.
+            rows = self._rows.moved(rows.table, rows.numbers)
+        return FederatedData(mapped.ids, mapped.sizes, rows)
 
     def split_clients(
         self,
@@ -240,15 +243,8 @@ class FederatedData:
 
     @functools.cached_property
     def _keys(self) -> np.ndarray:
-        """For each client, the number behind its random choices. An integer id is its own."""
-
-        def key(client: ClientId) -> int:
-            if isinstance(client, int):
-                return client % 2**64
-            raw = client.encode(errors="surrogatepass") if isinstance(client, str) else client
-            return int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest())
-
-        return np.fromiter(map(key, self.ids), np.uint64, len(self))
+        """For each client, the number behind its random choices."""
+        return _keys(self.ids)
 
     def _index(self, client: ClientId) -> int:
         if client not in self._indexes:
@@ -262,6 +258,41 @@ class FederatedData:
     def _subset(self, indexes: np.ndarray) -> "FederatedData":
         ids = [self.ids[index] for index in indexes.tolist()]
         return FederatedData(ids, self.sizes[indexes], self._rows_of(indexes))
+
+
+def _keys(ids: Sequence[ClientId]) -> np.ndarray:
+    """A number for each id that depends on no other. An integer is its own."""
+
+    def key(client: ClientId) -> int:
+        if isinstance(client, int):
+            return client % 2**64
+        raw = client.encode(errors="surrogatepass") if isinstance(client, str) else client
+        return int.from_bytes(hashlib.blake2b(raw, digest_size=8).digest())
+
+    return np.fromiter(map(key, ids), np.uint64, len(ids))
+
+
+def people(data: FederatedData) -> np.ndarray | None:
+    """For each example, a number that stands for the id of its person.
+
+    Where no column names the people, they are the clients that the data came with. Central data
+    then has none.
+    """
+    rows = data._rows
+    return _keys(rows.people.ids)[rows.people.codes[rows.numbers]] if rows.people else None
+
+
+def is_as_at_sites(data: FederatedData) -> bool:
+    """Whether it is simulated under the rules for what real sites disclose."""
+    return data._rows.is_as_at_sites
+
+
+def only(data: FederatedData, is_kept: np.ndarray) -> FederatedData:
+    """The same clients, with the examples that are marked."""
+    if is_kept.all():
+        return data
+    sizes = np.bincount(owners(data)[is_kept], minlength=len(data))
+    return FederatedData(data.ids, sizes, data._rows.at(is_kept))
 
 
 def rows_of(data: FederatedData, indexes: np.ndarray | None = None) -> Rows:
@@ -355,7 +386,10 @@ def collect(pieces: Iterable[Piece]) -> FederatedData:
             raise ValueError(f"There are {len(numbers)} client ids for {count} examples.")
     flush()
     joined = np.concatenate(owners)
-    return group(list(map(as_id, codes)), joined, Rows(writer.finish(), np.arange(len(joined))))
+    ids = list(map(as_id, codes))
+    are_people = not any(isinstance(client, Nobody) for client in ids[:1])
+    rows = Rows(writer.finish(), np.arange(len(joined)))
+    return group(ids, joined, rows._replace(people=People(ids, joined)) if are_people else rows)
 
 
 def group(ids: Sequence[ClientId], owners: np.ndarray, rows: Rows) -> FederatedData:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,6 +87,14 @@ class Table:
         return self._narrowed[name].columns[name]
 
 
+class People(NamedTuple):
+    """Whose each row of a table is."""
+
+    ids: Sequence[str | bytes | int]
+    codes: np.ndarray  # For each row, a place in `ids`.
+    column: str | None = None  # Without one, they are the clients that the data came with.
+
+
 class Rows(NamedTuple):
     """Some of a table's examples, in an order of their own."""
 
@@ -94,6 +102,8 @@ class Rows(NamedTuple):
     numbers: np.ndarray
     # Each way in which a client's examples depend on other clients, and how to avoid it.
     leaks: tuple[str, ...] = ()
+    people: People | None = None
+    is_as_at_sites: bool = False  # Whether a simulation goes by what real sites would disclose.
 
     def at(self, places: np.ndarray | slice) -> "Rows":
         return self._replace(numbers=self.numbers[places])
@@ -101,6 +111,15 @@ class Rows(NamedTuple):
     def as_stored(self) -> "Rows":
         """In the order that is quickest to read."""
         return self._replace(numbers=np.sort(self.numbers, kind="stable"))
+
+    def moved(self, table: Table, numbers: np.ndarray) -> "Rows":
+        """The same examples in another table, where they have these numbers."""
+        people = self.people
+        if people:
+            codes = np.zeros(len(numbers), np.int32)
+            codes[numbers] = people.codes[self.numbers]
+            people = people._replace(codes=codes)
+        return self._replace(table=table, numbers=numbers, people=people)
 
     def leaking(self, *leaks: str) -> "Rows":
         return self._replace(leaks=self.leaks + leaks)

@@ -64,6 +64,7 @@ class Options:
     version: int = VERSION
     only: Collection[str] | None = None  # The columns that a trained model needs.
     is_raw: bool = False  # For a pretrained model: images stay files, and texts keep their lines.
+    person_column: Column | None = None
     known: Known = dataclasses.field(default_factory=Known)
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tff_jax.data._dataset import NOBODY, ClientId, FederatedData, is_central, owners, rows_of
+from tff_jax.data._dataset import FederatedData, rows_of
 from tff_jax.data._table import Features
 from tff_jax.data.tasks import spellings
 
@@ -36,10 +36,6 @@ def values(name: str, *sets: FederatedData) -> Iterator[np.ndarray]:
         yield from (piece[name] for piece in rows_of(data).pieces(name))
 
 
-def _flat(values: np.ndarray) -> list[Any]:
-    return spellings.texts(values) if values.dtype == object else values.ravel().tolist()
-
-
 def counts(name: str, *sets: FederatedData, limit: float = math.inf) -> Counts:
     """Of each value. It stops once they are more than `limit`."""
     found = Counts()
@@ -51,22 +47,6 @@ def counts(name: str, *sets: FederatedData, limit: float = math.inf) -> Counts:
         if len(found) > limit:
             break
     return found
-
-
-def has_a_lone_holder(name: str, *sets: FederatedData) -> bool:
-    """Whether only one client has some value."""
-    holders = collections.defaultdict[Any, set[ClientId]](set)
-    for data in () if all(map(is_central, sets)) else sets:
-        clients, start = owners(data), 0
-        for piece in values(name, data):
-            flat, size = _flat(piece), math.prod(piece.shape[1:])
-            own = np.repeat(clients[start : start + len(piece)], size).tolist()
-            # The first and the last client that have it, since their examples come in turn.
-            for found in dict(zip(flat, own)), dict(zip(reversed(flat), reversed(own))):
-                for value, client in found.items():
-                    holders[value].add(data.ids[client])
-            start += len(piece)
-    return any(len(own) == 1 and next(iter(own)) is not NOBODY for own in holders.values())
 
 
 def moments(

@@ -8,7 +8,7 @@ import numpy as np
 
 from tff_jax.data import _table
 from tff_jax.data._dataset import IGNORED, WEIGHT, FederatedData, rows_of
-from tff_jax.data._table import Features, Rows
+from tff_jax.data._table import Features
 from tff_jax.data.tasks import spellings
 from tff_jax.data.tasks.processors import ImageProcessor, Note, Processed, Processor, Tokenizer
 from tff_jax.data.tasks.spellings import Places
@@ -60,7 +60,7 @@ class Encoder:
         )
         for piece in rows.at(order).pieces(*names, *filter(None, [label, weight])):
             writer.append(self._inputs(piece) | self._others(piece, label, weight))
-        encoded = Rows(writer.finish(), np.argsort(order, kind="stable"), rows.leaks)
+        encoded = rows.moved(writer.finish(), np.argsort(order, kind="stable"))
         return FederatedData(data.ids, data.sizes, encoded)
 
     def _inputs(self, piece: Features) -> dict[str, Any]:
@@ -86,9 +86,7 @@ class Encoder:
             writer.append(self._others(piece, label, weight))
         table, images = writer.finish(), Processed(processor, rows, entry["column"], entry["image"])
         table = table.extended(_table.flattened({"x": {"pixel_values": images}}))
-        return FederatedData(
-            data.ids, data.sizes, Rows(table, np.arange(len(rows.numbers)), rows.leaks)
-        )
+        return FederatedData(data.ids, data.sizes, rows.moved(table, np.arange(len(rows.numbers))))
 
     def x(self, piece: Features) -> np.ndarray:
         inputs = self._encoding.inputs

@@ -54,11 +54,8 @@ class Facts:
         sets = {"train": [self.train], "test": [self.test], "both": [self.train, self.test]}
         return census.counts(name, *sets[part], limit=limit)
 
-    def has_a_lone_holder(self, name: str) -> bool:
-        """In both sets, as for the next two."""
-        return census.has_a_lone_holder(name, self.train, self.test)
-
     def is_one_hot(self, name: str) -> bool:
+        """In both sets, as for the next one."""
         return all(np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all() for y in self._all(name))
 
     def is_continuous(self, name: str) -> bool:

@@ -12,8 +12,8 @@ from tff_jax.data.tasks.processors import Processor
 from tff_jax.data.tasks.spellings import Places
 
 STANDARDIZED = (
-    "the exact means and deviations that standardized this data. Load it with standardize=False, "
-    "and give public ranges="
+    "the exact means and deviations that standardized this data. Give public bounds with --range "
+    "or ranges=, and pass --no-standardize or standardize=False"
 )
 
 
@@ -42,6 +42,7 @@ class Report:
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # Why, by column.
     filled: dict[str, int] = dataclasses.field(default_factory=dict)  # Cells, by column.
     unlabelled: int = 0  # Rows.
+    person: str | None = None  # The column that says whose each row is.
     sizes: tuple[int, int] | None = None  # Of the training and the test set, if sites have them.
 
 
@@ -70,11 +71,10 @@ class Study:
         data. Without a list, those will be used."""
         given, is_text = self.categories.pop(name, None), self.is_text(name)
         if given is None:
-            if self.facts.has_a_lone_holder(name):
-                self.leaks.append(
-                    f"the list of values in {name!r}, one of which only one client has. Give that "
-                    "list in categories=, or with --categories"
-                )
+            self.leaks.append(
+                f"the values of {name!r}, which were found in the data. List them with "
+                f"--categories '{name}=A,B' or categories="
+            )
             return None
         if isinstance(given, str) or not (
             is_text or all(str(x).lstrip("-").isdigit() for x in given)

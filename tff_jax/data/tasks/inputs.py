@@ -5,7 +5,6 @@ import re
 
 import numpy as np
 
-from tff_jax.data._dataset import is_central
 from tff_jax.data.tasks import census, findings, spellings
 from tff_jax.data.tasks.encoding import Entry
 from tff_jax.data.tasks.findings import Study
@@ -52,11 +51,10 @@ def characters(study: Study, name: str, label: str | None) -> tuple[list[str], i
             lengths.setdefault(column, set()).update(map(len, texts))
             found.update("".join(texts))
     length = max(lengths[name])
-    if not is_central(study.train):
-        study.leaks.append(
-            "the vocabulary and the longest text, which were found in the data. Encode the text by "
-            "a public vocabulary yourself"
-        )
+    study.leaks.append(
+        "the vocabulary and the longest text, which were found in the data. Encode the text by a "
+        "public vocabulary yourself"
+    )
     if length > MAX_CHARACTERS:
         raise ValueError(
             f"A text in {name!r} has {length:,} characters, and the limit is {MAX_CHARACTERS:,}. "

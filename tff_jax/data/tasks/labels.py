@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tff_jax.data import _quantities
-from tff_jax.data._dataset import IGNORED, FederatedData, owners, rows_of
+from tff_jax.data._dataset import IGNORED, FederatedData, only
 from tff_jax.data.readers import base
 from tff_jax.data.tasks import census, findings, spellings
 from tff_jax.data.tasks.encoding import Entry
@@ -33,11 +33,7 @@ def labelled(data: FederatedData, name: str, gaps: list[str]) -> FederatedData:
         is_gap = np.isin(values, gaps) if values.dtype == object else np.isnan(values)
         return is_gap.any(axis=tuple(range(1, values.ndim)))
 
-    is_kept = ~np.concatenate(list(map(has_none, census.values(name, data))))
-    if is_kept.all():
-        return data
-    sizes = np.bincount(owners(data)[is_kept], minlength=len(data))
-    return FederatedData(data.ids, sizes, rows_of(data).at(is_kept))
+    return only(data, ~np.concatenate(list(map(has_none, census.values(name, data)))))
 
 
 def are_withheld(train: FederatedData, test: FederatedData, name: str) -> bool:

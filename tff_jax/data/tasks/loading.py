@@ -13,7 +13,7 @@ from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import files
 from tff_jax.data.readers.base import Column, Options
 from tff_jax.data.readers.files import Files, Readable
-from tff_jax.data.tasks import builtin, preparation, survey
+from tff_jax.data.tasks import builtin, people, preparation, survey
 from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
 from tff_jax.data.tasks.findings import Report, Wishes
 from tff_jax.data.tasks.preparation import Splits
@@ -87,6 +87,7 @@ def load(
     missing: Sequence[str | float] = (),
     ranges: Mapping[Any, Sequence[float]] | None = None,
     needs_label: bool = True,
+    person_column: Column | None = None,
 ) -> Task:
     """Reads a dataset, holds out a test set, and encodes both as inputs `x` and labels `y`.
 
@@ -101,6 +102,8 @@ def load(
         label_column: By default, one with a name such as `label`, `target` or `y`. Any column may
             be given by its position, from 0, or -1 for the last.
         client_column: Of a table or an .npz. By default, one with a name such as `client_id`.
+        person_column: Whose each row is, where a person has several. By default, an id whose
+            values repeat, such as `patient_id`. With "none", each row is another person's.
         ignore_columns: Those to leave unread.
         text_columns: Those of a table to keep as text though they look like numbers.
         encoding: Of a text file that is neither Unicode nor Windows-1252.
@@ -135,7 +138,8 @@ def load(
     checks.number("test_fraction", test_fraction, "[0, 1)")
     checks.integer("version", version, 1, VERSION)
     columns = client_column, label_column, ignore_columns, text_columns
-    options = Options(*columns, encoding, decimal, delimiter, header, missing, version)
+    spelling = encoding, decimal, delimiter, header, missing
+    options = Options(*columns, *spelling, version, person_column=person_column)
     meaning = weight_column, categories, ranges, needs_label, version
     wishes = Wishes(test_fraction, standardize, regression, checks.seed(seed), *meaning)
     return task_of(source, options, wishes, split, test_source)
@@ -152,6 +156,8 @@ def task_of(
     splits = read_splits(source, options, split, wishes.seed, test)
     try:
         train, held, chosen, report, leaks = preparation.prepare(splits, options, wishes)
+        if _builtin_name(source):  # Its classes and its scales are public.
+            leaks = []
         encoder = Encoder(chosen, options.known.note)
         train, held = (_leaking(encoder.apply(data), leaks) for data in (train, held))
     except ValueError as error:
@@ -169,10 +175,14 @@ def _leaking(data: FederatedData, leaks: list[str]) -> FederatedData:
     return without_empty(FederatedData(data.ids, data.sizes, rows_of(data).leaking(*leaks)))
 
 
+def _builtin_name(source: Readable) -> str | None:
+    name = source.lower().replace("_", "-") if isinstance(source, str) else ""
+    return name if name.partition(":")[0] in builtin.NAMES and not Path(source).exists() else None
+
+
 def opened(source: Readable, options: Options, seed: int) -> Files | FederatedData:
     """A dataset's files, or the data itself if it is built in."""
-    name = source.lower().replace("_", "-") if isinstance(source, str) else ""
-    if name.partition(":")[0] in builtin.NAMES and not Path(source).exists():
+    if name := _builtin_name(source):
         if name == "digits":
             return builtin.digits()
         if name.startswith("synthetic"):
@@ -188,21 +198,32 @@ def opened(source: Readable, options: Options, seed: int) -> Files | FederatedDa
 
 
 def read_splits(
-    source: Readable, options: Options, split: str | None, seed: int, test: Readable | None = None
+    source: Readable,
+    options: Options,
+    split: str | None,
+    seed: int,
+    test: Readable | None = None,
+    is_one_site: bool = False,
 ) -> Splits:
+    def read(origin: Readable, found: Files, split: str | None) -> FederatedData:
+        def reread(others: Options) -> FederatedData:
+            return Files(origin, others).read(split)
+
+        return people.identified(found.read(split), options, reread, is_one_site)
+
     found, testing = opened(source, options, seed), None
     if isinstance(found, Files):
         training = found.training_split() if split is None else split
-        train, testing = found.read(training), found.test_split(training)
+        train, testing = read(source, found, training), found.test_split(training)
     else:
         train = found
     if test is not None:
         others = Files(test, options)
-        own = others.read("test" if "test" in others.splits else None)
+        own = read(test, others, "test" if "test" in others.splits else None)
         return Splits(train, own, files.title(test), is_demanded=True)
     if not isinstance(found, Files) or testing is None:
         return Splits(train, None)
     unused = "".join(
         f"; {name!r} is unused" for name in found.splits if name not in (training, testing)
     )
-    return Splits(train, found.read(testing), f"the split {testing!r}{unused}")
+    return Splits(train, read(source, found, testing), f"the split {testing!r}{unused}")

@@ -178,9 +178,6 @@ class Pooled(Facts):
         sets, found = {"train": [0], "test": [1], "both": [0, 1]}[part], self._values[name]
         return +Counts({x: sum(own.counts[each] for each in sets) for x, own in found.items()})
 
-    def has_a_lone_holder(self, name: str) -> bool:
-        return any(found.holders == 1 for found in self._values[name].values())
-
     def is_one_hot(self, name: str) -> bool:
         return self._natures == {ONE_HOT}
 

@@ -6,7 +6,7 @@ from tff_jax._support import checks
 from tff_jax.data._dataset import FederatedData
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Known, Options
-from tff_jax.data.tasks import inputs, labels, pretrained, summary
+from tff_jax.data.tasks import inputs, labels, people, pretrained, roles, summary
 from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.facts import Facts
 from tff_jax.data.tasks.findings import Report, Study, Wishes
@@ -40,13 +40,17 @@ def prepare(splits: Splits, options: Options, wishes: Wishes) -> Prepared:
     study, label, named, has_own_test = divide(splits, options, wishes)
     known, train, test, report = options.known, study.train, study.test, study.report
     weight = weight_column(study, known)
+    person = report.person if options.person_column is not None else None
+    if person in train.features:
+        report.left_out[str(person)] = roles.THE_PERSON
     # Such a test set may spell its labels in its own way.
     is_apart = has_own_test and (splits.is_demanded or study.is_table)
     if wishes.processor:
         texts = options.among(options.text_columns, train.features)
         encoding = pretrained.encoding(study, texts, label, weight, is_apart)
     else:
-        encoding = encoding_of(study, inputs.names(study, [named, weight]), label, weight, is_apart)
+        names = inputs.names(study, [named, weight, person])
+        encoding = encoding_of(study, names, label, weight, is_apart)
     study.check_all_used()
     if has_own_test:
         check_columns(encoding, test, known, "The test set")
@@ -57,6 +61,7 @@ def prepare(splits: Splits, options: Options, wishes: Wishes) -> Prepared:
 
 def divide(splits: Splits, options: Options, wishes: Wishes) -> Division:
     known, report = options.known, Report(options.known.client, splits.origin)
+    report.person = people.column_of(splits.train)
     given = None if options.label_column is None else known.named(options.label_column)
     label = named = base.label_column(given, splits.train.features)
     if label is None and wishes.needs_label and not wishes.processor:
@@ -167,7 +172,8 @@ def _listed(left_out: dict[str, str]) -> str:
 
 
 def note_left_out(report: Report, known: Known) -> None:
-    if surprising := {name: why for name, why in report.left_out.items() if why != "unused"}:
+    expected = "unused", roles.THE_PERSON
+    if surprising := {name: why for name, why in report.left_out.items() if why not in expected}:
         known.note(
             f"These columns are no inputs: {_listed(surprising)}. To make one an input, give it a "
             "--range or --categories; to leave it out without this warning, use --ignore-column."

@@ -8,7 +8,9 @@ from tff_jax.data._dataset import FederatedData
 from tff_jax.data.readers import dates
 from tff_jax.data.tasks import census, spellings
 
-AN_ID, A_DATE = "an id", "a date"
+AN_ID = "an id"
+A_DATE = "a date"
+THE_PERSON = "the person"
 
 _ID_WORDS = {"id", "uuid", "guid", "mrn", "ssn", "identifier", "rownames"}
 # These name an id only if each row has its own, as `number` and `lipid` show.

@@ -34,6 +34,8 @@ def full(encoding: Encoding, report: Report) -> str:
     named = {name: role for name, role in roles.items() if name is not None}
     width = min(max(map(len, named), default=0), 32)
     lines = [*_label(encoding), *[f"Test set: {report.test}"] * bool(report.test)]
+    if report.person:
+        lines += [f"People: told apart by {report.person}"]
     if report.unlabelled:
         lines += [f"Left out: {report.unlabelled:,} rows without a label"]
     return "\n".join([*lines, "Columns:", *(f"  {n:{width}}  {x}" for n, x in named.items())])

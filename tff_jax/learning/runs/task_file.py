@@ -35,7 +35,7 @@ def write(folder: Path, task: Task, algorithm: Algorithm) -> None:
     encoding, report, options = details_of(task)
     known, network = options.known, network_of(algorithm.model)
     ignored = options.among(options.ignore_columns, list(known.names.values()))
-    ids = [name for name, why in report.left_out.items() if why == roles.AN_ID]
+    ids = [name for name, why in report.left_out.items() if why in (roles.AN_ID, roles.THE_PERSON)]
     content = {
         "version": VERSION,
         "classes": encoding.classes,
