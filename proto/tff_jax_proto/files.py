@@ -67,14 +67,15 @@ def write_pieces(
     path: Path, parts: Iterable[bytes | memoryview], *, is_secret: bool = False
 ) -> None:
     """Replaces a file in one step. A pipe or a terminal is written into, and stays what it is."""
-    if _is_stream(path) and not is_secret:
+    if is_stream(path) and not is_secret:
         _write_into(path, parts)
         return
     with replacing(path, is_secret=is_secret) as temporary, open(temporary, "wb") as file:
         file.writelines(parts)
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
+    """Whether a path names something to write into, such as a pipe, and no file to replace."""
     return path.is_fifo() or path.is_char_device() or os.path.abspath(path).startswith(_STREAMS)
 
 

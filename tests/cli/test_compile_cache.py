@@ -2,11 +2,13 @@
 
 import os
 
+import jax
 import numpy as np
 import pytest
 
 import tff_jax as tff
 from helpers import run_python
+from tff_jax._cli import compile_cache
 
 pytestmark = pytest.mark.slow
 
@@ -48,3 +50,54 @@ def test_a_cache_that_cannot_be_written_is_done_without(run, tmp_path):
 def test_jaxs_own_setting_turns_it_off(run, tmp_path):
     assert run(JAX_ENABLE_COMPILATION_CACHE="false") == "compiled"
     assert not (tmp_path / "cache").exists()
+
+
+def is_on():
+    with compile_cache.enabled():
+        values = jax.config.values
+        return values["jax_enable_compilation_cache"] and bool(values["jax_compilation_cache_dir"])
+
+
+@pytest.mark.parametrize(
+    ("modes", "is_trusted"),
+    [
+        ({"cache/compiled": 0o755}, True),
+        ({"cache": 0o1777}, True),
+        ({"cache/compiled/entry": 0o666}, True),  # Nobody else can reach it.
+        ({"cache/compiled": 0o777}, False),
+        ({"cache/compiled": 0o1777}, False),
+        ({"cache/compiled": 0o770}, False),
+        ({"cache": 0o777}, False),
+        ({".": 0o707}, False),
+        ({"cache/compiled": 0o755, "cache/compiled/entry": 0o666}, False),
+    ],
+)
+@pytest.mark.parametrize("is_jaxs", [False, True])
+def test_a_cache_that_others_can_change_is_not_used(
+    modes, is_trusted, is_jaxs, tmp_path, monkeypatch, request
+):
+    monkeypatch.setenv("TFF_JAX_CACHE", str(tmp_path / "cache"))
+    assert is_on()
+    (tmp_path / "cache/compiled/entry").touch(0o600)
+    for name, mode in modes.items():
+        (tmp_path / name).chmod(mode)
+    if is_jaxs:
+        (tmp_path / "link").symlink_to("cache/compiled")
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path / "link"))
+        request.addfinalizer(lambda: jax.config.update("jax_compilation_cache_dir", None))
+    if is_trusted:
+        assert is_on()
+    else:
+        with pytest.warns(UserWarning, match="others can write to"):
+            assert not is_on()
+
+
+def test_another_users_cache_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFF_JAX_CACHE", str(tmp_path))
+    assert is_on()
+    if os.geteuid() == 0:
+        os.chown(tmp_path / "compiled", 4321, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.warns(UserWarning, match="others can write to"):
+        assert not is_on()

@@ -1,7 +1,12 @@
-"""Keeps what XLA compiles between runs of the command, in JAX's persistent cache."""
+"""Keeps what XLA compiles between runs of the command, in JAX's persistent cache.
+
+What the cache holds is code, so it is used only if nobody else can have put anything there.
+"""
 
 import contextlib
+import os
 import shutil
+import stat
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,20 +23,85 @@ _JAXS_COMPLAINT = "persistent compilation cache"
 
 @contextlib.contextmanager
 def enabled() -> Iterator[None]:
-    """Changes nothing if the user has given JAX a cache of their own, or turned it off."""
-    values, folder = jax.config.values, cache_folder() / "compiled"
-    if values["jax_compilation_cache_dir"] or not values["jax_enable_compilation_cache"]:
+    """If the user has given JAX a cache of their own, it is only checked."""
+    own = jax.config.values["jax_compilation_cache_dir"]
+    is_remote = "://" in (own or "")
+    if is_remote or not jax.config.values["jax_enable_compilation_cache"]:
         yield
         return
-    settings = {
-        "jax_compilation_cache_dir": str(folder),
-        "jax_compilation_cache_max_size": _MAX_BYTES,
-        "jax_persistent_cache_min_compile_time_secs": 0,
-    }
-    with contextlib.suppress(OSError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)  # What it holds is code.
+    # Resolved, so that nobody can change a link on the way after the check.
+    folder = Path(own or cache_folder() / "compiled").resolve()
+    if not _is_usable(folder):
+        with _configured({"jax_enable_compilation_cache": False}):
+            yield
+        return
+    settings: dict[str, Any] = {"jax_compilation_cache_dir": str(folder)}
+    if own:
+        with _configured(settings):
+            yield
+        return
+    settings["jax_compilation_cache_max_size"] = _MAX_BYTES
+    settings["jax_persistent_cache_min_compile_time_secs"] = 0
     with _configured(settings), _emptied_if_damaged(folder):
         yield
+
+
+def _is_usable(folder: Path) -> bool:
+    """Makes the folder if need be, and says why if it can't be trusted."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        exposed = _exposed(folder)
+    except OSError:
+        return False
+    if exposed:
+        warnings.warn(
+            f"No compiled code is kept in {folder}, because others can write to {exposed}. Remove "
+            "the cache, and keep it in a folder that only you can write to.",
+            stacklevel=2,
+        )
+    return not exposed
+
+
+def _exposed(folder: Path) -> Path | None:
+    """Finds the folder, one above it or a file in it, that another user can change."""
+    if os.name != "posix":  # Elsewhere a user's cache folder is private, and has no such modes.
+        return None
+    status = folder.stat()
+    if _is_anothers(status) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return folder
+    for parent in folder.parents:
+        above = parent.stat()
+        is_sticky = above.st_mode & stat.S_ISVTX  # As in /tmp, only owners can rename.
+        if _is_anothers(above) or (_is_shared(above) and not is_sticky):
+            return parent
+    can_enter = status.st_mode & (stat.S_IXGRP | stat.S_IXOTH)
+    for entry in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Another run may have evicted it.
+            inside = entry.stat()
+            if _is_anothers(inside) or (can_enter and _is_shared(inside)):
+                return entry
+    return None
+
+
+def _is_anothers(status: os.stat_result) -> bool:
+    return status.st_uid not in (os.geteuid(), 0)
+
+
+def _is_shared(status: os.stat_result) -> bool:
+    """Many systems give each user a group of their own, and let it write to their files."""
+    import grp
+    import pwd
+
+    if status.st_mode & stat.S_IWOTH:
+        return True
+    if not status.st_mode & stat.S_IWGRP:
+        return False
+    try:
+        user = pwd.getpwuid(os.geteuid()).pw_name
+        group = grp.getgrgid(status.st_gid)
+    except KeyError:
+        return True
+    return {group.gr_name, *group.gr_mem} != {user}
 
 
 @contextlib.contextmanager

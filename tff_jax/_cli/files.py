@@ -8,7 +8,8 @@ import click
 import tff_jax
 from tff_jax._cli import options
 from tff_jax._cli.options import PATH, option, section
-from tff_jax._cli.output import say
+from tff_jax._cli.output import say, tell_written
+from tff_jax._support import destinations
 from tff_jax_proto.files import write_atomically
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -57,6 +58,8 @@ def run(
     """
     from tff_jax._cli import compile_cache, values
 
+    if out is not None:
+        destinations.check(out, [file, arguments])
     computation = tff_jax.load(file)
     parameter = computation.type_signature.parameter
     if parameter is None and arguments is not None:
@@ -84,10 +87,11 @@ def export(file: Path, out: Path | None) -> None:
     """Write a saved computation as a Computation proto that TFF 0.52 runs."""
     proto = tff_jax.to_hlo(tff_jax.load(file)).to_proto().SerializeToString(deterministic=True)
     target = out or file.with_suffix(".pb")
-    if target.exists() and (target.samefile(file) or (not out and target.read_bytes() != proto)):
+    destinations.check(target, [file])
+    if not out and target.is_file() and target.read_bytes() != proto:
         raise click.UsageError(f"That would overwrite {target}. Choose a name with --out.")
     write_atomically(target, proto)
-    say(f"Wrote {target}")
+    tell_written(target, f"Wrote {target}")
 
 
 @click.command()
@@ -111,4 +115,4 @@ def plot(runs: tuple[Path, ...], metric: tuple[str, ...], against: str, out: Pat
     A sweep's settings are drawn as the mean over their seeds, in a band of one standard deviation.
     """
     tff_jax.learning.plot(runs, out, metric, against=against)
-    say(f"Wrote {out}")
+    tell_written(out, f"Wrote {out}")

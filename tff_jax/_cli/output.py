@@ -1,10 +1,12 @@
 """Prints users' text as text: a terminal would obey the control characters in it."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import click
 
 from tff_jax._support.checks import printable
+from tff_jax_proto.files import is_stream
 
 _MAX_ERROR = 900
 
@@ -16,6 +18,11 @@ def one_line(text: object) -> str:
 
 def say(text: object) -> None:
     click.echo(printable(text))
+
+
+def tell_written(out: Path, text: str) -> None:
+    """A stream may be the standard output, where the text would become part of the result."""
+    click.echo(printable(text), err=is_stream(out))
 
 
 def table(lines: Sequence[Sequence[str]]) -> Iterator[str]:

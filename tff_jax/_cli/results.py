@@ -11,7 +11,8 @@ import click
 import tff_jax
 from tff_jax._cli import options
 from tff_jax._cli.options import PATH, Flags, option, section
-from tff_jax._cli.output import say, table
+from tff_jax._cli.output import say, table, tell_written
+from tff_jax._support import destinations
 from tff_jax._support.checks import printable
 from tff_jax_proto.files import write_atomically
 
@@ -25,6 +26,14 @@ _READING = section(
     option("--split NAME", str, "The split or the sheet.  [default: test, or the only one]"),
     *options.SPELLING,
 )
+
+
+def _check_out(out: Path | None, run: Path, data: str, model: str | None) -> None:
+    """The code of the user's own model is an input too."""
+    module = (model or "").rpartition(":")[0]
+    code = module if module.endswith(".py") else f"{module.replace('.', '/')}.py"
+    if out is not None:
+        destinations.check(out.expanduser(), [data, code], runs=[run])
 
 
 def _keywords(flags: Flags) -> Flags:
@@ -45,9 +54,10 @@ def predict(run: Path, data: str, out: Path | None, **flags: Any) -> None:
     """
     from tff_jax.learning.runs.prediction import as_csv
 
+    _check_out(out, run, data, flags["model"])
     columns = tff_jax.learning.predict(run, data, out, **_keywords(flags))
     if out is not None:
-        return say(f"Wrote {len(columns['row']):,} predictions to {out}")
+        return tell_written(out, f"Wrote {len(columns['row']):,} predictions to {out}")
     is_terminal = sys.stdout.isatty()
     for piece in as_csv(columns):
         click.echo(printable(piece.decode()) if is_terminal else piece, nl=False)
@@ -71,15 +81,14 @@ def evaluate(run: Path, data: str, out: Path | None, metric: tuple[str, ...], **
     """
     from tff_jax.learning.runs import logs
 
-    if out is not None and out.resolve() == Path(data).resolve():
-        raise click.UsageError(f"That would overwrite {data}. Choose another --out.")
+    _check_out(out, run, data, flags["model"])
     overall = tff_jax.learning.evaluate_run(run, data, metrics=metric, **_keywords(flags))
     clients = overall.pop("per_client", {})
     names = ["examples", *(name for name in overall if name != "examples")]
     rows = [[None, *(_plain(overall[name]) for name in names)]]
     rows += [[_plain(id), *(_plain(own[name]) for name in names)] for id, own in clients.items()]
     if out is not None:
-        write_atomically(out, logs.to_csv([["client", *names], *rows]))
+        write_atomically(out.expanduser(), logs.to_csv([["client", *names], *rows]))
     say("\n".join(_table(["client", *names], rows[: _LISTED + 1])))
     if len(clients) > _LISTED:
         say(f"and {len(clients) - _LISTED:,} more clients, which --out gives")

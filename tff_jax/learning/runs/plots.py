@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_jax._support import checks
+from tff_jax._support import checks, destinations
 from tff_jax._support.aliases import Row
 from tff_jax.learning.runs import curves
 from tff_jax.learning.runs.logs import is_number, read_csv
@@ -39,7 +39,7 @@ def plot(
     Args:
         runs: Runs' folders, folders of those such as a sweep's, or metrics files. Or a dict from a
             name to a `Result.metrics`, or to a list of several seeds'.
-        path: The picture to write: a .png, .svg or .pdf file.
+        path: The picture to write: a .png, .svg or .pdf file. It can't be a run's own curves.png.
         metrics: Columns of `metrics.csv`. By default the losses, the test accuracy or R², and
             epsilon.
         against: "round", "bytes" or the simulated "time". Or "clients", for boxes of the spread in
@@ -47,7 +47,22 @@ def plot(
     """
     if against not in [*curves.AXES, "clients"]:
         raise checks.Unsuitable(f"Plot against round, bytes, time or clients, not {against!r}.")
-    groups, metrics = _read(runs, against), [metrics] if isinstance(metrics, str) else metrics
+    target = Path(path).expanduser()
+    if isinstance(runs, Mapping):
+        groups = _given(runs, against)
+    else:
+        files = curves.found([runs] if isinstance(runs, str | os.PathLike) else runs)
+        destinations.check(target, [file for own in files.values() for file in own])
+        groups = _read(files, against)
+    draw(groups, target, [metrics] if isinstance(metrics, str) else metrics, against)
+
+
+def draw(
+    groups: Mapping[str, Seeds], target: Path, metrics: Sequence[str] = (), against: str = "round"
+) -> None:
+    """Plots each name's seeds. Runs and sweeps write their own pictures with this."""
+    if against != "clients":
+        _check_places(groups, against)
     rows = [row for seeds in groups.values() for own in seeds for row in own]
     cells = (cell for row in rows for cell in row.items())
     known = dict.fromkeys(name for name, value in cells if not isinstance(value, str | list))
@@ -57,7 +72,6 @@ def plot(
                 f"No run has the metric {name!r}. {checks.choices(name, known)}"
             )
     present = [m for m in DEFAULT_METRICS if any(is_number(row.get(m)) for row in rows)]
-    target = Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
     with _DRAWING:
         _draw(groups, target, metrics or present or DEFAULT_METRICS[:1], against)
@@ -69,21 +83,23 @@ def load_matplotlib() -> None:
         _figure(1)
 
 
-def _read(runs: Any, against: str) -> dict[str, Seeds]:
-    if isinstance(runs, Mapping):
-        if against == "clients":
-            raise ValueError("The spread over clients is in runs' folders. Give those.")
-        groups = {n: [x] if not x or isinstance(x[0], Mapping) else x for n, x in runs.items()}
-    else:
-        files = curves.found([runs] if isinstance(runs, str | os.PathLike) else runs)
-        if against == "clients":
-            return {name: [curves.of_clients(own)] for name, own in files.items()}
-        groups = {name: list(map(read_csv, own)) for name, own in files.items()}
+def _given(runs: Mapping[str, Any], against: str) -> dict[str, Seeds]:
+    if against == "clients":
+        raise ValueError("The spread over clients is in runs' folders. Give those.")
+    return {n: [x] if not x or isinstance(x[0], Mapping) else x for n, x in runs.items()}
+
+
+def _read(files: Mapping[str, list[Path]], against: str) -> dict[str, Seeds]:
+    if against == "clients":
+        return {name: [curves.of_clients(own)] for name, own in files.items()}
+    return {name: list(map(read_csv, own)) for name, own in files.items()}
+
+
+def _check_places(groups: Mapping[str, Seeds], against: str) -> None:
     for name, seeds in groups.items():
         if any(np.isnan(curves.places(rows, against)).any() for rows in seeds):
             fix = "Give its clients a speed." if against == "time" else "Train it anew."
             raise checks.Unsuitable(f"Not all rounds of {name!r} have their {against}. {fix}")
-    return groups
 
 
 def _figure(panels: int, **options: Any) -> Any:

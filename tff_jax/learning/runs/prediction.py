@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tff_jax._support import trees
+from tff_jax._support import destinations, trees
 from tff_jax._support.aliases import Tree
 from tff_jax.data import _dataset
 from tff_jax.data._dataset import FederatedData, rows_of
@@ -48,7 +48,7 @@ def predict(
     Args:
         run: The folder of a run that has ended: the command's, or one from `train` with `task=`.
         source: What `data.load` takes. Of several splits, the test split is read.
-        out: A CSV to write the result to, as well.
+        out: A CSV to write the result to, as well. It can't be an input, or a run's own file.
         model: The `Model`, or a function from the `Task` to it, unless it is built in or was
             given as `hf:NAME`.
         **reading: For data that differs from the run's: `split`, `client_column`, `header`,
@@ -72,8 +72,8 @@ def predict(
         ['high', 'low']
     """
     target = None if out is None else Path(out).expanduser()
-    if target and target.resolve() == Path(files.title(source)).expanduser().resolve():
-        raise ValueError(f"The predictions would overwrite {source}. Choose another name for them.")
+    if target:
+        destinations.check(target, [source], runs=[Path(run)])
     network, stored, is_clustering = trained.opened(run, model)
     reader = new_data.Reader(source, stored, reading)
     new = reader.unlabelled()

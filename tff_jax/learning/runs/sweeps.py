@@ -109,7 +109,7 @@ def sweep(
     cells = [[row.get(name) for name in columns] for row in rows]
     write_atomically(folder / summary.NAME, logs.to_csv([columns, *cells]))
     by_setting = {place.name: [_rows(place, seed) for seed in numbers] for place in places}
-    plots.plot(by_setting, folder / "curves.png")
+    plots.draw(by_setting, folder / "curves.png")
     return [dict(zip(columns, own)) for own in cells]
 
 
