@@ -12,9 +12,10 @@ from tff_jax._support import checks
 _OF_A_RUN = [
     ".lock", "adapter", "checkpoints", "clients.csv", "config.json", "curves.png", "history.jsonl",
     "initialize.tffjax", "metrics.csv", "metrics.earlier-*.csv", "next.tffjax", "pretrained",
-    "privacy.json", "sites.json", "task.json", "tensorboard", "weights.safetensors",
+    "privacy.json", "sites.json", "task.json", "tensorboard", "validation.json",
+    "weights.safetensors",
 ]  # fmt: skip
-_OF_A_SWEEP = ["curves.png", "summary.csv", "sweep.json"]
+_OF_A_SWEEP = ["curves.png", "privacy.json", "summary.csv"]
 
 
 def check(out: Path, inputs: Iterable[object] = (), runs: Iterable[Path] = ()) -> None:
