@@ -43,7 +43,13 @@ ALGORITHMS = {
     "mime": lambda: learning.mime(MODEL, TYPE, MOMENTUM),
     "mime_lite": lambda: learning.mime_lite(MODEL, TYPE, MOMENTUM),
     "dp_fed_avg": lambda: learning.dp_fed_avg(
-        MODEL, TYPE, 0.1, noise_multiplier=0.5, clip_norm=agg.quantile(), clients_per_round=3
+        MODEL,
+        TYPE,
+        0.1,
+        noise_multiplier=0.5,
+        clip_norm=agg.quantile(),
+        clients_per_round=3,
+        noise_seed=0,
     ),
     "k_means": lambda: learning.k_means(CLIENTS[0][0][:2], TYPE),
 }
@@ -66,7 +72,9 @@ EVERYTHING = [*ALGORITHMS, *AGGREGATORS]
 def algorithm(name):
     if name in ALGORITHMS:
         return ALGORITHMS[name]()
-    return learning.fed_avg(MODEL, TYPE, 0.02, aggregator=AGGREGATORS[name]())
+    aggregator = AGGREGATORS[name]()
+    noise_seed = 0 if aggregator.privacy else None  # So that two runs can be compared.
+    return learning.fed_avg(MODEL, TYPE, 0.02, aggregator=aggregator, noise_seed=noise_seed)
 
 
 def run(algorithm, cohorts=COHORTS, dataset=DATA, initialize=None, next=None, **work):

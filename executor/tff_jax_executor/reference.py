@@ -14,6 +14,7 @@ import numpy as np
 
 import tff_jax_proto.programs
 from tff_jax_executor.modules import primitive
+from tff_jax_executor.plan import noise
 from tff_jax_executor.plan.interpreter import Interpreter, Rule
 from tff_jax_executor.values import arithmetic, columns, tracing
 from tff_jax_executor.values.columns import PerClient, Value
@@ -219,7 +220,11 @@ class _Reference(Interpreter):
         return value
 
     def call_local(self, computation: LocalComputation, argument: Value) -> Value:
-        return computation.call(self._call_module, argument)
+        result = computation.call(self._call_module, argument)
+        if not noise.asks_for_secret(computation.type_signature):
+            return result
+        secret = noise.secret(np.shape(result))
+        return secret if tracing.is_tracing() else np.asarray(secret)
 
     def _call_module(self, module: Module, arguments: list[Tensor]) -> list[Tensor]:
         if tracing.is_tracing():

@@ -22,7 +22,9 @@ class Process:
     """Runs an aggregator round after round."""
 
     def __init__(self, aggregator, like, seed=0):
-        initialize = tff.federated_computation(lambda: aggregator.initialize(like, seed))
+        initialize = tff.federated_computation(
+            lambda: aggregator.initialize(like, seed, noise_seed=0)
+        )
         self.memory = jax.device_get(aggregator.memory(jax.tree.map(np.zeros_like, like)))
         self.state, self.memories = initialize(), None
         types = map(clients, (like, np.float32, np.int32, self.memory))

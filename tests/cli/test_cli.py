@@ -58,7 +58,7 @@ def test_algorithms_aggregators_and_privacy_learn(options, cli):
     if "noise" in options:  # Then the columns are left in their own scales.
         x = RNG.normal(size=(400, 2))
         np.savez("table.npz", x=x, outcome=x[:, 0] > x[:, 1], clinic=np.arange(400) % 8)
-        options += " --data table.npz"
+        options += " --data table.npz --categories outcome=0,1 --noise-seed 0"
     cli(f"{SHORT} {options}")
     assert float(metrics()[-1]["test_accuracy"]) > 0.85
 

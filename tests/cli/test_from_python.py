@@ -48,15 +48,20 @@ def test_a_built_in_model_and_the_files_of_its_run():
 
 @pytest.mark.slow
 def test_a_private_run():
-    task = data.load(TABLE, standardize=False)
-    sampler = data.PoissonSampler(3, 2, dropout=0.25)
+    public = {"standardize": False, "categories": {"label": ["no", "yes"]}}
+    task = data.load(TABLE, test_fraction=0, **public)
+    train, test = task.train.split_clients(0.5, independent=True)
+    task = dataclasses.replace(task, train=train, test=test)
+    sampler = data.PoissonSampler(len(train), 1, dropout=0.25)
     private = aggregators.private_mean(sampler, epsilon=8.0, rounds=3)
-    assert private.privacy.clients_per_round == 1.5
+    assert private.privacy.clients_per_round == 0.75
     model = learning.builtin_model("linear", task)
     options = {"aggregator": private, "rates": {"lr": 0.1}}
     algorithm = learning.fed_avg(model, task.train.batch_type(10), "lr", **options)
-    flags = "--model linear --epsilon 8 --clients-per-round 2 --dropout 0.25 --no-standardize"
-    assert_as_the_command(flags, algorithm, task, sampler)
+    flags = "--model linear --epsilon 8 --clients-per-round 1 --dropout 0.25 --no-standardize"
+    flags += " --categories label=no,yes --test-fraction 0.5 --noise-seed 7"
+    assert_as_the_command(flags, algorithm, task, sampler, noise_seed=7)
+    assert Path("python/privacy.json").read_text() == Path("shell/privacy.json").read_text()
     stored = json.loads(Path("python/config.json").read_text())["settings"]
     assert stored["noise_multiplier"] == private.privacy.noise_multiplier
 

@@ -1,5 +1,6 @@
 """Turns the options of `train` into an aggregator, an attack and an algorithm."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -11,6 +12,8 @@ from tff_jax._cli.options import Flags
 from tff_jax._cli.setup import Sets, is_private
 from tff_jax._support.aliases import Rates
 from tff_jax.aggregators._clipping import Bound
+from tff_jax.aggregators._ledger import Ledger
+from tff_jax.aggregators._privacy import private_mean_after
 from tff_jax.data._samplers import SeededSampler, largest_size
 from tff_jax.learning.training.suggestion import Suggested
 
@@ -30,8 +33,13 @@ def rates(flags: Flags) -> dict[str, float]:
 
 
 def make(
-    flags: Flags, sets: Sets, sampler: SeededSampler, model: learning.Model | None
+    flags: Flags,
+    sets: Sets,
+    sampler: SeededSampler,
+    model: learning.Model | None,
+    earlier: Sequence[Ledger],
 ) -> learning.Algorithm:
+    """`earlier` is what the runs that a private one starts from have spent."""
     task, data, _ = sets
     if flags["batch_size"] > _MOST_PADDING and flags["batch_size"] > data.sizes.max():
         raise click.UsageError(
@@ -40,7 +48,7 @@ def make(
         )
     name, batch = flags["algorithm"], data.batch_type(flags["batch_size"])
     momentum = 0.9 if flags["momentum"] is None else flags["momentum"]
-    more = {"aggregator": _aggregator(flags, sampler), "seed": flags["seed"]}
+    more = {"aggregator": _aggregator(flags, sampler, earlier), "seed": flags["seed"]}
     more |= {"attack": _attack(flags, sets)} if flags["attack"] else {}
     if model is None:
         count = flags["clusters"] or len(task.classes or range(10))
@@ -79,14 +87,15 @@ def make(
     return maker(model, batch, optimizer, *server, **own, **more)
 
 
-def _aggregator(flags: Flags, sampler: SeededSampler) -> aggregators.Aggregator:
-    """Zeroing comes first, then clipping, top-k, quantization and the mean or its stand-in.
-    Private clipping comes last, so that nothing stands between it and the noise."""
+def _aggregator(
+    flags: Flags, sampler: SeededSampler, earlier: Sequence[Ledger]
+) -> aggregators.Aggregator:
+    """The library runs these in the order of a round. The nesting is that of stored states."""
     if is_private(flags):
         same = {name: flags[name] for name in "noise_multiplier epsilon rounds delta tree".split()}
         same["accountant"] = flags["accountant"] or "rdp"
         norm = _norm("--clip", flags["clip"] or "1")
-        aggregator = aggregators.private_mean(sampler, clip_norm=norm, **same)
+        aggregator = private_mean_after(earlier, sampler, clip_norm=norm, **same)
     else:
         aggregator = _center(flags, sampler)
     if flags["quantize"]:

@@ -80,7 +80,8 @@ def understood(task: Task, data: FederatedData, validation: FederatedData | None
     held = "" if validation is None else f"{validation.sizes.sum():,} to validate and "
     yield f"{len(data):,} clients with {data.sizes.sum():,} examples; {held}{tested:,} to test on"
     if data.ids is task.train.ids:
-        origin = f", from {report.client}" if report.client else ""
+        column = report.client or report.person
+        origin = f", from {column}" if column else ""
         yield f"Clients{origin}: {summary.some(map(summary.quoted, data.ids))}"
     if not report.test.endswith("held out"):
         yield f"Test set: {report.test}"

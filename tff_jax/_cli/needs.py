@@ -11,6 +11,7 @@ from tff_jax.learning.models.metrics import by_name
 
 _ALWAYS_WEIGHTED = ["fednova", "mime", "mimelite", "kmeans"]
 _NOISE = "--noise-multiplier or --epsilon"
+_OF_PRIVACY = ["delta", "accountant", "tree", "unnoised_metrics", "noise_seed", "public_encoding"]
 
 
 def is_set(value: Any) -> bool:
@@ -55,8 +56,10 @@ def idle(flags: Flags) -> dict[str, str]:
         "shares": (flags["scheduler"], "--scheduler"),
         "device": (is_local, "a local run; a cluster's workers use their own"),
         "deterministic": (is_local, "a local run; give a cluster's workers XLA_FLAGS"),
-        **dict.fromkeys(
-            ["delta", "accountant", "tree", "unnoised_metrics"], (is_private(flags), _NOISE)
+        **dict.fromkeys(_OF_PRIVACY, (is_private(flags), _NOISE)),
+        "public_start": (
+            is_private(flags) and (flags["start_from"] or pretrained.run_of(flags)),
+            f"--start-from, and {_NOISE}",
         ),
     }
     return {

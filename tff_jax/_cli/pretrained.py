@@ -10,6 +10,7 @@ from tff_jax._cli.options import Flags
 from tff_jax._support.aliases import Native
 from tff_jax.data.tasks.loading import details_of
 from tff_jax.learning.models.model import network_of
+from tff_jax.learning.runs import folders
 
 # By optimizer, for all the weights and for LoRA.
 _RATES = {"adam": (5e-5, 1e-3), "momentum": (2e-4, 5e-3), "sgd": (2e-3, 5e-2)}
@@ -23,6 +24,16 @@ def name_in(flags: Flags) -> str | None:
     if prefix != "hf" or not name or is_own:
         return None
     return str(Path(name).expanduser().resolve()) if Path(name).expanduser().is_dir() else name
+
+
+def run_of(flags: Flags) -> Path | None:
+    """The run that saved the model, if the model is still in that run's folder."""
+    name = name_in(flags)
+    if name is None or not Path(name).is_dir():
+        return None
+    folder = Path(name).parent
+    has_ended = (folder / "config.json").exists() and (folder / folders.WEIGHTS).exists()
+    return folder if has_ended else None
 
 
 def defaults(flags: Flags, is_given: Callable[[str], bool]) -> Flags:

@@ -14,9 +14,12 @@ from tff_jax import learning
 from tff_jax._cli import algorithms, compile_cache, describe, pretrained, setup, train_options
 from tff_jax._cli.options import Flags
 from tff_jax._language import execution
+from tff_jax.data import FederatedData
+from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import SeededSampler
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs.config import began_in
+from tff_jax.learning.training import private
 
 # What may change when a run is resumed. The data is compared by its content.
 _FREE = (
@@ -26,11 +29,12 @@ _FREE = (
 # These are stored only if they are given, so that a run from before them stays as it is.
 _NEWER = (
     "validation_fraction start_from buffer staleness monitor keep_best speed bandwidth "
-    "availability client_epochs deadline attack attackers"
+    "availability client_epochs deadline attack attackers person_column min_people noise_seed "
+    "public_encoding public_start"
 ).split()
 _OF_THE_LOOP = (
     "rounds epochs steps seed eval_every delta checkpoint_every tensorboard monitor keep_best "
-    "patience per_client"
+    "patience per_client noise_seed public_encoding"
 ).split()
 
 
@@ -43,7 +47,7 @@ def completed(flags: Flags, given: Collection[str]) -> Flags:
 
 def stored(flags: Flags) -> Flags:
     """What `config.json` gets."""
-    unset = [name for name in _NEWER if flags[name] is None or flags[name] is False]
+    unset = [name for name in _NEWER if flags.get(name) is None or flags[name] is False]
     config = {n: x for n, x in sorted(flags.items()) if n not in [*_FREE, *unset, "has_rate"]}
     config["data"] = Path(flags["data"]).resolve().name
     if flags["precision"] == "float32":  # So that a run from before this option keeps its folder.
@@ -93,6 +97,15 @@ class _Prepared(NamedTuple):
     base: pretrained.Pretrained | None
 
 
+def _test_set(flags: Flags, sets: setup.Sets, version: int) -> FederatedData | None:
+    """A site's test set is that site's data too, so a private run keeps its metrics secret."""
+    test = sets.task.test
+    is_secret = setup.is_guarded(flags, version) and not flags["unnoised_metrics"]
+    if not len(test) or (is_secret and isinstance(test, Remote)):
+        return None
+    return test
+
+
 class Runner:
     """A run takes over the last one's data and model, and any one's traced round, if they fit."""
 
@@ -103,13 +116,14 @@ class Runner:
 
     def run(self, flags: Flags, out: Path) -> learning.Result:
         config = stored(flags)
+        version = began_in(out.expanduser())
         with self._lock:
-            flags, sets, sampler, algorithm, base = self._prepare(flags, began_in(out.expanduser()))
+            flags, sets, sampler, algorithm, base = self._prepare(flags, version)
         result = learning.train(
             algorithm,
             sets.train,
             sampler=sampler,
-            test=sets.task.test if len(sets.task.test) else None,
+            test=_test_set(flags, sets, version),
             validation=sets.validation,
             world=setup.make_world(flags),
             out=out,
@@ -153,6 +167,7 @@ class Runner:
 
         names = ["seed", *train_options.names_in("Data"), *train_options.names_in("Model")]
         key = [version, setup.is_private(flags), flags["algorithm"] == "kmeans"]
+        names += ["public_encoding", "public_start"]
         key += [flags[name] for name in names]
         sets = self._kept("data", key, load)
         sampler = setup.make_sampler(flags, sets.train)
@@ -160,25 +175,31 @@ class Runner:
         if changes := {} if flags["has_rate"] else self._suggested(flags, sets, model):
             flags = flags | changes
             self._tell(describe.training(flags))
-        algorithm = self._algorithm(flags, sets, sampler, model)
+        algorithm = self._algorithm(flags, sets, sampler, model, version)
         if privacy := algorithm.aggregator.privacy:
             self._tell(f"The noise multiplier is {privacy.noise_multiplier:.4g}")
         return _Prepared(flags, sets, sampler, algorithm, base)
 
     def _algorithm(
-        self, flags: Flags, sets: setup.Sets, sampler: SeededSampler, model: learning.Model | None
+        self,
+        flags: Flags,
+        sets: setup.Sets,
+        sampler: SeededSampler,
+        model: learning.Model | None,
+        version: int,
     ) -> learning.Algorithm:
         if model is None:
-            return algorithms.make(flags, sets, sampler, None)
+            return algorithms.make(flags, sets, sampler, None, ())
+        earlier = private.spent_before(model) if setup.is_guarded(flags, version) else ()
         rates, network = algorithms.rates(flags), network_of(model)
         fixed = {name: x for name, x in flags.items() if name not in ("seed", *rates)}
         # What a built-in model computes follows from these. Any other may hold whatever it likes.
         weights, target = network.objective.class_weights, network.objective.target
         form = [sets.train.features, sets.task.classes, sets.task.vocabulary, weights]
         form += [target and (target.mean.tolist(), target.scale)]
-        key = repr([fixed, list(rates), len(sets.train), form])
+        key = repr([fixed, list(rates), len(sets.train), form, earlier])
         known = self._traced.get(key)
         if known and (network.builtin or known.model is model):
             return known.varied(seed=flags["seed"], weights_of=model, **rates)
-        self._traced[key] = algorithms.make(flags, sets, sampler, model)
+        self._traced[key] = algorithms.make(flags, sets, sampler, model, earlier)
         return self._traced[key]

@@ -14,25 +14,29 @@ import numpy as np
 
 from tff_jax import data as datasets
 from tff_jax import learning
-from tff_jax._cli import options, pretrained
+from tff_jax._cli import holdout, options, pretrained
 from tff_jax._cli.options import Flags
-from tff_jax.data._dataset import digest
+from tff_jax._language.sites import SitesContext
+from tff_jax.data import _splits
+from tff_jax.data._dataset import digest, is_central
 from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import SeededSampler
 from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.files import Readable
-from tff_jax.data.tasks import processors, summary
+from tff_jax.data.tasks import processors
 from tff_jax.data.tasks.findings import Wishes
 from tff_jax.data.tasks.loading import details_of, is_table, task_of
 from tff_jax.learning.models import weighting
 from tff_jax.learning.models.builtin import BUILTIN
 from tff_jax.learning.models.model import amended, in_precision, network_of
+from tff_jax.learning.models.warm_start import WarmStart
 from tff_jax.learning.models.weighting import ClassWeights
-from tff_jax.learning.runs import config
-from tff_jax.learning.training import suggestion, world
+from tff_jax.learning.runs import archive, config, trained
+from tff_jax.learning.training import privacy_rules, suggestion, world
 
 PARTITIONS = ["iid", "shards:N", "dirichlet:ALPHA", "quantity:SIGMA"]
 SUGGESTED = "suggested"  # As the optimizer.
+_MOST_NAMED = 20  # Columns, in one message.
 
 
 class Sets(NamedTuple):
@@ -45,9 +49,23 @@ def is_private(flags: Flags) -> bool:
     return flags["noise_multiplier"] is not None or flags["epsilon"] is not None
 
 
+def is_guarded(flags: Flags, version: int) -> bool:
+    """Whether the run is private, and didn't begin under the looser rules of an earlier version."""
+    return is_private(flags) and version >= config.FIRST_WITH_SECRETS
+
+
 def load_data(flags: Flags, version: int) -> Sets:
+    """`version` is the one that the run began in."""
     task = load_task(flags["data"], flags, version)
-    return with_validation(flags, task, _clients(flags, task, version))
+    if not is_guarded(flags, version):
+        return with_validation(flags, task, _clients(flags, task, version))
+    task = holdout.by_person(task)
+    keeps_clients = flags["partition"] is None and not is_central(task.train)
+    if keeps_clients:
+        _check_count(flags, task.train)
+    task = holdout.with_test_set(task, flags["test_fraction"])
+    task, validation = holdout.with_validation_set(task, flags["validation_fraction"])
+    return Sets(task, task.train if keeps_clients else _clients(flags, task, version), validation)
 
 
 def with_validation(flags: Flags, task: datasets.Task, data: datasets.FederatedData) -> Sets:
@@ -59,7 +77,12 @@ def with_validation(flags: Flags, task: datasets.Task, data: datasets.FederatedD
 
 def load_task(source: Readable, flags: Flags, version: int) -> datasets.Task:
     meaning = options.meaning(flags)
-    meaning["standardize"] &= not is_private(flags)
+    meaning["standardize"] &= not is_private(flags) or flags["public_encoding"]
+    is_tested_at_sites = isinstance(source, SitesContext) and flags["unnoised_metrics"]
+    guarded = is_guarded(flags, version)
+    if guarded and not is_tested_at_sites:
+        meaning["test_fraction"] = 0  # Its test set can't be a part of each client's examples.
+    version = min(version, _splits.VERSION)
     name = pretrained.name_in(flags)
     processor = processors.opened(name) if name else None
     if flags["max_length"] and not isinstance(processor, processors.Tokenizer):
@@ -68,19 +91,16 @@ def load_task(source: Readable, flags: Flags, version: int) -> datasets.Task:
     meaning |= {"seed": flags["seed"], "needs_label": flags["algorithm"] != "kmeans"}
     wishes = Wishes(**meaning, version=version, processor=processor, max_length=flags["max_length"])
     task = task_of(source, reading, wishes, flags["split"], flags["test_data"])
-    if is_private(flags) and not flags["no_standardize"]:
-        _warn_of_raw_columns(task)
+    if guarded:
+        found = privacy_rules.of_preparation(task.train, flags["public_encoding"])
+        privacy_rules.refuse([*_raw_columns(flags, task), *found])
     return task
 
 
 def _clients(flags: Flags, task: datasets.Task, version: int) -> datasets.FederatedData:
     data = task.train
     if flags["partition"] is None and (len(data) > 1 or flags["client_column"]):
-        if flags["clients"] not in (None, len(data)):
-            raise click.UsageError(
-                f"The data has {len(data):,} clients of its own. To deal it out to "
-                f"{flags['clients']} others, add --partition."
-            )
+        _check_count(flags, data)
         return data
     if flags["local"]:
         raise click.UsageError(
@@ -88,25 +108,39 @@ def _clients(flags: Flags, task: datasets.Task, version: int) -> datasets.Federa
         )
     name, values = options.parse("--partition", flags["partition"] or "iid", PARTITIONS)
     clients = flags["clients"] or int(np.clip(data.sizes.sum() // 10, 1, 100))
-    more = {"seed": flags["seed"]} | ({"version": version} if name == "dirichlet" else {})
+    more = {"seed": flags["seed"]}
+    if name == "dirichlet":
+        more["version"] = min(version, _splits.VERSION)
     has_labels = "y" in data.features and not details_of(task).encoding.is_language
     if name in ("dirichlet", "shards") and not has_labels:
         raise click.UsageError(f"--partition {name} needs labels. Name them with --label-column.")
     return getattr(datasets, f"partition_{name}")(data, clients, *values, **more)
 
 
-def _warn_of_raw_columns(task: datasets.Task) -> None:
-    encoding, _, reading = details_of(task)
+def _check_count(flags: Flags, data: datasets.FederatedData) -> None:
+    if flags["clients"] not in (None, len(data)):
+        raise click.UsageError(
+            f"The data has {len(data):,} clients of its own. To deal it out to "
+            f"{flags['clients']} others, add --partition."
+        )
+
+
+def _raw_columns(flags: Flags, task: datasets.Task) -> list[str]:
+    """As a finding of the privacy rules, the columns that only the data itself could scale."""
+    encoding = details_of(task).encoding
+    if flags["no_standardize"] or flags["public_encoding"] or encoding.processor:
+        return []
     raw = [entry["column"] for entry in task.inputs if "fill" in entry]
     if encoding.label and task.classes is None and "scale" not in encoding.label:
         raw += [encoding.label["column"]]
-    if raw and reading.version > 1 and not encoding.processor:
-        warnings.warn(
-            f"A private run can't standardize from the data, so these keep their own scales: "
-            f"{summary.some(raw)}. Give each public bounds, as in --range '{raw[0]}=0,100'; or if "
-            "they are near 1 in size, pass --no-standardize.",
-            stacklevel=2,
-        )
+    if not raw:
+        return []
+    ranges = " ".join(f"--range '{name}=LOW,HIGH'" for name in raw[:_MOST_NAMED])
+    more = f" and {len(raw) - _MOST_NAMED} more" if len(raw) > _MOST_NAMED else ""
+    return [
+        f"standardizing by the data's own means and deviations. Give public bounds, as {ranges}"
+        f"{more}; or if the numbers are near 1 in size, give --no-standardize"
+    ]
 
 
 def make_sampler(flags: Flags, data: datasets.FederatedData) -> SeededSampler:
@@ -117,7 +151,7 @@ def make_sampler(flags: Flags, data: datasets.FederatedData) -> SeededSampler:
     )
     if count > len(data):
         raise click.UsageError(
-            f"--clients-per-round is {count}, but there are only {len(data)} clients."
+            f"--clients-per-round is {count}, but there are only {len(data)} clients to train on."
         )
     population = data.sizes if name == "weighted" else len(data)
     kind = getattr(datasets, f"{name.title()}Sampler")
@@ -136,12 +170,14 @@ def make_model(
         return None
     model, earlier = _amended(given or _model(flags, task), flags, task), flags["start_from"]
     if not earlier:
-        return model
-    model = learning.start_from(earlier, model, task)
-    old = (config.stored(Path(earlier).expanduser()) or {})["settings"]
-    if old.get("data") == Path(flags["data"]).resolve().name and old.get("test_digest") != digest(
-        task.test
-    ):
+        tuned = pretrained.run_of(flags)
+        if tuned is None:
+            return model
+        return WarmStart(network_of(model), trained.as_earlier(tuned, flags["public_start"]))
+    model = learning.start_from(earlier, model, task, public=flags["public_start"])
+    old = archive.settings_of(Path(earlier).expanduser())
+    has_same_data = old.get("data") == Path(flags["data"]).resolve().name
+    if has_same_data and old.get("test_digest") != digest(task.test) and len(task.test):
         warnings.warn(
             f"The run in {earlier} held out other examples, so it may have trained on this test "
             "set. Give the same --seed and --test-fraction.",

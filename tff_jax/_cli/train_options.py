@@ -45,7 +45,8 @@ SECTIONS = [
         option(
             "--validation-fraction F",
             Number(0, 1, True, True),
-            "Of each client's examples, to hold out and judge the rounds on.",
+            "Of each client's examples, to hold out and judge the rounds on. A private run holds "
+            "out whole clients, as it does to test on.",
         ),
     ),
     section(
@@ -170,7 +171,12 @@ SECTIONS = [
             "poisson, or cyclic for --tree]",
         ),
         option("--dropout P", BELOW_ONE, "The chance that a chosen client takes no part.", 0.0),
-        option("--seed N", click.IntRange(0, 2**32 - 1), "Of everything random.", 0),
+        option(
+            "--seed N",
+            click.IntRange(0, 2**32 - 1),
+            "Of everything random, but a private run's noise and cohorts.",
+            0,
+        ),
     ),
     section(
         "Stragglers and attackers",
@@ -226,6 +232,20 @@ SECTIONS = [
         ),
         option("--tree", bool, "Use the correlated noise of DP-FTRL."),
         option("--unnoised-metrics", bool, "Log the clients' metrics, outside the guarantee."),
+        option(
+            "--noise-seed N",
+            click.IntRange(0, 2**32 - 1),
+            "Repeat the noise and the cohorts, which are then no secret. Epsilon is then only "
+            "simulated.",
+        ),
+        option(
+            "--public-encoding",
+            bool,
+            "Take as public knowledge the categories, vocabulary and scales found in the data.",
+        ),
+        option(
+            "--public-start", bool, "The run of --start-from saw none of the data to be protected."
+        ),
     ),
     section(
         "Output and hardware",

@@ -2,14 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tff_jax._support import checks
 from tff_jax.aggregators import _ledger
 from tff_jax.aggregators._base import Aggregator, Privacy
-from tff_jax.aggregators._ledger import Spending
+from tff_jax.aggregators._ledger import Ledger, Spending
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limited(Privacy):
+    """A mechanism whose noise was chosen for an epsilon, which a run may then not exceed."""
+
+    epsilon: float
+    delta: float
 
 
 def epsilon(
@@ -24,7 +32,9 @@ def epsilon(
 
     Neighbouring datasets differ by adding or removing a client under a `PoissonSampler`, by
     replacing one under a `UniformSampler`, and by emptying one under a `CyclicSampler`. Dropout
-    earns no credit, since who drops out is no secret in practice.
+    and availability earn no credit, since who is missing is no secret in practice. The first two
+    samplers earn theirs from secret cohorts: `train` sees to that, and in a loop of your own,
+    `seed=None` does.
 
     Mironov, "Rényi Differential Privacy" (2017).
 
@@ -79,15 +89,34 @@ def noise_for_epsilon(
         >>> round(aggregators.noise_for_epsilon(make, sampler, 1000, 1e-5, target=2.1), 1)
         1.0
     """
-    checks.number("The target epsilon", target)
     privacy = _mechanism(make(1e-3))
-    low, high = 1e-2, 1e4
+    privacy = dataclasses.replace(privacy, accountant=accountant or privacy.accountant)
+    return least_noise(limited(privacy, target, delta), sampler, rounds)
+
+
+def limited(privacy: Privacy, epsilon: float, delta: float) -> Limited:
+    epsilon = checks.number("The target epsilon", epsilon)
+    fields: dict[str, Any] = dataclasses.asdict(privacy) | {"epsilon": epsilon, "delta": delta}
+    return Limited(**fields)
+
+
+def least_noise(
+    limit: Limited, sampler: Sampler, rounds: int, earlier: Sequence[Ledger] = ()
+) -> float:
+    """The noise multiplier with which a run, after the `earlier` ones, stays within the limit."""
+    target, low, high = limit.epsilon, 1e-2, 1e4
 
     def spent(multiplier: float) -> float:
-        noisy = dataclasses.replace(privacy, noise_multiplier=multiplier)
-        return _epsilon(noisy, sampler, rounds, delta, accountant)
+        noisy = dataclasses.replace(limit, noise_multiplier=multiplier)
+        return _epsilon(noisy, sampler, rounds, limit.delta, None, earlier)
 
     if spent(high) > target:
+        if earlier:
+            before = _ledger.composed(earlier, limit.delta, limit.accountant)
+            raise checks.Unsuitable(
+                f"The run that this one starts from spent epsilon {before:.3g}, which counts "
+                f"toward the {target:g}. Raise --epsilon or epsilon= to what both may spend."
+            )
         raise ValueError(
             f"No noise multiplier up to {high:g} reaches epsilon {target:g} in {rounds} rounds. "
             "Raise epsilon or delta, or run fewer rounds."
@@ -146,13 +175,18 @@ def check_accountant(accountant: str, sampler: str) -> None:
 
 
 def _epsilon(
-    privacy: Privacy, sampler: Any, rounds: int, delta: float, accountant: str | None
+    privacy: Privacy,
+    sampler: Any,
+    rounds: int,
+    delta: float,
+    accountant: str | None,
+    earlier: Sequence[Ledger] = (),
 ) -> float:
     checks.number("delta", delta, "(0, 1)")
     check_sampling(privacy, sampler, checks.integer("rounds", rounds, 0))
     accountant = accountant or privacy.accountant
     check_accountant(accountant, type(sampler).__name__)
-    return _ledger.epsilon([spending(privacy, sampler, rounds)], delta, accountant)
+    return _ledger.composed([*earlier, [spending(privacy, sampler, rounds)]], delta, accountant)
 
 
 def spending(privacy: Privacy, sampler: Any, rounds: int) -> Spending:

@@ -22,6 +22,7 @@ from tff_jax._language.values import to_value
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree, TypeSpec
 from tff_jax._support.origins import recorded
+from tff_jax.aggregators import _secrets
 from tff_jax_executor import api
 
 
@@ -105,19 +106,29 @@ class Aggregator:
     averages: bool = False
     encoded_bytes: Callable[[Tree], int] | None = None
 
-    def initialize(self, value_type: TypeSpec, seed: int = 0) -> Placed:
+    def initialize(
+        self, value_type: TypeSpec, seed: int = 0, *, noise_seed: int | None = None
+    ) -> Placed:
         """Makes the first state. Call it inside a federated computation.
 
         Args:
             value_type: The type of one client's value.
-            seed: Of the aggregator's noise or rounding.
+            seed: Of the aggregator's rounding.
+            noise_seed: Makes a private aggregator's noise repeatable, and so no secret. By default
+                each call gets the noise's key from the operating system.
 
         Returns:
             The state, at the server.
         """
         zero, seed = zeros(api.to_type(value_type)), checks.seed(seed)
-        first = jax_computation(lambda: self.init(zero, jax.random.PRNGKey(np.uint32(seed))))
-        return federated_eval(first, fl.SERVER)
+        if not self.privacy:
+            first = jax_computation(lambda: self.init(zero, jax.random.PRNGKey(np.uint32(seed))))
+            return federated_eval(first, fl.SERVER)
+        seeding = federated_value(_secrets.seeding(noise_seed), fl.SERVER)
+        key = apply(
+            lambda seed: jax.random.PRNGKey(seed), federated_value(np.uint32(seed), fl.SERVER)
+        )
+        return apply(lambda key: self.init(zero, key), _secrets.concealed(key, seeding))
 
     def __call__(
         self,

@@ -36,21 +36,32 @@ def extended(ledger: Ledger, more: Spending) -> Ledger:
 
 
 def epsilon(ledger: Ledger, delta: float, accountant: str) -> float:
-    dp, ledger = _library(), [each for each in ledger if each.rounds]
-    if len({each.sampler for each in ledger}) > 1:
+    return composed([ledger], delta, accountant)
+
+
+def composed(ledgers: Sequence[Ledger], delta: float, accountant: str) -> float:
+    """The epsilon of several runs together, each of which began its own passes over the clients.
+
+    The runs' samplers may differ, since each one's bound holds for emptying a client.
+    """
+    dp = _library()
+    ledgers = [[each for each in ledger if each.rounds] for ledger in ledgers]
+    if any(len({each.sampler for each in ledger}) > 1 for ledger in ledgers):
         raise ValueError(
             "The run's rounds were sampled in different ways, whose privacy guarantees are of "
             "different kinds. Go on with the sampler that it began with."
         )
-    if not ledger:
+    stretches = [each for ledger in ledgers for each in ledger]
+    if not stretches:
         return 0.0
-    if min(each.noise_multiplier for each in ledger) < _LEAST_NOISE:
+    if min(each.noise_multiplier for each in stretches) < _LEAST_NOISE:
         return math.inf
-    events = _events(ledger)
+    events = [event for ledger in ledgers for event in _events(ledger)]
     curves = [(_curve(event, relation), count) for event, relation, count in events]
     total = sum(count * rdp for (_, rdp), count in curves)
     bound = float(dp.rdp.compute_epsilon(curves[0][0][0], total, delta)[0])
-    if accountant == "rdp" or bound > _WIDEST_PLD:
+    has_no_distribution = any(each.sampler == "UniformSampler" for each in stretches)
+    if accountant == "rdp" or has_no_distribution or bound > _WIDEST_PLD:
         return bound
     step = max(_step(event) for event, _, _ in events)
     parts = [_distribution(event, step).self_compose(count) for event, _, count in events]

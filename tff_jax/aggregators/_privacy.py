@@ -4,8 +4,10 @@ They take no inner aggregator: anything between the clipping and the noise could
 one client counts.
 """
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,8 +28,12 @@ from tff_jax.aggregators._base import (
     restore_floats,
 )
 from tff_jax.aggregators._clipping import Bound, as_bound, clip
+from tff_jax.aggregators._ledger import Ledger
 from tff_jax.data._samplers import SeededSampler
 from tff_jax_executor import api
+
+# The divisor of a private mean that is traced inside `expecting`.
+_expected = contextvars.ContextVar[float | None]("expected_cohort", default=None)
 
 
 @recorded
@@ -44,6 +50,8 @@ def gaussian(
 
         noise = normal(0, noise_multiplier * clip_norm)
         (sum(clip(value, clip_norm)) + noise) / clients_per_round
+
+    The noise's key is a secret, which each call of an `initialize` gets from the operating system.
 
     McMahan et al., "Learning Differentially Private Recurrent Language Models" (2018).
     Andrew et al., "Differentially Private Learning with Adaptive Clipping" (2021).
@@ -160,13 +168,13 @@ def private_mean(
         clip_norm: The largest L2 norm of a client's value: a number, or a `quantile`.
         noise_multiplier: The standard deviation of the noise over `clip_norm`.
         epsilon: Instead, take the least noise that spends at most this. It needs `rounds`.
-        rounds: Those of the whole run. More would spend more.
-        delta: For `epsilon`. By default that of `train`: 1e-5, or less for a large population.
+        rounds: Those of the whole run. `train` refuses more, if they would exceed `epsilon`.
+        delta: For `epsilon`, and then for `train`. By default 1e-5, or less for a large population.
         tree: Use the correlated noise of `tree_aggregation`.
         accountant: "rdp" or "pld", as for `epsilon`. `train` then reports by the same one.
 
     Returns:
-        The aggregator. Nest compression or `zeroing` outside it, so that its clipping comes last.
+        The aggregator. Compression and `zeroing` nest around it, and run before its clipping.
 
     Example:
         >>> from tff_jax import aggregators, data
@@ -175,6 +183,32 @@ def private_mean(
         >>> round(aggregators.epsilon(private, sampler, 500, 1e-5), 1)
         3.0
     """
+    return private_mean_after(
+        (),
+        sampler,
+        clip_norm=clip_norm,
+        noise_multiplier=noise_multiplier,
+        epsilon=epsilon,
+        rounds=rounds,
+        delta=delta,
+        tree=tree,
+        accountant=accountant,
+    )
+
+
+def private_mean_after(
+    earlier: Sequence[Ledger],
+    sampler: SeededSampler,
+    *,
+    clip_norm: float | Bound,
+    noise_multiplier: float | None,
+    epsilon: float | None,
+    rounds: int,
+    delta: float | None,
+    tree: bool,
+    accountant: str,
+) -> Aggregator:
+    """As `private_mean`, with an `epsilon` of which the `earlier` runs have spent a part."""
     if (noise_multiplier is None) == (epsilon is None):
         raise ValueError("Give either noise_multiplier=, or epsilon= and rounds=.")
     _accounting.accountable(sampler)
@@ -182,20 +216,38 @@ def private_mean(
     cohort = sampler.clients_per_round * (1 - sampler.dropout)
     period = getattr(sampler, "period", None)
 
-    def make(noise: Any) -> Aggregator:
+    delta = _accounting.default_delta(sampler.population) if delta is None else delta
+
+    def make(noise: Any) -> Any:
         made: Any = (
             tree_aggregation(noise, clip_norm, cohort, restart_every=period)
             if tree
             else gaussian(noise, clip_norm, cohort)
         )
         privacy = dataclasses.replace(made.privacy, accountant=accountant)
+        if epsilon is not None:
+            privacy = _accounting.limited(privacy, epsilon, delta)
         return origins.inherited(dataclasses.replace(made, privacy=privacy), made)
 
     if epsilon is None:
         return make(noise_multiplier)
-    delta = _accounting.default_delta(sampler.population) if delta is None else delta
     rounds = checks.integer("With epsilon, rounds", rounds)
-    return make(_accounting.noise_for_epsilon(make, sampler, rounds, delta, epsilon))
+    return make(_accounting.least_noise(make(1.0).privacy, sampler, rounds, earlier))
+
+
+@contextlib.contextmanager
+def expecting(aggregator: Aggregator, cohort: float) -> Iterator[Aggregator]:
+    """Gives the aggregator with `cohort` as the expected number of clients, to trace meanwhile.
+
+    The user's own wrappers can't be made anew, so the private mean in them learns it in this way.
+    """
+    assert aggregator.privacy
+    privacy = dataclasses.replace(aggregator.privacy, clients_per_round=cohort)
+    token = _expected.set(cohort)
+    try:
+        yield origins.inherited(dataclasses.replace(aggregator, privacy=privacy), aggregator)
+    finally:
+        _expected.reset(token)
 
 
 def _mechanism(noise_multiplier: float, clients_per_round: float, **tree: Any) -> Privacy:
@@ -221,8 +273,6 @@ def _independent_noise(key: jax.Array, round: jax.Array, like: Tree) -> Tree:
 def _noisy_mean(
     privacy: Privacy, bound: Bound, on_values: float, on_count: float, noise: Callable[..., Tree]
 ) -> Aggregator:
-    cohort = privacy.clients_per_round
-
     def at_client(value: Tree, weight: jax.Array, estimate: jax.Array) -> Tree:
         norm = trees.norm(value)
         clipped = clip(trees.widen(value), norm, bound.multiplier * estimate)
@@ -248,6 +298,8 @@ def _noisy_mean(
         return apply(add, federated_zip(given))
 
     def next(state: Placed, clients: Contributions) -> Aggregated:
+        cohort = _expected.get() or privacy.clients_per_round
+
         def at_server(state: Tree, total: Tree, below: Tree) -> Tree:
             estimate, round, key = state
             norm = bound.multiplier * estimate

@@ -1,8 +1,10 @@
-"""Choose each round's cohort, from the seed and the round's number alone."""
+"""Choose each round's cohort, from the round's number and a seed or a secret."""
 
+import copy
 import dataclasses
 import functools
 import math
+import secrets
 from collections.abc import Callable
 
 import numpy as np
@@ -18,19 +20,21 @@ class SeededSampler:
     population: int
     clients_per_round: int
     _: dataclasses.KW_ONLY
-    seed: int = 0
+    seed: int | None = 0
     dropout: float = 0.0
+    _entropy: int = dataclasses.field(init=False, repr=False)  # The seed, or a secret.
 
     def __post_init__(self) -> None:
         checks.integer("The population", self.population)
         name = f"With {self.population:,} clients, clients_per_round"
         checks.integer(name, self.clients_per_round, 1, self.population)
-        checks.seed(self.seed)
+        entropy = new_secret() if self.seed is None else checks.seed(self.seed)
+        object.__setattr__(self, "_entropy", entropy)
         checks.number("dropout", self.dropout, "[0, 1)")
 
     def __call__(self, round: int) -> np.ndarray:
         """The positions of the cohort's clients, in ascending order."""
-        rng = np.random.default_rng([self.seed, checks.integer("round", round, 0), 1])
+        rng = np.random.default_rng([self._entropy, checks.integer("round", round, 0), 1])
         chosen = np.sort(self._choose(rng, round))
         return chosen[rng.random(len(chosen)) >= self.dropout]
 
@@ -46,7 +50,8 @@ class UniformSampler(SeededSampler):
     Args:
         population: The number of all clients.
         clients_per_round: Exactly so many are chosen.
-        seed: With the round, all that a cohort depends on.
+        seed: With the round, all that a cohort depends on. `None` takes a secret from the operating
+            system, as a private `train` always does, and a private loop of your own needs.
         dropout: The chance that a chosen client fails to take part.
     """
 
@@ -62,7 +67,8 @@ class PoissonSampler(SeededSampler):
     Args:
         population: The number of all clients.
         clients_per_round: The mean size of a cohort. One may be empty.
-        seed: With the round, all that a cohort depends on.
+        seed: With the round, all that a cohort depends on. `None` takes a secret from the operating
+            system, as a private `train` always does, and a private loop of your own needs.
         dropout: The chance that a chosen client fails to take part.
     """
 
@@ -79,7 +85,8 @@ class CyclicSampler(SeededSampler):
     Args:
         population: The number of all clients.
         clients_per_round: Exactly so many are chosen.
-        seed: With the round, all that a cohort depends on.
+        seed: With the round, all that a cohort depends on. `None` takes a secret from the operating
+            system, as a private `train` always does, and a private loop of your own needs.
         dropout: The chance that a chosen client fails to take part.
     """
 
@@ -91,7 +98,7 @@ class CyclicSampler(SeededSampler):
     def _choose(self, rng: np.random.Generator, round: int) -> np.ndarray:
         cycle, step = divmod(round, self.period)
         start = step * self.clients_per_round
-        return _order(self.population, self.seed, cycle)[start : start + self.clients_per_round]
+        return _order(self.population, self._entropy, cycle)[start : start + self.clients_per_round]
 
 
 @functools.lru_cache(maxsize=2)
@@ -112,7 +119,12 @@ class WeightedSampler(SeededSampler):
     """
 
     def __init__(
-        self, weights: ArrayLike, clients_per_round: int, *, seed: int = 0, dropout: float = 0.0
+        self,
+        weights: ArrayLike,
+        clients_per_round: int,
+        *,
+        seed: int | None = 0,
+        dropout: float = 0.0,
     ) -> None:
         weights = np.asarray(weights, float)
         if weights.ndim != 1 or not (np.isfinite(weights) & (weights >= 0)).all():
@@ -124,6 +136,24 @@ class WeightedSampler(SeededSampler):
 
     def _choose(self, rng: np.random.Generator, round: int) -> np.ndarray:
         return rng.choice(self.population, self.clients_per_round, replace=False, p=self._chances)
+
+
+def new_secret() -> int:
+    """As many bits as NumPy's generator takes, from the operating system."""
+    return secrets.randbits(128)
+
+
+def with_secret(sampler: SeededSampler, secret: int) -> SeededSampler:
+    """A copy whose cohorts follow from `secret`, and not from its seed."""
+    other = copy.copy(sampler)
+    object.__setattr__(other, "_entropy", secret)
+    return other
+
+
+def settings_of(sampler: SeededSampler) -> dict[str, object]:
+    """Its arguments, by name. They don't show a secret."""
+    given = [field.name for field in dataclasses.fields(sampler) if field.init]
+    return {name: getattr(sampler, name) for name in given}
 
 
 def usual_size(sampler: Sampler) -> int | None:

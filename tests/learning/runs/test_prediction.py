@@ -182,7 +182,7 @@ def test_a_private_run_stores_nothing_that_it_measured(capsys):
         "train --data a.csv --label-column outcome --model linear --rounds 1 --noise-multiplier 1"
     )
     main(f"{line} --range age=18,90".split())
-    assert "keep their own scales: level" in capsys.readouterr().err
+    assert "--range 'level=LOW,HIGH'; or" in capsys.readouterr().err
     command(f"{line} --range age=18,90 --no-standardize --categories outcome=@ill,well --out run")
     age = {"column": "age", "mean": 54, "scale": 36, "range": [18, 90], "indicator": True}
     assert json.loads(Path("run/task.json").read_text())["inputs"] == [age, {"column": "level"}]

@@ -57,21 +57,25 @@ def test_a_stored_run_keeps_its_clients_and_its_encoding(tmp_path):
     assert after["inputs"] == before["inputs"]
 
 
-@pytest.mark.filterwarnings("ignore:Epsilon does not cover a split")
 def test_a_run_stored_from_python_needs_its_own_split_and_noise(tmp_path):
     folder = shutil.copytree(SAMPLES / "v1-python", tmp_path / "old")
     with pytest.raises(ValueError, match=r"data_digest.*pass version=1 to data\.load"):
         stored_run.train(folder, 6)
     with pytest.raises(ValueError, match=r"had spent epsilon.*the noise that it began with"):
         stored_run.train(folder, 6, noise=20.0, version=1)
-    stored_run.train(folder, 6, version=1)
+    with pytest.warns(UserWarning, match="only simulated.*does not cover.*a split"):
+        stored_run.train(folder, 6, version=1)
     assert_continued(folder, "v1-python")
 
 
 def test_a_run_of_version_2_continues(tmp_path):
     folder = shutil.copytree(SAMPLES / "v2-python", tmp_path / "old")
-    stored_run.train(folder, 6)
+    for rounds in 4, 6:  # The second time, it has been migrated.
+        with pytest.warns(UserWarning, match="only simulated.*does not cover.*the test metrics"):
+            stored_run.train(folder, rounds)
     assert_continued(folder, "v2-python")
+    assert "data_digest" not in (folder / "config.json").read_text()
+    assert "epsilon" not in json.loads((folder / "privacy.json").read_text())
 
 
 @pytest.mark.filterwarnings("ignore:The label 'cost'", "ignore:These columns are no inputs")

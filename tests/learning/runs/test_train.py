@@ -28,7 +28,8 @@ OUTPUTS = ["metrics.csv", "weights.safetensors"]
 
 def train(name="scaffold", rounds=9, dataset=DATA, **options):
     built = algorithm(name) if isinstance(name, str) else name
-    defaults = {"clients_per_round": 3, "test": DATA, "eval_every": 2, "progress": False}
+    test = CLIENTS[0] if built.aggregator.privacy else DATA  # As a separate set.
+    defaults = {"clients_per_round": 3, "test": test, "eval_every": 2, "progress": False}
     return learning.train(built, dataset, rounds, **defaults | options)
 
 
@@ -106,15 +107,16 @@ def test_a_new_dataset_of_a_similar_size_compiles_nothing():
 
 
 def test_a_private_run_samples_by_poisson_and_reports_epsilon_alone():
-    built = algorithm("dp_fed_avg")
+    built = algorithm("dp_fed_avg")  # It has a noise seed.
     rows = train(built, clients_per_round=None, delta=1e-3).metrics
     sampler = data.PoissonSampler(6, 3)
-    assert [row["epsilon"] for row in rows] == [
+    assert [row["simulated_epsilon"] for row in rows] == [
         aggregators.epsilon(built.aggregator, sampler, r, 1e-3) for r in range(1, 10)
     ]
     expected = {"bytes_down": 3 * 12, "bytes_up": 3 * 12}  # Of the mean cohort, not the true one.
     assert all(expected.items() <= row.items() for row in rows)
-    assert set(rows[-1]) == {"round", "skipped", "clipping_norm", "epsilon", "test_loss", *expected}
+    others = {"round", "skipped", "clipping_norm", "simulated_epsilon", "test_loss"}
+    assert set(rows[-1]) == {*others, *expected}
     assert rows == train(built, clients_per_round=None, sampler=sampler, delta=1e-3).metrics
     with pytest.raises(ValueError, match="no privacy accounting"):
         train(built, clients_per_round=None, sampler=lambda round: [0])

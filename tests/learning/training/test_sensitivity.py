@@ -43,7 +43,7 @@ def private():
     model = learning.from_jax(apply, {"w": np.zeros((4, 3)), "b": np.zeros(3)}, local="b")
     aggregator = aggregators.quantization(2, aggregators.gaussian(0.0, CLIP, 1))
     batch = data.from_arrays((np.zeros((1, 4)), [0])).batch_type(BATCH)
-    return learning.fed_avg(model, batch, 5.0, aggregator=aggregator)
+    return learning.fed_avg(model, batch, 5.0, aggregator=aggregator, noise_seed=0)
 
 
 def total(clients, seed):

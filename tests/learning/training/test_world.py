@@ -19,7 +19,7 @@ MANY = data.from_arrays({"x": np.zeros(4000)}, [f"phone {n}" for n in range(4000
         ("fed_avg", 12, 12),  # Three numbers of four bytes.
         ("scaffold", 24, 24),  # And a variate.
         ("mime_lite", 36, 24),  # The momentum and the whole gradient go down, and its own goes up.
-        ("compressed", 12, 12),  # Two coordinates would take 16. Four bytes and the ends take 12.
+        ("compressed", 12, 18),  # Two positions of four bytes, two levels of one, and the two ends.
         ("k_means", 24, 32),
     ],
 )
@@ -29,10 +29,10 @@ def test_the_bytes_of_a_round(name, down, up):
     assert "time" not in row
 
 
-def test_a_private_runs_bytes_dont_tell_how_many_took_part():
-    with pytest.warns(UserWarning, match="does not cover the simulated time"):
-        rows = train(algorithm("dp_fed_avg"), 6, world=learning.World(1, deadline=10)).metrics
+def test_a_private_runs_bytes_and_time_dont_tell_who_took_part():
+    rows = train(algorithm("dp_fed_avg"), 6, world=learning.World(2, deadline=10)).metrics
     assert {(row["bytes_up"], row.get("late")) for row in rows} == {(36, None)}
+    assert [row["time"] for row in rows] == [10, 20, 30, 40, 50, 60]
 
 
 def test_a_round_lasts_as_its_slowest_client_or_until_the_deadline():

@@ -10,18 +10,20 @@ import numpy as np
 from tff_jax._language.bound import Bound
 from tff_jax._language.computations import Computation
 from tff_jax._support import checks, origins
+from tff_jax.aggregators import _secrets
 from tff_jax.aggregators._base import Aggregator
 from tff_jax.learning.algorithms import attacks
 from tff_jax.learning.algorithms.attacks import Attack
 from tff_jax.learning.algorithms.calling import Next
 from tff_jax.learning.algorithms.records import Memory, Settings, Traffic
 from tff_jax.learning.models.model import Model, Network, network_of, with_first
+from tff_jax.learning.models.warm_start import started_like
 
 
 class Design(NamedTuple):
     """What `build` made. None of it depends on the seed, the rates' values or the first weights."""
 
-    start: Computation  # From the first weights and the seed.
+    start: Computation  # From the first weights, the seed and, if it is private, a `Seeding`.
     round: Computation  # `Phases.next`.
     memory: Callable[[Network], Memory]
     aggregator: Aggregator
@@ -30,6 +32,8 @@ class Design(NamedTuple):
     traffic: Traffic
     attack: Attack | None
     buffer: int | None
+    measured: frozenset[str]  # Its settings that came from the data, in words.
+    expecting: Callable[[float], "Design"]  # A private one, traced for another expected cohort.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +43,8 @@ class Algorithm:
     Make one with `build`, or with a named algorithm such as `fed_avg`.
 
     Attributes:
-        initialize: Gives the first state, which has the `round` and the `weights`.
+        initialize: Gives the first state, which has the `round` and the `weights`. A private
+            algorithm's state also has the key of its noise: a new secret in each call.
         next: One round, from `(state, cohort, memories)` to `(state, metrics, memories)`. A cohort
             comes from `FederatedData.cohort`. `memories` has what each of its clients last
             returned, or `None` for a new one, and may be left out.
@@ -63,6 +68,7 @@ class Algorithm:
     attackers: tuple[int, ...] = ()
     _design: Design | None = dataclasses.field(default=None, repr=False, compare=False)
     _seed: int = dataclasses.field(default=0, repr=False)
+    _noise_seed: int | None = dataclasses.field(default=None, repr=False)
 
     def varied(
         self, *, seed: int | None = None, weights_of: Model | None = None, **rates: float
@@ -70,7 +76,7 @@ class Algorithm:
         """The same for another run, which traces and compiles nothing anew.
 
         Args:
-            seed: Of dropout, of the aggregator's noise, and of the choice of attackers.
+            seed: Of dropout, of the aggregator's rounding, and of the choice of attackers.
             weights_of: A model of the same form, of which only the first weights are taken.
             **rates: Other values for some of the `rates`.
 
@@ -95,16 +101,52 @@ class Algorithm:
             )
         model = self.model
         if weights_of is not None:
-            model = Model(with_first(network_of(model), network_of(weights_of)))
+            model = started_like(weights_of, with_first(network_of(model), network_of(weights_of)))
         seed = self._seed if seed is None else seed
-        return origins.inherited(
-            assembled(self._design, model, seed, {**self.rates, **rates}), self
-        )
+        other = assembled(self._design, model, seed, {**self.rates, **rates}, self._noise_seed)
+        return origins.inherited(other, self)
 
 
 def design_of(algorithm: Algorithm) -> Design | None:
     """`None` for one that was put together by hand."""
     return algorithm._design
+
+
+def noise_seed_of(algorithm: Algorithm) -> int | None:
+    return algorithm._noise_seed
+
+
+def has_own_start(algorithm: Algorithm) -> bool:
+    """Whether its `initialize` is the one that `build` gave it."""
+    design, initialize = algorithm._design, algorithm.initialize
+    return bool(design and isinstance(initialize, Bound) and initialize.function is design.start)
+
+
+def has_exact_metrics(algorithm: Algorithm) -> bool:
+    """Whether its round releases the clients' metrics, which a private one does only if asked."""
+    return "clients" in algorithm.next.type_signature.result[1].member.fields()
+
+
+def with_noise_seed(algorithm: Algorithm, noise_seed: int) -> Algorithm:
+    design = algorithm._design
+    if design is None or not has_own_start(algorithm):
+        raise ValueError("noise_seed needs an algorithm with the `initialize` that it came with.")
+    seeded = assembled(design, algorithm.model, algorithm._seed, algorithm.rates, noise_seed)
+    other = dataclasses.replace(algorithm, initialize=seeded.initialize, _noise_seed=noise_seed)
+    return origins.inherited(other, algorithm)
+
+
+def expecting(algorithm: Algorithm, cohort: float) -> Algorithm:
+    """A private algorithm that divides by `cohort`. Its round is traced again."""
+    if algorithm._design is None or not isinstance(algorithm.next, Next):
+        raise ValueError(
+            f"Only {cohort:g} clients report in an average round, and the algorithm's own `next` "
+            f"expects more. Give its private aggregator clients_per_round={cohort:g}."
+        )
+    design = algorithm._design.expecting(cohort)
+    next = assembled(design, algorithm.model, algorithm._seed, algorithm.rates, None).next
+    other = dataclasses.replace(algorithm, next=next, aggregator=design.aggregator, _design=design)
+    return origins.inherited(other, algorithm)
 
 
 def checked_rates(rates: Mapping[str, float]) -> dict[str, float]:
@@ -113,12 +155,17 @@ def checked_rates(rates: Mapping[str, float]) -> dict[str, float]:
     return {n: checks.number(f"The rate {n!r}", rates[n], "[0, 1e38]") for n in sorted(rates)}
 
 
-def assembled(design: Design, model: Model, seed: int, rates: Mapping[str, float]) -> Algorithm:
+def assembled(
+    design: Design, model: Model, seed: int, rates: Mapping[str, float], noise_seed: int | None
+) -> Algorithm:
     network, seed, rates = network_of(model), checks.seed(seed), checked_rates(rates)
     attacking = attacks.chosen(design.attack, seed) if design.attack else ()
     settings, memory = Settings(jax.tree.map(np.float32, rates), attacking), design.memory(network)
-    initialize = Bound(design.start, (network.shared, np.uint32(seed)))
+    seeding = [_secrets.seeding(noise_seed)] if design.aggregator.privacy else []
+    initialize = Bound(design.start, (network.shared, np.uint32(seed), *seeding))
     next = Next(design.round, settings, memory, design.aggregator.capacity, network)
     same = design.aggregator, design.batch_size, design.metrics
     attackers = tuple(np.flatnonzero(attacking).tolist())
-    return Algorithm(initialize, next, model, *same, memory, rates, attackers, design, seed)
+    return Algorithm(
+        initialize, next, model, *same, memory, rates, attackers, design, seed, noise_seed
+    )

@@ -1,5 +1,6 @@
 """Joins a client, an aggregator and a server into `initialize` and `next`."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import federated_language as fl
@@ -14,9 +15,10 @@ from tff_jax._language.intrinsics import federated_zip
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Optimizer, Params, Placed, Rates, Tree, TypeSpec
 from tff_jax._support.origins import recorded
+from tff_jax.aggregators import _privacy, _secrets
 from tff_jax.aggregators._base import Aggregator, nested
 from tff_jax.data._dataset import cohort_type
-from tff_jax.learning.algorithms import local_training
+from tff_jax.learning.algorithms import local_training, measured
 from tff_jax.learning.algorithms.algorithm import Algorithm, Design, assembled, checked_rates
 from tff_jax.learning.algorithms.attacks import Attack
 from tff_jax.learning.algorithms.parts import Client, Server
@@ -24,7 +26,6 @@ from tff_jax.learning.algorithms.records import Memory, Settings, Start, State
 from tff_jax.learning.algorithms.round import Measure, Phases
 from tff_jax.learning.models.model import Model, Network, network_of
 from tff_jax.learning.models.weighting import Balanced
-from tff_jax.learning.models.weights import Weights
 from tff_jax_executor import api
 from tff_jax_proto import structs
 
@@ -46,6 +47,7 @@ def build(
     attack: Attack | None = None,
     buffer: int | None = None,
     staleness: float | Callable[[jax.Array], jax.Array] = 0.5,
+    noise_seed: int | None = None,
 ) -> Algorithm:
     """Makes an algorithm from a client, an aggregator and a server.
 
@@ -62,7 +64,7 @@ def build(
         survey: A pass over the clients' data before `client`'s. Both `client` and `server` get
             the weighted mean of its updates.
         local_optimizer: Trains the model's local parameters, if it has any.
-        seed: Of dropout, and of the aggregator's noise.
+        seed: Of dropout, and of the aggregator's rounding.
         unnoised_metrics: Release the clients' metrics though the aggregator is private. The
             guarantee does not cover them.
         rates: Numbers by name, which `Algorithm.varied` can change. A name stands for its number
@@ -73,6 +75,8 @@ def build(
         attack: What some of the clients do instead, such as `scale_updates(...)`.
         buffer: Makes it asynchronous, as `fed_buff` is, with so many updates in a step.
         staleness: With a buffer, how much less an old update counts, as for `fed_buff`.
+        noise_seed: Makes a private aggregator's noise repeatable, and so no secret. A run then
+            reports a `simulated_epsilon`. By default the noise's key is from the operating system.
 
     Returns:
         The algorithm, for `train`.
@@ -101,6 +105,8 @@ def build(
     if not isinstance(attack, Attack | None):
         raise TypeError(f"attack= takes an Attack, such as scale_updates(...), got {attack!r}.")
     aggregator, batch = nested(aggregator, "aggregator="), local_training.batch_type(batch)
+    if noise_seed is not None and not aggregator.privacy:
+        raise ValueError("noise_seed is for a private algorithm, and this one adds no noise.")
     seed, sums = checks.seed(seed), local_training.zero_sums(network, batch, True)
     names, rates = tuple(name for name in sums if name != "examples"), checked_rates(rates or {})
     is_silent = bool(aggregator.privacy) and not unnoised_metrics
@@ -125,10 +131,31 @@ def build(
         return Memory(network.local, *jax.device_get(trees.as_arrays(memories)))
 
     start = _start(phases, report.update)
-    round = _round(phases, start.type_signature.result, batch, memory(network), scalars)
     size, traffic = structs.leaf_types(batch)[0].shape[0], phases.traffic(inputs, report)
-    design = Design(start, round, memory, aggregator, size, names, traffic, attack, buffer)
-    return assembled(design, model, seed, rates)
+
+    @functools.cache
+    def expecting(cohort: float) -> Design:
+        with _privacy.expecting(aggregator, cohort) as changed:
+            return traced(phases._replace(aggregator=changed))
+
+    def traced(phases: Phases) -> Design:
+        with measured.noticing() as found:
+            round = _round(phases, start.type_signature.result, batch, memory(network), scalars)
+        return Design(
+            start=start,
+            round=round,
+            memory=memory,
+            aggregator=phases.aggregator,
+            batch_size=size,
+            metrics=names,
+            traffic=traffic,
+            attack=attack,
+            buffer=buffer,
+            measured=frozenset(found),
+            expecting=expecting,
+        )
+
+    return assembled(traced(phases), model, seed, rates, noise_seed)
 
 
 def _zeros(shapes: Tree) -> Tree:
@@ -136,20 +163,26 @@ def _zeros(shapes: Tree) -> Tree:
 
 
 def _start(phases: Phases, update: Tree) -> Computation:
-    """The first state, from the first weights and the seed."""
+    """The first state, from the first weights, the seed and, if it is private, a `Seeding`."""
+    is_private = bool(phases.aggregator.privacy)
 
-    def rest(params: Params, seed: jax.Array) -> State:
-        own, other = jax.random.split(jax.random.PRNGKey(seed))
-        states = phases.server.init(params), phases.aggregator.init(_zeros(update), other)
-        return State(jnp.int32(0), Weights(), *states, own)
+    def keys(seed: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(jax.random.split(jax.random.PRNGKey(seed)))
+
+    def rest(params: Params, key: jax.Array) -> tuple[Tree, ...]:
+        return jnp.int32(0), phases.server.init(params), phases.aggregator.init(_zeros(update), key)
 
     def first_state(given: Placed) -> Placed:
-        weights, seed = given
-        made = placed.apply(rest, weights.params, seed)
-        return federated_zip(State(made.round, weights, made.server, made.aggregator, made.key))
+        weights, seed = given[0], given[1]
+        for_clients, for_aggregator = placed.apply(keys, seed)
+        if is_private:
+            for_aggregator = _secrets.concealed(for_aggregator, given[2])
+        round, server, aggregator = placed.apply(rest, weights.params, for_aggregator)
+        return federated_zip(State(round, weights, server, aggregator, for_clients))
 
+    seeding = [_secrets.seeding(None)] if is_private else []
     with jax.enable_x64(False):  # The state has no 64-bit type that the weights lack.
-        given = api.infer_type((phases.trainer.network.shared, np.uint32(0)))
+        given = api.infer_type((phases.trainer.network.shared, np.uint32(0), *seeding))
         return federated_computation(first_state, fl.FederatedType(given, fl.SERVER))
 
 

@@ -25,6 +25,12 @@ from tff_jax_executor.api import held
 KEPT_CHECKPOINTS = 3
 
 
+def settings_of(folder: Path) -> Json:
+    """Those of `config.json`, with those that a private run keeps in its checkpoints."""
+    settings = (config.stored(folder) or {}).get("settings", {})
+    return settings | Checkpoints(folder / "checkpoints", None).latest_facts().get("withheld", {})
+
+
 class Archive:
     def __init__(self, folder: Path, configuration: Json, first: Weights) -> None:
         """Those of the model's `first` weights that are held are stored only by their digests."""
@@ -50,6 +56,8 @@ class Archive:
             "best": [best.round, best.score],
             "starts": sorted(progress.starts),
         }
+        if self._configuration["withheld"]:
+            facts |= {"withheld": self._configuration["withheld"], "secret": progress.secret}
         if self._stored["program"] != self._configuration["program"]:
             # From now on, a change of the program can be noticed again.
             config.write(self._folder, self._configuration)
@@ -65,6 +73,8 @@ class Archive:
         number, (arrays, facts) = latest
         if "run" in facts:
             self._require(number, facts["run"] == self._configuration["run"])
+            config.check_withheld(self._folder, facts.get("withheld", {}), self._configuration)
+            progress.secret = facts.get("secret")
             progress.rows = self._history.read(facts["history"], facts["round"])
             progress.ledger = [Spending(**each) for each in facts["spent"]]
             progress.ended_by = facts["ended_by"]
@@ -92,6 +102,18 @@ class Archive:
             numbers = range(len(progress.memories.columns))
             columns = (pieces(arrays[f"memories/{number}"]) for number in numbers)
             progress.memories.restore(arrays["clients"], columns)
+
+    def keep_secret(self, progress: Progress) -> None:
+        """Saves the secret before any round, so that one that is run again has the same noise."""
+        if self._checkpoints.numbers():
+            return
+        if any(map(logs.readable_rows, self._folder.glob("metrics*.csv"))):
+            raise ValueError(
+                f"The private run in {self._folder} has lost its checkpoints, and with them its "
+                "secret. To run its rounds again with other noise would spend its epsilon twice. "
+                "Restore checkpoints/, or use another folder."
+            )
+        self.save(progress)
 
     def _require(self, number: int, is_ours: bool) -> None:
         if not is_ours:

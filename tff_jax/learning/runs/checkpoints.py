@@ -1,5 +1,6 @@
 """Numbered checkpoints in a folder. docs/format.md specifies the file."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -18,6 +19,7 @@ from tff_jax.data._table import rows_in_a_piece
 from tff_jax_proto.files import write_pieces
 
 VERSION = 2
+_OF_DAMAGE = safetensors.SafetensorError, ValueError, KeyError, TypeError
 
 
 class Damaged(ValueError):
@@ -45,8 +47,9 @@ class Checkpoints:
         return sorted(int(stem) for stem in stems if re.fullmatch(r"\d{8,}", stem))
 
     def write(self, number: int, checkpoint: Checkpoint) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        write_pieces(self.path(number), _encoded(checkpoint))
+        """Only its owner can read it, since it may hold the key of privacy noise."""
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        write_pieces(self.path(number), _encoded(checkpoint), is_secret=True)
         for old in self.numbers()[: -self._keep] if self._keep else ():
             self.path(old).unlink()
 
@@ -54,7 +57,7 @@ class Checkpoints:
         path = self.path(number)
         try:
             version, checkpoint = _decode(path, self._left)
-        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        except _OF_DAMAGE as error:
             raise Damaged(f"The checkpoint {path} is damaged") from error
         if version > VERSION:
             raise ValueError(
@@ -62,6 +65,16 @@ class Checkpoints:
                 f"{VERSION}. Upgrade tff-jax."
             )
         return checkpoint
+
+    def latest_facts(self) -> dict[str, Any]:
+        """Those of the newest that this user can open, unchecked. No array is read."""
+        for number in reversed(self.numbers()):
+            with (
+                contextlib.suppress(OSError, *_OF_DAMAGE),
+                safetensors.safe_open(self.path(number), "numpy") as file,
+            ):
+                return dict(json.loads(file.metadata()["tff-jax"][64:])["facts"])
+        return {}
 
     def latest(self) -> tuple[int, Checkpoint] | None:
         """The newest that is whole. Damaged ones are set aside, with a warning."""

@@ -1,6 +1,5 @@
 """`config.json`: what must stay the same for a run to be continued."""
 
-import dataclasses
 import functools
 import hashlib
 import json
@@ -14,8 +13,9 @@ import jax
 import numpy as np
 
 from tff_jax._support import trees
-from tff_jax.data import _dataset
+from tff_jax.data import _dataset, _samplers
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler
+from tff_jax.learning.algorithms.algorithm import noise_seed_of
 from tff_jax.learning.algorithms.calling import Next
 from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.models.model import network_of
@@ -26,11 +26,15 @@ from tff_jax_proto.files import write_atomically
 
 Json = dict[str, Any]
 
-VERSION = 2
+VERSION = 3
+FIRST_WITH_SECRETS = 3  # The version from which on a private run has a secret.
+# Whoever knows the other clients' data could tell one client's from these. So a private run keeps
+# them in its checkpoints, and not in `config.json`.
+_WITHHELD = ["data_digest", "ids_digest", "test_digest", "validation_digest", "world"]
 # What older runs had for newer settings.
 _BEFORE_THEY_WERE_STORED = dict.fromkeys([
     "compute_dtype", "class_weights", "ignore_label", "validation_digest", "monitor", "keep_best",
-    "world", "attack", "buffer", "staleness",
+    "world", "attack", "buffer", "staleness", "noise_seed",
 ])  # fmt: skip
 _TOLERANCES = {
     "about": {"rel_tol": 1e-3, "abs_tol": 1e-3},
@@ -44,7 +48,7 @@ _OLD_SPLIT = (
 
 
 def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any]) -> Json:
-    """For a new run, with the user's `own` settings."""
+    """For a new run, with the user's `own` settings. What is `withheld` is not for the file."""
     algorithm, schedule, selection = experiment.algorithm, experiment.schedule, experiment.selection
     digests = {name: _dataset.digest(data) for name, data in experiment.assessment.sets.items()}
     design = schedule.design
@@ -85,6 +89,9 @@ def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any])
     settings |= {name: x for name, x in chosen.items() if x}  # The user's may have these names.
     if algorithm.aggregator.privacy and settings.get("noise_multiplier") is None:
         settings["noise_multiplier"] = algorithm.aggregator.privacy.noise_multiplier
+    if noise_seed_of(algorithm) is not None:
+        settings["noise_seed"] = noise_seed_of(algorithm)
+    withheld = {name: settings.pop(name, None) for name in _WITHHELD} if budget else {}
     round = algorithm.next.function if isinstance(algorithm.next, Next) else algorithm.next
     proto = round.to_proto().SerializeToString(deterministic=True) + str(algorithm.rates).encode()
     parts = {
@@ -95,7 +102,7 @@ def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any])
     }
     text = json.dumps(parts, default=_plain)
     identity = {"version": VERSION, "began_in": VERSION, "run": _digest(text.encode())}
-    return identity | json.loads(text)
+    return identity | json.loads(text) | {"withheld": withheld}
 
 
 @functools.cache
@@ -114,7 +121,7 @@ def _sampler(schedule: Schedule) -> Json:
     """By its settings, or else by its first cohort and, if it has so many, its first three."""
     sampler = schedule.sampler
     if isinstance(sampler, UniformSampler | PoissonSampler | CyclicSampler):
-        return {"kind": type(sampler).__name__, **dataclasses.asdict(sampler)}
+        return {"kind": type(sampler).__name__, **_samplers.settings_of(sampler)}
     cohorts = [schedule.drawn(0).tolist()]
     found = {"first_cohort": _digest(str(cohorts).encode())}
     try:
@@ -135,7 +142,8 @@ def _plain(value: object) -> object:
 
 
 def write(folder: Path, configuration: Json) -> None:
-    write_atomically(folder / "config.json", (json.dumps(configuration, indent=2) + "\n").encode())
+    public = {name: part for name, part in configuration.items() if name != "withheld"}
+    write_atomically(folder / "config.json", (json.dumps(public, indent=2) + "\n").encode())
 
 
 def stored(folder: Path) -> Json | None:
@@ -149,7 +157,8 @@ def stored(folder: Path) -> Json | None:
                 run = _digest(json.dumps(config).encode())
                 config |= {"began_in": 1, "run": run, "algorithm": {}, "aggregator": {}}
             parts = {p: dict(config[p]) for p in ("algorithm", "aggregator", "settings", "program")}
-            return {"began_in": int(config["began_in"]), "run": str(config["run"])} | parts
+            versions = {name: int(config[name]) for name in ("version", "began_in")}
+            return versions | {"run": str(config["run"])} | parts
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(
             f"{path} is damaged, or was not written by tff-jax. Restore it, or use another folder."
@@ -165,6 +174,8 @@ def began_in(folder: Path) -> int:
 def continuing(folder: Path, old: Json, new: Json) -> Json:
     """`new` with the identity of `old`, if they are the same run."""
     was, now = _BEFORE_THEY_WERE_STORED | old["settings"], new["settings"]
+    if old["version"] < FIRST_WITH_SECRETS:  # It withheld nothing.
+        now = now | new["withheld"]
     same_versions = old["program"].get("versions") == new["program"]["versions"]
     # A setting that an older version did not know is new, and can't conflict.
     changes = [
@@ -177,15 +188,26 @@ def continuing(folder: Path, old: Json, new: Json) -> Json:
             changes += _changes(f"the {part}", old[part] or new[part], new[part], is_ours=True)
         if same_versions and not changes:
             changes = ["the model or the algorithm differs, perhaps in a loss or a learning rate"]
+    _refuse(folder, changes, old["began_in"])
+    return new | {"began_in": old["began_in"], "run": old["run"]}
+
+
+def check_withheld(folder: Path, old: Json, configuration: Json) -> None:
+    """`old` is what a checkpoint has of the settings that `config.json` doesn't."""
+    new = configuration["withheld"]
+    changes = [f"{name} is not what it was" for name in old if old[name] != new.get(name)]
+    _refuse(folder, changes, configuration["began_in"])
+
+
+def _refuse(folder: Path, changes: list[str], began_in: int) -> None:
     if changes:
-        is_split = old["began_in"] == 1 and any("_digest" in change for change in changes)
+        is_split = began_in == 1 and any("_digest" in change for change in changes)
         hint = _OLD_SPLIT if is_split else ""
         raise ValueError(
             f"{folder} holds a run with another configuration: {'; '.join(changes[:3])}. Use "
             "another folder, or the same configuration; only the number of rounds may change."
             + hint
         )
-    return new | {"began_in": old["began_in"], "run": old["run"]}
 
 
 def _changes(name: str, old: Any, new: Any, is_ours: bool) -> Iterator[str]:

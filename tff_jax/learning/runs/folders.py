@@ -24,7 +24,7 @@ from tff_jax_proto.files import replacing, write_atomically
 
 WEIGHTS = "weights.safetensors"
 _WEIGHTS_VERSION = 1
-_OUTPUTS = ["metrics.csv", WEIGHTS, "checkpoints", "history.jsonl"]
+_OUTPUTS = ["metrics.csv", WEIGHTS, "checkpoints", "history.jsonl", "privacy.json"]
 
 
 @contextlib.contextmanager

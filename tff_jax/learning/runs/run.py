@@ -12,28 +12,27 @@ from typing import Any, NamedTuple
 from tff_jax._language import sites
 from tff_jax._support import checks
 from tff_jax._support.aliases import Native, Row
-from tff_jax.aggregators._accounting import default_delta
 from tff_jax.data import Task
 from tff_jax.data._dataset import ClientId, Examples, FederatedData, from_arrays
 from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import Sampler
+from tff_jax.data.tasks.loading import details_of
 from tff_jax.learning.algorithms.algorithm import Algorithm, design_of
-from tff_jax.learning.algorithms.attacks import is_informed
 from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs import config as configs
-from tff_jax.learning.runs import folders, plots, sites_file, task_file
+from tff_jax.learning.runs import folders, plots, privacy_file, sites_file, task_file
 from tff_jax.learning.runs.archive import Archive
 from tff_jax.learning.runs.logs import Logs
 from tff_jax.learning.runs.recorder import Recorder
-from tff_jax.learning.training import at_sites, display, loop
+from tff_jax.learning.training import at_sites, display, loop, private
 from tff_jax.learning.training import selection as selections
 from tff_jax.learning.training import world as worlds
 from tff_jax.learning.training.assessment import Assessment
 from tff_jax.learning.training.budget import Budget
 from tff_jax.learning.training.callbacks import Callback
 from tff_jax.learning.training.divergence import DivergenceWarning
-from tff_jax.learning.training.experiment import Experiment
+from tff_jax.learning.training.experiment import Experiment, Progress
 from tff_jax.learning.training.memories import ById
 from tff_jax.learning.training.schedule import Schedule, default_sampler
 from tff_jax.learning.training.world import World
@@ -85,11 +84,14 @@ def train(
     patience: int | None = None,
     world: World | None = None,
     per_client: bool = False,
+    noise_seed: int | None = None,
+    public_encoding: bool = False,
 ) -> Result:
     """Runs an algorithm for many rounds in the current context, with evaluation and checkpoints.
 
-    A private algorithm's run reports `epsilon`, and refuses a sampler that it can't account for. A
-    run that diverges stops early, with a `DivergenceWarning`.
+    A private algorithm's run reports `epsilon`, and refuses whatever that would not cover. Its
+    noise and its cohorts follow from a secret, which only its checkpoints hold. A run that diverges
+    stops early, with a `DivergenceWarning`.
 
     Args:
         algorithm: Such as `fed_avg(...)`.
@@ -101,10 +103,11 @@ def train(
         epochs: Of local work in a round; by default one.
         steps: Instead, the number of batches.
         shuffle: Each client's examples, anew for each epoch.
-        seed: Of the sampling and the shuffling.
-        test: Data to evaluate on, as `evaluate` takes it.
+        seed: Of the shuffling, and of the sampling unless that is private.
+        test: Data to evaluate on, as `evaluate` takes it. If private, of other clients.
         eval_every: The rounds between evaluations. The last round always has one.
-        delta: For a private algorithm's epsilon. By default 1e-5, or less for a large population.
+        delta: For a private algorithm's epsilon. By default `private_mean`'s, or else 1e-5, or
+            less for a large population.
         out: A folder for the metrics, a plot, checkpoints and the weights. A run in it is resumed.
         config: Settings of your own, to store there and to compare when resuming.
         checkpoint_every: In rounds. By default as often as costs about 3% of the time.
@@ -124,6 +127,10 @@ def train(
         world: The clients' speeds, availability and epochs, and a deadline.
         per_client: The folder gets `clients.csv`, with each client's test results. A central test
             set is dealt out for that, so that each client has its own mix of labels.
+        noise_seed: Repeats a private run, with noise from this and cohorts from the sampler's seed.
+            That protects nobody, so it reports a `simulated_epsilon`.
+        public_encoding: In a private run, take as public knowledge the categories, vocabulary and
+            scales that `data.load` found in the data.
 
     Returns:
         The `Result`: the last `state`, the `weights`, all `metrics` and the clients' `memories`.
@@ -150,7 +157,13 @@ def train(
     checks.integer("eval_every", eval_every)
     checks.integer("checkpoint_every", 1 if checkpoint_every is None else checkpoint_every)
     privacy, seed = algorithm.aggregator.privacy, checks.seed(seed)
-    for name, given in {"delta": delta, "accountant": accountant}.items():
+    for_privacy = {
+        "delta": delta,
+        "accountant": accountant,
+        "noise_seed": noise_seed,
+        "public_encoding": public_encoding or None,
+    }
+    for name, given in for_privacy.items():
         if given is not None and not privacy:
             raise ValueError(f"{name} is for a private algorithm, and this one adds no noise.")
 
@@ -167,24 +180,27 @@ def train(
     if devices.epochs is not None and (epochs or steps):
         raise ValueError("The world gives each client its epochs. Leave epochs= and steps= out.")
     work = algorithm.batch_size, 1 if epochs is None and steps is None else epochs, steps
-    by_id, budget = folder is None or configs.began_in(folder) > 1, None
-    schedule = Schedule(data, sampler, *work, shuffle, seed, by_id, devices, design)
+    began_in = configs.began_in(folder) if folder else configs.VERSION
+    schedule = Schedule(data, sampler, *work, shuffle, seed, began_in > 1, devices, design)
     schedule.check()
     assessment = kinds[0](algorithm, data, sets, seed)
     if per_client and test is None:
         raise ValueError("per_client gives the clients' results on a test set. Pass test=.")
     selection = selections.chosen(algorithm, assessment, monitor, keep_best, patience, eval_every)
+    budget, caveat = None, None
     if privacy:
-        delta = default_delta(len(data)) if delta is None else delta
-        delta = checks.number("delta", delta, "(0, 1)")
-        released = {
-            "the validation metrics, or what is chosen by them": selection,
-            "the simulated time": devices.keep_time,
-            "each client's results": per_client,
-            "an attack that sees the honest updates": design and is_informed(design.attack),
-        }
-        leaks = [leak for leak, is_released in released.items() if is_released]
-        budget = Budget(privacy, schedule, rounds, delta, accountant or privacy.accountant, leaks)
+        terms = private.Terms(
+            rounds=rounds,
+            delta=delta,
+            accountant=accountant,
+            noise_seed=noise_seed,
+            public_encoding=public_encoding,
+            per_client=per_client,
+            chooses_a_round=keep_best or patience is not None,
+            client_column=_client_column(task, data),
+            is_old=began_in < configs.FIRST_WITH_SECRETS,
+        )
+        algorithm, budget, caveat = private.prepared(algorithm, schedule, sets, terms)
     experiment = kinds[1](algorithm, schedule, assessment, eval_every, budget, selection)
 
     current = experiment.start()
@@ -198,16 +214,27 @@ def train(
             archive.restore(current, budget)
             if isinstance(experiment, at_sites.SiteExperiment):
                 sites_file.keep(folder, experiment, current, task)
+            elif current.secret is not None:
+                archive.keep_secret(current)
             logs = Logs(folder, experiment.columns(current), tensorboard)
             logs.keep_beyond(len(current.rows), rounds)
             recorder = stack.enter_context(Recorder(archive, current, logs, checkpoint_every))
             record = recorder.record
+        if caveat:
+            warnings.warn(caveat, stacklevel=2)
+        if budget:
+            rounds = _within(budget, current, rounds)
+            if folder:  # In advance, so that it never says too little, however the run ends.
+                planned = budget.guarantee(current.ledger, rounds - len(current.rows))
+                privacy_file.write(folder, planned)
         if progress:
             done, has_ended = len(current.rows), loop.has_ended(current, callbacks)
             show = stack.enter_context(display.showing(done, rounds, eval_every, has_ended))
         rows, divergence, state = loop.run(experiment, current, rounds, callbacks, record, show)
         if folder:
             recorder.finish(rows)
+            if budget:
+                privacy_file.write(folder, budget.guarantee(current.ledger))
             places = folders.write_weights(folder, algorithm.model, state)
             by_client = assessment.by_client(state, current.memories) if per_client else {}
             folders.write_clients(folder, by_client)
@@ -216,6 +243,8 @@ def train(
                 task_file.write(folder, task, algorithm)
             if save_computations:
                 folders.write_computations(folder, algorithm, places)
+    if budget and progress:
+        display.tell(str(budget.guarantee(current.ledger)))
     if divergence:
         warnings.warn(divergence, DivergenceWarning, stacklevel=2)
     memories: Mapping[ClientId, Memory] = ById(current.memories, data)
@@ -225,6 +254,30 @@ def train(
         memories = dict(zip(memories, current.memories.values()))
     state = experiment.residence.fetched(state)
     return Result(state, algorithm.model.weights(state), rows, memories)
+
+
+def _client_column(task: Task | None, data: FederatedData) -> str | None:
+    """The column whose values are the clients of `data`, if the task shows that."""
+    if task is None or data.ids is not task.train.ids:
+        return None
+    report = details_of(task).report
+    return report.client or report.person
+
+
+def _within(budget: Budget, progress: Progress, rounds: int) -> int:
+    """The round to end with. It is before `rounds` if lost rounds have spent a part of epsilon."""
+    done = len(progress.rows)
+    last = done + budget.affordable(progress.ledger, rounds - done)
+    if last == 0:
+        raise ValueError(
+            "Rounds that were broken off have spent this run's epsilon, and it has no finished one."
+        )
+    if last < rounds:
+        warnings.warn(
+            f"The run ends after round {last}, since another would exceed its epsilon.",
+            stacklevel=3,
+        )
+    return last
 
 
 def _sets(**given: FederatedData | Examples) -> dict[str, FederatedData]:

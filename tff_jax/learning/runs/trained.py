@@ -19,8 +19,10 @@ from tff_jax.learning.algorithms.clustering import nearest_centroid
 from tff_jax.learning.models import weighting, weights
 from tff_jax.learning.models.builtin import builtin_model
 from tff_jax.learning.models.model import Model, Network, amended, in_precision, network_of
-from tff_jax.learning.runs import config, folders, task_file
+from tff_jax.learning.models.warm_start import WarmStart
+from tff_jax.learning.runs import archive, config, folders, privacy_file, task_file
 from tff_jax.learning.runs.task_file import Stored
+from tff_jax.learning.training.guarantee import Earlier
 from tff_jax_executor.api import held
 
 Maker = Any  # A `Model`, or a function from a `Task` to one.
@@ -77,13 +79,19 @@ def opened(run: str | os.PathLike[str], model: Maker) -> Trained:
     return Trained(network, stored, is_clustering)
 
 
-def start_from(run: str | os.PathLike[str], model: Model, task: Task | None = None) -> Model:
+def start_from(
+    run: str | os.PathLike[str], model: Model, task: Task | None = None, *, public: bool = False
+) -> Model:
     """A model whose first weights are those that another run ended with.
+
+    A private run of that model adds the other run's epsilon to its own. It refuses the model if the
+    other run was not private, or had other clients.
 
     Args:
         run: That run's folder.
         model: One with the same names and shapes. Other weights may be frozen or local in it.
         task: The new one. If the run has a `task.json`, other inputs or classes get a warning.
+        public: That run saw none of the data that a private run is to protect, so nothing counts.
 
     Returns:
         `model` with those weights, for an algorithm.
@@ -99,8 +107,23 @@ def start_from(run: str | os.PathLike[str], model: Model, task: Task | None = No
                 stacklevel=2,
             )
     network = _with_weights(network_of(model), _arrays(folder / folders.WEIGHTS))
+    return WarmStart(_standardized(network), as_earlier(folder, public))
+
+
+def as_earlier(folder: Path, is_public: bool) -> Earlier:
+    """What a private run must know of the run in `folder`, to start from its weights."""
+    guarantee = None if is_public else privacy_file.read(folder)
+    if guarantee is None:
+        return Earlier(folder, is_public)
+    settings = archive.settings_of(folder)
+    digests = settings.get("ids_digest"), settings.get("data_digest")
+    return Earlier(folder, is_public, guarantee, *digests)
+
+
+def _standardized(network: Network) -> Network:
+    """Stored weights give a target in its own units, and a built-in model works in others."""
     if network.objective.target is None:
-        return Model(network)
+        return network
     (mean, scale), parts = network.objective.target, [network.shared, network.local]
 
     def standardized(path: jax.tree_util.KeyPath, x: Tree) -> Tree:
@@ -111,7 +134,7 @@ def start_from(run: str | os.PathLike[str], model: Model, task: Task | None = No
         return ((x - mean.ravel() if name == "output/bias" else x) / scale).astype(x.dtype)
 
     shared, local = jax.tree.map_with_path(standardized, parts)
-    return Model(dataclasses.replace(network, shared=shared, local=local))
+    return dataclasses.replace(network, shared=shared, local=local)
 
 
 def _meaning(of: Encoding | Task) -> list[Any]:

@@ -9,9 +9,13 @@ from rich.console import Console
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
+from tff_jax.learning.training import guarantee
 
 _ACCURACIES = [f"{s}_{k}accuracy" for s in ("test", "validation") for k in ("", "personal_")]
-_FORMATS = {"epsilon": ".3g", "time": ",.1f", "time_to_target": ",.1f", "rounds_to_target": ",.1f"}
+_FORMATS = {
+    **dict.fromkeys(guarantee.COLUMNS, ".3g"),
+    **dict.fromkeys(["time", "time_to_target", "rounds_to_target"], ",.1f"),
+}
 
 
 def shown(name: str, value: float) -> str:
@@ -21,17 +25,25 @@ def shown(name: str, value: float) -> str:
 def summary(row: Row) -> str:
     tested = [name for name in row if name.startswith("test_")]
     names = dict.fromkeys(
-        ["train_loss", "validation_loss", "test_loss", *tested, "epsilon", "time"]
+        ["train_loss", "validation_loss", "test_loss", *tested, *guarantee.COLUMNS, "time"]
     )
     known = [n for n in names if isinstance(row.get(n), float) and not math.isnan(row[n])]
     return checks.printable("  ".join(f"{n.replace('_', ' ')} {shown(n, row[n])}" for n in known))
+
+
+def _console() -> Console:
+    return Console(highlight=False, markup=False, soft_wrap=True)
+
+
+def tell(text: str) -> None:
+    _console().print(checks.printable(text))
 
 
 @contextlib.contextmanager
 def showing(
     done: int, rounds: int, eval_every: int, has_ended: bool
 ) -> Iterator[Callable[[Row], None]]:
-    console = Console(highlight=False, markup=False, soft_wrap=True)
+    console = _console()
     if has_ended:
         console.print(f"A callback ended this run after round {done}. To go on, leave it out.")
     elif done:

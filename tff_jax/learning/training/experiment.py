@@ -11,7 +11,7 @@ import numpy as np
 from tff_jax._support.aliases import Row
 from tff_jax.aggregators._ledger import Ledger
 from tff_jax.data import _samplers
-from tff_jax.learning.algorithms.algorithm import Algorithm
+from tff_jax.learning.algorithms.algorithm import Algorithm, has_exact_metrics
 from tff_jax.learning.algorithms.calling import Next
 from tff_jax.learning.algorithms.records import Memory, Round, Start, State, start_of
 from tff_jax.learning.models.model import network_of
@@ -50,6 +50,8 @@ class Progress:
     best: Best = dataclasses.field(default_factory=Best)
     # By their rounds, the earlier models that clients of a buffered algorithm still work from.
     starts: dict[int, Start] = dataclasses.field(default_factory=dict)
+    # What a private run's cohorts follow from. The key of its noise is in the state.
+    secret: int | None = dataclasses.field(default=None, repr=False)
     is_whole: bool = True
 
     def advance(self, change: Change) -> None:
@@ -81,11 +83,14 @@ class Experiment:
     def start(self) -> Progress:
         with self.residence.keeping:
             state = self.algorithm.initialize()
-        return Progress(state, Memories(self.algorithm.memory, len(self.schedule.data)))
+        progress = Progress(state, Memories(self.algorithm.memory, len(self.schedule.data)))
+        if self.budget and not self.budget.is_simulated:
+            progress.secret = _samplers.new_secret()
+        return progress
 
     def columns(self, progress: Progress) -> list[str]:
         """Those that each row may have, in the order of `metrics.csv`."""
-        spent = ["epsilon"] if self.budget and self.budget.is_reported else []
+        spent = [self.budget.column] if self.budget and self.budget.is_reported else []
         released = map(self._column, self._released)
         costs = self._costs(Turn(np.zeros(0, int), 0, 0, 0), progress.rows)
         kept = ["best_round"] if self.selection and self.selection.keeps else []
@@ -131,7 +136,7 @@ class Experiment:
         row: Row = {}
         design, devices = self.schedule.design, self.schedule.devices
         privacy, sent, arrived = self.algorithm.aggregator.privacy, turn.sent, len(turn.clients)
-        is_secret = privacy is not None and "clients" not in self._released
+        is_secret = privacy is not None and not has_exact_metrics(self.algorithm)
         if privacy and is_secret:  # Even how many took part is.
             sent = arrived = round(privacy.clients_per_round)
         if design and all("bytes_up" in row for row in before[-1:]):  # An older run has none.
@@ -140,7 +145,9 @@ class Experiment:
                 "bytes_up": arrived * design.traffic.up,
             }
         if devices.keep_time:
-            row["time"] = (before[-1].get("time", math.nan) if before else 0) + turn.seconds
+            # To end a round before its deadline would show who took part.
+            seconds = devices.deadline if is_secret and devices.deadline else turn.seconds
+            row["time"] = (before[-1].get("time", math.nan) if before else 0) + seconds
         return row | ({"late": turn.late} if devices.deadline and not is_secret else {})
 
     def assessed(self, best: Best, row: Row, state: State, memories: Any) -> tuple[Best, Row]:

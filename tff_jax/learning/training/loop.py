@@ -34,13 +34,14 @@ def run(
 ) -> Ending:
     """Advances `progress` until `rounds` are done, the run is ended early, or it diverges."""
     watch = Watch(experiment)
-    with ReadAhead(experiment.schedule) as reader:
+    schedule = experiment.schedule.with_secret(progress.secret)
+    with ReadAhead(schedule) as reader:
         for round in range(len(progress.rows), rounds):
             if has_ended(progress, callbacks) or has_run_out(experiment, progress):
                 break
             if watch.diverged(progress):
                 break
-            cohort, before = experiment.schedule.cohort(round), progress.state
+            cohort, before = schedule.cohort(round), progress.state
             if round + 1 < rounds:
                 reader.start(round + 1)
             progress.advance(experiment.run_round(progress, cohort))
@@ -56,6 +57,8 @@ def run(
     best, (*rows, last) = progress.best, progress.rows
     if last["round"] % experiment.eval_every:
         best, last = experiment.assessed(best, last, progress.state, progress.memories)
+    if experiment.budget:  # Rounds may have been noised and lost since that row.
+        last = last | experiment.budget.row(progress.ledger)
     show(last)
     if divergence := watch.diverged(progress, last):
         last = last | {"diverged": 1}
@@ -63,7 +66,7 @@ def run(
 
 
 def has_run_out(experiment: Experiment, progress: Progress) -> bool:
-    """Of patience."""
+    """Whether validation has gone too long without improving."""
     selection = experiment.selection
     return selection is not None and selection.has_run_out(progress.best, len(progress.rows))
 

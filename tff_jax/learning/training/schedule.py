@@ -12,7 +12,7 @@ import numpy as np
 
 from tff_jax._support import checks
 from tff_jax.aggregators._base import Privacy
-from tff_jax.data import _batching, _dataset
+from tff_jax.data import _batching, _dataset, _samplers
 from tff_jax.data._dataset import FederatedData
 from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
@@ -84,6 +84,35 @@ class Schedule:
                 "availability."
             )
 
+    def with_secret(self, secret: int | None) -> "Schedule":
+        """Its cohorts then follow from `secret`, if there is one, and not from a seed."""
+        if secret is None:
+            return self
+        assert isinstance(self.sampler, _samplers.SeededSampler)
+        return dataclasses.replace(self, sampler=_samplers.with_secret(self.sampler, secret))
+
+    def expected_sizes(self) -> tuple[float, float, float]:
+        """Of a cohort: as it is sampled, after dropout, and of those who are online and in time."""
+        sampler, availability = self.sampler, self.devices.availability
+        assert isinstance(sampler, _samplers.SeededSampler)
+        chances = np.ones(len(self.data)) if availability is None else availability
+        after_dropout = sampler.clients_per_round * (1 - sampler.dropout)
+        turnout = float(np.mean(chances * self._are_in_time))
+        return sampler.clients_per_round, after_dropout, after_dropout * turnout
+
+    @property
+    def _are_in_time(self) -> np.ndarray:
+        return self._seconds(np.arange(len(self.data))) <= self._deadline
+
+    @property
+    def is_late_by_size(self) -> bool:
+        """Whether clients miss the deadline that might meet it with fewer examples."""
+        return self.devices.speed is not None and not self.steps and not self._are_in_time.all()
+
+    @property
+    def _is_private(self) -> bool:
+        return bool(self.design and self.design.aggregator.privacy)
+
     def drawn(self, round: int) -> np.ndarray:
         """The sampler's choice."""
         try:
@@ -103,8 +132,8 @@ class Schedule:
             return drawn
         rng = np.random.default_rng([self.seed, round, 3])
         is_online = rng.random(len(self.data)) < self.devices.availability
-        kept, is_private = drawn[is_online[drawn]], self.design and self.design.aggregator.privacy
-        if is_private or not isinstance(self.sampler, UniformSampler):
+        kept = drawn[is_online[drawn]]
+        if self._is_private or not isinstance(self.sampler, UniformSampler):
             return kept
         is_online[drawn] = False
         count = min(len(drawn) - len(kept), int(is_online.sum()))
@@ -117,7 +146,10 @@ class Schedule:
         """Without speeds, all take the same time."""
         speed, bandwidth = self.devices.speed, self.devices.bandwidth
         seconds = np.full(len(clients), float(not self.devices.keep_time))
-        if speed is not None:
+        if speed is not None and self.steps and self._is_private:
+            # Padding counts, so that who is late doesn't depend on anyone's data.
+            seconds += self.steps * self.batch_size / speed[clients]
+        elif speed is not None:
             work = self.batch_size, self._epochs(clients), self.steps
             seconds += _batching.examples(self.data.sizes[clients], *work) / speed[clients]
         if bandwidth is not None and self.design:

@@ -9,9 +9,10 @@ import optax
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Optimizer
-from tff_jax.data._dataset import FederatedData, rows_of
+from tff_jax.data._dataset import FederatedData, is_as_at_sites, rows_of
 from tff_jax.data._remote import Remote
 from tff_jax.data.tasks import questions
+from tff_jax.learning.algorithms import measured
 from tff_jax.learning.models.model import Model, network_of
 
 # By the model, and whether it is a regression: the most that the rate may be, times the inputs'
@@ -27,6 +28,10 @@ _FEWEST_STEPS = 5  # In a round.
 _LONGEST_GRADIENT = 5.0
 _HALVED_AFTER = 30  # Rounds.
 _SAMPLE_VALUES = 1 << 21
+_MEASURED = (
+    "the learning rate that suggest_optimizer measured on the data. Give the algorithm a rate of "
+    "your own, as client_optimizer=0.1"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Suggested:
     rate: float
 
     def __call__(self, round: jax.Array) -> optax.GradientTransformation:
+        measured.report(_MEASURED)
         sgd = optax.sgd(self.rate / (1 + (round / _HALVED_AFTER) ** 2))
         return optax.chain(optax.clip_by_global_norm(_LONGEST_GRADIENT), sgd)
 
@@ -46,7 +52,7 @@ def suggest_optimizer(model: Model, data: FederatedData, batch_size: int) -> tup
     `1 / (1 + (round / 30)²)`, and each gradient is clipped to the norm 5, so that no outlier can
     throw the model far. Small clients take several epochs, to make about five steps.
 
-    It looks at all clients' data, which a private run's guarantee doesn't cover.
+    It looks at all clients' data, so a private run refuses its optimizer.
 
     Args:
         model: "linear" or "mlp", from `builtin_model`, with its own loss.
@@ -77,7 +83,7 @@ def for_work(
 ) -> tuple[Suggested, int]:
     """The epochs or the steps may have been chosen already."""
     network = network_of(model)
-    if isinstance(data, Remote):
+    if isinstance(data, Remote) or is_as_at_sites(data):
         batches, curvature = questions.steepness(data, batch_size)
     else:
         batches = np.average(np.ceil(data.sizes / batch_size), weights=data.sizes)

@@ -1,0 +1,55 @@
+"""What a private run has spent, for whom, and on which conditions."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+from tff_jax.aggregators._ledger import Ledger
+
+COLUMN, SIMULATED_COLUMN = COLUMNS = "epsilon", "simulated_epsilon"
+
+# What the user may exempt from the guarantee, with the words for it.
+EXEMPTIONS = {
+    "public_encoding": "the categories and scales that were found in the data count as public",
+    "public_start": "the first weights count as public",
+    "unnoised_metrics": "the metrics are exact, and not covered",
+    "earlier_rules": "the run began under the looser rules of an earlier tff-jax",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Guarantee:
+    epsilon: float | None  # `None` if it can't be worked out.
+    delta: float
+    accountant: str
+    unit: str
+    is_simulated: bool  # The noise came from a seed, so whoever has that can subtract it.
+    exemptions: tuple[str, ...]
+    ledgers: tuple[Ledger, ...]  # One for each run that counts.
+
+    @property
+    def column(self) -> str:
+        return SIMULATED_COLUMN if self.is_simulated else COLUMN
+
+    def __str__(self) -> str:
+        name = "Simulated epsilon" if self.is_simulated else "Epsilon"
+        figure = "unknown" if self.epsilon is None else f"{self.epsilon:.3g}"
+        runs = f", over {len(self.ledgers)} runs" if len(self.ledgers) > 1 else ""
+        sentences = [
+            f"{name} {figure} at delta {self.delta:g}{runs}.",
+            f"The unit of privacy is {self.unit}.",
+        ]
+        if self.is_simulated:
+            sentences.append("The noise follows from a seed, so it protects nobody.")
+        sentences += [f"{EXEMPTIONS[name].capitalize()}." for name in self.exemptions]
+        return " ".join(sentences)
+
+
+class Earlier(NamedTuple):
+    """The run whose last weights another one starts from."""
+
+    folder: Path
+    is_public: bool  # The user says that it saw none of the data that is to be protected.
+    guarantee: Guarantee | None = None  # `None` if it has none.
+    ids_digest: str | None = None
+    data_digest: str | None = None
