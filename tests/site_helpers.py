@@ -19,10 +19,12 @@ from tff_jax._site import child, daemon, process
 from tff_jax._site.approvals import Policy
 from tff_jax_executor.workers.sites import hub
 from tff_jax_proto.sites import authority, kits, streams, wire
+from tff_jax_proto.sites.circles import Circle, Rules
 
 NAMES = ["east", "north", "west"]
 TRUSTING = Policy(trusts_server=True)
 CONSENTING = Policy(trusts_server=True, allows_plain=True)
+LENIENT = Policy(trusts_server=True, min_sites=2)
 
 
 def patients(count, seed):
@@ -56,6 +58,11 @@ def free_address():
 
 def summing(member=np.int32):
     return tff.federated_computation(tff.federated_sum, tff.FederatedType(member, tff.CLIENTS))
+
+
+def circles_of(count, rules=Rules(), secret=b"secret"):  # noqa: B008
+    """Each site's view of one call."""
+    return [Circle(secret, list(map(str, range(count))), place, rules) for place in range(count)]
 
 
 def weights(folder):

@@ -41,6 +41,7 @@ from tff_jax_executor.values.types import (
 )
 from tff_jax_executor.workers.interface import Workers
 from tff_jax_executor.workers.sites.job import Job as SiteJob
+from tff_jax_executor.workers.sites.outline import Output as SiteOutput
 
 if TYPE_CHECKING:
     import distributed

@@ -1,13 +1,20 @@
 """A server that breaks the protocol gets nothing, and the site stays up for the next connection."""
 
+import json
+import shutil
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from helpers import wait_until
-from site_helpers import recording, summing
+import tff_jax as tff
+from helpers import clients, server, wait_until
+from site_helpers import LENIENT, before_asking, recording, summing
 from tff_jax._site.approvals import Policy
-from tff_jax_proto.schemas.sites_pb2 import Collect, Compute, Message, Tensor
-from tff_jax_proto.sites import authority, kits, masks, wire
+from tff_jax_executor.workers.sites import collection, hub
+from tff_jax_proto.schemas.sites_pb2 import Collect, Compute, Message, Outcome, Tensor, Upload
+from tff_jax_proto.sites import authority, kits, masks, status, wire
+from tff_jax_proto.sites.circles import Rules
 from tff_jax_proto.sites.wire import EMPTY
 
 TOTAL = summing()
@@ -20,11 +27,13 @@ def east(federation):
         with recording("send") as frames:
             assert TOTAL([1, 20, 300]) == 321
         (connection,) = sites._hub.connected(["east"])
-        *_, compute, value, _, _, _ = frames["east"]
-        connection.digest = Message.FromString(compute).compute.digest
-        connection.send(compute)
-        connection.send(value)
-        wire.receive(connection, "done")
+        *_, compute, value, _, _, _, _ = frames["east"]
+        connection.request = Message.FromString(compute).compute
+        connection.digest = connection.request.digest
+        connection.request.turn += 1
+        connection.ask(Message(compute=connection.request), "done", arrays=[np.int32(1)])
+        assert value == np.int32(1).tobytes()
+        connection.request.turn += 1
         yield connection
         connection.closed.set()
         federation.threads["east"].site.approvals._policy = Policy(trusts_server=True)
@@ -51,6 +60,8 @@ FAULTS = {
     ),
     "unknown program": ([frame(compute=Compute(digest="a"))], "asked to run a program that is not"),
     "no key": ([frame(collect=Collect())], "asked for masked values without a fresh key"),
+    "early upload": ([frame(upload=Upload())], "asked for masked values without a fresh key"),
+    "no deal key": ([frame(deal={})], "asked for a deal without a fresh key"),
     "early unlock": ([frame(unlock=EMPTY)], "asked for a lock that this site doesn't hold"),
 }
 
@@ -82,35 +93,158 @@ def test_a_malformed_program_is_refused(east, content):
 
 def test_values_that_dont_fit_the_program_are_refused(east):
     with pytest.raises(wire.Refusal, match="doesn't fit the program"):
-        east.ask(Message(compute=Compute(digest=east.digest)), "done")
+        east.ask(Message(compute=east.request), "done")
+
+
+def test_a_secret_serves_one_turn(federation, east):
+    east.request.turn -= 1
+    with pytest.raises(wire.Broken):
+        east.ask(Message(compute=east.request), "done", arrays=[np.int32(1)])
+    wait_until(lambda: "asked to compute without a fresh secret" in federation.told("east"))
+
+
+def test_the_server_cant_weaken_a_sites_rules(east):
+    east.request.rules.people = 4
+    with pytest.raises(wire.Refusal, match="It needs 5 people at 3 sites"):
+        east.ask(Message(compute=east.request), "done", arrays=[np.int32(1)])
+
+
+def keys_beside(own, federation, *names):
+    """As those sites would sign them for the same purpose."""
+    others = (kits.Kit(federation.kits / name, kits.SITE) for name in names)
+    return [own, *(masks.Attempt(kit, own.purpose).signed for kit in others)]
 
 
 def test_the_server_cant_make_up_the_other_keys(federation, east, tmp_path):
-    def key(folder, role=kits.SITE, step=0):
-        return masks.Attempt(kits.Kit(folder, role), east.digest, step).signed
+    purpose = east.ask(Message(make_key=EMPTY), "key").key.purpose
+
+    def key(folder, role=kits.SITE, purpose=purpose):
+        return masks.Attempt(kits.Kit(folder, role), purpose).signed
 
     authority.provision(tmp_path / "other", federation.address, ["west"], [])
     west, swapped = (key(federation.kits / "west") for _ in range(2))
     swapped.key = west.key
     for others, cause in [
-        ([], "only among 2 sites or more"),
+        ([], "all the sites of its roster, and this one lacks north, west"),
         ([key(federation.kits / "server", kits.SERVER)], "not signed by a site"),
         ([key(tmp_path / "other/west")], "not signed by a site"),
-        ([key(federation.kits / "west", step=1)], "not signed by a site"),
+        ([key(federation.kits / "west", purpose=b"other")], "is for another program"),
         ([swapped], "not signed by a site"),
         ([west, west], "a site twice"),
         ([key(federation.kits / "east")], "a site twice"),
     ]:
         own = east.ask(Message(make_key=EMPTY), "key").key
         with pytest.raises(wire.Refusal, match=cause):
-            east.ask(Message(collect=Collect(keys=[own, *others])), "values")
+            east.ask(Message(collect=Collect(keys=[own, *others])), "status")
     assert len(federation.journal("east", "sent")) == 1
 
 
 def test_a_key_is_used_once(federation, east):
-    west = masks.Attempt(kits.Kit(federation.kits / "west", kits.SITE), east.digest, 0).signed
-    collect = Message(collect=Collect(keys=[east.ask(Message(make_key=EMPTY), "key").key, west]))
-    east.ask(collect, "values")
-    wire.frame(east, 8)
+    own = east.ask(Message(make_key=EMPTY), "key").key
+    collect = Message(collect=Collect(keys=keys_beside(own, federation, "north", "west")))
+    east.ask(collect, "status")
+    wire.frame(east, 8 * status.size(0, 3, Rules()))
     with pytest.raises(wire.Broken):
-        east.ask(collect, "values")
+        east.ask(collect, "status")
+
+
+@tff.federated_computation(server(np.float32), clients(np.float32))
+def weighted(weight, values):
+    times = tff.jax_computation(lambda weight, value: weight * value)
+    return tff.federated_sum(tff.federated_map(times, (tff.federated_broadcast(weight), values)))
+
+
+def tampering(change):
+    """Lets `change` alter what west is asked to compute."""
+    original = hub.Connection.ask
+
+    def ask(connection, message, *kinds, arrays=()):
+        if connection.name == "west" and wire.kind(message) == "compute":
+            arrays = change(message.compute, list(arrays)) or arrays
+        return original(connection, message, *kinds, arrays=arrays)
+
+    return mock.patch.object(hub.Connection, "ask", ask)
+
+
+CHANGES = {
+    "broadcast values": lambda request, arrays: [arrays[0], np.float32(0)],
+    "run": lambda request, arrays: setattr(request, "run", "a" * 32),
+    "turn": lambda request, arrays: setattr(request, "turn", request.turn + 1),
+    "details": lambda request, arrays: request.details.append("{}"),
+}
+
+
+@pytest.mark.parametrize("what", CHANGES)
+def test_sites_mask_together_only_if_they_were_sent_the_same(federation, what):
+    with federation.start().server():
+        assert weighted(2.0, [1.0, 20.0, 300.0]) == 642
+        with tampering(CHANGES[what]), pytest.raises(ValueError, match="send every site the same"):
+            weighted(2.0, [1.0, 20.0, 300.0])
+    assert len(federation.journal("east", "sent")) == 1
+
+
+def test_a_server_that_goes_on_after_a_failure_can_read_nothing(federation):
+    """It would have the total of the other two, and could tell who failed."""
+    original = status.read
+
+    def hopeful(*total):
+        found = original(*total)
+        assert (found.outcomes[Outcome.RANGE], found.key) == (1, None)
+        return found._replace(outcomes=[3, 0, 0, 0], key=bytes(masks.KEY_BYTES))
+
+    with federation.start().server(), mock.patch.object(collection.status, "read", hopeful):
+        with recording() as frames:
+            found = summing(np.float32)([1.0, np.inf, 300.0])
+    assert found != 301
+    assert list(map(len, frames["north"][-4:])) == list(map(len, frames["west"][-4:]))
+
+
+def test_a_removed_site_is_no_company_though_the_server_keeps_its_old_roster(federation, tmp_path):
+    old = shutil.copytree(federation.kits / "server", tmp_path / "old")
+    federation.start(policy=LENIENT)
+    authority.provision(federation.kits, None, [], ["west"])
+    with (
+        tff.create_sites_execution_context(old),
+        pytest.raises(ValueError, match="roster is older than its own"),
+    ):
+        TOTAL([1, 20, 300])
+    assert not federation.journal("east", "sent")
+
+
+def test_a_removed_sites_key_is_refused_in_the_middle_of_a_sum(federation):
+    def remove():
+        authority.provision(federation.kits, None, [], ["west"])
+
+    federation.start(policy=LENIENT)
+    with federation.server(), before_asking("east", "collect", remove):
+        with pytest.raises(ValueError, match="roster is older than its own"):
+            TOTAL([1, 20, 300])
+    assert not federation.journal("east", "sent")
+
+
+def test_a_server_whose_key_was_replaced_is_refused(federation, tmp_path):
+    old = shutil.copytree(federation.kits / "server", tmp_path / "old")
+    shutil.rmtree(federation.kits / "server")
+    authority.provision(federation.kits, None, [], [])
+    shutil.copy(federation.kits / "server/kit.json", old)  # The roster is no secret.
+    federation.start()
+    with (
+        tff.create_sites_execution_context(old),
+        pytest.raises(ValueError, match="server's key has been replaced"),
+    ):
+        TOTAL([1, 20, 300])
+    with federation.server():
+        assert TOTAL([1, 20, 300]) == 321
+
+
+def test_a_roster_that_the_authority_didnt_sign_is_not_taken(federation):
+    before = json.loads((federation.kits / "east/kit.json").read_text())
+    federation.start(policy=LENIENT)
+    sites = federation.server()
+    forged = sites._hub.roster()
+    forged.serial += 1
+    del forged.sites["west"]
+    with mock.patch.object(hub.Hub, "roster", lambda _: forged), sites:
+        with pytest.raises(ValueError, match="roster is not the one that it knows"):
+            TOTAL([1, 20, 300])
+    assert json.loads((federation.kits / "east/kit.json").read_text()) == before

@@ -12,7 +12,7 @@ import pytest
 
 import tff_jax as tff
 from helpers import at_clients, clients, server, wait_until
-from site_helpers import CONSENTING, TRUSTING, Federation, summing, tables
+from site_helpers import CONSENTING, LENIENT, TRUSTING, Federation, summing, tables
 from tff_jax._cli import main
 from tff_jax._site.approvals import Policy
 from tff_jax_executor.workers.sites import outline, requests
@@ -154,7 +154,7 @@ def test_a_site_alone_has_no_one_to_mask_with(tmp_path):
 
 
 def test_a_site_may_ask_for_more_company(federation):
-    federation.start("east").start("north", policy=Policy(True, min_sites=3))
+    federation.start("east", policy=LENIENT).start("north", policy=Policy(True, min_sites=3))
     with (
         federation.server(min_sites=2, timeout=1),
         pytest.raises(ValueError, match="among 3 sites"),
@@ -197,5 +197,5 @@ def test_a_fault_in_the_data_is_told_to_the_operator_alone(federation):
         pytest.raises(ValueError, match="Only its operator") as error,
     ):
         total(sites.rows("age"))
-    assert "age" not in str(error.value)
+    assert not re.search("age|west", str(error.value))
     assert "'age'" in federation.threads["west"].told[-3]

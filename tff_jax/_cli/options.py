@@ -10,6 +10,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from tff_jax_proto.sites.circles import MOST_PEOPLE
+
 Flags = dict[str, Any]  # The options' values, by their names in Python.
 
 
@@ -38,6 +40,7 @@ def checked(flag: str, number: float) -> float:
 POSITIVE = Number(0, min_open=True)
 BELOW_ONE, UP_TO_ONE = Number(0, 1, max_open=True), Number(0, 1, min_open=True)
 COUNT = click.IntRange(1, 2**63 - 1)
+PEOPLE = click.IntRange(1, MOST_PEOPLE)
 PATH = click.Path(path_type=Path)
 
 
@@ -145,14 +148,19 @@ MEANING = [
     option(
         "--categories COLUMN=A,B",
         str,
-        "All the values of a column of text or labels, for a private run. Repeatable.",
+        "All the values of a column of text or labels, as public knowledge. Repeatable.",
         multiple=True,
     ),
     option(
         "--range COLUMN=LOW,HIGH",
         str,
-        "Public bounds that scale a column of numbers, for a private run. Repeatable.",
+        "Public bounds that scale a column of numbers. Repeatable.",
         multiple=True,
+    ),
+    option(
+        "--min-people N",
+        PEOPLE,
+        "Simulate sites, which disclose only what so many people have. They take 5 by default.",
     ),
     option("--regression", bool, "Treat whole-number labels as quantities."),
 ]
@@ -168,7 +176,8 @@ def reading(flags: Flags) -> dict[str, Any]:
 
 def meaning(flags: Flags) -> dict[str, Any]:
     """Those for the `MEANING` options, apart from the test data."""
-    same = {name: flags[name] for name in ("test_fraction", "regression", "weight_column")}
+    names = "test_fraction regression weight_column min_people".split()
+    same = {name: flags[name] for name in names}
     return same | {
         "standardize": not flags["no_standardize"],
         "categories": dict(_list("--categories", "blood=A,B,O", x) for x in flags["categories"]),

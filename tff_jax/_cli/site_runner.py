@@ -14,7 +14,7 @@ from tff_jax.data.tasks import summary
 from tff_jax.learning.runs import config, sites_file
 
 _OWN = "kit min_sites timeout plain listen".split()
-_FOR_A_SITE = "data split test_data encoding decimal delimiter header missing".split()
+_FOR_A_SITE = "data split test_data encoding decimal delimiter header missing min_people".split()
 _SIMULATED = (
     "client_column partition clients sampler dropout device deterministic scheduler shares tree"
 ).split()

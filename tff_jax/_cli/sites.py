@@ -6,16 +6,17 @@ from typing import Any
 import click
 
 from tff_jax._cli import options
-from tff_jax._cli.options import COUNT, PATH, Number, option, section
+from tff_jax._cli.options import COUNT, PATH, PEOPLE, Number, option, section
 from tff_jax._cli.output import say
 from tff_jax._support import checks
+from tff_jax_proto.sites.circles import Rules
 
 _MODULES = ["cryptography", "grpc"]
 
 OF_TRAIN = section(
     "Real sites",
     option("--kit FOLDER", PATH, "The server's, from provision. The clients are then its sites."),
-    option("--min-sites N", COUNT, "How many must remain.  [default: 3, or all if fewer]"),
+    option("--min-sites N", COUNT, "How many must remain, if the sites agree.  [default: all]"),
     option(
         "--timeout SECONDS",
         Number(0, 1e7, min_open=True),
@@ -45,6 +46,10 @@ def provision(
     folder = out.expanduser()
     changed = authority.provision(folder, server, site, remove)
     say(f"Give each of these to its own party alone: {', '.join(str(out / x) for x in changed)}")
+    if remove:
+        say(
+            "Give the other sites their new kit.json, so that no server can count on a removed one."
+        )
     say(f"Keep {out / 'authority'} from all of them, since it can make any kit.")
 
 
@@ -67,7 +72,14 @@ def provision(
     ),
     option("--trust-server", bool, "Run any program that the options below allow, unasked."),
     option("--allow-plain", bool, "Let values leave without masks, as a median needs."),
-    option("--min-sites N", click.IntRange(2), "The fewest to mask a sum with, in all.", 2),
+    option(
+        "--min-sites N",
+        COUNT,
+        "The fewest behind a sum, this one included.  [default: all of the roster, and 3 or more]",
+    ),
+    option(
+        "--min-people N", PEOPLE, "The fewest behind a text, a mean or a count.", Rules().people
+    ),
 )
 def site(kit: Path, approve: tuple[str, ...], **flags: Any) -> None:
     """Compute for a server on data that stays here. It runs until it is stopped."""
@@ -82,7 +94,12 @@ def site(kit: Path, approve: tuple[str, ...], **flags: Any) -> None:
         approvals.record(own.folder, digest)
         say(f"Approved {digest}")
     if flags["data"]:
-        policy = approvals.Policy(flags["trust_server"], flags["allow_plain"], flags["min_sites"])
+        policy = approvals.Policy(
+            trusts_server=flags["trust_server"],
+            allows_plain=flags["allow_plain"],
+            min_sites=flags["min_sites"],
+            min_people=flags["min_people"],
+        )
         files = {name: flags[name] for name in ("data", "test_data", "split")}
         reading = options.reading(flags | {"client_column": None})
         daemon.Site(own, files | {"options": reading}, policy, say).serve()

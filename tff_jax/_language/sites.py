@@ -93,7 +93,7 @@ def create_sites_execution_context(
 
     Args:
         kit: The server's folder, from `tff-jax provision`.
-        min_sites: How many must take part in a call. By default three, or all if they are fewer.
+        min_sites: How many must take part in a call. By default all. Each site must agree to fewer.
         timeout: The seconds that a site may take to connect, to approve, to compute or to send.
         masked: If false, the server sees each site's part of a sum, to which each must consent.
         listen: The HOST:PORT to listen at, if that is not the one that the sites dial.

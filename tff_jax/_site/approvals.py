@@ -13,6 +13,7 @@ import click
 from tff_jax._site.journal import Journal
 from tff_jax_proto.schemas.sites_pb2 import Disclosure, Item
 from tff_jax_proto.sites import rings
+from tff_jax_proto.sites.circles import Rules
 from tff_jax_proto.sites.wire import Refusal
 
 NAME = "approved.txt"
@@ -23,12 +24,24 @@ _WAYS = {
     Item.PLAIN: "PLAIN",
     Item.ROWS: "ROWS",
 }
+_PROTECTIONS = {
+    Item.CELLS: ", unless a count has too few people",
+    Item.GROUPS: ", unless a count has too few people",
+    Item.RANKS: ", of which the server learns only the AUC",
+    Item.UNCHECKED: ", WHICH MAY SHOW SINGLE PEOPLE",
+}
 
 
 class Policy(NamedTuple):
     trusts_server: bool = False
     allows_plain: bool = False
-    min_sites: int = 2
+    min_sites: int | None = None  # By default all of the roster, and three or more.
+    min_people: int = Rules().people
+
+    @property
+    def rules(self) -> Rules:
+        usual = Rules().sites
+        return Rules(self.min_people, min(self.min_sites or usual, usual))
 
 
 def record(folder: Path, digest: str) -> None:
@@ -45,13 +58,17 @@ def described(digest: str, disclosure: Disclosure) -> str:
     items = [item for step in disclosure.steps for item in step.items]
     parts = {
         "Comes in": disclosure.inputs,
-        "Leaves": [f"{_WAYS[item.way]:6}  {item.name}" for item in items] or ["nothing"],
+        "Leaves": list(map(_line, items)) or ["nothing"],
         "Stays here": disclosure.kept,
     }
     lines = [f"Program {digest}"]
     for title, own in parts.items():
         lines += [f"  {title}:", *(f"    {line}" for line in own)] if own else []
     return "\n".join(line.replace("\n", "\\n") for line in lines)
+
+
+def _line(item: Item) -> str:
+    return f"{_WAYS[item.way]:6}  {item.name}{_PROTECTIONS.get(item.protection, '')}"
 
 
 class Approvals:
@@ -93,6 +110,11 @@ class Approvals:
                 return (
                     f"A value would leave it without a mask ({item.name}). Use only masked sums, "
                     "or have each site consent with --allow-plain."
+                )
+            if item.protection == Item.UNCHECKED:
+                return (
+                    f"A metric's statistics ({item.name}) could show single people. Use another "
+                    "metric, such as roc_auc, or have each site consent with --allow-plain."
                 )
         return None
 

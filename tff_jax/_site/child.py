@@ -14,22 +14,25 @@ from typing import Any
 
 import numpy as np
 
-from tff_jax._site.holdings import Holdings
+from tff_jax._site import leaving
+from tff_jax._site.files import SiteFiles
 from tff_jax._site.process import MAX_PROGRAMS, Pipe
-from tff_jax._site.shelf import Shelf
+from tff_jax._site.shelf import Changed, Shelf
 from tff_jax._site.sources import Source
 from tff_jax._support.checks import printable
 from tff_jax_executor import api
 from tff_jax_proto.schemas import sites_pb2
-from tff_jax_proto.schemas.sites_pb2 import Message
-from tff_jax_proto.sites import wire
+from tff_jax_proto.schemas.sites_pb2 import Message, Outcome
+from tff_jax_proto.sites import rings, wire
+from tff_jax_proto.sites.circles import Circle, Rules
 
 _FAILED = "It failed on its data. Only its operator is told why, since that may quote the data."
 
 
 class Worker:
-    def __init__(self, holdings: Holdings, runs: Path) -> None:
-        self._holdings, self._runs = holdings, runs
+    def __init__(self, files: SiteFiles, runs: Path) -> None:
+        self._files = files
+        self._runs = runs
         self._programs: dict[str, tuple[api.SiteJob, list[Source]]] = {}
         self._held: dict[str, np.ndarray] = {}
 
@@ -40,7 +43,8 @@ class Worker:
             if wire.kind(message) == "offer":
                 wire.send(pipe, Message(disclosure=self._offer(message.offer, arrays)))
             elif wire.kind(message) == "compute":
-                wire.send(pipe, Message(values=wire.EMPTY), self._compute(message.compute, arrays))
+                outcome, values = self._compute(message.compute, arrays)
+                wire.send(pipe, Message(outcome=outcome), values)
             else:
                 self._held.clear()
                 wire.send(pipe, Message(done=wire.EMPTY))
@@ -52,7 +56,7 @@ class Worker:
     def _offer(self, digest: str, arrays: list[np.ndarray]) -> sites_pb2.Disclosure:
         try:
             terms = sites_pb2.Terms.FromString(arrays[0].tobytes())
-            sources = [Source(json.loads(about), self._holdings) for about in terms.sources]
+            sources = [Source(json.loads(about)) for about in terms.sources]
             job = api.SiteJob(terms, arrays[1].tobytes())
             disclosure = job.disclosure([source.described() for source in sources])
         except wire.Refusal:
@@ -66,32 +70,67 @@ class Worker:
             del self._programs[next(iter(self._programs))]
         return disclosure
 
-    def _compute(self, request: sites_pb2.Compute, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        (job, sources), shelf = self._programs[request.digest], Shelf(self._runs, request.run)
-        columns, memory = [], []
-        if request.step == 0:
+    def _compute(
+        self, request: sites_pb2.Compute, arrays: list[np.ndarray]
+    ) -> tuple[Outcome, list[np.ndarray]]:
+        """It refuses, by name, only before it has looked at a row.
+
+        Whether anything fails after that depends on the data, so the site then goes on with zeros,
+        and the server learns only how many sites did.
+        """
+        job, sources = self._programs[request.digest]
+        sent, broadcast = job.received(request, arrays, self._held)
+        rules = Rules(request.rules.people, request.rules.sites)
+        circle = Circle(request.circle.secret, request.circle.sites, request.circle.place, rules)
+        shelf = Shelf(self._runs, request.run)
+        is_first = request.step == 0
+        memory = shelf.memory(request.memory) if request.memory and is_first else []
+        outputs = job.outputs(request.step)
+        if is_first and sources:
+            self._files.refresh()
+        for source in sources if self._files.holdings else ():
+            source.check(self._files.current(), circle)
+        try:
             columns = [
-                x.columns(json.loads(own), shelf) for x, own in zip(sources, request.details)
+                source.columns(self._files.current(), json.loads(details), shelf, circle)
+                for source, details in zip(sources if is_first else (), request.details)
             ]
-            memory = shelf.memory(request.memory) if request.memory else []
 
-        def own(given: sites_pb2.Input) -> api.Column | None:
-            if given.HasField("source"):
-                return columns[given.source][given.column]
-            return Source.tensor(memory[given.column]) if memory else None
+            def own(given: sites_pb2.Input) -> api.Column | None:
+                if given.HasField("source"):
+                    return columns[given.source][given.column]
+                return Source.tensor(memory[given.column]) if memory else None
 
-        leaving, kept = job.compute(request, arrays, self._held, own)
-        if kept:
-            shelf.keep(request.next_memory, kept)
-        return leaving
+            values, kept = job.compute(request.step, sent, own)
+            if kept:
+                shelf.keep(request.next_memory, kept)
+            readers = [x.readership(self._files.current(), circle) for x in sources]
+            readership = leaving.narrowest(readers)
+            values = leaving.prepared(outputs, values, readership, circle)
+            return Outcome(broadcast=broadcast, people=readership.people), values
+        except Exception as error:
+            is_plain = any(output.item.way not in rings.MASKED for output in outputs)
+            if is_plain or (isinstance(error, wire.Refusal) and not (sources or request.run)):
+                raise
+            outcome = Outcome(broadcast=broadcast, failure=_failure(error), detail=_detail(error))
+            return outcome, [np.zeros(*output.form(rules)) for output in outputs]
 
 
 def _refusal(error: Exception) -> Message:
     if isinstance(error, wire.Refusal):
         return Message(refusal=sites_pb2.Refusal(reason=printable(error)[:2000]))
-    is_ours = isinstance(error, ValueError | OSError | ImportError)
-    detail = printable(error if is_ours else repr(error))[:2000]
-    return Message(refusal=sites_pb2.Refusal(reason=_FAILED, detail=detail))
+    return Message(refusal=sites_pb2.Refusal(reason=_FAILED, detail=_detail(error)))
+
+
+def _detail(error: Exception) -> str:
+    is_ours = isinstance(error, ValueError | OverflowError | OSError | ImportError)
+    return printable(error if is_ours else repr(error))[:2000]
+
+
+def _failure(error: Exception) -> Outcome.Failure:
+    if isinstance(error, Changed):
+        return Outcome.CHANGED
+    return Outcome.RANGE if isinstance(error, OverflowError) else Outcome.DATA
 
 
 def _end_with(parent: int) -> None:
@@ -108,11 +147,11 @@ def _show(message: object, *_: Any) -> None:
 def serve(pipe: wire.Channel, runs: str, **files: Any) -> None:
     with contextlib.suppress(wire.Broken):
         try:
-            holdings = Holdings(**files)
+            own = SiteFiles(**files)
         except Exception as error:
             return wire.send(pipe, _refusal(error))
-        wire.send(pipe, Message(disclosure=sites_pb2.Disclosure(inputs=holdings.summary())))
-        worker = Worker(holdings, Path(runs))
+        wire.send(pipe, Message(disclosure=sites_pb2.Disclosure(inputs=own.summary())))
+        worker = Worker(own, Path(runs))
         while True:
             worker.answer(pipe)
 

@@ -11,18 +11,21 @@ import filelock
 import grpc
 
 from tff_jax._site.approvals import Approvals, Policy
+from tff_jax._site.company import Company
 from tff_jax._site.conversation import Conversation
 from tff_jax._site.journal import Journal
 from tff_jax._site.process import Child, Ended
-from tff_jax_proto.sites import authority, kits, streams, wire
+from tff_jax_proto.schemas.sites_pb2 import Welcome
+from tff_jax_proto.sites import authority, greeting, kits, streams, wire
 
 _RETRY_SECONDS = 0.5
 _LOOPBACK = "localhost", "127.0.0.1", "::1"
 _UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|Hostname Verification|not in peer certificate")
+_OTHER_PROTOCOL = "It speaks another protocol. Install the same version of tff-jax on both."
 _TURNED_AWAY = {
     grpc.StatusCode.PERMISSION_DENIED: "{} Ask for a new kit, or have the server get the newest.",
     grpc.StatusCode.ABORTED: "{} Use a kit in one place at a time.",
-    grpc.StatusCode.UNIMPLEMENTED: "It speaks another protocol. Install its version of tff-jax.",
+    grpc.StatusCode.UNIMPLEMENTED: _OTHER_PROTOCOL,
 }
 
 
@@ -88,14 +91,16 @@ class Site:
         credentials = grpc.ssl_channel_credentials(*parts)
         with grpc.secure_channel(self.kit.address, credentials, options) as channel:
             join = channel.stream_stream(f"/{streams.SERVICE}/{streams.METHOD}")
-            call = self._call = stream.incoming = join(stream.outgoing())
+            hello = greeting.Hello.of(self.policy.rules)
+            call = self._call = stream.incoming = join(stream.outgoing(), metadata=hello.metadata())
             call.add_done_callback(lambda _: stream.closed.set())
             child.cancelled = stream.closed
             try:
-                wire.receive(stream, "welcome")
+                welcome = wire.receive(stream, "welcome").welcome
                 is_welcome = True
+                company = self._company(welcome, hello)
                 self.tell(f"Connected to {self.kit.address} as {self.kit.name}")
-                conversation = Conversation(self, stream, child)
+                conversation = Conversation(self, stream, child, company)
                 while not self._stopped.is_set():
                     conversation.answer()
             except Ended:
@@ -111,6 +116,14 @@ class Site:
             finally:
                 call.cancel()
         return is_welcome
+
+    def _company(self, welcome: Welcome, hello: greeting.Hello) -> Company:
+        if welcome.protocol != greeting.PROTOCOL:
+            raise ConnectionRefusedError(f"This site can't work with the server. {_OTHER_PROTOCOL}")
+        server = greeting.server_in(welcome, self.kit.name, hello)
+        company = Company(self.kit, self.policy, self.journal, server)
+        company.hear(welcome.roster)
+        return company
 
     def _note_obstacle(self, details: str) -> None:
         """Such as a name that doesn't resolve. A closed port is only a server that isn't up."""

@@ -14,6 +14,10 @@ VERSION = 1
 _KEPT_ROUNDS = 4  # The server may go back to any of its three checkpoints.
 
 
+class Changed(ValueError):
+    """A site's data is no longer what it was when the run began."""
+
+
 class Shelf:
     def __init__(self, runs: Path, run: str) -> None:
         """Outside a run, nothing is kept."""
@@ -29,8 +33,9 @@ class Shelf:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             write_atomically(path, digest.encode())
         if path.read_bytes() != digest.encode():
-            raise wire.Refusal(
-                "Its data has changed since this run began. Restore that, or begin another run."
+            raise Changed(
+                "This site's data has changed since the run began, so that run can't go on. Have "
+                "the server begin another."
             )
 
     def memory(self, token: int) -> list[np.ndarray]:

@@ -1,80 +1,97 @@
 """What a program may ask of a site's data: each kind in words, and as its arguments."""
 
 import json
-from collections.abc import Callable, Iterable
 
 import federated_language as fl
 import numpy as np
 
-from tff_jax._site import answers
-from tff_jax._site.holdings import Holdings, aligned
+from tff_jax._site.leaving import UNKNOWN, Readership
 from tff_jax._site.shelf import Shelf
 from tff_jax.data import _table
-from tff_jax.data._dataset import rows_of
+from tff_jax.data._dataset import IGNORED, WEIGHT, FederatedData, rows_of
 from tff_jax.data._remote import Json
+from tff_jax.data.tasks import answers, sketches
+from tff_jax.data.tasks.answers import listed
+from tff_jax.data.tasks.holdings import Holdings, aligned, people_in, persons
 from tff_jax.data.tasks.spellings import Places
 from tff_jax_executor import api
+from tff_jax_proto.sites.circles import Circle
+from tff_jax_proto.sites.statistics import Standing
 from tff_jax_proto.sites.wire import Refusal
 
-_ANSWERS: dict[str, Callable[[Holdings, Json], dict[str, np.ndarray]]] = {
-    "columns": answers.columns,
-    "values": answers.values,
-    "steepness": answers.steepness,
-    "classes": answers.classes,
-}
+_OF_THE_COLUMNS = "columns", "texts", "values"
 
 
 class Source:
-    def __init__(self, about: Json, holdings: Holdings) -> None:
-        self._about, self._kind, self._holdings = about, about["kind"], holdings
+    def __init__(self, about: Json) -> None:
+        self._about = about
+        self._kind = about["kind"]
 
     def described(self) -> str:
         about = self._about
         if self._kind == "rows":
-            return f"all rows, with {_listed(name for name, _, _ in about['columns'])}"
-        if self._kind == "columns":
-            return "the names and kinds of the columns, and what marks a missing value"
-        if self._kind == "values":
-            asked = {
-                "numbers": "the sum, the sum of squares and the number of gaps in {}",
-                "lists": "the different values in {}, and how often each label occurs",
-                "declared": "whether a value in {} is missing from the server's list",
-            }
-            parts = [text.format(_listed(about[key])) for key, text in asked.items() if about[key]]
-            return "; ".join(["the number of rows", *parts])
+            return f"all rows, with {listed(name for name, _, _ in about['columns'])}"
+        if self._kind in _OF_THE_COLUMNS:
+            return answers.described(about)
         encoding, part = about["encoding"], {"train": "training", "test": "test"}[about["part"]]
         used = [entry["column"] for entry in [*encoding["inputs"], encoding["label"]] if entry]
         used += [encoding["weight"]] if encoding["weight"] else []
-        rows = f"{'a part of ' * bool(about['splits'])}the {part} rows, with {_listed(used)}"
+        rows = f"{'a part of ' * bool(about['splits'])}the {part} rows, with {listed(used)}"
         if self._kind == "batches":
             return f"batches of {rows}; work: {json.dumps(about['work'])}"
         return {
-            "steepness": f"a count and the summed products of the inputs, over {rows}",
+            "steepness": f"a count, and one number for how steep the loss is, over {rows}",
             "classes": f"a count of each class, over {rows}",
         }[self._kind]
 
-    def columns(self, details: Json, shelf: Shelf) -> list[api.Column]:
-        about, holdings = self._about, self._holdings
+    def check(self, holdings: Holdings, circle: Circle) -> None:
+        """Refuses what doesn't fit the site's columns or its rules. It looks at no row."""
+        about = self._about
         if self._kind == "rows":
-            return [self._rows()]
+            for name, _, _ in about["columns"]:
+                if not holdings.named([name]):
+                    raise Refusal(f"It has no column {name!r}.")
+            return
+        holdings.check(about["reading"], about.get("encoding"))
+        if self._kind in ("columns", "texts") and about["size"] not in sketches.SIZES:
+            raise Refusal("It makes no table of that size.")
+        if self._kind != "batches" and tuple(about.get("rules", circle.rules)) != circle.rules:
+            raise Refusal("The sites' --min-people or --min-sites have changed. Begin another run.")
+
+    def columns(
+        self, holdings: Holdings, details: Json, shelf: Shelf, circle: Circle
+    ) -> list[api.Column]:
+        about = self._about
+        if self._kind == "rows":
+            return [self._rows(holdings)]
         if self._kind == "batches":
             shelf.check_data(holdings.encoded(about).digest)
             work = about["work"] | {"seed": details["seed"]}
             return api.columns_of(holdings.part(about).cohort([0], about["size"], **work))
-        found = _ANSWERS[self._kind](holdings, about)
-        return [self.tensor(np.asarray(found[name])) for name in sorted(found)]
+        # Two questions in one program must not draw the same secret numbers.
+        own = circle._replace(secret=circle.derived(json.dumps(about, sort_keys=True), 32))
+        return list(map(self.tensor, answers.answer(holdings, about, own).values()))
+
+    def readership(self, holdings: Holdings, circle: Circle) -> Readership:
+        """An answer to a question has gates of its own."""
+        about = self._about
+        if self._kind == "rows":
+            return Readership(people_in(*_sets(holdings)))
+        if self._kind != "batches":
+            return Readership()
+        data = holdings.part(about)
+        # Some number of steps may reach only a few of the people.
+        standing = UNKNOWN if "steps" in about["work"] else _standing(data)
+        return Readership(people_in(data), standing, about["sites"] == list(circle.sites))
 
     @staticmethod
     def tensor(array: np.ndarray) -> api.Column:
         return api.Column.of_tensors(fl.TensorType(array.dtype, array.shape), [array])
 
-    def _rows(self) -> api.Column:
-        asked, splits = self._about["columns"], self._holdings.splits
-        for name, _, _ in asked:
-            if not self._holdings.named([name]):
-                raise Refusal(f"It has no column {name!r}.")
+    def _rows(self, holdings: Holdings) -> api.Column:
+        asked = self._about["columns"]
         is_text = {name: texts is not None for name, _, texts in asked}
-        parts = [rows_of(aligned(data, is_text)) for data in splits[:2] if data is not None]
+        parts = [rows_of(aligned(data, is_text)) for data in _sets(holdings)]
         arrays = {}
         for name, dtype, texts in asked:
             values = np.concatenate([rows.column(name) for rows in parts])
@@ -92,9 +109,21 @@ def _cast(name: str, values: np.ndarray, dtype: str) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         whole = values.astype(dtype)
     if not np.array_equal(whole, values):
-        raise Refusal(f"Its column {name!r} has gaps or numbers that are no {dtype}. Use floats.")
+        raise ValueError(
+            f"The column {name!r} has gaps or numbers that are no {dtype}. Use floats."
+        )
     return whole
 
 
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names)) or "no column"
+def _sets(holdings: Holdings) -> list[FederatedData]:
+    return [data for data in (holdings.splits.train, holdings.splits.test) if data is not None]
+
+
+def _standing(data: FederatedData) -> Standing:
+    rows = rows_of(data)
+    weights = rows.column(WEIGHT) if WEIGHT in data.features else np.ones(len(rows.numbers))
+    if "y" in data.features:
+        is_counted = rows.column("y") != IGNORED
+        weights = weights * is_counted.sum(axis=tuple(range(1, is_counted.ndim)))
+    _, owners = np.unique(persons(data), return_inverse=True)
+    return Standing(np.bincount(owners, weights), is_weighted=WEIGHT in data.features)

@@ -27,6 +27,7 @@ class Remote(FederatedData):
     ) -> None:
         self.ids = self.sites = tuple(sites)
         self.features, self.recipe, self.leaks, self.run = features, recipe, tuple(leaks), ""
+        self.everyone = self.sites  # Those of the task, of which a selection has only some.
         self._cohort_types = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -47,7 +48,8 @@ class Remote(FederatedData):
 
     def select(self, clients: Iterable[ClientId]) -> "Remote":
         names = [self.sites[self._index(client)] for client in dict.fromkeys(clients)]
-        return Remote(names, self.features, self.recipe, self.leaks).changed(run=self.run)
+        chosen = Remote(names, self.features, self.recipe, self.leaks)
+        return chosen.changed(run=self.run, everyone=self.everyone)
 
     def split_examples(
         self, fraction: float, seed: int = 0, *, version: int = _splits.VERSION
@@ -69,6 +71,7 @@ class Remote(FederatedData):
         member, clients = self._cohort_type(batch_size), positions(self, indexes)
         work = _batching.checked_work(epochs, steps)
         about = self.recipe | {"kind": "batches", "size": int(batch_size), "work": work}
+        about["sites"] = sorted(self.everyone)
         details = {"seed": np.asarray(seed).tolist()}
         source = api.remote.Source([self.sites[i] for i in clients], about, details, self.run)
         columns = api.columns_of(api.at_sites(member, source))
@@ -82,3 +85,9 @@ class Remote(FederatedData):
 
     def _leaks(self) -> tuple[str, ...]:
         return self.leaks
+
+
+def absent(data: Remote, cohort: api.ClientArray) -> list[str]:
+    """The task's sites that took no part in the last call with this cohort."""
+    source = api.remote.source_of(api.columns_of(cohort)[0])
+    return [site for site in data.everyone if not source or site not in source.answered]

@@ -10,6 +10,7 @@ import numpy as np
 from tff_jax_executor.values.columns import Clients, Column, Value
 from tff_jax_executor.values.stores import Store
 from tff_jax_proto import structs
+from tff_jax_proto.sites.circles import Rules
 
 AWAY = (
     "These values are at the sites, and can't be read here. Pass them to a federated computation, "
@@ -27,6 +28,7 @@ class Source:
     run: str = ""  # In one run, a site's data must not change.
     needs_all: bool = False
     answered: Sequence[str] = ()  # Those that took part, once a call has used it.
+    rules: Rules = dataclasses.field(default_factory=Rules)  # The strictest of theirs.
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

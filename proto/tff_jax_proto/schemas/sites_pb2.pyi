@@ -7,38 +7,52 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Message(_message.Message):
-    __slots__ = ("tensors", "welcome", "offer", "compute", "make_key", "collect", "unlock", "done", "unknown", "unapproved", "refusal", "key", "values", "lock", "disclosure")
+    __slots__ = ("tensors", "roster", "welcome", "offer", "make_deal_key", "deal", "compute", "make_key", "collect", "upload", "unlock", "done", "unknown", "unapproved", "refusal", "key", "dealt", "status", "values", "lock", "disclosure", "outcome")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
+    MAKE_DEAL_KEY_FIELD_NUMBER: _ClassVar[int]
+    DEAL_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_FIELD_NUMBER: _ClassVar[int]
     MAKE_KEY_FIELD_NUMBER: _ClassVar[int]
     COLLECT_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_FIELD_NUMBER: _ClassVar[int]
     UNLOCK_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     UNKNOWN_FIELD_NUMBER: _ClassVar[int]
     UNAPPROVED_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    DEALT_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     LOCK_FIELD_NUMBER: _ClassVar[int]
     DISCLOSURE_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
-    welcome: Empty
+    roster: Roster
+    welcome: Welcome
     offer: str
+    make_deal_key: Empty
+    deal: Deal
     compute: Compute
     make_key: Empty
     collect: Collect
+    upload: Upload
     unlock: Empty
     done: Empty
     unknown: Empty
     unapproved: Empty
     refusal: Refusal
     key: SignedKey
+    dealt: Dealt
+    status: Empty
     values: Empty
     lock: bytes
     disclosure: Disclosure
-    def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., welcome: _Optional[_Union[Empty, _Mapping]] = ..., offer: _Optional[str] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., make_key: _Optional[_Union[Empty, _Mapping]] = ..., collect: _Optional[_Union[Collect, _Mapping]] = ..., unlock: _Optional[_Union[Empty, _Mapping]] = ..., done: _Optional[_Union[Empty, _Mapping]] = ..., unknown: _Optional[_Union[Empty, _Mapping]] = ..., unapproved: _Optional[_Union[Empty, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., key: _Optional[_Union[SignedKey, _Mapping]] = ..., values: _Optional[_Union[Empty, _Mapping]] = ..., lock: _Optional[bytes] = ..., disclosure: _Optional[_Union[Disclosure, _Mapping]] = ...) -> None: ...
+    outcome: Outcome
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., offer: _Optional[str] = ..., make_deal_key: _Optional[_Union[Empty, _Mapping]] = ..., deal: _Optional[_Union[Deal, _Mapping]] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., make_key: _Optional[_Union[Empty, _Mapping]] = ..., collect: _Optional[_Union[Collect, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., unlock: _Optional[_Union[Empty, _Mapping]] = ..., done: _Optional[_Union[Empty, _Mapping]] = ..., unknown: _Optional[_Union[Empty, _Mapping]] = ..., unapproved: _Optional[_Union[Empty, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., key: _Optional[_Union[SignedKey, _Mapping]] = ..., dealt: _Optional[_Union[Dealt, _Mapping]] = ..., status: _Optional[_Union[Empty, _Mapping]] = ..., values: _Optional[_Union[Empty, _Mapping]] = ..., lock: _Optional[bytes] = ..., disclosure: _Optional[_Union[Disclosure, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()
@@ -51,6 +65,59 @@ class Tensor(_message.Message):
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Roster(_message.Message):
+    __slots__ = ("serial", "server", "sites", "signature")
+    class SitesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    serial: int
+    server: str
+    sites: _containers.ScalarMap[str, str]
+    signature: bytes
+    def __init__(self, serial: _Optional[int] = ..., server: _Optional[str] = ..., sites: _Optional[_Mapping[str, str]] = ..., signature: _Optional[bytes] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("protocol", "roster", "certificate", "signature")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    roster: Roster
+    certificate: bytes
+    signature: bytes
+    def __init__(self, protocol: _Optional[int] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., certificate: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
+
+class Rules(_message.Message):
+    __slots__ = ("people", "sites")
+    PEOPLE_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    people: int
+    sites: int
+    def __init__(self, people: _Optional[int] = ..., sites: _Optional[int] = ...) -> None: ...
+
+class Deal(_message.Message):
+    __slots__ = ("keys", "sealed")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SEALED_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedCompositeFieldContainer[SignedKey]
+    sealed: bytes
+    def __init__(self, keys: _Optional[_Iterable[_Union[SignedKey, _Mapping]]] = ..., sealed: _Optional[bytes] = ...) -> None: ...
+
+class Dealt(_message.Message):
+    __slots__ = ("sealed",)
+    SEALED_FIELD_NUMBER: _ClassVar[int]
+    sealed: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, sealed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Terms(_message.Message):
     __slots__ = ("masked", "keeps", "outline", "sources", "inputs")
@@ -77,7 +144,7 @@ class Input(_message.Message):
     def __init__(self, variable: _Optional[int] = ..., source: _Optional[int] = ..., column: _Optional[int] = ...) -> None: ...
 
 class Compute(_message.Message):
-    __slots__ = ("digest", "step", "values", "details", "run", "memory", "next_memory")
+    __slots__ = ("digest", "step", "values", "details", "run", "memory", "next_memory", "turn", "rules", "circle")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +152,9 @@ class Compute(_message.Message):
     RUN_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     NEXT_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    CIRCLE_FIELD_NUMBER: _ClassVar[int]
     digest: str
     step: int
     values: _containers.RepeatedCompositeFieldContainer[Value]
@@ -92,7 +162,42 @@ class Compute(_message.Message):
     run: str
     memory: int
     next_memory: int
-    def __init__(self, digest: _Optional[str] = ..., step: _Optional[int] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., details: _Optional[_Iterable[str]] = ..., run: _Optional[str] = ..., memory: _Optional[int] = ..., next_memory: _Optional[int] = ...) -> None: ...
+    turn: int
+    rules: Rules
+    circle: Circle
+    def __init__(self, digest: _Optional[str] = ..., step: _Optional[int] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., details: _Optional[_Iterable[str]] = ..., run: _Optional[str] = ..., memory: _Optional[int] = ..., next_memory: _Optional[int] = ..., turn: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., circle: _Optional[_Union[Circle, _Mapping]] = ...) -> None: ...
+
+class Circle(_message.Message):
+    __slots__ = ("secret", "sites", "place")
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    secret: bytes
+    sites: _containers.RepeatedScalarFieldContainer[str]
+    place: int
+    def __init__(self, secret: _Optional[bytes] = ..., sites: _Optional[_Iterable[str]] = ..., place: _Optional[int] = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ("failure", "detail", "broadcast", "people")
+    class Failure(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[Outcome.Failure]
+        DATA: _ClassVar[Outcome.Failure]
+        RANGE: _ClassVar[Outcome.Failure]
+        CHANGED: _ClassVar[Outcome.Failure]
+    NONE: Outcome.Failure
+    DATA: Outcome.Failure
+    RANGE: Outcome.Failure
+    CHANGED: Outcome.Failure
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    BROADCAST_FIELD_NUMBER: _ClassVar[int]
+    PEOPLE_FIELD_NUMBER: _ClassVar[int]
+    failure: Outcome.Failure
+    detail: str
+    broadcast: bytes
+    people: int
+    def __init__(self, failure: _Optional[_Union[Outcome.Failure, str]] = ..., detail: _Optional[str] = ..., broadcast: _Optional[bytes] = ..., people: _Optional[int] = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("variable", "tensors", "held")
@@ -110,15 +215,31 @@ class Collect(_message.Message):
     keys: _containers.RepeatedCompositeFieldContainer[SignedKey]
     def __init__(self, keys: _Optional[_Iterable[_Union[SignedKey, _Mapping]]] = ...) -> None: ...
 
+class Upload(_message.Message):
+    __slots__ = ("scales",)
+    SCALES_FIELD_NUMBER: _ClassVar[int]
+    scales: _containers.RepeatedCompositeFieldContainer[Scale]
+    def __init__(self, scales: _Optional[_Iterable[_Union[Scale, _Mapping]]] = ...) -> None: ...
+
+class Scale(_message.Message):
+    __slots__ = ("lowest", "highest")
+    LOWEST_FIELD_NUMBER: _ClassVar[int]
+    HIGHEST_FIELD_NUMBER: _ClassVar[int]
+    lowest: int
+    highest: int
+    def __init__(self, lowest: _Optional[int] = ..., highest: _Optional[int] = ...) -> None: ...
+
 class SignedKey(_message.Message):
-    __slots__ = ("certificate", "key", "signature")
+    __slots__ = ("certificate", "key", "signature", "purpose")
     CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    PURPOSE_FIELD_NUMBER: _ClassVar[int]
     certificate: bytes
     key: bytes
     signature: bytes
-    def __init__(self, certificate: _Optional[bytes] = ..., key: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
+    purpose: bytes
+    def __init__(self, certificate: _Optional[bytes] = ..., key: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., purpose: _Optional[bytes] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("reason", "detail")
@@ -145,7 +266,7 @@ class Step(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ...) -> None: ...
 
 class Item(_message.Message):
-    __slots__ = ("name", "way")
+    __slots__ = ("name", "way", "protection")
     class Way(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PLAIN: _ClassVar[Item.Way]
@@ -158,8 +279,22 @@ class Item(_message.Message):
     MASKED_SUM: Item.Way
     MASKED_RESIDUES: Item.Way
     ROWS: Item.Way
+    class Protection(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[Item.Protection]
+        CELLS: _ClassVar[Item.Protection]
+        GROUPS: _ClassVar[Item.Protection]
+        RANKS: _ClassVar[Item.Protection]
+        UNCHECKED: _ClassVar[Item.Protection]
+    NONE: Item.Protection
+    CELLS: Item.Protection
+    GROUPS: Item.Protection
+    RANKS: Item.Protection
+    UNCHECKED: Item.Protection
     NAME_FIELD_NUMBER: _ClassVar[int]
     WAY_FIELD_NUMBER: _ClassVar[int]
+    PROTECTION_FIELD_NUMBER: _ClassVar[int]
     name: str
     way: Item.Way
-    def __init__(self, name: _Optional[str] = ..., way: _Optional[_Union[Item.Way, str]] = ...) -> None: ...
+    protection: Item.Protection
+    def __init__(self, name: _Optional[str] = ..., way: _Optional[_Union[Item.Way, str]] = ..., protection: _Optional[_Union[Item.Protection, str]] = ...) -> None: ...

@@ -2,7 +2,6 @@
 
 import datetime
 import ipaddress
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +13,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
 from tff_jax_proto.files import write_atomically
-from tff_jax_proto.sites import kits
+from tff_jax_proto.schemas.sites_pb2 import Roster
+from tff_jax_proto.sites import kits, rosters
 from tff_jax_proto.sites.kits import AUTHORITY, SERVER, SITE, Kit
 
 MAX_SITES = 100
@@ -25,7 +25,10 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_][a-z0-9_.-]*)):([0-9]{1,5
 def provision(
     folder: Path, address: str | None, added: Sequence[str], removed: Sequence[str]
 ) -> list[str]:
-    """Returns the names of the kits that are new or changed. A site that is there keeps its own."""
+    """Returns the names of the kits that must be handed out. A site that is there keeps its key.
+
+    Every kit in the folder gets the new roster. The other sites will have it from the server.
+    """
     is_new = not (folder / AUTHORITY).exists()
     old = None if is_new else Kit(folder / AUTHORITY, AUTHORITY)
     if is_new and folder.exists() and any(folder.glob(f"*/{kits.SETTINGS}")):
@@ -35,24 +38,29 @@ def provision(
     address = address or (old.address if old else None)
     if not address:
         raise ValueError(f"{folder} has no kits yet. Give --server HOST:PORT to make them.")
-    host, sites = host_in(address), _remaining(old.sites() if old else {}, removed)
+    host = host_in(address)
+    before = (old.roster() if old else None) or Roster()
+    sites = _remaining(dict(sorted(before.sites.items())), removed)
     new = [name for name in dict.fromkeys(added) if name not in sites]
     _check_names([*sites, *new])
     if is_new:
         key = ec.generate_private_key(ec.SECP256R1())
         certificate = _authority(key)
         _write_keys(folder / AUTHORITY, key, certificate, certificate)
-        _write_settings(folder / AUTHORITY, server=address)
-    authority, has_moved = old or Kit(folder / AUTHORITY, AUTHORITY), old and old.address != address
+        kits.write_settings(folder / AUTHORITY, address, before)
+    authority = old or Kit(folder / AUTHORITY, AUTHORITY)
+    has_moved = authority.address != address
     sites |= {name: _issue(authority, folder / name, SITE, None) for name in new}
     if has_moved or not (folder / SERVER / kits.KEY).exists():
-        _issue(authority, folder / SERVER, SERVER, host)
-    changed = [name for name in sites if name in new or (has_moved and (folder / name).is_dir())]
-    for name in changed:
-        _write_settings(folder / name, server=address)
-    for name in SERVER, AUTHORITY:
-        _write_settings(folder / name, server=address, sites=dict(sorted(sites.items())))
-    return [SERVER, *changed]
+        server = _issue(authority, folder / SERVER, SERVER, host)
+    else:
+        server = before.server or kits.fingerprint(Kit(folder / SERVER, SERVER).certificate)
+    roster = Roster(serial=before.serial + 1, server=server, sites=sites)
+    roster = rosters.signed(roster, authority.key)
+    here = [name for name in sites if (folder / name).is_dir()]
+    for name in AUTHORITY, SERVER, *here:
+        kits.write_settings(folder / name, address, roster)
+    return [SERVER, *(name for name in here if name in new or has_moved)]
 
 
 def host_in(address: str) -> str:
@@ -66,8 +74,9 @@ def host_in(address: str) -> str:
 
 
 def _remaining(sites: dict[str, str], removed: Sequence[str]) -> dict[str, str]:
-    for name in set(removed) - sites.keys():
-        raise ValueError(f"There is no site {name!r}. The sites are: {', '.join(sites) or 'none'}.")
+    if unknown := sorted(set(removed) - sites.keys()):
+        listed = ", ".join(sites) or "none"
+        raise ValueError(f"There is no site {unknown[0]!r}. The sites are: {listed}.")
     return {name: fingerprint for name, fingerprint in sites.items() if name not in removed}
 
 
@@ -131,8 +140,3 @@ def _write_keys(folder: Path, key: Any, own: x509.Certificate, issuer: x509.Cert
     (folder / kits.KEY).chmod(0o600)
     for name, content in kits.pems_of(key, own, issuer).items():
         write_atomically(folder / name, content)
-
-
-def _write_settings(folder: Path, **settings: Any) -> None:
-    content = json.dumps({"version": kits.VERSION, **settings}, indent=2)
-    write_atomically(folder / kits.SETTINGS, f"{content}\n".encode())

@@ -1,4 +1,4 @@
-"""Reads a kit: the folder with one party's key, its certificate and the server's address."""
+"""A kit: the folder with one party's key and certificate, the server's address and the roster."""
 
 import datetime
 import json
@@ -13,7 +13,11 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-VERSION = 1
+from tff_jax_proto.files import write_atomically
+from tff_jax_proto.schemas.sites_pb2 import Roster
+from tff_jax_proto.sites import rosters
+
+VERSION = 2
 SETTINGS, KEY, CERTIFICATE, TRUSTED = "kit.json", "key.pem", "certificate.pem", "authority.pem"
 AUTHORITY, SERVER, SITE = "authority", "server", "site"  # The roles.
 USAGES = {SERVER: ExtendedKeyUsageOID.SERVER_AUTH, SITE: ExtendedKeyUsageOID.CLIENT_AUTH}
@@ -23,7 +27,7 @@ _PEMS = KEY, CERTIFICATE, TRUSTED
 class Kit:
     def __init__(self, folder: str | os.PathLike[str], role: str) -> None:
         self.folder = Path(folder).expanduser()
-        self.address: str = self._settings()["server"]
+        self.address, _ = self._settings()
         try:
             key, *certificates = [(self.folder / name).read_bytes() for name in _PEMS]
             self.key: Any = serialization.load_pem_private_key(key, None)
@@ -48,11 +52,24 @@ class Kit:
             fix = f"chmod 600 {shlex.quote(str(path))}"
             warnings.warn(f"Other users can read the kit's key. Run: {fix}", stacklevel=2)
 
-    def sites(self) -> dict[str, str]:
-        """The fingerprint of each that the server admits. It may change while the server runs."""
-        return self._settings()["sites"]
+    def roster(self) -> Roster | None:
+        """Reads it anew, since it may change while a party runs.
 
-    def _settings(self) -> dict[str, Any]:
+        A site's kit of version 1 has none. The server's has a list that nobody has signed.
+        """
+        _, roster = self._settings()
+        if roster and not roster.server and role_of(self.certificate) == SERVER:
+            roster.server = fingerprint(self.certificate)
+        if roster and roster.serial and not rosters.is_signed(roster, self.authority):
+            raise self._damaged("its roster is not the one that the authority signed")
+        return roster
+
+    def sites(self) -> dict[str, str]:
+        """The fingerprint of each site on the roster."""
+        roster = self.roster()
+        return dict(sorted(roster.sites.items())) if roster else {}
+
+    def _settings(self) -> tuple[str, Roster | None]:
         if not (self.folder / SETTINGS).is_file():
             raise FileNotFoundError(
                 f"{self.folder} is no kit, since it has no {SETTINGS}. Give one of the folders "
@@ -60,14 +77,22 @@ class Kit:
             )
         try:
             content = json.loads((self.folder / SETTINGS).read_bytes())
+            if content["version"] == 1:
+                sites = content.get("sites")
+                return str(content["server"]), Roster(sites=sites) if sites else None
             if content["version"] <= VERSION:
-                return {"server": str(content["server"]), "sites": dict(content.get("sites", {}))}
-        except (ValueError, KeyError, TypeError, RecursionError):
+                return str(content["server"]), rosters.from_json(content["roster"])
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise self._damaged(f"its {SETTINGS} is damaged") from None
         raise ValueError(f"The kit {self.folder} is from a newer tff-jax. Upgrade it.")
 
     def _damaged(self, problem: str) -> ValueError:
         return ValueError(f"The kit {self.folder} can't be used: {problem}. Get it anew.")
+
+
+def write_settings(folder: Path, address: str, roster: Roster) -> None:
+    content = {"version": VERSION, "server": address, "roster": rosters.to_json(roster)}
+    write_atomically(folder / SETTINGS, f"{json.dumps(content, indent=2)}\n".encode())
 
 
 def pems_of(key: Any, own: x509.Certificate, issuer: x509.Certificate) -> dict[str, bytes]:
@@ -90,12 +115,6 @@ def role_of(certificate: x509.Certificate) -> str:
 
 def fingerprint(certificate: x509.Certificate) -> str:
     return certificate.fingerprint(hashes.SHA256()).hex()
-
-
-def verify_site(certificate: x509.Certificate, authority: x509.Certificate) -> None:
-    _verify(certificate, authority)
-    if role_of(certificate) != SITE:
-        raise ValueError("the certificate is no site's")
 
 
 def _verify(certificate: x509.Certificate, authority: x509.Certificate) -> None:

@@ -3,28 +3,27 @@
 Each pair of sites agrees on a stream of numbers, which one adds and the other subtracts. The first
 site also adds a *lock*, whose key it gives up only once the server has all the values. Without
 that, an attempt that broke off halfway would give half a total, to subtract from the next one's.
+That key is sealed with the key of a gate, which `status.py` describes.
 """
 
 import hashlib
-import os
+import hmac
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec, x25519
+from cryptography.hazmat.primitives.asymmetric import x25519
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from tff_jax_proto.schemas.sites_pb2 import SignedKey
-from tff_jax_proto.sites import kits, wire
+from tff_jax_proto.schemas.sites_pb2 import Roster, SignedKey
+from tff_jax_proto.sites import kits, rosters, wire
 from tff_jax_proto.sites.rings import Ring
 
 KEY_BYTES = 32
-_SIGNATURE = ec.ECDSA(hashes.SHA256())
 _ZEROS = memoryview(bytes(wire.CHUNK_BYTES))
 
 
@@ -43,59 +42,93 @@ class Mask:
 
 def frames(numbers: np.ndarray, ring: Ring, masks: Sequence[Mask]) -> Iterator[bytes]:
     for place in ring.pieces(len(numbers)):
-        piece = ring.encoded(numbers[place]) if masks else numbers[place]
+        piece = ring.encoded(numbers[place])
         for mask in masks:
             mask.apply(piece, ring)
         yield ring.packed(piece)
 
 
-class Attempt:
-    """One site's part in one attempt at a stage's sums."""
+class Agreement(NamedTuple):
+    """The keys that one site shares with each of the others."""
 
-    def __init__(self, kit: kits.Kit, digest: str, step: int) -> None:
-        self._kit, self._purpose = kit, purpose(digest, step)
+    own: str
+    keys: dict[str, bytes]
+    name: str  # Of this agreement. It is the same at each site, and is never that of another.
+
+    @property
+    def sites(self) -> list[str]:
+        return sorted([self.own, *self.keys])
+
+    def masks(self, use: bytes) -> list[Mask]:
+        """They cancel only among sites that give the same `use`."""
+        return [
+            Mask(hmac.digest(key, use, "sha256"), np.add if self.own < site else np.subtract)
+            for site, key in self.keys.items()
+        ]
+
+
+class Attempt:
+    """One site's part in one agreement on keys."""
+
+    def __init__(self, kit: kits.Kit, purpose: bytes) -> None:
+        self._kit = kit
         self._secret = x25519.X25519PrivateKey.generate()
         key = self._secret.public_key().public_bytes_raw()
         self.signed = SignedKey(
             certificate=kit.certificate.public_bytes(Encoding.DER),
             key=key,
-            signature=kit.key.sign(self._purpose + key, _SIGNATURE),
+            purpose=purpose,
+            signature=kit.key.sign(_statement(purpose, key), rosters.SIGNATURE),
         )
 
-    def agree(self, given: Sequence[SignedKey]) -> tuple[list[str], list[Mask], bytes | None]:
-        """Who takes part, this site's masks, and the lock's key if it is this site's."""
+    def agree(self, given: Sequence[SignedKey], roster: Roster) -> Agreement:
         own = self._kit.name
-        keys = dict(sorted((signer(x, self._kit.authority, self._purpose), x.key) for x in given))
+        keys = dict(sorted((signer(each, roster), each.key) for each in given))
         if len(keys) < len(given) or keys.get(own) != self.signed.key:
             raise wire.Refusal("The mask keys lack this site's own, or have a site twice.")
+        if any(each.purpose != self.signed.purpose for each in given):
+            raise wire.Refusal(
+                "Another site's mask key is for another program, run, round or roster, or for "
+                "other broadcast values. The server must send every site the same."
+            )
         everyone = hashlib.sha256(b"".join(keys.values())).digest()
-        masks = [
-            Mask(self._shared(key, everyone), np.add if own < name else np.subtract)
-            for name, key in keys.items()
-            if name != own
-        ]
-        lock = os.urandom(KEY_BYTES) if own == min(keys) else None
-        return list(keys), [*masks, Mask(lock, np.add)] if lock else masks, lock
+        shared = {site: self._shared(key, everyone) for site, key in keys.items() if site != own}
+        return Agreement(own, shared, everyone.hex())
 
     def _shared(self, key: bytes, everyone: bytes) -> bytes:
         secret = self._secret.exchange(x25519.X25519PublicKey.from_public_bytes(key))
-        return HKDF(hashes.SHA256(), KEY_BYTES, everyone, self._purpose).derive(secret)
+        return HKDF(hashes.SHA256(), KEY_BYTES, everyone, self.signed.purpose).derive(secret)
 
 
-def purpose(digest: str, step: int) -> bytes:
-    return f"tff-jax mask key {digest} {step} ".encode()
+def purpose(*parts: str | bytes | int) -> bytes:
+    """A hash of all that a key is for."""
+    return hashlib.sha256(repr(parts).encode()).digest()
 
 
-def signer(signed: SignedKey, authority: x509.Certificate, purpose: bytes) -> str:
-    """The site that made this key for this purpose."""
+def signer(signed: SignedKey, roster: Roster) -> str:
+    """The site of the roster that made this key."""
+    refusal = wire.Refusal("A mask key is not signed by a site of the roster.")
     try:
         certificate = x509.load_der_x509_certificate(signed.certificate)
-        kits.verify_site(certificate, authority)
-        public: Any = certificate.public_key()
-        public.verify(signed.signature, purpose + signed.key, _SIGNATURE)
         # Some keys would make any secret zero.
         key = x25519.X25519PublicKey.from_public_bytes(signed.key)
         x25519.X25519PrivateKey.generate().exchange(key)
-    except (InvalidSignature, x509.InvalidVersion, ValueError):
-        raise wire.Refusal("A mask key is not signed by a site of this authority.") from None
-    return kits.name_in(certificate)
+        name = kits.name_in(certificate)
+    except (x509.InvalidVersion, ValueError):
+        raise refusal from None
+    is_listed = roster.sites.get(name) == kits.fingerprint(certificate)
+    statement = _statement(signed.purpose, signed.key)
+    if not (is_listed and rosters.has_signed(certificate, statement, signed.signature)):
+        raise refusal
+    return name
+
+
+def _statement(purpose: bytes, key: bytes) -> bytes:
+    return b"tff-jax mask key " + key + purpose
+
+
+def xor(first: bytes, second: bytes) -> bytes:
+    """Seals a key with another that is used once, or unseals it."""
+    if len(first) != KEY_BYTES or len(second) != KEY_BYTES:
+        raise wire.Broken("sent a malformed key")
+    return bytes(a ^ b for a, b in zip(first, second))

@@ -9,7 +9,9 @@ import grpc
 
 from tff_jax_proto.sites import wire
 
-SERVICE, METHOD = "tff_jax.sites.v1.Server", "Join"  # Another protocol gets another name.
+# These stay the same in every protocol, so that two parties can find out that theirs differ.
+SERVICE = "tff_jax.sites.v1.Server"
+METHOD = "Join"
 OPTIONS = [
     ("grpc.max_receive_message_length", wire.MAX_FRAME_BYTES),
     # A fixed window, since gRPC's own would let each connection buffer a whole model.

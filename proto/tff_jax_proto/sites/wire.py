@@ -29,7 +29,7 @@ class Broken(ConnectionError):
 
 
 class Refusal(ValueError):
-    """A site won't do as it is asked. The server is told why, so it holds nothing of the data."""
+    """A site won't do as it is asked. The server is told why, so it can't depend on the data."""
 
 
 class Channel(Protocol):
@@ -71,7 +71,8 @@ def receive(channel: Channel, *kinds: str) -> Message:
         raise Broken("sent a message that is out of turn")
     if not all(x.dtype in _DTYPES and len(x.shape) <= MAX_RANK for x in message.tensors):
         raise Broken("sent a malformed tensor")
-    limits = {"offer": MAX_OFFER_BYTES, "compute": MAX_MESSAGE_BYTES, "values": MAX_MESSAGE_BYTES}
+    limits = dict.fromkeys(["compute", "values", "outcome"], MAX_MESSAGE_BYTES)
+    limits["offer"] = MAX_OFFER_BYTES
     # NumPy refuses even an empty array whose other dimensions are too large together.
     sizes = (math.prod(filter(None, x.shape)) * _DTYPES[x.dtype].itemsize for x in message.tensors)
     if sum(sizes) > (limit := limits.get(kind(message), 0)):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tff_jax as tff
-from site_helpers import NAMES, Federation, recording, tables
+from site_helpers import NAMES, Federation, patients, recording, tables
 from tff_jax import data
 from tff_jax.data.tasks import loading, sketches
 
@@ -24,6 +24,11 @@ def by_label(load):
     table = load(as_frame=True).frame.rename(columns={"target": "outcome"}).sort_values("outcome")
     parts = np.array_split(np.arange(len(table)), [len(table) // 5, len(table) // 2])
     return {name: table.iloc[rows].to_dict("list") for name, rows in zip(NAMES, parts)}
+
+
+def dealt(load):
+    table = load(as_frame=True).frame.rename(columns={"target": "outcome"})
+    return {name: table.iloc[place::3].to_dict("list") for place, name in enumerate(NAMES)}
 
 
 def changed(sites=NAMES, **cells):
@@ -39,14 +44,18 @@ def at_west(change):
     return tables() | {"west": change(tables()["west"])}
 
 
+def with_south(change):
+    return tables() | {"south": change(patients(40, 3))}
+
+
 CASES = {
-    "wine": lambda: by_label(sklearn.datasets.load_wine),
+    "wine": lambda: dealt(sklearn.datasets.load_wine),
+    "cancer": lambda: dealt(sklearn.datasets.load_breast_cancer),
     "diabetes": lambda: by_label(sklearn.datasets.load_diabetes),
     "order and case": lambda: at_west(lambda t: {name.upper(): t[name] for name in reversed(t)}),
-    "lacking": lambda: at_west(lambda t: {name: t[name] for name in ("age", "outcome")}),
-    "one row": lambda: at_west(lambda t: {name: cells[:1] for name, cells in t.items()}),
-    "empty": lambda: changed(["east"], pressure=lambda i, row: "NA", smoker=lambda i, row: ""),
-    "spelling": lambda: changed(["west"], smoker=lambda i, row: row["smoker"].upper()),
+    "lacking": lambda: with_south(lambda t: {name: t[name] for name in ("age", "outcome")}),
+    "one row": lambda: with_south(lambda t: {name: cells[:1] for name, cells in t.items()}),
+    "empty": lambda: with_south(lambda t: t | {"pressure": ["NA"] * 40, "smoker": [""] * 40}),
     "unlabelled": lambda: changed(["north"], outcome=lambda i, row: row["outcome"] * (i % 7 > 0)),
     "ids": lambda: changed(mrn=lambda i, row: 1000 + i, seen=lambda i, row: f"2020-01-1{i % 9}"),
     "scales": lambda: changed(k=lambda i, row: 7.1, t=lambda i, row: 1.7e9 + row["age"] / 1000),
@@ -67,12 +76,14 @@ def assert_alike(found, expected):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_table_is_encoded_as_in_a_simulation(tmp_path, case):
+def test_a_table_with_nothing_rare_is_encoded_as_in_a_plain_simulation(tmp_path, case):
     with Federation(tmp_path, CASES[case]()) as federation, federation.start().server() as sites:
         task, simulated = data.load(sites), data.load(federation.data, label_column="outcome")
     assert_alike(encoding(task), encoding(simulated))
     sizes = tuple(part.sizes.sum() for part in (simulated.train, simulated.test))
     assert loading.details_of(task).report.sizes == sizes
+    ruled = data.load(federation.data, label_column="outcome", min_people=5)
+    assert_alike(encoding(ruled), encoding(simulated))
 
 
 def test_the_server_may_choose_the_columns_and_their_scales(federation):
@@ -117,31 +128,26 @@ def test_a_column_of_two_kinds_is_named_with_the_fix(tmp_path):
             for x in encoding(data.load(sites, text_columns=["grade"]))[0]
             if x["column"] == "grade"
         )
-    assert grade["categories"] == ["0", "1", "2", "2a", "2b"]
+    assert grade["categories"] == ["0", "1", "2", "other"]
 
 
 def test_more_categories_than_the_first_table_holds(tmp_path):
-    long = {name: [f"{'long name ' * 20}{name} {i % 90}" for i in range(400)] for name in NAMES}
-    columns = {name: {"kind": long[name], "outcome": [0, 1] * 200} for name in NAMES}
-    columns = {name: table | {"x": [0.5, 1.5] * 200} for name, table in columns.items()}
-    with Federation(tmp_path, columns) as federation, federation.start().server() as sites:
+    kinds = [f"{'long name ' * 200}{i % 30}" for i in range(300)]
+    table = {"kind": kinds, "outcome": [0, 1] * 150, "x": [0.5, 1.5] * 150}
+    with (
+        Federation(tmp_path, dict.fromkeys(NAMES, table)) as federation,
+        federation.start().server() as sites,
+    ):
         expected = data.load(federation.data, label_column="outcome")
         assert_alike(encoding(data.load(sites)), encoding(expected))
-        assert "int64[4,4096,16]" in federation.told("east")
-
-
-counts = st.tuples(st.integers(0, 10**9), st.integers(0, 9))
+        assert "int64[4,4096,14]" in federation.told("east")
 
 
 @settings(max_examples=60)
-@given(st.lists(st.dictionaries(st.text("aé\0", max_size=70), counts), min_size=1, max_size=4))
+@given(st.lists(st.sets(st.binary(max_size=70)), min_size=1, max_size=4))
 def test_summed_tables_give_the_union(each):
-    found = sketches.union(sum(sketches.table(texts, 512) for texts in each))
-    holders = collections.Counter(text for texts in each for text in texts)
-    assert found == {
-        text: (count, tuple(np.sum([own[text] for own in each if text in own], axis=0)))
-        for text, count in holders.items()
-    }
+    found = sketches.union(sum(sketches.table(items, 512) for items in each))
+    assert found == collections.Counter(item for items in each for item in items)
 
 
 @given(st.lists(st.integers(-(2**400), 2**400), min_size=1, max_size=100))

@@ -36,15 +36,28 @@ def test_each_party_has_its_own_key_that_only_it_can_read(provision, tmp_path):
         (0o600, 0o700)
     }
     ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain("kits/east/certificate.pem", keys[1])
-    assert kits.Kit("kits/east", kits.SITE).sites() == {}
+    assert list(kits.Kit("kits/east", kits.SITE).sites()) == ["east", "west"]
 
 
-def test_adding_and_removing_leaves_the_other_sites_kits_alone(provision, tmp_path):
+def test_adding_and_removing_gives_the_other_sites_only_a_new_roster(provision, tmp_path):
     provision(FIRST)
     before = contents(tmp_path / "kits/east")
     assert "alone: kits/server, kits/north\n" in provision("--site north --site east --remove west")
-    assert contents(tmp_path / "kits/east") == before
-    assert list(kits.Kit("kits/server", kits.SERVER).sites()) == ["east", "north"]
+    after = contents(tmp_path / "kits/east")
+    assert [path.name for path in after if after[path] != before[path]] == ["kit.json"]
+    for name, role in ("server", kits.SERVER), ("east", kits.SITE):
+        roster = kits.Kit(f"kits/{name}", role).roster()
+        assert (roster.serial, sorted(roster.sites)) == (2, ["east", "north"])
+
+
+def test_a_roster_that_was_edited_is_refused(provision, tmp_path):
+    provision(FIRST)
+    path = tmp_path / "kits/server/kit.json"
+    content = json.loads(path.read_text())
+    del content["roster"]["sites"]["west"]
+    path.write_text(json.dumps(content))
+    with pytest.raises(ValueError, match="not the one that the authority signed"):
+        kits.Kit("kits/server", kits.SERVER).roster()
 
 
 def test_the_server_can_move(provision):
@@ -85,7 +98,7 @@ def test_kits_whose_authority_is_elsewhere_are_not_overwritten(provision):
     ("name", "content", "cause"),
     [
         ("kit.json", "[]", "kit.json is damaged"),
-        ("kit.json", json.dumps({"version": 2}), "from a newer tff-jax"),
+        ("kit.json", json.dumps({"version": 3}), "from a newer tff-jax"),
         ("key.pem", "", "can't be read"),
         ("authority.pem", None, "another authority's"),
     ],

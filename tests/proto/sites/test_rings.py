@@ -1,5 +1,6 @@
 """Masked sums against exact arithmetic."""
 
+import os
 from fractions import Fraction
 
 import numpy as np
@@ -21,19 +22,26 @@ def parties(tmp_path_factory):
 
 def uploads(parties, values):
     """The ring, what each site sends, and the lock."""
-    attempts = [masks.Attempt(kit, "digest", 0) for kit in parties]
-    agreed = [attempt.agree([each.signed for each in attempts]) for attempt in attempts]
-    ring = rings.of(values[0], Item.MASKED_SUM)
-    assert all(ring.holds(numbers, len(parties)) for numbers in values)
-    sent = [b"".join(masks.frames(x, ring, own)) for x, (_, own, _) in zip(values, agreed)]
-    (lock,) = filter(None, (lock for _, _, lock in agreed))
+    attempts = [masks.Attempt(kit, b"purpose") for kit in parties]
+    keys, roster = [each.signed for each in attempts], parties[0].roster()
+    own = [attempt.agree(keys, roster).masks(b"use") for attempt in attempts]
+    lock = os.urandom(masks.KEY_BYTES)
+    own[0].append(masks.Mask(lock, np.add))
+    scale = None
+    if rings.is_scaled(values[0], Item.MASKED_SUM):
+        scale = rings.scale_of(np.any(list(map(rings.levels, values)), axis=0), len(parties))
+    ring = rings.of(values[0], Item.MASKED_SUM, scale)
+    assert all(rings.holds(numbers, Item.MASKED_SUM, len(parties)) for numbers in values)
+    sent = [b"".join(masks.frames(x, ring, its)) for x, its in zip(values, own)]
     return ring, [np.frombuffer(x, ring.sent).astype(ring.added.base) for x in sent], lock
 
 
 def total(parties, values):
     ring, sent, lock = uploads(parties, values)
     summed = sum(sent)
-    masks.Mask(lock, np.subtract).apply(summed, ring)
+    unlocking = masks.Mask(lock, np.subtract)
+    for place in ring.pieces(len(summed)):
+        unlocking.apply(summed[place], ring)
     return ring.decoded(summed)
 
 
@@ -44,12 +52,23 @@ def test_a_small_tensor_loses_nothing_of_a_float32(parties, numbers):
     assert found == pytest.approx(float(sum(map(Fraction, numbers))), rel=2**-50, abs=0)
 
 
-@settings(max_examples=100)
-@given(st.lists(st.floats(-7.15e8, 7.15e8), min_size=3, max_size=3))
-def test_a_large_tensor_is_rounded_to_32_bits_after_the_point(parties, numbers):
-    found = total(parties, np.repeat(np.float64(numbers)[:, None], rings.MOST_WIDE + 1, 1))
-    exact = float(sum(map(Fraction, numbers)))
-    assert np.abs(found - exact).max() <= 3 * 2**-33 + 2**-52 * abs(exact)
+FLOAT32 = st.floats(width=32, allow_nan=False, allow_infinity=False)
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(FLOAT32, FLOAT32), min_size=3, max_size=3), st.sampled_from("fd"))
+def test_a_large_tensor_keeps_twelve_bits_of_any_number(parties, pairs, dtype):
+    values = np.tile(np.array(pairs, dtype), rings.MOST_WIDE)
+    sizes = np.abs(values[values != 0]).astype(float)
+    error = min(2**-57 * sizes.max(initial=0), 2**-13 * sizes.min(initial=np.inf))
+    for found, numbers in zip(total(parties, values)[-2:], zip(*pairs)):
+        exact = float(sum(map(Fraction, numbers)))
+        assert abs(found - exact) <= 3 * error + 2**-50 * abs(exact)
+
+
+def test_an_ordinary_update_takes_eight_bytes_a_number(parties):
+    updates = np.random.default_rng(0).normal(size=(3, 100_000)).astype(np.float32) / 1000
+    assert uploads(parties, updates)[0].sent.itemsize == 8
 
 
 @pytest.mark.parametrize("size", [rings.MOST_WIDE, 50_000])

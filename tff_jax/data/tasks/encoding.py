@@ -103,6 +103,9 @@ class Encoder:
         name = entry["column"]
         if "categories" in entry:
             places = self._categories[name].of(values)
+            if "other" in entry:
+                is_other = (places < 0) & ~np.isin(values, spellings.GAPS)
+                places = np.where(is_other, self._categories[name][entry["other"]], places)
             unseen = [x for x in spellings.texts(values[places < 0]) if x not in spellings.GAPS]
             if unseen:
                 self._note(

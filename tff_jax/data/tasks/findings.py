@@ -31,6 +31,7 @@ class Wishes(NamedTuple):
     version: int = VERSION
     processor: Processor | None = None  # A pretrained model's.
     max_length: int | None = None  # In its tokens.
+    min_people: int | None = None  # With it, a simulation goes by the rules of sites.
 
 
 @dataclasses.dataclass
@@ -42,6 +43,8 @@ class Report:
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # Why, by column.
     filled: dict[str, int] = dataclasses.field(default_factory=dict)  # Cells, by column.
     unlabelled: int = 0  # Rows.
+    rare: int = 0  # Rows whose label the sites withhold.
+    fewest: int = 0  # A smaller count stands for one that the sites withhold.
     person: str | None = None  # The column that says whose each row is.
     sizes: tuple[int, int] | None = None  # Of the training and the test set, if sites have them.
 
@@ -66,26 +69,33 @@ class Study:
     def is_text(self, name: str) -> bool:
         return self.train.features[name][0] == object
 
-    def declared(self, name: str, found: Iterable[Any]) -> list[Any] | None:
-        """The values that the caller listed for a column, which must cover those `found` in the
-        data. Without a list, those will be used."""
-        given, is_text = self.categories.pop(name, None), self.is_text(name)
+    def listed(self, name: str) -> list[Any] | None:
+        """The values that the caller listed for a column."""
+        given = self.categories.get(name)
         if given is None:
-            self.leaks.append(
-                f"the values of {name!r}, which were found in the data. List them with "
-                f"--categories '{name}=A,B' or categories="
-            )
             return None
+        is_text = self.is_text(name)
         if isinstance(given, str) or not (
             is_text or all(str(x).lstrip("-").isdigit() for x in given)
         ):
             kind = "texts" if is_text else "whole numbers"
             raise ValueError(f"The categories of {name!r} must be a list of {kind}, got {given!r}.")
-        declared: list[Any] = sorted({str(x) if is_text else int(x) for x in given})
+        return sorted({str(x) if is_text else int(x) for x in given})
+
+    def declared(self, name: str, found: Iterable[Any]) -> list[Any] | None:
+        """Takes a column's list, which must cover the values `found`. Without one, those count."""
+        declared = self.listed(name)
+        if declared is None:
+            self.leaks.append(
+                f"the values of {name!r}, which were found in the data. List them with "
+                f"--categories '{name}=A,B' or categories="
+            )
+            return None
+        del self.categories[name]
         places = Places(declared)
-        for value in sorted(value for value in found if places[value] < 0):
+        if others := [value for value in found if places[value] < 0]:
             raise ValueError(
-                f"The column {name!r} has {value!r}. Add it to the column's categories."
+                f"The column {name!r} has {min(others)!r}. Add it to the column's categories."
             )
         return declared
 

@@ -93,11 +93,15 @@ def _number(study: Study, name: str, moments: census.Moments, gaps: int) -> Entr
         study.leaks.append(findings.STANDARDIZED)
         return {"mean": moments.mean, "scale": moments.scale, **indicator}
     if gaps:
-        study.leaks.append(
-            f"the mean that fills the empty cells of {name!r}. Give that column a public range in "
-            "ranges=, or with --range"
-        )
+        study.leaks.append(filling_leak(name))
     return {} if study.is_old else {"fill": moments.mean, **indicator}
+
+
+def filling_leak(name: str) -> str:
+    return (
+        f"the mean that fills the empty cells of {name!r}. Give that column a public range in "
+        "ranges=, or with --range"
+    )
 
 
 def _array(study: Study, name: str) -> Entry:

@@ -9,7 +9,7 @@ from tff_jax.data import _quantities
 from tff_jax.data._dataset import IGNORED, FederatedData, only
 from tff_jax.data.readers import base
 from tff_jax.data.tasks import census, findings, spellings
-from tff_jax.data.tasks.encoding import Entry
+from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.facts import Facts
 from tff_jax.data.tasks.findings import Study
 
@@ -36,6 +36,20 @@ def labelled(data: FederatedData, name: str, gaps: list[str]) -> FederatedData:
     return only(data, ~np.concatenate(list(map(has_none, census.values(name, data)))))
 
 
+def are_known(data: FederatedData, name: str, classes: list[Any]) -> np.ndarray:
+    """For each example, whether all its labels are among the classes, or don't count."""
+    places = spellings.Places([*classes, IGNORED])
+    found = np.concatenate([places.of(values) for values in census.values(name, data)])
+    return np.asarray((found >= 0).all(axis=tuple(range(1, found.ndim))))
+
+
+def without_rare(data: FederatedData, encoding: Encoding) -> FederatedData:
+    """Without the examples whose label the sites have withheld, so that it is no class."""
+    if not (encoding.label and encoding.classes) or encoding.label.get("one_hot"):
+        return data
+    return only(data, are_known(data, encoding.label["column"], encoding.classes))
+
+
 def are_withheld(train: FederatedData, test: FederatedData, name: str) -> bool:
     """Hugging Face writes -1 for each label of a test set that is kept secret."""
     if name not in test.features or not test.sizes.any():
@@ -59,10 +73,7 @@ def learn(study: Study, name: str, is_apart: bool) -> tuple[Entry, list[Any] | N
     if not study.is_old and [x for x in counts if not is_text and x < 0] == [IGNORED]:
         del counts[IGNORED]
     if not is_text and are_quantities(study, name, counts):
-        study.note(
-            f"The label {name!r} is whole numbers that look like a quantity, so this is a "
-            "regression. Say so with --regression; or for classes, name it in --text-column."
-        )
+        note_quantity(study, name)
         return _target(study, name), None
     classes = _classes(study, name, counts, is_apart)
     if not 2 <= len(classes) <= MAX_CLASSES:
@@ -71,6 +82,13 @@ def learn(study: Study, name: str, is_apart: bool) -> tuple[Entry, list[Any] | N
             "another label column, or ask for regression."
         )
     return {"column": name}, classes if is_text else list(map(int, classes))
+
+
+def note_quantity(study: Study, name: str) -> None:
+    study.note(
+        f"The label {name!r} is whole numbers that look like a quantity, so this is a regression. "
+        "Say so with --regression; or for classes, name it in --text-column."
+    )
 
 
 def are_quantities(study: Study, name: str, counts: census.Counts) -> bool:

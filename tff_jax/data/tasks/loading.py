@@ -13,10 +13,11 @@ from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import files
 from tff_jax.data.readers.base import Column, Options
 from tff_jax.data.readers.files import Files, Readable
-from tff_jax.data.tasks import builtin, people, preparation, survey
+from tff_jax.data.tasks import builtin, people, preparation, rehearsal, survey
 from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
 from tff_jax.data.tasks.findings import Report, Wishes
 from tff_jax.data.tasks.preparation import Splits
+from tff_jax_proto.sites.circles import MOST_PEOPLE
 
 
 class Details(NamedTuple):
@@ -88,6 +89,7 @@ def load(
     ranges: Mapping[Any, Sequence[float]] | None = None,
     needs_label: bool = True,
     person_column: Column | None = None,
+    min_people: int | None = None,
 ) -> Task:
     """Reads a dataset, holds out a test set, and encodes both as inputs `x` and labels `y`.
 
@@ -125,6 +127,8 @@ def load(
         weight_column: How much each example counts. It becomes the feature `example_weight`.
         categories: For columns of text or of labels, all the values that they may have. Otherwise
             those are found in the data, which a private run's guarantee doesn't cover.
+        min_people: Treats each client as a real site, which discloses a text, a mean or a count
+            only if so many people have it. Sites take 5 by default.
         version: 1 splits and encodes as a run stored in that version of the format began.
 
     Returns:
@@ -137,11 +141,25 @@ def load(
     """
     checks.number("test_fraction", test_fraction, "[0, 1)")
     checks.integer("version", version, 1, VERSION)
-    columns = client_column, label_column, ignore_columns, text_columns
-    spelling = encoding, decimal, delimiter, header, missing
-    options = Options(*columns, *spelling, version, person_column=person_column)
+    options = Options(
+        client_column=client_column,
+        label_column=label_column,
+        ignore_columns=ignore_columns,
+        text_columns=text_columns,
+        encoding=encoding,
+        decimal=decimal,
+        delimiter=delimiter,
+        header=header,
+        missing=missing,
+        version=version,
+        person_column=person_column,
+    )
     meaning = weight_column, categories, ranges, needs_label, version
     wishes = Wishes(test_fraction, standardize, regression, checks.seed(seed), *meaning)
+    if min_people is not None:
+        wishes = wishes._replace(
+            min_people=checks.integer("min_people", min_people, 1, MOST_PEOPLE)
+        )
     return task_of(source, options, wishes, split, test_source)
 
 
@@ -155,7 +173,11 @@ def task_of(
         return assembled(*surveyed[:2], Details(surveyed.encoding, surveyed.report, options))
     splits = read_splits(source, options, split, wishes.seed, test)
     try:
-        train, held, chosen, report, leaks = preparation.prepare(splits, options, wishes)
+        if wishes.min_people is None:
+            prepared = preparation.prepare(splits, options, wishes)
+        else:
+            prepared = rehearsal.prepare(splits, options, wishes, wishes.min_people)
+        train, held, chosen, report, leaks = prepared
         if _builtin_name(source):  # Its classes and its scales are public.
             leaks = []
         encoder = Encoder(chosen, options.known.note)

@@ -1,6 +1,7 @@
-"""The facts about all sites' examples, from two sums: of their columns, and of their values."""
+"""The facts about all sites' examples, from three sums: of their columns, texts and values."""
 
 import collections
+import json
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -8,49 +9,55 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tff_jax.data._dataset import IGNORED
 from tff_jax.data._remote import Json, Remote
-from tff_jax.data.tasks import questions, sketches
+from tff_jax.data.tasks import labels, questions, seals, sketches, spellings
 from tff_jax.data.tasks.census import Counts, Moments
 from tff_jax.data.tasks.facts import Facts, Part
 from tff_jax.data.tasks.findings import Study
-from tff_jax.data.tasks.sketches import Found
+from tff_jax.data.tasks.questions import CONTINUOUS, EMPTY, ONE_HOT, QUANTITY, TEXT, Column, Marks
+from tff_jax_proto.sites import circles
 
-TEXT, EMPTY = "text", "empty"  # Any other kind of column is a dtype.
-ONE_HOT, CONTINUOUS, UNLISTED = "one-hot", "continuous", "unlisted"  # What a label may be.
+_ROWS = "training_rows", "test_rows"
+_LEFT_OUT_ROWS = "rows_without_a_label", "rows_with_a_rare_label"
 
 
-class Column(NamedTuple):
-    """As a site describes it."""
+class _Numbers(NamedTuple):
+    """The totals of a column of numbers."""
 
-    key: str  # Its name, without what may differ between two files.
-    name: str
-    kind: str
-    shape: Sequence[int]
-    role: str | None  # Why it is no input.
-    doubt: str | None
-    bits: int
+    filled: int  # Cells of the training set.
+    test_gaps: int
+    sums: np.ndarray  # For each of a cell's numbers, the digits of their sum and their squares'.
 
 
 class Pooled(Facts):
-    def __init__(self, sites: Sequence[str], reading: Json) -> None:
-        answer = questions.ask_for_lists(sites, {"kind": "columns", "reading": reading}, {}, False)
-        self.sites, self._reading = answer.sites, reading
+    def __init__(self, panel: questions.Panel, reading: Json) -> None:
+        self.panel = panel
+        self._reading = reading
+        items = panel.ask_for_lists({"kind": "columns", "reading": reading})
         # What the sites said under each heading, with how many said it.
         self.said = collections.defaultdict[str, list[tuple[Any, int]]](list)
-        for (heading, item), found in answer.items:
-            self.said[heading].append((item, found.holders))
+        for text in sorted(items):
+            heading, item = json.loads(text)
+            self.said[heading].append((item, items[text]))
         alike = collections.defaultdict[str, list[tuple[Column, int]]](list)
         for item, holders in self.said["column"]:
             alike[item[0]].append((Column(*item), holders))
         self._names = {key: _usual_name(own) for key, own in alike.items()}
         self._columns = {self._names[key]: [x for x, _ in own] for key, own in alike.items()}
         self.lacking = {
-            self._names[key]: len(self.sites) - sum(holders for _, holders in own)
+            self._names[key]: len(panel.sites) - sum(holders for _, holders in own)
             for key, own in alike.items()
         }
         self._conflicts: dict[str, str] = {}
+        self._found: dict[str, list[Any]] = {}  # The texts and the labels that are not rare.
+        self._numbers: dict[str, _Numbers] = {}
+        self._is_quantity = False
+        self.marks: dict[str, Marks] = {}
+        self.withheld: list[str] = []  # The columns of which the sites give no mean or no text.
+        self.rows: dict[str, int | None] = {}  # `None` where the sites withhold the count.
         features = {name: self._form(name) for name in self._columns}
-        super().__init__(*[Remote(self.sites, features, {})] * 2)
+        super().__init__(*[Remote(panel.sites, features, {})] * 2)
 
     def _form(self, name: str) -> tuple[np.dtype, tuple[int, ...]]:
         forms = sorted({(x.kind, tuple(x.shape)) for x in self._columns[name] if x.kind != EMPTY})
@@ -76,94 +83,116 @@ class Pooled(Facts):
 
     def measure(self, study: Study, inputs: Sequence[str], label: str | None) -> None:
         """Asks for all that the methods below may need."""
-        names, features = [*inputs, *filter(None, [label])], self.train.features
-        for name in names:
+        features = self.train.features
+        for name in [*inputs, *filter(None, [label])]:
             if name in self._conflicts:
                 raise ValueError(self._conflicts[name])
             if self.lacking[name] and features[name][1]:
                 raise ValueError(f"{self.lacking[name]} of the sites have no array {name!r}.")
-        self._declared = {
-            n: list(map(str, study.categories[n])) for n in names if n in study.categories
-        }
-        is_regression = study.wishes.regression or label in study.ranges
         lists = [name for name in inputs if study.is_text(name)]
-        if label and not is_regression and self._has_classes(study, label):
+        numbers = [name for name in inputs if not (study.is_text(name) or features[name][1])]
+        self._is_quantity = QUANTITY in self._natures and label not in study.categories
+        if label and self._may_have_classes(study, label):
             lists.append(label)
-        self._numbers = [
-            name
-            for name in names
-            if not (study.is_text(name) or name in study.ranges)
-            and (name == label or not features[name][1])
-        ]
+        self._ask_for_texts([name for name in lists if name not in study.categories], label)
+        if label in lists and not study.is_text(str(label)):
+            self._is_quantity = labels.are_quantities(study, str(label), self.counts(str(label)))
+            lists = lists[:-1] if self._is_quantity else lists
+        if label and label not in lists and not (study.is_text(label) or self.is_one_hot(label)):
+            numbers.append(label)
+        known = {name: study.listed(name) or self._found.get(name, []) for name in lists}
+        numbers = [name for name in numbers if name not in study.ranges]
+        self._ask_for_values(study, numbers, known, label)
+        self.withheld += [name for name, own in known.items() if not own]
+
+    def _may_have_classes(self, study: Study, label: str) -> bool:
+        if study.wishes.regression or label in study.ranges:
+            return False
+        return not (self.is_one_hot(label) or self.is_continuous(label))
+
+    def _ask_for_texts(self, names: list[str], label: str | None) -> None:
+        if not names:
+            return
+        about = {"kind": "texts", "reading": self._reading, "lists": names}
+        items = list(map(json.loads, seals.opened(self.panel.ask_for_lists(about))))
+        for name in names:
+            spelled = {value for own, value, is_folded in items if own == name and not is_folded}
+            folded = {value for own, value, is_folded in items if own == name and is_folded}
+            folded -= {
+                spellings.folded(x) for x in [*spelled, *spellings.GAPS] if isinstance(x, str)
+            }
+            no_values = {IGNORED} if name == label else set(spellings.GAPS)
+            self._found[name] = sorted((spelled | folded) - no_values)
+
+    def _ask_for_values(
+        self, study: Study, numbers: list[str], known: dict[str, list[Any]], label: str | None
+    ) -> None:
+        rules = self.panel.rules
+        gate = circles.gate_size(questions.of_a_mean(0, 0, rules))
+        widths = [math.prod(self.train.features[name][1]) for name in numbers]
+        counts = [2 + width * 2 * sketches.DIGITS for width in widths]
+        shapes = {
+            name: [circles.gate_size(circles.enough(0, rules, name in _LEFT_OUT_ROWS)) + 1]
+            for name in (*_ROWS, *_LEFT_OUT_ROWS)
+        }
+        shapes["moments"] = [gate * len(counts) + sum(counts)]
+        shapes["marks"] = [len(known), len(Marks._fields)]
         about = {
             "kind": "values",
             "reading": self._reading,
-            "is_text": {name: study.is_text(name) for name in [*self._numbers, *lists]},
-            "numbers": self._numbers,
-            "lists": [name for name in lists if name not in self._declared],
-            "declared": {name: self._declared[name] for name in lists if name in self._declared},
+            "is_text": {name: study.is_text(name) for name in [*numbers, *known]},
+            "numbers": numbers,
+            "known": list(known.items()),
+            "classes": [label, known[label]] if label in known else None,
         }
-        count = sum(math.prod(features[name][1]) for name in self._numbers)
-        types = {"moments": (np.int64, (count, 2, sketches.DIGITS)), "rows": (np.int64, [3])}
-        types["filled_cells"] = np.int64, (len(self._numbers), 2)
-        self._totals, items, _ = questions.ask_for_lists(self.sites, about, types, True)
-        self._values = collections.defaultdict[str, dict[Any, Found]](dict)
-        for (name, value), found in items:
-            if value is None:
-                raise ValueError(
-                    f"At {found.holders} of the sites, the column {name!r} has a value that is "
-                    "none of its categories. Add it to those."
-                )
-            self._values[name][value] = found
-        study.report.sizes, study.report.unlabelled = self.sizes, int(self._totals["rows"][2])
-
-    def _has_classes(self, study: Study, label: str) -> bool:
-        if UNLISTED in self._natures and label not in self._declared:
-            problem = f"A site has so many different labels in {label!r} that it won't list them"
-            if study.is_text(label):
-                raise ValueError(f"{problem}. List them in --categories, or choose another column.")
-            if CONTINUOUS not in self._natures:
-                study.note(
-                    f"{problem}, so this is a regression. Say so with --regression; or for "
-                    "classes, list them in --categories."
-                )
-        return not (self.is_one_hot(label) or self.is_continuous(label))
+        totals = self.panel.ask(about, shapes)
+        self.marks = {name: Marks(*own) for name, own in zip(known, totals["marks"].tolist())}
+        for name in *_ROWS, *_LEFT_OUT_ROWS:
+            rows = circles.opened(totals[name], 1)
+            self.rows[name] = None if rows is None else int(rows[0])
+        ends = np.cumsum([gate + count for count in counts], dtype=int)
+        for name, count, total in zip(numbers, counts, np.split(totals["moments"], ends)):
+            own = circles.opened(total, count)
+            if own is None:
+                self.withheld.append(name)
+            else:
+                sums = own[2:].reshape(-1, 2, sketches.DIGITS)
+                self._numbers[name] = _Numbers(int(own[0]), int(own[1]), sums)
 
     @property
     def _natures(self) -> set[str]:
         return {nature for (_, nature), _ in self.said["label"]}
 
     @property
+    def is_quantity(self) -> bool:
+        """Whether the labels are whole numbers that look like no classes."""
+        return self._is_quantity and CONTINUOUS not in self._natures
+
+    @property
     def sizes(self) -> tuple[int, int]:
-        return int(self._totals["rows"][0]), int(self._totals["rows"][1])
+        return self.rows["training_rows"] or 0, self.rows["test_rows"] or 0
 
     def role(self, name: str) -> str | None:
-        return min(filter(None, (x.role for x in self._columns[name])), default=None)
+        return max(filter(None, (x.role for x in self._columns[name])), default=None)
 
     def doubt(self, name: str) -> str | None:
         return min(filter(None, (x.doubt for x in self._columns[name])), default=None)
 
-    def _filled(self, name: str) -> list[int]:
-        """In both sets. A column with a range isn't asked about."""
-        if name not in self._numbers:
-            return list(self.sizes)
-        return self._totals["filled_cells"][self._numbers.index(name)].tolist()
-
     def _exact(self, name: str) -> list[tuple[Fraction, Fraction]]:
         """The mean and the variance of each of its numbers."""
-        widths = [math.prod(self.train.features[each][1]) for each in self._numbers]
-        place, count = self._numbers.index(name), max(self._filled(name)[0], 1)
-        own = self._totals["moments"][sum(widths[:place]) :][: widths[place]]
-        means = [[sketches.number(digits) / count for digits in pair] for pair in own]
+        filled, _, sums = self._numbers[name]
+        means = [[sketches.number(digits) / filled for digits in pair] for pair in sums]
         return [(first, max(second - first**2, Fraction())) for first, second in means]
 
     def moments(self, names: Sequence[str], in_turn: bool) -> tuple[list[Moments], list[int]]:
+        """A column with a range isn't asked about."""
         exact = (self._exact(name)[0] if name in self._numbers else (0, 0) for name in names)
         found = [Moments(float(mean), math.sqrt(variance)) for mean, variance in exact]
-        return found, [self.sizes[0] - self._filled(name)[0] for name in names]
+        gaps = {name: self.sizes[0] - own.filled for name, own in self._numbers.items()}
+        return found, [gaps.get(name, 0) for name in names]
 
     def test_gaps(self, names: Sequence[str]) -> list[int]:
-        return [self.sizes[1] - self._filled(name)[1] for name in names]
+        return [self._numbers[name].test_gaps if name in self._numbers else 0 for name in names]
 
     def spread(self, name: str) -> tuple[np.ndarray, float]:
         means, variances = zip(*self._exact(name))
@@ -174,17 +203,17 @@ class Pooled(Facts):
         return max(x.bits for x in self._columns[name])
 
     def counts(self, name: str, part: Part = "both", limit: float = math.inf) -> Counts:
-        """Of an input's categories, they say only how many sites have each."""
-        sets, found = {"train": [0], "test": [1], "both": [0, 1]}[part], self._values[name]
-        return +Counts({x: sum(own.counts[each] for each in sets) for x, own in found.items()})
+        """The sites count no value, so these are the fewest rows that each can have."""
+        counts = Counts(dict.fromkeys(self._found.get(name, ()), self.panel.rules.people))
+        if name in self.marks and self.marks[name].gaps and name != self.label():
+            counts[""] = 1
+        return counts
 
     def is_one_hot(self, name: str) -> bool:
         return self._natures == {ONE_HOT}
 
     def is_continuous(self, name: str) -> bool:
-        return CONTINUOUS in self._natures or (
-            UNLISTED in self._natures and name not in self._declared
-        )
+        return CONTINUOUS in self._natures or self._is_quantity
 
 
 def _usual_name(columns: list[tuple[Column, int]]) -> str:

@@ -136,12 +136,19 @@ def encoding_of(
         vocabulary, length, is_each_labelled = inputs.characters(study, names[0], label)
     else:
         entries = inputs.entries(study, names)
-    if not entries:
-        raise ValueError(f"No column is left to be an input: {_listed(study.report.left_out)}.")
+    check_some_left(entries, study.report)
     entry, classes = ({"column": label}, vocabulary) if is_each_labelled else (None, None)
     if label and not is_each_labelled:
         entry, classes = labels.learn(study, label, is_apart)
     return Encoding(entries, entry, classes, vocabulary, length, weight)
+
+
+def check_some_left(entries: list[Entry], report: Report) -> None:
+    if not entries:
+        raise ValueError(
+            f"No column is left to be an input: {_listed(report.left_out)}. To make one an input, "
+            "give it a --range or --categories."
+        )
 
 
 def _form(data: FederatedData, name: str) -> str:

@@ -1,15 +1,14 @@
-"""Sets of texts and exact numbers as integers that can be summed, and read back from the sum.
+"""Sets of items and exact numbers as integers that can be summed, and read back from the sum.
 
 A table is an invertible Bloom lookup table (Goodrich and Mitzenmacher, 2011). The sum of several
-gives the union of their texts and how many had each, but not which.
+gives the union of their items and how many had each, but not which.
 """
 
 import hashlib
 import secrets
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,55 +20,45 @@ _PARTS, _WORDS = 4, _PIECE.size // 4
 _ONE = 2**192
 
 
-class Found(NamedTuple):
-    holders: int
-    counts: tuple[int, int]
-
-
 def shape(size: int) -> tuple[int, int, int]:
-    """A cell has its number of pieces, and the sums of their checks, words and counts."""
-    return _PARTS, size, 2 + _WORDS + 2
+    """A cell has its number of pieces, and the sums of their checks and their words."""
+    return _PARTS, size, 2 + _WORDS
 
 
-def table(texts: Mapping[str, Sequence[int]], size: int) -> np.ndarray:
-    """Each text has two counts."""
+def table(items: Iterable[bytes], size: int) -> np.ndarray:
     cells = np.zeros(shape(size), np.int64)
-    for text, counts in texts.items():
-        for piece in _pieces(text.encode()):
+    for item in set(items):
+        for piece in _pieces(item):
             places, check = _hashed(piece, size)
-            cells[range(_PARTS), places] += [
-                1,
-                check,
-                *np.frombuffer(piece, "<u4").tolist(),
-                *counts,
-            ]
+            cells[range(_PARTS), places] += [1, check, *np.frombuffer(piece, "<u4").tolist()]
     return cells
 
 
-def union(total: np.ndarray) -> dict[str, Found] | None:
-    """`None` if the table is too full to read."""
-    cells, size = total.copy(), total.shape[1]
-    pending, pieces = list(zip(*np.nonzero(cells[..., 0]))), dict[bytes, Found]()
+def union(total: np.ndarray) -> dict[bytes, int] | None:
+    """Each item, and how many tables had it. Returns `None` if the table is too full to read."""
+    cells = total.copy()
+    pending = list(zip(*np.nonzero(cells[..., 0])))
+    pieces: dict[bytes, int] = {}
     while pending:
         cell = cells[pending.pop()].copy()
         if (holders := int(cell[0])) <= 0:
             continue
-        words, rest = np.divmod(cell[2:-2], holders)
+        words, rest = np.divmod(cell[2:], holders)
         piece = words.astype("<u4").tobytes()
-        places, check = _hashed(piece, size)
+        places, check = _hashed(piece, total.shape[1])
         if not rest.any() and check * holders == int(cell[1]) and piece not in pieces:
-            pieces[piece] = Found(holders, (int(cell[-2]), int(cell[-1])))
+            pieces[piece] = holders
             cells[range(_PARTS), places] -= cell
             pending += enumerate(places)
     if cells.any():
         return None
-    texts: dict[tuple[bytes, int], tuple[Found, dict[int, bytes]]] = {}
-    for piece, found in pieces.items():
+    items: dict[tuple[bytes, int], tuple[int, dict[int, bytes]]] = {}
+    for piece, holders in pieces.items():
         name, length, start, content = _PIECE.unpack(piece)
-        texts.setdefault((name, length), (found, {}))[1][start] = content
+        items.setdefault((name, length), (holders, {}))[1][start] = content
     return {
-        b"".join(map(own.__getitem__, sorted(own)))[:length].decode(): found
-        for (_, length), (found, own) in texts.items()
+        b"".join(map(own.__getitem__, sorted(own)))[:length]: holders
+        for (_, length), (holders, own) in items.items()
     }
 
 

@@ -13,16 +13,18 @@ def short(encoding: Encoding, report: Report) -> Iterator[str]:
     yield from _label(encoding)
     kinds: dict[str, list[str]] = {}
     for entry in encoding.inputs:
-        count = f" ({len(entry['categories']):,})" if "categories" in entry else ""
-        kind = "Text" if encoding.vocabulary else "Categories" if count else "Numbers"
+        size = f" ({len(entry['categories']):,})" if "categories" in entry else ""
+        kind = "Text" if encoding.vocabulary else "Categories" if size else "Numbers"
         kind = "Pixels" if "scale" in entry and "mean" not in entry else kind
         if encoding.processor:
-            kind, count = (
+            kind, size = (
                 ("Text", f" ({entry['tokens']} tokens)") if "tokens" in entry else ("Images", "")
             )
-        kinds.setdefault(kind, []).append(f"{entry['column']}{count}")
-    kinds["Empty cells, filled"] = [f"{name} ({n:,})" for name, n in report.filled.items()]
-    kinds["Left out"] = [f"{report.unlabelled:,} rows without a label"] * bool(report.unlabelled)
+        kinds.setdefault(kind, []).append(f"{entry['column']}{size}")
+    kinds["Empty cells, filled"] = [
+        f"{name} ({count(n, report)})" for name, n in report.filled.items()
+    ]
+    kinds["Left out"] = _rows_left_out(report)
     kinds["Left out"] += [f"{name} ({why})" for name, why in report.left_out.items()]
     yield from (f"{kind}: {some(items)}" for kind, items in kinds.items() if items)
 
@@ -36,9 +38,18 @@ def full(encoding: Encoding, report: Report) -> str:
     lines = [*_label(encoding), *[f"Test set: {report.test}"] * bool(report.test)]
     if report.person:
         lines += [f"People: told apart by {report.person}"]
-    if report.unlabelled:
-        lines += [f"Left out: {report.unlabelled:,} rows without a label"]
+    lines += [f"Left out: {rows}" for rows in _rows_left_out(report)]
     return "\n".join([*lines, "Columns:", *(f"  {n:{width}}  {x}" for n, x in named.items())])
+
+
+def count(number: int, report: Report) -> str:
+    """One that has too few people behind it is not shown."""
+    return f"{number:,}" if number >= report.fewest else "some"
+
+
+def _rows_left_out(report: Report) -> list[str]:
+    counts = {"without a label": report.unlabelled, "with a rare label": report.rare}
+    return [f"{count(number, report)} rows {why}" for why, number in counts.items() if number]
 
 
 def some(items: Iterable[str], most: int = _LISTED) -> str:
@@ -72,7 +83,7 @@ def _role(entry: Entry, encoding: Encoding, report: Report) -> str:
     if "categories" in entry:
         listed = some(map(quoted, entry["categories"]))
         role = f"{len(entry['categories']):,} categories: {listed}"
-        return role + (f"; {gaps:,} empty cells" if gaps else "")
+        return role + (f"; {count(gaps, report)} empty cells" if gaps else "")
     if "range" in entry:
         role = "numbers, clipped to {:g}..{:g}".format(*entry["range"])
     elif "mean" in entry:
@@ -83,4 +94,6 @@ def _role(entry: Entry, encoding: Encoding, report: Report) -> str:
         )
     marked = " and an indicator" if entry.get("indicator") else ""
     filling = entry.get("fill", entry.get("mean"))
-    return role + (f"; {gaps:,} empty cells get {filling:.4g}{marked}" if gaps else "")
+    if not gaps:
+        return role
+    return f"{role}; {count(gaps, report)} empty cells get {filling:.4g}{marked}"

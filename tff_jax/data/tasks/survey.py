@@ -11,11 +11,15 @@ from tff_jax.data._remote import Forms, Json, Remote
 from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Options
-from tff_jax.data.tasks import inputs, preparation
-from tff_jax.data.tasks.encoding import Encoder, Encoding
+from tff_jax.data.tasks import inputs, labels, people, preparation, spellings, summary
+from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
 from tff_jax.data.tasks.findings import Report, Study, Wishes
 from tff_jax.data.tasks.pooled import Pooled
 from tff_jax.data.tasks.preparation import Prepared
+from tff_jax.data.tasks.questions import Panel
+
+OTHER = "other"  # The category of all the rare texts.
+WITHHELD = "too few people or sites"  # Why a column is left out.
 
 _SITES_OWN = "client_column encoding decimal delimiter header missing".split()
 
@@ -28,10 +32,34 @@ def prepare(
     for name, value in (given | {"test_source": None if test is None else True}).items():
         if value not in (None, (), []):
             raise ValueError(f"Each site says how its own files are read. Leave {name}= out.")
+    if wishes.min_people is not None:
+        raise ValueError("Each site sets its own --min-people. Leave that out at the server.")
     if wishes.version != VERSION:
         raise ValueError(
             "No run of version 1 had sites. Use another folder, or leave version= out."
         )
+    reading = reading_of(options, wishes)
+    panel = Panel(sites)
+    facts = Pooled(panel, reading)
+    try:
+        options = _as_at_sites(options, facts)
+        study, encoding = studied(facts, options, wishes)
+    except ValueError as error:
+        raise ValueError(f"Can't train on the sites' data. {error}") from None
+    recipe = {
+        "reading": reading,
+        "encoding": _to_send(encoding, study),
+        "rules": list(panel.rules),
+        "splits": [],
+        "part": "train",
+    }
+    train = Remote(panel.sites, _features(encoding, facts.train.features), recipe, study.leaks)
+    held = test_set(train, facts.sizes[1] > 0)
+    return Prepared(train, held, encoding, study.report, study.leaks), options
+
+
+def reading_of(options: Options, wishes: Wishes) -> Json:
+    """How each site is to choose its columns and to divide its rows."""
     reading = {
         "label": None if options.label_column is None else str(options.label_column),
         "ignore": list(map(str, options.ignore_columns)),
@@ -41,18 +69,9 @@ def prepare(
         "seed": wishes.seed,
         "needs_label": bool(wishes.needs_label),
     }
-    facts = Pooled(sites, reading)
-    try:
-        options = _as_at_sites(options, facts)
-        study = Study(facts, wishes, options.known, Report())
-        encoding = _encoding(study, facts, options)
-    except ValueError as error:
-        raise ValueError(f"Can't train on the sites' data. {error}") from None
-    recipe = {"reading": reading, "encoding": _to_send(encoding, study.report), "splits": []}
-    features = _features(encoding, facts.train.features)
-    train = Remote(sites, features, recipe | {"part": "train"}, study.leaks)
-    held = test_set(train, facts.sizes[1] > 0)
-    return Prepared(train, held, encoding, study.report, study.leaks), options
+    if options.person_column is not None and not people.is_none(options.person_column, options):
+        reading["person"] = str(options.person_column)
+    return reading
 
 
 def test_set(train: Remote, has_examples: bool) -> Remote:
@@ -61,7 +80,7 @@ def test_set(train: Remote, has_examples: bool) -> Remote:
 
 
 def _as_at_sites(options: Options, facts: Pooled) -> Options:
-    known, said, everyone = options.known, facts.said, len(facts.sites)
+    known, said, everyone = options.known, facts.said, len(facts.panel.sites)
     named = [name for name, _ in said["named"]]
     for name in map(str, [*options.ignore_columns, *options.text_columns]):
         if name not in named:
@@ -74,31 +93,108 @@ def _as_at_sites(options: Options, facts: Pooled) -> Options:
     return dataclasses.replace(options, header=header, missing=[x for x, _ in said["missing"]])
 
 
-def _encoding(study: Study, facts: Pooled, options: Options) -> Encoding:
-    label, weight = facts.label(), preparation.weight_column(study, options.known)
+def studied(facts: Pooled, options: Options, wishes: Wishes) -> tuple[Study, Encoding]:
+    """Asks the sites the rest, and chooses the encoding."""
+    study = Study(facts, wishes, options.known, Report(fewest=facts.panel.rules.people))
+    label = facts.label()
+    weight = preparation.weight_column(study, options.known)
     names = inputs.names(study, [label, weight])
-    if len(names) == 1 and study.train.features[names[0]] == (object, ()):
-        raise ValueError(
-            f"Its only input is the text in {names[0]!r}, which sites can't encode. Give them "
-            "arrays of tokens instead."
-        )
+    declared = set(study.categories)
     facts.measure(study, names, label)
+    _check_declared(study, facts, declared)
+    if label:
+        _check_label(study, facts, label)
+    _count_rows(study, facts)
+    study.report.left_out |= {name: WITHHELD for name in names if name in facts.withheld}
+    names = [name for name in names if name not in facts.withheld]
     for name in filter(facts.lacking.get, names):
         study.note(
             f"{facts.lacking[name]} of the sites lack {name!r}, so its cells count as empty."
         )
-    encoding = preparation.encoding_of(study, names, label, weight, bool(facts.said["own_test"]))
+    entries = inputs.entries(study, names)
+    preparation.check_some_left(entries, study.report)
+    for entry in entries:
+        name = entry["column"]
+        if name in facts.marks and name not in declared and facts.marks[name].others:
+            _add_other(entry)
+    meaning, classes = labels.learn(study, label, False) if label else (None, None)
     study.check_all_used()
     preparation.note_left_out(study.report, options.known)
-    return encoding
+    return study, Encoding(entries, meaning, classes, weight=weight)
 
 
-def _to_send(encoding: Encoding, report: Report) -> Json:
+def _check_declared(study: Study, facts: Pooled, declared: set[str]) -> None:
+    """A rare value may be missing from the user's list, since they can't know of it."""
+    for name, marks in facts.marks.items():
+        if name in declared and marks.common_others:
+            raise ValueError(
+                f"At {marks.common_others} of the sites, the column {name!r} has a value that is "
+                "none of its categories. Add it to those."
+            )
+        if name in declared and marks.others and name != facts.label():
+            study.note(
+                f"Rare values in {name!r} that aren't listed count as none of its categories."
+            )
+
+
+def _check_label(study: Study, facts: Pooled, label: str) -> None:
+    rules = facts.panel.rules
+    if label in facts.marks:
+        is_too_few = label not in study.categories and len(facts.counts(label)) < 2
+        if is_too_few or facts.marks[label].mostly_others:
+            raise ValueError(
+                f"Too many labels in {label!r} are rare: a label needs {rules.people} people at "
+                f"each of {rules.sites_of_a_text} sites, spelled alike. List all the classes in "
+                "--categories; or if the label is a quantity, say so with --regression."
+            )
+    elif label in facts.withheld and study.wishes.standardize and facts.sizes[0]:
+        raise ValueError(
+            f"The sites withhold the mean of {label!r}, which has {facts.panel.too_few()}. Give "
+            "it a --range."
+        )
+    elif facts.is_quantity and not (study.wishes.regression or label in study.ranges):
+        labels.note_quantity(study, label)
+
+
+def _count_rows(study: Study, facts: Pooled) -> None:
+    """A count that the sites withhold is known only not to be zero."""
+    report, rows = study.report, facts.rows
+    if rows["training_rows"] is None:
+        raise ValueError(
+            f"The training rows have {facts.panel.too_few()}. Add sites, or lower --min-people or "
+            "--min-sites at each site."
+        )
+    if rows["test_rows"] is None and study.wishes.test_fraction:
+        study.note(f"There is no test set, since it would have {facts.panel.too_few()}.")
+    report.sizes = facts.sizes
+    report.unlabelled = 1 if rows["rows_without_a_label"] is None else rows["rows_without_a_label"]
+    report.rare = 1 if rows["rows_with_a_rare_label"] is None else rows["rows_with_a_rare_label"]
+    if report.rare:
+        rules = facts.panel.rules
+        study.note(
+            f"Rows with a rare label are left out: {summary.count(report.rare, report)}. A label "
+            f"needs {rules.people} people at each of {rules.sites_of_a_text} sites, or a place in "
+            "--categories."
+        )
+
+
+def _add_other(entry: Entry) -> None:
+    """A column may have such a category already."""
+    if spellings.Places(entry["categories"])[OTHER] < 0:
+        entry["categories"] = sorted([*entry["categories"], OTHER])
+    entry["other"] = entry["categories"][spellings.Places(entry["categories"])[OTHER]]
+
+
+def _to_send(encoding: Encoding, study: Study) -> Json:
     """Without the means that fill no cell, which a private run must keep from the sites."""
+    filled = study.report.filled
     entries = [
-        {key: x for key, x in entry.items() if key != "fill" or entry["column"] in report.filled}
+        {key: x for key, x in entry.items() if key != "fill" or entry["column"] in filled}
         for entry in encoding.inputs
     ]
+    for entry in entries:
+        if "fill" in entry and not entry.get("indicator"):  # Only test rows have gaps.
+            study.leaks.append(inputs.filling_leak(entry["column"]))
     same = {name: getattr(encoding, name) for name in ("label", "classes", "weight")}
     return {"inputs": entries, **same}
 

@@ -75,12 +75,19 @@ def averaged(kind: str, average: str, total: Array) -> Array:
     return (each * shares).sum() / shares.sum()
 
 
-def accuracy(total: Array) -> Array:
-    return averaged("recall", "micro", total)
+def hits(batch: Scored) -> Array:
+    """The examples found rightly, and all of them."""
+    right, _, true = counts(batch)
+    return jnp.stack([right.sum(), true.sum()])
+
+
+def hits_by_class(batch: Scored) -> Array:
+    right, _, true = counts(batch)
+    return jnp.stack([right, true])
 
 
 def balanced_accuracy(total: Array) -> Array:
-    right, _, true = total
+    right, true = total
     return jnp.mean(right / true, where=true != 0)
 
 

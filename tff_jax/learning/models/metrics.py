@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from tff_jax._support import checks
 from tff_jax._support.aliases import Tree
 from tff_jax.learning.models import classification, regression
+from tff_jax_proto.sites.statistics import CELLS, GROUPS, RANKS, UNCHECKED
 
 Function = Callable[[Tree, Tree], jax.Array]  # From outputs and labels, a value for each example.
 
@@ -48,6 +49,8 @@ class OfClasses(Builtin):
     """A classifier's, whose statistics are also told whether the outputs are probabilities."""
 
     statistics: Callable[..., Tree]
+    # How a real site is to protect the statistics, if they are more than the two sums of a mean.
+    mark: str | None = None
 
 
 Given = str | Iterable[str] | Mapping[str, Metric | Function | str | None] | None
@@ -90,27 +93,32 @@ def builtin_metric(name: str, *, probabilities: bool = False, bins: int | None =
 
 @functools.cache  # So that equal choices share their compiled programs.
 def _builtin(name: str, is_told: bool, bins: int | None) -> Metric:
-    def of_classes(statistics: Any, value: Any, **options: Any) -> Metric:
+    def of_classes(statistics: Any, value: Any, mark: str | None = None, **options: Any) -> Metric:
         def of_batch(
             outputs: Tree, y: Tree, weights: jax.Array, probabilities: bool = False
         ) -> Tree:
             scored = classification.scored(name, outputs, y, weights, probabilities or is_told)
             return statistics(scored, **options)
 
-        return OfClasses(of_batch, value)
+        metric = OfClasses(of_batch, value)
+        metric.mark = mark
+        return metric
 
     kind, _, average = name.partition("_")
     if kind in _AVERAGED and average in ("", "macro", "micro", "weighted"):
         value = functools.partial(classification.averaged, kind, average)
-        return of_classes(classification.counts, value)
+        return of_classes(classification.counts, value, GROUPS)
     if name in _RANKING:
-        return of_classes(classification.histogram, getattr(classification, name), bins=bins)
+        mark = RANKS if name == "roc_auc" else UNCHECKED
+        return of_classes(classification.histogram, getattr(classification, name), mark, bins=bins)
     if top := re.fullmatch(r"top_([1-9]\d{0,8})_accuracy", name):
         return of_classes(classification.in_top, regression.mean, k=int(top[1]))
-    if name in ("accuracy", "balanced_accuracy"):
-        return of_classes(classification.counts, getattr(classification, name))
+    if name == "accuracy":
+        return of_classes(classification.hits, regression.mean)
+    if name == "balanced_accuracy":
+        return of_classes(classification.hits_by_class, classification.balanced_accuracy, GROUPS)
     if name == "confusion_matrix":
-        return of_classes(classification.confusion, lambda total: total)
+        return of_classes(classification.confusion, lambda total: total, CELLS)
     if name == "perplexity":
         return of_classes(classification.surprise, classification.perplexity)
     if name in regression.METRICS:

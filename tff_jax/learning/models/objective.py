@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,9 @@ from tff_jax.data._dataset import IGNORED, WEIGHT
 from tff_jax.learning.models import losses, regression, user_functions, weighting
 from tff_jax.learning.models.metrics import Builtin, Function, Metric, OfClasses, builtin_metric
 from tff_jax.learning.models.user_functions import Checker
+from tff_jax_proto.sites.statistics import UNCHECKED
+
+_MEANS = "means"  # The mark of a user's statistics that are single sums, or pairs of them.
 
 
 class Target(NamedTuple):
@@ -26,7 +30,10 @@ class Target(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Objective:
-    """The sums of the loss, as of any plain function, are its weighted total and the weight."""
+    """The sums of the loss, as of any plain function, are its weighted total and the weight.
+
+    A metric's other statistics may be in a dict, whose one key tells a real site what they are.
+    """
 
     loss: Function
     metrics: dict[str, Metric | Function | None]
@@ -59,7 +66,7 @@ class Objective:
             ignored = IGNORED if self.ignore_label is None else self.ignore_label
             labels, weights = weighting.without(ignored, labels, weights)
         wanted = labels if self.target is None else (labels - self.target.mean) / self.target.scale
-        sums = {"loss": self._mean("loss", self.loss, outputs, batch, wanted, weights)}
+        sums: Sums = {"loss": self._mean("loss", self.loss, outputs, batch, wanted, weights)}
         if self.target is not None:
             outputs = self.target.mean + self.target.scale * trees.widen(outputs)
         if are_probabilities and self.loss is losses.cross_entropy:
@@ -72,12 +79,15 @@ class Objective:
         for name, metric in (self._defaults(outputs, labels, training) | self.metrics).items():
             title = f"metric {name!r}"
             if isinstance(metric, OfClasses):
-                sums[name] = metric.statistics(outputs, labels, weights, are_probabilities)
+                statistics = metric.statistics(outputs, labels, weights, are_probabilities)
+                sums[name] = {metric.mark: statistics} if metric.mark else statistics
             elif isinstance(metric, Builtin):
                 sums[name] = metric.statistics(outputs, labels, weights)
             elif isinstance(metric, Metric):
                 statistics = self.checker.statistics(title, metric, outputs, labels, weights)
-                sums[name] = jax.tree.map(_summable, trees.as_arrays(statistics))
+                statistics = jax.tree.map(_summable, trees.as_arrays(statistics))
+                is_table = any(x.size > 2 for x in jax.tree.leaves(statistics))
+                sums[name] = {UNCHECKED if is_table else _MEANS: statistics}
             elif metric is not None:
                 sums[name] = self._mean(title, metric, outputs, batch, labels, weights)
         return sums | {"examples": batch["mask"].sum()}
@@ -87,8 +97,12 @@ class Objective:
         known = ({"r2": builtin_metric("r2")} if self.is_regression else {}) | self.metrics
 
         def value(name: str) -> Any:
-            metric = known.get(name)
-            return (metric.value if isinstance(metric, Metric) else regression.mean)(total[name])
+            metric, statistics = known.get(name), total[name]
+            if not isinstance(metric, Metric):
+                return regression.mean(statistics)
+            if isinstance(statistics, Mapping):  # They are under their mark.
+                (statistics,) = statistics.values()
+            return metric.value(statistics)
 
         values = {name: value(name) for name in total if name != "examples"}
         if self.target is not None:

@@ -13,15 +13,15 @@ import numpy as np
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
 from tff_jax.data._dataset import FederatedData
-from tff_jax.data._remote import Remote
+from tff_jax.data._remote import Remote, absent
 from tff_jax.data._samplers import Sampler
 from tff_jax.learning.algorithms.algorithm import Algorithm, design_of
 from tff_jax.learning.algorithms.calling import Next
-from tff_jax.learning.algorithms.records import Memory, Round, Start
+from tff_jax.learning.algorithms.records import Memory, Round, Start, State
 from tff_jax.learning.models.model import Model
 from tff_jax.learning.models.weights import Weights
 from tff_jax.learning.training.assessment import Assessment
-from tff_jax.learning.training.evaluation import Evaluation, Wishes
+from tff_jax.learning.training.evaluation import Evaluation, Incomplete, Wishes
 from tff_jax.learning.training.experiment import Experiment, Progress
 from tff_jax.learning.training.memories import Memories
 from tff_jax.learning.training.schedule import Cohort
@@ -31,6 +31,8 @@ from tff_jax_executor import api
 from tff_jax_proto import structs
 
 Sets = dict[str, FederatedData]
+
+_OF_SITES = "clients", "rejected", "skipped"  # The metrics that count sites, and no people.
 
 
 def check(
@@ -97,8 +99,12 @@ class SiteExperiment(Experiment):
             state, metrics, renewed = next.knowing(
                 clients, None, progress.state, cohort.batches, known
             )
-        source = api.remote.source_of(api.columns_of(cohort.batches)[0])
-        self._present = len(source.answered) if source else 0
+        data = self.schedule.data
+        assert isinstance(data, Remote)
+        missing = absent(data, cohort.batches)
+        self._present = len(data.everyone) - len(missing)
+        if missing:  # The sites have sent zeros in place of their tallies.
+            metrics = {name: x for name, x in metrics.items() if name in _OF_SITES}
         if self.budget:
             self.on_noise(sum(each.rounds for each in progress.ledger) + 1)
         kept: Any = np.array(renewed if self._has_memory else (), np.int64)
@@ -113,6 +119,12 @@ class SiteAssessment(Assessment):
     def __init__(self, algorithm: Algorithm, data: FederatedData, sets: Sets, seed: int) -> None:
         super().__init__(algorithm, data, sets, seed)
         self._memory = algorithm.memory
+
+    def row(self, state: State, memories: Any) -> Row:
+        try:
+            return super().row(state, memories)
+        except Incomplete:
+            return {}
 
     def _made(self, data: FederatedData, wishes: Wishes) -> Evaluation:
         return _SiteEvaluation(self._model, data, wishes, self._memory)

@@ -32,7 +32,7 @@ from tff_jax.data._dataset import (
     is_central,
     rows_of,
 )
-from tff_jax.data._remote import Remote
+from tff_jax.data._remote import Remote, absent
 from tff_jax.learning.algorithms import local_training
 from tff_jax.learning.algorithms.local_training import Context, Trainer, Work
 from tff_jax.learning.algorithms.parts import Inputs, optimizer_client
@@ -48,6 +48,10 @@ from tff_jax_proto import structs
 _MAX_BATCH = 128
 _CALL_EXAMPLES = 1 << 20  # A call's float32 sums, and its indexes, cover about this many.
 _equal_parts = weakref.WeakKeyDictionary[FederatedData, dict[int, FederatedData]]()
+
+
+class Incomplete(ValueError):
+    """An evaluation lacked a site, so the others have withheld it."""
 
 
 class Tuning(NamedTuple):
@@ -178,12 +182,22 @@ class Evaluation:
             kept = list(map(memories.get, ids)) if self._reads_memories else [None] * len(cohort)
             local, own = self._remembered(weights, kept)
             total, values = self._computation(weights, self._seed, cohort, local, own, training)
+            if isinstance(self._data, Remote):
+                _check_whole(self._data, cohort)
             totals.append(total)
             each |= {client: _plain(results) for client, results in zip(ids, values)}
         total = jax.tree.map(_wide_sum, *totals)
         with jax.enable_x64(True), np.errstate(all="ignore"):
             results = _plain(_values(self._network, total))
         return results | ({"per_client": each} if self._wishes.per_client else {})
+
+
+def _check_whole(data: Remote, cohort: api.ClientArray) -> None:
+    if missing := absent(data, cohort):
+        raise Incomplete(
+            f"The sites evaluate only all together, since the difference would give the results of "
+            f"{', '.join(missing)}. Evaluate on all the task's sites, once they are there."
+        )
 
 
 def metric_names(model: Model, data: FederatedData) -> list[str]:
@@ -300,7 +314,9 @@ def _computation(
             trainer = Trainer(quiet, optimizer_client(optimizer), optimizer, sums)
             contexts = apply(tuned, contexts, trainer.train(training["batches"], contexts))
         sums = local_training.fold(cohort["batches"], contexts, start, step)
-        return federated_sum(sums), apply(lambda x: _values(network, x), sums) if per_client else ()
+        # By this name, as in a round, a real site knows them for tallies.
+        total = federated_sum({"sums": sums})["sums"]
+        return total, apply(lambda x: _values(network, x), sums) if per_client else ()
 
     return federated_computation(
         run,

@@ -1,5 +1,6 @@
 """Decides which sites take part in a call, and waits for those that are needed."""
 
+import functools
 import logging
 import time
 import warnings
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_jax_executor.workers.sites.hub import Connection, Hub
-from tff_jax_proto.schemas.sites_pb2 import Message
+from tff_jax_proto.schemas.sites_pb2 import Message, Roster
 from tff_jax_proto.sites import streams, wire
 
 _log = logging.getLogger("tff_jax")
@@ -39,7 +40,8 @@ class Attendance:
         hub, ready, tell_at = self._hub, set[Connection](), time.monotonic() + _QUIET_SECONDS
         while True:
             connected = hub.connected(names)
-            answers = hub.each([c for c in connected if c not in ready], lambda c: _offer(c, offer))
+            unasked = [each for each in connected if each not in ready]
+            answers = hub.each(unasked, functools.partial(_offer, offer, hub.roster()))
             ready.update(connection for connection, agrees in answers.items() if agrees)
             present = [c for c in connected if c in ready and not c.closed.is_set()]
             self._unapproved = {c.name: offer.digest for c, agrees in answers.items() if not agrees}
@@ -61,7 +63,8 @@ class Attendance:
         missing = [name for name in names if name not in {c.name for c in present}]
         return ConnectionError(
             f"This needs {needed} of the sites, and {self._reasons(missing)}. See to those, or "
-            "raise the timeout, and try again. A run goes on from its last round."
+            "raise the timeout, and try again. A run goes on from its last round. To do without a "
+            "site, give --min-sites to the server and to each of the others."
         )
 
     def note(self, names: Sequence[str], present: Sequence[str]) -> None:
@@ -93,9 +96,10 @@ def _plural(why: str) -> str:
     return f"{ {'has': 'have', 'was': 'were'}.get(verb, verb) } {rest}"
 
 
-def _offer(connection: Connection, offer: Offer) -> bool:
+def _offer(offer: Offer, roster: Roster, connection: Connection) -> bool:
     """Whether the site has approved it."""
-    message = Message(offer=offer.digest)
+    message = Message(offer=offer.digest, roster=None if roster == connection.roster else roster)
+    connection.roster = roster
     answer = connection.ask(message, "done", "unapproved", "unknown")
     if wire.kind(answer) == "unknown":
         arrays = [np.frombuffer(content, np.uint8) for content in (offer.terms, offer.program)]

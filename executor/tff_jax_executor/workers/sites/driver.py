@@ -1,6 +1,7 @@
 """Runs a call's client stages at the sites, through their dropouts."""
 
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Sequence
@@ -24,9 +25,8 @@ from tff_jax_executor.workers.sites.attendance import Attendance
 from tff_jax_executor.workers.sites.collection import Collected
 from tff_jax_executor.workers.sites.hub import Connection, Hub
 from tff_jax_executor.workers.sites.requests import Requests
-from tff_jax_proto.sites import masks, rings
-
-USUAL_MINIMUM = 3  # Of two sites, each could work out the other's value from the total.
+from tff_jax_proto.sites import circles, rings
+from tff_jax_proto.sites.circles import Rules
 
 
 class Sites:
@@ -38,6 +38,7 @@ class Sites:
         self.hub, self.names = hub, sorted(hub.kit.sites())
         self.attendance, self.turn = Attendance(hub), threading.Lock()
         self.masked = masked and len(self.names) > 1
+        self.tries = itertools.count(1)
         self._minimum = min_sites
         if self.needed_of(self.names) < 2 and self.masked:
             raise ValueError(
@@ -46,11 +47,12 @@ class Sites:
             )
 
     def needed_of(self, names: Sequence[str]) -> int:
+        """By default all of them, but for any that the authority has removed."""
         if self._minimum and self._minimum > len(names):
             raise ValueError(
                 f"{self._minimum} sites are to remain, of only {len(names)}. Require fewer."
             )
-        return self._minimum or min(USUAL_MINIMUM, len(names))
+        return self._minimum or max(len(self.hub.kit.sites().keys() & names), 1)
 
     @functools.cached_property
     def target(self) -> Target:
@@ -88,7 +90,7 @@ class SiteShares:
         return partials
 
     def _total(self, aggregate: Aggregate, totals: dict[Var, np.ndarray]) -> list[np.ndarray]:
-        if aggregate.label == CHECK:  # A site that fails it refuses.
+        if aggregate.label == CHECK:  # The status shows if a site has failed it.
             return [np.asarray(arithmetic.NO_CLIENT)]
         found = [totals[var] for var in aggregate.outputs if var in totals]
         if not isinstance(aggregate, graph.ModularSum):
@@ -120,29 +122,41 @@ class SiteShares:
         return self._last
 
     def _collected(self, step: int) -> Collected:
-        hub, attendance, offer = self._sites.hub, self._sites.attendance, self._requests.offer
-        names, needed, outputs = self._names, self._needed, self._steps[step].outputs
-        deadline, has_failed = time.monotonic() + hub.timeout, False
+        hub, attendance = self._sites.hub, self._sites.attendance
+        deadline = time.monotonic() + hub.timeout
+        has_failed = False
         while True:
-            ready = attendance.gather(offer, names, needed, deadline)
-            present = list(hub.each(ready, functools.partial(self._compute, step)))
-            while len(present) >= needed:
-                if found := collection.attempt(
-                    hub, present, outputs, masks.purpose(offer.digest, step)
-                ):
-                    return found
-                present = [each for each in present if not each.closed.is_set()]
+            present = attendance.gather(self._requests.offer, self._names, self._needed, deadline)
+            if found := self._attempt(step, present):
+                return found
+            present = [each for each in present if not each.closed.is_set()]
             if not has_failed:  # The others get one timeout to come back.
-                deadline, has_failed = time.monotonic() + hub.timeout, True
-            elif time.monotonic() > deadline:
-                raise attendance.too_few(names, present, needed)
+                deadline = time.monotonic() + hub.timeout
+                has_failed = True
+            elif len(present) < self._needed and time.monotonic() > deadline:
+                raise attendance.too_few(self._names, present, self._needed)
 
-    def _compute(self, step: int, connection: Connection) -> None:
+    def _attempt(self, step: int, present: list[Connection]) -> Collected | None:
+        """`None` if a site was dropped. What each computes depends on who else is there."""
+        hub = self._sites.hub
+        rules = circles.strictest([each.rules for each in present])
+        for source in self._requests.sources:
+            source.rules = rules
+        if not collection.deal(hub, present):
+            return None
+        compute = functools.partial(self._compute, step, next(self._sites.tries), rules)
+        if len(hub.each(present, compute)) < len(present):
+            return None
+        return collection.attempt(hub, present, self._steps[step].outputs, rules)
+
+    def _compute(self, step: int, turn: int, rules: Rules, connection: Connection) -> None:
         """A site that has come back first repeats the earlier steps, of which it sends nothing."""
         call, due = connection.progress
         for each in range(step if (call, due) == (self._id, step) else 0, step + 1):
             connection.progress = None, 0
             message, arrays = self._requests.compute(connection.name, each, connection.held)
+            message.compute.turn = turn
+            message.compute.rules.people, message.compute.rules.sites = rules
             try:
                 connection.ask(message, "done", arrays=arrays)
             except ValueError:

@@ -1,5 +1,7 @@
 """The gRPC server that sites dial, and the connections that they keep to it."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Collection, Iterator
 from concurrent import futures
@@ -8,8 +10,9 @@ from typing import Any, TypeVar
 import grpc
 from cryptography import x509
 
-from tff_jax_proto.schemas.sites_pb2 import Message
-from tff_jax_proto.sites import authority, kits, streams, wire
+from tff_jax_proto.schemas.sites_pb2 import Message, Roster
+from tff_jax_proto.sites import authority, greeting, kits, streams, wire
+from tff_jax_proto.sites.circles import Rules
 
 T = TypeVar("T")
 _GRACE_SECONDS = 1  # For the sites to see an orderly end, which their gRPC doesn't log.
@@ -22,6 +25,9 @@ class Connection(streams.Stream):
         self.cancel, self.is_replaced = cancel, False
         self.ending = "closed the connection"  # What the site did, once it is closed.
         self.held: set[str] = set()  # The values that it has been sent for good.
+        self.rules = Rules()  # Those that the site asks for.
+        self.roster = Roster()  # The last that it was told.
+        self.deal: frozenset[Connection] | None = None  # Those that share its secret.
         self.progress: tuple[object, int] = None, 0  # The call that it is in, and its next step.
 
     def ask(self, message: Message, *kinds: str, arrays: Any = ()) -> Message:
@@ -76,14 +82,25 @@ class Hub:
         (pem,) = context.auth_context()["x509_pem_cert"]
         connection = Connection(x509.load_pem_x509_certificate(pem), context.cancel)
         connection.incoming, name = frames, connection.name
-        if self.kit.sites().get(name) != connection.fingerprint:
+        connection.roster = self.roster()
+        if connection.roster.sites.get(name) != connection.fingerprint:
             reason = (
                 f"The site {name} was removed, or has a newer kit, or is unknown to the server."
             )
             context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
+        hello = greeting.heard(context.invocation_metadata())
+        if hello is None:
+            connection.ending = "has another version of tff-jax, whose protocol differs"
+            connection.closed.set()
+            with self._lock:
+                self._connections.setdefault(name, connection)
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "The protocols differ.")
+            return
         if not context.add_callback(connection.closed.set):
             return
-        yield Message(welcome=wire.EMPTY).SerializeToString()
+        connection.rules = hello.rules
+        welcome = greeting.welcome(self.kit, connection.roster, name, hello)
+        yield Message(welcome=welcome).SerializeToString()
         with self._lock:
             old, self._connections[name] = self._connections.get(name), connection
         if old:  # A site that has restarted may be back before its old connection is seen to end.
@@ -92,6 +109,10 @@ class Hub:
         yield from connection.outgoing()
         if connection.is_replaced:
             context.abort(grpc.StatusCode.ABORTED, f"Another process has connected as {name}.")
+
+    def roster(self) -> Roster:
+        """The one in the kit, which may change while the server runs."""
+        return self.kit.roster() or Roster()
 
     def connected(self, names: Collection[str]) -> list[Connection]:
         """In the order of their names."""

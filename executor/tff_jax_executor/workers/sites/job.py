@@ -1,8 +1,10 @@
 """A program at a site: what the site finds in it, and its stages, run on the site's own data."""
 
 import functools
+import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,7 +20,7 @@ from tff_jax_executor.plan.graph import Unfusable, Var
 from tff_jax_executor.values import arithmetic, buffers, devices, held
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.workers.sites import codec
-from tff_jax_executor.workers.sites.outline import Outline
+from tff_jax_executor.workers.sites.outline import Outline, Output
 from tff_jax_executor.workers.threads import LocalShares, Threads
 from tff_jax_proto import mlir_tools
 from tff_jax_proto.module import Module
@@ -35,6 +37,12 @@ _CUSTOM_CALLS = re.compile(
 _TO_THE_HOST = re.compile(r"stablehlo\.(infeed|outfeed|recv|send)")
 
 Own = Callable[[sites_pb2.Input], Column | None]  # `None` where the server sends a first memory.
+Sent = dict[Var, np.ndarray | Column]
+
+
+class Received(NamedTuple):
+    values: Sent
+    broadcast: bytes  # A hash of those that every site is to have been sent.
 
 
 class Job:
@@ -78,18 +86,38 @@ class Job:
             kept=[f"{name}: {var.type_signature}" for var, name in outline.kept],
         )
 
-    def compute(
-        self,
-        request: sites_pb2.Compute,
-        arrays: list[np.ndarray],
-        known: dict[str, np.ndarray],
-        own: Own,
-    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """What leaves and what is kept. `known` has the held values of this connection."""
-        sent, call, self._call = dict(self._received(request, arrays, known)), self._call, None
+    def outputs(self, step: int) -> list[Output]:
+        return self._outline.steps[step].outputs
+
+    def received(
+        self, request: sites_pb2.Compute, arrays: list[np.ndarray], known: dict[str, np.ndarray]
+    ) -> Received:
+        """The server's values for a step. `known` has the held values of this connection."""
+        given, start = [], 0
+        for value in request.values:
+            its, start = arrays[start : start + value.tensors], start + value.tensors
+            if value.held and its:
+                known[value.held] = held.hold(its[0])
+            given.append([known[value.held]] if value.held in known else its)
+        shared = self._outline.steps[request.step].shared
+        values: Sent = {}
+        broadcast = hashlib.sha256()
+        for value, its in zip(request.values, given):
+            var = self._variables.get(value.variable)
+            if var is None or var in values:
+                raise Refusal(codec.MISFIT)
+            values[var] = codec.decoded(its, var.type_signature)
+            if var in shared:
+                forms = [(array.shape, held.digest(array)) for array in its]
+                broadcast.update(repr((value.variable, forms)).encode())
+        return Received(values, broadcast.digest())
+
+    def compute(self, step: int, sent: Sent, own: Own) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """What leaves and what is kept. A secure sum's check raises `OverflowError`."""
+        call, self._call = self._call, None
         with jax.enable_x64(True):
-            values, shares, due = call if request.step and call else self._started(sent, own)
-            if request.step != due:
+            values, shares, due = call if step and call else self._started(sent, own)
+            if step != due:
                 raise Refusal(codec.MISFIT)
             stage, shared, outputs = self._outline.steps[due]
             if sent.keys() != set(shared):
@@ -114,23 +142,7 @@ class Job:
             kept = [value(var) for var, _ in self._outline.kept if is_last]
             return [value(output.var) for output in outputs], kept
 
-    def _received(
-        self, request: sites_pb2.Compute, arrays: list[np.ndarray], known: dict[str, np.ndarray]
-    ) -> Iterator[tuple[Var, np.ndarray | Column]]:
-        given, start = [], 0
-        for value in request.values:
-            its, start = arrays[start : start + value.tensors], start + value.tensors
-            if value.held and its:
-                known[value.held] = held.hold(its[0])
-            given.append([known[value.held]] if value.held in known else its)
-        for value, its in zip(request.values, given):
-            if (var := self._variables.get(value.variable)) is None:
-                raise Refusal(codec.MISFIT)
-            yield var, codec.decoded(its, var.type_signature)
-
-    def _started(
-        self, sent: dict[Var, np.ndarray | Column], own: Own
-    ) -> tuple[Values, LocalShares, int]:
+    def _started(self, sent: Sent, own: Own) -> tuple[Values, LocalShares, int]:
         """Takes what is for this site alone out of `sent`."""
         columns: dict[Var, Column] = {}
         for var in self._outline.per_client:
@@ -153,7 +165,7 @@ class Job:
             try:
                 arithmetic.raise_for_offender(name, parts.get(offender, arithmetic.NO_CLIENT))
             except ValueError as error:
-                raise Refusal(str(error)) from None
+                raise OverflowError(str(error)) from None
 
 
 @functools.cache

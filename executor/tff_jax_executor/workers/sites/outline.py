@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import federated_language as fl
 import jax.numpy as jnp
+import numpy as np
 
 from tff_jax_executor.kernels.programs import Plan
 from tff_jax_executor.plan import graph
@@ -14,7 +15,13 @@ from tff_jax_executor.plan.graph import Aggregate, Var, Vars
 from tff_jax_executor.plan.stages import Stage, is_fixed
 from tff_jax_proto import structs
 from tff_jax_proto.schemas.sites_pb2 import Item
+from tff_jax_proto.sites import statistics
+from tff_jax_proto.sites.circles import Rules
 from tff_jax_proto.sites.wire import Refusal
+
+# A round and an evaluation both have a sum with this value. Its values with such names are tallies.
+_OF_TALLIES = "sums.examples"
+_TALLIES = "sums.", "metrics.", "counts.examples"
 
 
 class Output(NamedTuple):
@@ -22,6 +29,15 @@ class Output(NamedTuple):
 
     var: Var
     item: Item
+    is_tally: bool = False  # Whether it is only a metric or a count, and teaches the model nothing.
+
+    def form(self, rules: Rules) -> tuple[tuple[int, ...], np.dtype]:
+        """The shape and the dtype in which a sum leaves a site."""
+        spec = self.var.type_signature
+        if self.item.protection in statistics.PROTECTED:
+            return (statistics.size(self.item.protection, spec.shape, rules),), np.dtype(np.int64)
+        is_residues = self.item.way == Item.MASKED_RESIDUES
+        return tuple(spec.shape), np.dtype(np.uint64 if is_residues else spec.dtype)
 
 
 class Step(NamedTuple):
@@ -61,7 +77,7 @@ class Outline:
 
         passing = [self.per_client, *(step.shared for step in self.steps)]
         form = [[(plan.numbers[v], str(v.type_signature)) for v in each] for each in passing]
-        items = [[(x.item.name, x.item.way) for x in step.outputs] for step in self.steps]
+        items = [[x.item.SerializeToString() for x in step.outputs] for step in self.steps]
         self.digest = hashlib.sha256(repr((form, items)).encode()).hexdigest()
 
 
@@ -81,6 +97,7 @@ def _named(
 def _aggregated(aggregate: Aggregate, masked: bool) -> Iterator[Output]:
     """A check is made at the site, and gives nothing."""
     is_sum = isinstance(aggregate, graph.Fold) and aggregate.ufunc is jnp.add
+    has_tallies = is_sum and any(var.name == _OF_TALLIES for var in aggregate.outputs)
     for var in aggregate.outputs if aggregate.label != CHECK else ():
         has_shapes = all(map(is_fixed, aggregate.outputs))
         if isinstance(aggregate, graph.ModularSum):
@@ -91,7 +108,11 @@ def _aggregated(aggregate: Aggregate, masked: bool) -> Iterator[Output]:
             raise Refusal("A secure sum at sites needs tensors of fixed shapes. Give it those.")
         else:
             way = Item.PLAIN
-        yield _output(var, f"for a federated {aggregate.label.replace('_', ' ')}", var.name, way)
+        output = _output(var, f"for a federated {aggregate.label.replace('_', ' ')}", var.name, way)
+        is_tally = has_tallies and var.name.startswith(_TALLIES)
+        if is_tally and way == Item.MASKED_SUM:
+            output.item.protection = statistics.protection_of(var.name, var.type_signature.shape)
+        yield output._replace(is_tally=is_tally)
 
 
 def _output(var: Var, purpose: str, name: str, way: Item.Way) -> Output:

@@ -1,16 +1,21 @@
 """Who gets to talk to the server, and what becomes of one that breaks the protocol."""
 
 import contextlib
+import json
 import shutil
 import threading
+from unittest import mock
 
 import grpc
 import numpy as np
 import pytest
 
-from site_helpers import NAMES, Federation, free_address, summing, tables
+from helpers import wait_until
+from site_helpers import LENIENT, NAMES, Federation, free_address, summing, tables
+from tff_jax._site import daemon
 from tff_jax_proto.schemas.sites_pb2 import Message, Tensor
-from tff_jax_proto.sites import authority, kits, masks, streams, wire
+from tff_jax_proto.sites import authority, greeting, kits, masks, status, streams, wire
+from tff_jax_proto.sites.circles import Rules
 
 TOTAL = summing()
 
@@ -20,14 +25,17 @@ def identity(folder):
 
 
 @contextlib.contextmanager
-def dialling(federation, *own):
+def dialling(federation, *own, metadata=None):
     """A bare connection to the server, with the key and the certificate `own`."""
     trusted, stream = (federation.kits / "east" / kits.TRUSTED).read_bytes(), streams.Stream()
     with grpc.secure_channel(
         federation.address, grpc.ssl_channel_credentials(trusted, *own)
     ) as channel:
         join = channel.stream_stream(f"/{streams.SERVICE}/{streams.METHOD}")
-        stream.incoming = join(stream.outgoing())
+        stream.incoming = join(
+            stream.outgoing(),
+            metadata=greeting.Hello.of(Rules(5, 2)).metadata() if metadata is None else metadata,
+        )
         try:
             yield stream
         finally:
@@ -73,6 +81,57 @@ def test_a_site_can_be_added_and_removed(federation):
         assert (
             "refused this site. The site north was removed" in federation.threads["north"].ending()
         )
+
+
+def test_sites_learn_of_a_removal_from_the_server(federation, tmp_path):
+    """Their kits were handed out before it."""
+    away = {n: shutil.move(federation.kits / n, tmp_path / n) for n in ("east", "north")}
+    authority.provision(federation.kits, None, [], ["west"])
+    for name, folder in away.items():
+        federation.start(name, kit=kits.Kit(folder, kits.SITE), policy=LENIENT)
+    with federation.server():
+        assert TOTAL([1, 20]) == 21
+    assert list(kits.Kit(away["east"], kits.SITE).sites()) == ["east", "north"]
+
+
+def as_in_version_1(federation, *names):
+    """As the sample in `tests/data/runs/v1-sites` has them."""
+    sites = kits.Kit(federation.kits / "server", kits.SERVER).sites()
+    for name in names:
+        content = {"version": 1, "server": federation.address}
+        content |= {"sites": sites} if name in ("server", "authority") else {}
+        (federation.kits / name / "kit.json").write_text(json.dumps(content))
+
+
+def test_kits_of_version_1_pin_the_first_roster_until_the_authority_signs_one(federation, tmp_path):
+    as_in_version_1(federation, "authority", "server", *NAMES)
+    with federation.start(policy=LENIENT).server():
+        assert TOTAL([1, 20, 300]) == 321
+    path = federation.kits / "server/kit.json"
+    content = json.loads(path.read_text())
+    del content["sites"]["west"]
+    path.write_text(json.dumps(content))
+    with federation.server(), pytest.raises(ValueError, match="not the one that it knows"):
+        TOTAL([1, 20])
+    authority.provision(federation.kits, None, [], ["west"])
+    with federation.server():
+        assert TOTAL([1, 20]) == 21
+
+
+def test_a_site_of_another_protocol_is_named_and_takes_no_part(federation):
+    federation.start("east", "north")
+    west = identity(federation.kits / "west")
+    with federation.server(timeout=1), dialling(federation, *west, metadata=()) as stream:
+        with pytest.raises(wire.Broken):
+            stream.receive()
+        assert stream.incoming.code() == grpc.StatusCode.UNIMPLEMENTED
+        with pytest.raises(ConnectionError, match="west has another version of tff-jax"):
+            TOTAL([1, 20, 300])
+
+
+def test_a_site_leaves_a_server_of_another_protocol(federation):
+    with mock.patch.object(greeting, "welcome", lambda *_: {}), federation.server():
+        assert "speaks another protocol" in federation.start("east").threads["east"].ending()
 
 
 def test_a_kit_that_was_replaced_stays_out(federation, tmp_path):
@@ -130,9 +189,9 @@ def frame(**fields):
 
 
 def key_of(site):
-    def answer(federation, digest):
+    def answer(federation):
         kit = kits.Kit(federation.kits / site, kits.SITE)
-        return [frame(key=masks.Attempt(kit, digest, 0).signed)]
+        return [frame(key=masks.Attempt(kit, b"any").signed)]
 
     return answer
 
@@ -143,38 +202,55 @@ FAULTS = {
     "garbage": ("offer", [b"\xff" * 9], "sent a malformed message"),
     "empty": ("compute", [b""], "sent a message that is out of turn"),
     "large frame": ("compute", [bytes(wire.MAX_FRAME_BYTES + 1)], "closed the connection"),
-    "large message": ("collect", [frame(values=wire.EMPTY, tensors=HUGE)], "over the limit of 17,"),
-    "objects": ("collect", [frame(values=wire.EMPTY, tensors=[Tensor(dtype="object")])], "tensor"),
-    "extra value": ("collect", [frame(values=wire.EMPTY, tensors=[Tensor(dtype="bool")])], "fit"),
-    "short sum": ("collect", [frame(values=wire.EMPTY), b"abc"], "sent 3 bytes where 8 were due"),
+    "short status": ("collect", [frame(status=wire.EMPTY), b"abc"], "sent 3 bytes where"),
+    "large message": ("upload", [frame(values=wire.EMPTY, tensors=HUGE)], "over the limit of 17,"),
+    "objects": ("upload", [frame(values=wire.EMPTY, tensors=[Tensor(dtype="object")])], "tensor"),
+    "extra value": ("upload", [frame(values=wire.EMPTY, tensors=[Tensor(dtype="bool")])], "fit"),
+    "short sum": ("upload", [frame(values=wire.EMPTY), b"abc"], "sent 3 bytes where 8 were due"),
     "another's key": ("make_key", key_of("east"), "sent a mask key that it has not signed"),
+    "another's deal key": ("make_deal_key", key_of("east"), "sent a mask key that it has not"),
 }
+
+
+@contextlib.contextmanager
+def west_answering(due, frames):
+    """West answers that message with these frames, and all else as ever."""
+    original = wire.receive
+
+    def receive(channel, *kinds):
+        message = original(channel, *kinds)
+        is_west = getattr(threading.current_thread(), "site", None)
+        if not (is_west and is_west.kit.name == "west" and wire.kind(message) == due):
+            return message
+        wire.arrays(channel, message)
+        for each in frames:
+            channel.send(each)
+        return original(channel, *kinds)
+
+    with mock.patch.object(wire, "receive", receive):
+        yield
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_site_that_breaks_the_protocol_ends_only_its_own_connection(federation, fault):
     due, wrong, complaint = FAULTS[fault]
-
-    def misbehave(stream):
-        usual = {"offer": [frame(done=wire.EMPTY)], "compute": [frame(done=wire.EMPTY)]}
-        answers = usual | {"make_key": key_of("west"), due: wrong}
-        with contextlib.suppress(wire.Broken):
-            while message := wire.receive(stream, *answers):
-                wire.arrays(stream, message)
-                if message.offer:
-                    digest = message.offer
-                answer = answers[wire.kind(message)]
-                for each in answer(federation, digest) if callable(answer) else answer:
-                    stream.send(each)
-
-    federation.start("east", "north")
-    west = identity(federation.kits / "west")
-    with federation.server(min_sites=2), dialling(federation, *west) as stream:
-        wire.receive(stream, "welcome")
-        threading.Thread(target=misbehave, args=[stream], daemon=True).start()
-        with pytest.warns(UserWarning, match=f"without the site west, which .*{complaint}"):
-            assert TOTAL([1, 20, 300]) == 21
+    with west_answering(due, wrong(federation) if callable(wrong) else wrong):
+        federation.start(policy=LENIENT)
+        with federation.server(min_sites=2) as sites:
+            wait_until(lambda: len(sites._hub.connected(NAMES)) == 3)
+            with (
+                mock.patch.object(daemon, "_RETRY_SECONDS", 60),
+                pytest.warns(UserWarning, match=f"without the site west, which .*{complaint}"),
+            ):
+                assert TOTAL([1, 20, 300]) == 21
     assert federation.told("east").count("Connected") == 1
+
+
+def test_masks_that_dont_cancel_give_an_error_and_no_number(federation):
+    noise = np.random.default_rng(0).bytes(8 * status.size(0, 3, Rules()))
+    with west_answering("collect", [frame(status=wire.EMPTY), noise]), federation.start().server():
+        with pytest.raises(ValueError, match="masks don't cancel"):
+            TOTAL([1, 20, 300])
 
 
 def test_a_message_over_the_limit_is_not_sent(federation, monkeypatch):

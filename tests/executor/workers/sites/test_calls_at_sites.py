@@ -107,20 +107,31 @@ def test_each_dtype_sums_as_in_a_simulation(sites, dtype):
     assert_same(total(values), expected)
 
 
-@pytest.mark.parametrize(("size", "scale", "error"), [(4096, 1e30, 0), (300_000, 1e-3, 3 * 2**-33)])
-def test_a_masked_sum_is_within_the_stated_error(sites, size, scale, error):
+@pytest.mark.parametrize("size", [4096, 300_000])
+@pytest.mark.parametrize("scale", [1e-30, 1e-10, 1e30])
+def test_a_masked_sum_is_within_the_stated_error(sites, size, scale):
     values = (np.random.default_rng(0).normal(size=(3, size)) * scale).astype(np.float32)
     exact = np.array(list(map(math.fsum, values.T.tolist())))
     found = summing(tff.TensorType(np.float32, [size]))(list(values))
+    error = 0 if size == 4096 else 3 * 2**-57 * float(np.abs(values).max())
     assert (np.abs(found - exact) <= error + np.spacing(np.abs(found)) / 2).all()
 
 
-@pytest.mark.parametrize(("size", "number"), [(5000, 8e8), (5000, -np.inf), (2, np.nan)])
-def test_a_value_out_of_range_is_an_error(sites, size, number):
+def test_a_large_masked_sum_keeps_small_numbers_beside_large_ones(sites):
+    values = np.full((3, 5000), 1e-25, np.float32)
+    values[1, 0] = 1e25
+    found = summing(tff.TensorType(np.float32, [5000]))(list(values))
+    assert np.array_equal(found, values.sum(axis=0, dtype=np.float64).astype(np.float32))
+
+
+@pytest.mark.parametrize(("size", "number"), [(5000, -np.inf), (5000, np.nan), (2, np.nan)])
+def test_a_value_out_of_range_is_an_error_that_names_no_site(federation, sites, size, number):
     total, values = summing(tff.TensorType(np.float32, [size])), np.ones((3, size), np.float32)
     values[1, -1] = number
-    with pytest.raises(ValueError, match=r"north refused.*out of the masked sum's range"):
+    with pytest.raises(ValueError, match="At 1 of the sites, a value is out of the") as error:
         total(list(values))
+    assert not any(name in str(error.value) for name in NAMES)
+    assert "too large to mask, or isn't finite" in federation.threads["north"].told[-1]
     assert (total([np.ones(size, np.float32)] * 3) == 3).all()
 
 
@@ -132,7 +143,7 @@ def test_a_secure_sum_is_masked_even_where_others_are_plain(federation):
     plain, secret = np.int32(123_456_789), np.int32(234_567_891)
     with federation.server(masked=False), recording() as frames:
         assert both([plain] * 3, [secret] * 3) == (3 * plain, 3 * secret)
-        with pytest.raises(ValueError, match=r"west refused.*secure_sum"):
+        with pytest.raises(ValueError, match="west refused"):
             both([0] * 3, [0, 0, -1])
     received = b"".join(frames["east"])
     assert plain.tobytes() in received

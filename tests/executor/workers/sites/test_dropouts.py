@@ -8,11 +8,12 @@ import pytest
 
 import tff_jax as tff
 from helpers import clients, wait_until
-from site_helpers import CONSENTING, Federation, before_asking, summing, tables
+from site_helpers import CONSENTING, LENIENT, Federation, before_asking, summing, tables
+from tff_jax._site.approvals import Policy
 from tff_jax._site.conversation import Conversation
 
 TOTAL, VALUES = summing(), [1, 20, 300]
-POINTS = ["offer", "compute", "make_key", "collect", "unlock"]
+POINTS = ["offer", "make_deal_key", "deal", "compute", "make_key", "collect", "upload", "unlock"]
 
 
 @tff.federated_computation(clients(np.int32))
@@ -25,12 +26,12 @@ def spread(values):
 
 def restart(federation, name):
     federation.threads[name].stop()
-    federation.start(name)
+    federation.start(name, policy=federation.threads[name].site.policy)
 
 
 @pytest.mark.parametrize("point", POINTS)
 def test_the_others_go_on_without_one_that_leaves(federation, point):
-    federation.start()
+    federation.start(policy=LENIENT)
     with federation.server(min_sites=2):
         with (
             before_asking("east", point, federation.threads["east"].stop),
@@ -41,7 +42,7 @@ def test_the_others_go_on_without_one_that_leaves(federation, point):
         # The server could read one total in each call, and none that had east in it.
         unlocked = [len(federation.journal(name, "unlocked")) for name in federation.columns]
         assert unlocked == [0, 2, 0]
-        federation.start("east")
+        federation.start("east", policy=LENIENT)
         wait_until(lambda: TOTAL(VALUES) == 321)
 
 
@@ -54,7 +55,7 @@ def test_one_that_is_needed_is_waited_for_and_counted_once(federation, point):
 
 
 def test_one_that_comes_back_in_a_later_stage_doesnt_repeat_a_sum(federation):
-    federation.start()
+    federation.start(policy=LENIENT)
     with federation.server(min_sites=2):
         with before_asking("west", "collect", lambda: restart(federation, "west"), skipped=1):
             assert spread(VALUES) == 318 + 261 + 579
@@ -62,7 +63,7 @@ def test_one_that_comes_back_in_a_later_stage_doesnt_repeat_a_sum(federation):
 
 
 def test_later_stages_need_the_sites_of_the_first(federation):
-    federation.start()
+    federation.start(policy=LENIENT)
     with federation.server(min_sites=2) as sites:
         spread(VALUES)
         sites._hub.timeout = 0.5
@@ -73,7 +74,7 @@ def test_later_stages_need_the_sites_of_the_first(federation):
             spread(VALUES)
 
 
-@pytest.mark.parametrize("method", ["_offer", "_compute", "_collect"])
+@pytest.mark.parametrize("method", ["_offer", "_compute", "_collect", "_upload"])
 def test_one_that_hangs_is_given_up_after_the_timeout(federation, method):
     original, released = getattr(Conversation, method), threading.Event()
 
@@ -82,7 +83,7 @@ def test_one_that_hangs_is_given_up_after_the_timeout(federation, method):
             released.wait()
         return original(self, *args)
 
-    federation.start().callback(released.set)
+    federation.start(policy=LENIENT).callback(released.set)
     with federation.server(min_sites=2) as sites:
         assert TOTAL(VALUES) == 321
         sites._hub.timeout = 1
@@ -95,16 +96,33 @@ def test_one_that_hangs_is_given_up_after_the_timeout(federation, method):
         wait_until(lambda: TOTAL(VALUES) == 321)
 
 
-def test_by_default_three_must_remain(tmp_path):
+@pytest.mark.filterwarnings("ignore:Going on without the site c")
+def test_to_do_without_a_site_takes_the_server_and_each_of_the_others(tmp_path):
+    values = [1, 20, 300, 4000]
     with Federation(tmp_path, tables("abcd")) as federation:
-        federation.start("a", "b")
-        with federation.server(timeout=1):
-            with pytest.raises(ConnectionError, match="needs 3 of the sites, and c, d have not"):
-                TOTAL([1, 20, 300, 4000])
+        federation.start("a", "b", policy=Policy(trusts_server=True, min_sites=3)).start("d")
+        with (
+            federation.server(timeout=1),
+            pytest.raises(ConnectionError, match="needs 4 of the sites, and c has not"),
+        ):
+            TOTAL(values)
+        with federation.server(timeout=1, min_sites=3):
+            with pytest.raises(ValueError, match=r"d refused.*all the sites of its roster"):
+                TOTAL(values)
             assert not federation.journal("a", "sent")
-            federation.start("d")
-            with pytest.warns(UserWarning, match="without the site c, which has not connected"):
-                assert TOTAL([1, 20, 300, 4000]) == 4021
+            federation.threads["d"].stop()
+            federation.start("d", policy=LENIENT)
+            assert TOTAL(values) == 4021
+
+
+def test_two_sites_mask_together_only_if_both_agree(tmp_path):
+    with Federation(tmp_path, tables("ab")) as federation:
+        with federation.start("a", policy=LENIENT).start("b").server():
+            with pytest.raises(ValueError, match=r"b refused.*3 sites or more.*--min-sites 2"):
+                TOTAL([1, 20])
+            federation.threads["b"].stop()
+            federation.start("b", policy=LENIENT)
+            assert TOTAL([1, 20]) == 21
 
 
 def test_a_result_for_each_site_needs_them_all(federation):
