@@ -9,7 +9,7 @@ import pytest
 
 import tff_jax as tff
 from helpers import assert_same, count_compiles
-from learning_helpers import DATA, MODEL, TYPE, run
+from learning_helpers import DATA, MODEL, TYPE, run, train
 from tff_jax import aggregators, learning
 from tff_jax._language import tracer
 from tff_jax.learning.algorithms import parts
@@ -67,3 +67,14 @@ def test_a_saved_round_has_its_rates(tmp_path):
 def test_a_change_that_would_need_another_program_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         learning.fed_avg(MODEL, TYPE, "lr", rates={"lr": 0.1}).varied(**change)
+
+
+def test_a_servers_optimizer_that_keeps_its_rate_in_its_state_follows_the_round_and_the_run():
+    def make(sgd):
+        def server(round, rates):
+            return sgd(rates["server"] / (round + 1), 0.5)
+
+        return learning.fed_avg(MODEL, TYPE, 0.1, server, rates={"server": 1.0}).varied(server=0.7)
+
+    injected = train(make(optax.inject_hyperparams(optax.sgd)), 3)
+    np.testing.assert_allclose(injected.weights, train(make(optax.sgd), 3).weights, rtol=1e-5)

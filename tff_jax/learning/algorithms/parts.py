@@ -166,7 +166,7 @@ def transformation(
 
 
 def first_state(optimizer: Optimizer, params: Params) -> optax.OptState:
-    """For the server. One that stored its rate would ignore a change of it, so that is NaN."""
+    """For the server. The rates are unknown here, so any that it stores is NaN until `descend`."""
     unknown: Rates = collections.defaultdict(lambda: jnp.float32(jnp.nan))
     return transformation(optimizer, 0, unknown).init(params)
 
@@ -181,8 +181,29 @@ def descend(
 ) -> tuple[Params, optax.OptState]:
     """One step of `optimizer`: the new parameters and state."""
     chosen = transformation(optimizer, at.round, at.rates)
+    if callable(optimizer):
+        state = _with_hyperparams_of(chosen, state, params)
     updates, state = chosen.update(slope, state, params, **more)
     return optax.apply_updates(params, updates), state
+
+
+def _with_hyperparams_of(
+    optimizer: optax.GradientTransformation, state: optax.OptState, params: Params
+) -> optax.OptState:
+    """`optax.inject_hyperparams` reads its numbers from its state, which must get this round's."""
+
+    def is_injected(node: Tree) -> bool:
+        return hasattr(node, "hyperparams")
+
+    def renewed(old: Tree, new: Tree) -> Tree:
+        if not is_injected(old):
+            return old
+        inner = jax.tree.map(renewed, old.inner_state, new.inner_state, is_leaf=is_injected)
+        return old._replace(hyperparams=new.hyperparams, inner_state=inner)
+
+    if not any(map(is_injected, jax.tree.leaves(state, is_leaf=is_injected))):
+        return state
+    return jax.tree.map(renewed, state, optimizer.init(params), is_leaf=is_injected)
 
 
 def optimizer_client(optimizer: Optimizer, *, weighted: bool = True) -> Client:

@@ -92,7 +92,7 @@ def _definition(objective: Objective, column: str) -> list[Any]:
     """Lists what the column's value depends on, besides the outputs and the examples."""
     name = column.removeprefix("validation_").removeprefix("personal_")
     if name == "loss":
-        parts = [objective.loss, objective.class_weights]
+        parts: list[Any] = [objective.loss, objective.class_weights]
     else:
         metric = objective.metrics.get(name)
         is_builtin = isinstance(metric, Builtin) or metric is losses.accuracy
