@@ -107,6 +107,25 @@ def test_attacks_and_functions_of_ones_own(cli):
     assert json.loads(Path("own/config.json").read_text())["settings"]["attack"]["fraction"] == 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("default:No setting is chosen")
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ("""--vary 'class-weights=none,"1,0.01"'""", "not the same function"),
+        ("""--vary 'class-weights=none,"1,0.01"' --monitor accuracy""", None),
+        ("--vary no-standardize=false,true", None),
+        ("--vary test-fraction=0.1,0.3", "differ in their validation examples"),
+        ("--vary algorithm=fedavg,ditto", "validation_loss and validation_personal_loss"),
+    ],
+)
+def test_settings_are_ranked_only_by_what_they_share(cli, options, reason):
+    text = cli(f"sweep {SMALL} --lr 0.1 --validation-fraction 0.2 {options} --out s")
+    marks = sorted(row["best"] for row in summary("s"))
+    assert marks == (["", ""] if reason else ["False", "True"])
+    assert (reason or "best") in text
+
+
 def test_stopping_early_and_starting_from_a_run(cli):
     flags = f"{SMALL} --lr 1e-30 --validation-fraction 0.1"
     cli(f"train {SMALL} --lr 0.5 --out first")
@@ -126,6 +145,9 @@ def test_stopping_early_and_starting_from_a_run(cli):
         ("sweep --vary lr=0.1,0.10", "given twice"),
         ("sweep --vary lr=0.1 --lr 0.2", "Give each option once"),
         ("sweep --vary seed=1,2", "Use --seeds"),
+        ("sweep --vary kit=a,b", "It is for real sites"),
+        ("sweep --vary min-sites=2,3", "It is for real sites"),
+        ("sweep --vary target=0.5,0.9", "target can't be varied"),
         ("sweep --vary lr=1,2 --mu 1", "--mu needs --algorithm fedprox"),
         ("sweep --vary aggregator=multi-krum:1,2,mode", "got 'mode'"),
         ("sweep --target high", "--target must be"),

@@ -20,6 +20,7 @@ from tff_jax._cli.train import train
 from tff_jax._support.aliases import Row
 
 _FIXED = "seed out monitor quiet device deterministic scheduler shares".split()
+_OF_THE_SWEEP = ["vary", "seeds", "target"]
 _WITH_COMMAS = "data aggregator".split()  # Whose values are never a plain number.
 _MOST_AT_ONCE = 16
 
@@ -46,7 +47,8 @@ def sweep(vary: tuple[str, ...], seeds: int, target: str | None, **flags: Any) -
     """Train with several settings and seeds, and sum them up. Give it again to resume.
 
     Each run is what train would make of its options. One that has no effect in some settings is
-    left out of those. With --validation-fraction, the best setting is chosen on that data.
+    left out of those. With --validation-fraction, the best setting is chosen on that data, if
+    all settings share it and the monitored metric.
     """
     from tff_jax import learning
     from tff_jax._cli import runner
@@ -82,17 +84,24 @@ def sweep(vary: tuple[str, ...], seeds: int, target: str | None, **flags: Any) -
             progress=not flags["quiet"],
         )
     if not flags["quiet"]:
-        say("\n".join(["", *_report(rows, list(lists))]))
+        say("\n".join(["", *_report(rows)]))
         say(f"Wrote the runs, summary.csv and curves.png to {out}")
 
 
 def _varied(spec: str) -> tuple[str, list[Any]]:
     flag, _, text = spec.partition("=")
-    known = {param.name: param for param in train.params if param.name not in _FIXED}
+    context = click.get_current_context()
+    of_train = {param.name: param for param in train.params}
+    known = {name: of_train[name] for name in of_train if name in context.params.keys() - _FIXED}
     name = flag.strip().removeprefix("--").replace("-", "_")
-    if name in _FIXED:
-        fix = "Use --seeds." if name == "seed" else "Make a sweep for each value."
+    if name in _FIXED or name in _OF_THE_SWEEP:
+        fix = "Use --seeds." if name in ("seed", "seeds") else "Make a sweep for each value."
         raise click.UsageError(f"{flag} can't be varied. {fix}")
+    if name in of_train and name not in known:
+        raise click.UsageError(
+            f"{flag} can't be varied. It is for real sites, and a sweep simulates its clients. Run "
+            "train for each value."
+        )
     if name not in known or not text.strip():
         close = "".join(f" Did you mean {x}?" for x in get_close_matches(name, map(str, known), 1))
         raise click.UsageError(
@@ -104,7 +113,7 @@ def _varied(spec: str) -> tuple[str, list[Any]]:
             texts[-1] += f",{piece}"
         else:
             texts.append(piece)
-    param, context = known[name], click.get_current_context()
+    param = known[name]
     values = [None if x.lower() == "none" else param.type.convert(x, param, context) for x in texts]
     if len(set(values)) < len(values) or "" in texts:
         raise click.UsageError(f"In --vary {spec}, a value is empty or given twice.")
@@ -175,8 +184,8 @@ def _warning_once() -> Iterator[None]:
         yield
 
 
-def _report(rows: list[Row], names: list[str]) -> Iterator[str]:
-    from tff_jax.learning.runs.summary import headline
+def _report(rows: list[Row]) -> Iterator[str]:
+    from tff_jax.learning.runs.summary import headline, setting_of
     from tff_jax.learning.training.display import shown
 
     def cell(row: Row, name: str) -> str:
@@ -184,6 +193,7 @@ def _report(rows: list[Row], names: list[str]) -> Iterator[str]:
         spread = "" if deviation is None else f" ± {shown(name, deviation)}"
         return "-" if mean is None else shown(name, mean) + spread
 
+    names = list(setting_of(rows[0]))
     tested = headline(rows[0], "_mean") or ""
     wanted = [*dict.fromkeys(row["monitor"] for row in rows), tested]
     wanted += [tested.replace("_", "_personal_"), "rounds_to_target", "time_to_target"]
@@ -194,5 +204,5 @@ def _report(rows: list[Row], names: list[str]) -> Iterator[str]:
         values = ["none" if row.get(name) is None else str(row[name]) for name in names]
         lines.append([*values, *(cell(row, name) for name in metrics), note])
     yield from table(lines)
-    if len(rows) > 1 and rows[0]["best"] is None:
+    if len(rows) > 1 and not any(row["monitor"] for row in rows):
         yield "No setting is chosen on test data. To choose one, add --validation-fraction."

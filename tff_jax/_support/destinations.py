@@ -39,13 +39,22 @@ def check(out: Path, inputs: Iterable[object] = (), runs: Iterable[Path] = ()) -
                 raise checks.Unsuitable(f"That would overwrite the input {file}. {advice}")
 
 
+def check_new_sweep(folder: Path) -> None:
+    """Refuses a folder that no sweep has used, if it has a file that one would write."""
+    found = [name for name in _OF_A_SWEEP if os.path.lexists(folder / name)]
+    if found and not _is_sweep(folder):
+        raise checks.Unsuitable(
+            f"{folder} has {found[0]}, which a sweep would overwrite. Give it another folder."
+        )
+
+
 def _owner(out: Path) -> str | None:
     """Names the run or the sweep that keeps a file there, before or after following a link."""
     for path in out.parent.resolve() / out.name, out.resolve():
         for entry in path, *path.parents:
             if _is_among(entry, _OF_A_RUN) and _is_run(entry.parent):
                 return f"the run in {entry.parent}"
-        if _is_among(path, _OF_A_SWEEP) and is_sweep(path.parent):
+        if _is_among(path, _OF_A_SWEEP) and _is_sweep(path.parent):
             return f"the sweep in {path.parent}"
     return None
 
@@ -66,7 +75,7 @@ def _is_run(folder: Path) -> bool:
         return (folder / "checkpoints").is_dir()
 
 
-def is_sweep(folder: Path) -> bool:
+def _is_sweep(folder: Path) -> bool:
     """Whether a folder has a sweep's runs."""
     return any(folder.glob("*/seed-*/config.json"))
 

@@ -1,12 +1,16 @@
 """Sweeps from Python: their folders, their summary and their curves."""
 
+import contextlib
 import csv
+import json
 import threading
 
+import dp_accounting as dp
 import numpy as np
+import optax
 import pytest
 
-from learning_helpers import MODEL, TYPE, train
+from learning_helpers import MODEL, START, TYPE, train
 from tff_jax import learning
 from tff_jax.learning.runs import curves, plots
 
@@ -134,3 +138,107 @@ def test_clients_results_as_a_spreadsheet_saves_them(tmp_path):
     (tmp_path / "clients.csv").write_text("Client;Examples;Test Accuracy\r\neast;4;0,75\r\n")
     (row,) = curves.of_clients([tmp_path / "metrics.csv"])
     assert (row["examples"], row["test_accuracy"]) == (4, 0.75)
+
+
+def stored_rows(folder):
+    with open(folder / "summary.csv") as file:
+        return list(csv.DictReader(file))
+
+
+HELD = np.eye(3, dtype=np.float32), np.float32([1, -1, 2])
+
+
+def validated(out, seed, lr, note=None):
+    return run(out, seed, lr, 3, validation=HELD)
+
+
+def test_a_narrower_sweep_leaves_the_summary_as_it_was(tmp_path):
+    options = {"target": ("validation_loss", 9.0), "progress": False}
+    wide = {"lr": [1e-5, 0.1, 1 / 30], "note": [None, True, "a,b"]}
+    learning.sweep(validated, wide, tmp_path, seeds=2, **options)
+    before = stored_rows(tmp_path)
+    assert [row["best"] for row in before].count("True") == 1
+    for seeds in 2, 1:
+        narrow = {"lr": [1 / 30], "note": [True, None]}
+        rows = learning.sweep(validated, narrow, tmp_path, seeds=seeds, **options)
+        assert stored_rows(tmp_path) == before
+        assert [str(row["best"]) for row in rows] == [row["best"] for row in before]
+
+
+def test_earlier_rows_stay_and_are_ranked_only_if_they_were_judged_alike(tmp_path):
+    def otherwise(out, seed, rate):
+        return run(out, seed, rate, 3, validation=(HELD[0], 0 * HELD[1]))
+
+    learning.sweep(validated, {"lr": [0.01]}, tmp_path, progress=False)
+    rows = learning.sweep(validated, {"lr": [0.1]}, tmp_path, progress=False)
+    losses = [row["validation_loss_mean"] for row in rows]
+    assert [row["best"] for row in rows] == [loss == min(losses) for loss in losses]
+    rows = learning.sweep(otherwise, {"rate": [0.1]}, tmp_path, progress=False)
+    assert [(row["rate"], row["lr"], row["best"]) for row in rows] == [
+        (0.1, None, True),
+        (None, 0.1, None),
+        (None, 0.01, None),
+    ]
+
+
+def huber(delta):
+    return lambda outputs, y: optax.huber_loss(outputs, y, delta=delta)
+
+
+@pytest.mark.parametrize(
+    ("varied", "monitor", "reason"),
+    [
+        ("delta", None, "not the same function"),
+        ("delta", "mae", None),
+        ("lr", None, None),
+        ("label", "mae", "differ in their validation examples"),
+        ("input", "mae", "differ in their validation examples"),
+        ("weight", "mae", "differ in their validation examples"),
+    ],
+)
+def test_settings_are_ranked_only_by_what_they_share(varied, monitor, reason, tmp_path):
+    def one(out, seed, delta=1.0, lr=0.1, label=1.0, input=1.0, weight=1.0):
+        model = learning.from_jax(lambda w, x: x @ w, START, loss=huber(delta), metrics=["mae"])
+        held = {"x": input * HELD[0], "y": label * HELD[1], "example_weight": [1.0, 1.0, weight]}
+        algorithm = learning.fed_avg(model, TYPE, "lr", rates={"lr": lr})
+        return train(algorithm, 1, out=out, validation=held, monitor=monitor)
+
+    with pytest.warns(UserWarning, match=reason) if reason else contextlib.nullcontext():
+        rows = learning.sweep(one, {varied: [0.01, 0.2]}, tmp_path, progress=False)
+    assert {row["best"] for row in rows} == ({None} if reason else {False, True})
+
+
+def test_private_runs_have_their_own_noise_and_one_composed_epsilon(tmp_path, capsys):
+    private = learning.dp_fed_avg(
+        MODEL, TYPE, 0.0, noise_multiplier=2.0, clip_norm=1.0, clients_per_round=3
+    )
+    noises = []
+
+    def one(out, seed, rounds):
+        return train(private.varied(seed=seed), rounds, seed=seed, out=out, callbacks=[keep])
+
+    def keep(state, row):
+        noises.append(float(state.weights.params[0]))
+
+    def spent(rounds):
+        event = dp.PoissonSampledDpEvent(3 / 6, dp.GaussianDpEvent(2.0))
+        return dp.rdp.RdpAccountant().compose(event, rounds).get_epsilon(1e-5)
+
+    learning.sweep(one, {"rounds": [1, 2]}, tmp_path, seeds=2, progress=False)
+    rows = learning.sweep(one, {"rounds": [3]}, tmp_path)
+    assert len(set(noises)) == len(noises) == 9
+    assert [row["composed_epsilon"] for row in rows] == pytest.approx([spent(9)] * 3)
+    assert rows[0]["epsilon_mean"] == pytest.approx(spent(3))
+    assert json.loads((tmp_path / "privacy.json").read_text())["epsilon"] == pytest.approx(spent(9))
+    assert f"Epsilon {spent(9):.3g}" in capsys.readouterr().out
+
+    rows = learning.sweep(run, {"lr": [0.1]}, tmp_path, progress=False)
+    assert rows[0]["composed_epsilon"] == np.inf
+
+
+@pytest.mark.parametrize("name", ["summary.csv", "curves.png"])
+def test_a_file_that_no_sweep_wrote_is_spared(name, tmp_path):
+    (tmp_path / name).write_text("age,label\n1,2\n")
+    with pytest.raises(ValueError, match="would overwrite"):
+        learning.sweep(run, {"lr": [0.1]}, tmp_path, progress=False)
+    assert [path.name for path in tmp_path.iterdir()] == [name]

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from tff_jax._language import contexts
-from tff_jax._support import checks
+from tff_jax._support import checks, destinations
 from tff_jax._support.aliases import Row
-from tff_jax.learning.runs import config, curves, logs, plots, summary
+from tff_jax.learning.runs import config, curves, logs, plots, privacy_file, summary, yardsticks
 from tff_jax.learning.runs.run import Result
 from tff_jax.learning.training import display, loop
 from tff_jax.learning.training.divergence import DivergenceWarning
-from tff_jax_proto.files import write_atomically
+from tff_jax.learning.training.guarantee import COLUMNS as EPSILONS
+from tff_jax.learning.training.guarantee import Guarantee
 
 Setting = Mapping[str, Any]
 
@@ -41,7 +42,11 @@ def sweep(
     """Trains with each setting and each seed, and sums the runs up. Call it again to resume.
 
     The best setting is that with the best mean of the metric that its runs monitor on their
-    validation data. Without such data none is chosen.
+    validation data. None is chosen without such data, or if the settings differ in that data or in
+    what the metric means, as class weights make a loss do.
+
+    Settings of an earlier sweep in the same folder keep their rows. If the runs are private, the
+    folder gets `privacy.json`, and each row the `composed_epsilon`, of all its runs together.
 
     Args:
         run: Called as `run(out=folder, seed=seed, **setting)`, it calls `train` with that folder
@@ -79,24 +84,29 @@ def sweep(
     settings, folder = settings_of(vary, len(numbers)), Path(out).expanduser()
     if not numbers or len(set(map(checks.seed, numbers))) < len(numbers):
         raise ValueError("seeds must be a number, or a list of different seeds.")
-    if (folder / "config.json").exists():
-        raise checks.Unsuitable(f"{folder} holds a single run. Give the sweep another folder.")
+    _check_folder(folder)
+    earlier = summary.read(folder)
     places, goal = _folders(folder, settings), _goal(target)
+    has_trained = threading.Event()
 
     def one(seed: int, place: int) -> summary.Outcome:
         own = curves.seed_folder(places[place], seed)
+        done = len(logs.readable_rows(own / logs.NAME))
         result = run(out=own, seed=seed, **settings[place])
         stored = config.stored(own)
         if not isinstance(result, Result) or stored is None:
             raise TypeError(
                 "run must give train the `out` that it gets, and return train's result."
             )
-        rows, known = result.metrics, stored["settings"]
+        rows = result.metrics
+        if len(rows) != done:
+            has_trained.set()
         if progress:
             ending = "diverged" if "diverged" in rows[-1] else display.summary(summary.kept(rows))
             print(checks.printable(f"{own.relative_to(folder)}  {ending}\n"), end="", flush=True)
-        monitor = known["monitor"] if known.get("validation_digest") else None
-        return summary.outcome(seed, rows, monitor, goal)
+        judging = _judged_by(own, stored["settings"], settings[place])
+        has_diverged = bool(rows[-1].get("diverged"))
+        return summary.Outcome(seed, has_diverged, summary.results(rows, goal), judging)
 
     # A seed's settings come together, since they often share their data.
     jobs = list(itertools.product(numbers, range(len(settings))))
@@ -104,17 +114,83 @@ def sweep(
         warnings.simplefilter("ignore", DivergenceWarning)
         outcomes = list(_mapped(one, jobs, checks.integer("at_once", at_once)))
     each = [outcomes[place :: len(settings)] for place in range(len(settings))]
-    rows = summary.summarized(settings, each)
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    cells = [[row.get(name) for name in columns] for row in rows]
-    write_atomically(folder / summary.NAME, logs.to_csv([columns, *cells]))
-    by_setting = {place.name: [_rows(place, seed) for seed in numbers] for place in places}
-    plots.draw(by_setting, folder / "curves.png")
-    return [dict(zip(columns, own)) for own in cells]
+    new = [summary.row_of(setting, own, goal) for setting, own in zip(settings, each)]
+    rows = summary.merged(earlier, new, has_trained.is_set())
+    judged_on = summary.judged_on(rows, new)
+    rows = summary.ranked(rows, judged_on)
+    rows = summary.write(folder, _with_epsilon(folder, rows, progress))
+    _plot(folder, places)
+    if len(judged_on) > 1:
+        warnings.warn(_why_none_is_best(each), stacklevel=2)
+    return rows
 
 
-def _rows(setting: Path, seed: int) -> list[Row]:
-    return logs.read_csv(curves.seed_folder(setting, seed) / logs.NAME)
+def _check_folder(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise checks.Unsuitable(f"{folder} is no folder. Give the sweep one.")
+    if (folder / "config.json").exists():
+        raise checks.Unsuitable(f"{folder} holds a single run. Give the sweep another folder.")
+    destinations.check_new_sweep(folder)
+
+
+def _judged_by(run: Path, stored: config.Json, setting: Setting) -> summary.Judging | None:
+    """Gives what another run must share with this one to be ranked beside it."""
+    yardstick = yardsticks.read(run)
+    if yardstick is None:
+        return None
+    examples = yardstick.examples
+    if yardstick.labels and "data" in stored:
+        # Rows of one source that have the same labels are the same, however they are encoded.
+        source = [stored["data"], setting.get("data"), stored.get("split")]
+        examples = yardsticks.digest([source, yardstick.labels])
+    return summary.Judging(yardstick.monitor, yardstick.definition, examples)
+
+
+def _why_none_is_best(each: Sequence[Sequence[summary.Outcome]]) -> str:
+    """Names what the settings don't share, and what would let them be ranked."""
+    judged = [[outcome.judging for outcome in outcomes if outcome.judging] for outcomes in each]
+    start = "No setting is chosen as the best, because"
+    if len({frozenset(one.examples for one in own) for own in judged}) > 1:
+        return (
+            f"{start} the settings differ in their validation examples or in those examples' "
+            "weights, so that no monitored metric compares them. Make a sweep for each such set."
+        )
+    monitors = list(dict.fromkeys(own[0].monitor for own in judged))
+    if len(monitors) > 1:
+        problem = f"they are judged by different metrics: {' and '.join(monitors)}"
+    else:
+        problem = f"{monitors[0]} is not the same function in all, as under other class weights"
+    return (
+        f"{start} {problem}. Give --monitor or monitor= a metric that they share, such as accuracy."
+    )
+
+
+def _with_epsilon(folder: Path, rows: Sequence[Row], progress: bool) -> list[Row]:
+    """Stores and tells what all the folder's runs have spent, if any is private."""
+    guarantee = _composed(folder)
+    stale = [f"composed_{column}" for column in EPSILONS]
+    rows = [{name: x for name, x in row.items() if name not in stale} for row in rows]
+    if guarantee is None:
+        (folder / privacy_file.NAME).unlink(missing_ok=True)
+        return rows
+    privacy_file.write(folder, guarantee)
+    if progress:
+        print(f"All the sweep's runs together: {guarantee}", flush=True)
+    return [row | {f"composed_{guarantee.column}": guarantee.epsilon} for row in rows]
+
+
+def _composed(folder: Path) -> Guarantee | None:
+    """An earlier sweep's runs count too, since their results are there for all to see."""
+    runs = [path.parent for path in sorted(folder.glob(f"*/seed-*/{logs.NAME}"))]
+    return privacy_file.composed(runs)
+
+
+def _plot(folder: Path, places: Sequence[Path]) -> None:
+    """Draws all that the folder holds, with this sweep's settings first."""
+    found = curves.found([folder])
+    names = dict.fromkeys([*(place.name for place in places if place.name in found), *found])
+    groups = {name: list(map(logs.readable_rows, found[name])) for name in names}
+    plots.draw(groups, folder / "curves.png")
 
 
 def settings_of(vary: Mapping[str, Iterable[Any]] | Sequence[Setting], seeds: int) -> list[Setting]:
@@ -131,7 +207,7 @@ def settings_of(vary: Mapping[str, Iterable[Any]] | Sequence[Setting], seeds: in
 
 
 def _plain(name: str, value: Any) -> Any:
-    if name in ("out", "seed", "seeds", "best", "monitor", "status"):
+    if name in ("out", "seed", "seeds", *summary.OWN_COLUMNS):
         raise checks.Unsuitable(f"A sweep uses the name {name!r} itself. Vary it under another.")
     value = value.item() if getattr(value, "shape", None) == () else value
     if not isinstance(value, str | int | float | None):
