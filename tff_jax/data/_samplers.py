@@ -111,6 +111,9 @@ class WeightedSampler(SeededSampler):
 
     Calling it with a round, counted from 0, gives the cohort's positions in `data.ids`.
 
+    If the weights are the clients' sizes, `train` divides each size in the mean by the client's
+    chance to be drawn, so that size counts once.
+
     Args:
         weights: One for each client, such as `data.sizes`.
         clients_per_round: Exactly so many are chosen.
@@ -154,6 +157,11 @@ def settings_of(sampler: SeededSampler) -> dict[str, object]:
     """Its arguments, by name. They don't show a secret."""
     given = [field.name for field in dataclasses.fields(sampler) if field.init]
     return {name: getattr(sampler, name) for name in given}
+
+
+def shares_of(sampler: WeightedSampler) -> np.ndarray:
+    """Each client's chance to be the first that is drawn."""
+    return sampler._chances
 
 
 def usual_size(sampler: Sampler) -> int | None:

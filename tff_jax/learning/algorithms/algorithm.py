@@ -34,6 +34,7 @@ class Design(NamedTuple):
     buffer: int | None
     measured: frozenset[str]  # Its settings that came from the data, in words.
     expecting: Callable[[float], "Design"]  # A private one, traced for another expected cohort.
+    corrected_round: Callable[[int], Computation]  # For so many `Settings.corrections`.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -139,8 +139,10 @@ def build(
             return traced(phases._replace(aggregator=changed))
 
     def traced(phases: Phases) -> Design:
+        state = start.type_signature.result
+        trace = functools.partial(_round, phases, state, batch, memory(network), scalars)
         with measured.noticing() as found:
-            round = _round(phases, start.type_signature.result, batch, memory(network), scalars)
+            round = trace()
         return Design(
             start=start,
             round=round,
@@ -153,6 +155,7 @@ def build(
             buffer=buffer,
             measured=frozenset(found),
             expecting=expecting,
+            corrected_round=functools.cache(trace),
         )
 
     return assembled(traced(phases), model, seed, rates, noise_seed)
@@ -187,13 +190,17 @@ def _start(phases: Phases, update: Tree) -> Computation:
 
 
 def _round(
-    phases: Phases, state: fl.Type, batch: fl.Type, memory: Memory, rates: Rates
+    phases: Phases, state: fl.Type, batch: fl.Type, memory: Memory, rates: Rates, corrected: int = 0
 ) -> Computation:
+    """`corrected` is the number of clients whose sizes get a correction: none, or all."""
+
     def at(place: fl.framework.PlacementLiteral, like: Tree) -> fl.Type:
         return fl.FederatedType(api.infer_type(like), place)
 
     first, attack = phases.trainer.network.shared, phases.attack
     settings = Settings(rates, np.zeros(attack.population, bool) if attack else ())
+    if corrected:
+        settings = settings._replace(corrections=np.ones(corrected, np.float32))
     start = Start(np.int32(0), first.params, first.state) if phases.discount else ()
     given = state, fl.FederatedType(cohort_type(batch), fl.CLIENTS), at(fl.CLIENTS, memory)
     more = at(fl.SERVER, settings), at(fl.CLIENTS, np.int32(0)), at(fl.CLIENTS, start)

@@ -46,6 +46,11 @@ class Next(Deferred):
 
         return federated_computation(next, *self.type_signature.parameter)
 
+    def corrected(self, round: Computation, corrections: np.ndarray) -> "Next":
+        """The same with a round that multiplies each client's size by its correction."""
+        settings = self._settings._replace(corrections=corrections)
+        return Next(round, settings, self._memory, self._capacity, self._network)
+
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Computation, Any]:
         return self.function, self._arguments(None, None, *args, **kwargs)
 

@@ -30,8 +30,9 @@ class Context(NamedTuple):
     inputs: Inputs
     rest: Weights  # The server's frozen parameters and state.
     local: Weights
-    is_attacker: Tree = ()  # This and the next are scalars, where the algorithm has such things.
+    is_attacker: Tree = ()  # This and the rest are scalars, where the algorithm has such things.
     staleness: Tree = ()
+    correction: Tree = ()  # On its size, if it was sampled by that.
 
 
 class Work(NamedTuple):

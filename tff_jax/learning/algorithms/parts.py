@@ -67,6 +67,7 @@ class Report(NamedTuple):
         update: Goes through the aggregator. Start minus end makes it like a gradient.
         weight: How much the client counts. `Inputs.size` itself stands for the total weight of its
             examples, which is less where labels don't count, and follows class or example weights.
+            If `train` samples by size, it is also divided by the client's chance to be drawn.
         memory: What it keeps for its next round, shaped as `Client.memory` gives it.
         averaged: Bypasses the aggregator, and goes to a plain weighted mean.
         factor: What the server multiplies the update by, after zeroing and clipping and before

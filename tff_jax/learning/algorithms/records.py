@@ -38,6 +38,7 @@ class Settings(NamedTuple):
 
     rates: Rates
     attacking: Tree  # For each of all clients, if there is an attack.
+    corrections: Tree = ()  # For each of all clients, a factor on its size, if sampled by that.
 
 
 class Start(NamedTuple):

@@ -159,7 +159,7 @@ class Phases(NamedTuple):
         return placed.apply(functools.partial(self._report, client), contexts, work, honest)
 
     def _prepare(self, who: _Who, memory: Memory, server: _Broadcast) -> Context:
-        now, weights, key, shared, (rates, attacking), survey = server
+        now, weights, key, shared, (rates, attacking, corrections), survey = server
         round, params, statistics = who.start or (now, weights.params, weights.state)
         key = jax.random.fold_in(jax.random.wrap_key_data(key), round)
         key, position = jax.random.fold_in(key, who.index), who.position
@@ -170,6 +170,8 @@ class Phases(NamedTuple):
         if self.attack:
             is_attacker = attacking.at[position].get(mode="fill", fill_value=False)
             context = context._replace(is_attacker=is_attacker)
+        if isinstance(corrections, Array):
+            context = context._replace(correction=corrections[position])
         return context._replace(staleness=now - round) if who.start else context
 
     def _finish(self, client: Client, context: Context, end: Work, honest: Honest) -> Report:
@@ -178,6 +180,8 @@ class Phases(NamedTuple):
         report = client.finish(inputs, end.carry, end.shared.params)
         if report.weight is inputs.size:
             share = end.sums["loss"][1] / end.sums["examples"]
+            if isinstance(context.correction, Array):
+                share *= context.correction
             report = report._replace(weight=inputs.size * share)
         report = trees.as_arrays(report)
         if self.attack:

@@ -17,6 +17,7 @@ from tff_jax.data._dataset import ClientId, Examples, FederatedData, from_arrays
 from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import Sampler
 from tff_jax.data.tasks.loading import details_of
+from tff_jax.learning.algorithms import size_sampling
 from tff_jax.learning.algorithms.algorithm import Algorithm, design_of
 from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.models.model import network_of
@@ -177,6 +178,8 @@ def train(
         checkpoint_every, kinds = 1, (at_sites.SiteAssessment, at_sites.SiteExperiment)
     elif sites.are_current():
         raise ValueError("This data is here. Simulate it outside the `with` of the sites' context.")
+    else:
+        algorithm = size_sampling.counting_once(algorithm, sampler, data.sizes)
     if devices.epochs is not None and (epochs or steps):
         raise ValueError("The world gives each client its epochs. Leave epochs= and steps= out.")
     work = algorithm.batch_size, 1 if epochs is None and steps is None else epochs, steps
