@@ -126,3 +126,11 @@ def test_a_stream_that_goes_to_a_file_is_added_to(cli):
     with open("log", "a") as log:
         cli(f"run square.tffjax in.json --out /dev/fd/{log.fileno()}")
     assert Path("log").read_text() == "before 49"
+
+
+@pytest.mark.parametrize("name", ["clients.csv", "task.json", "curves.png"])
+def test_a_new_run_spares_what_is_in_its_folder(cli, name):
+    Path("clinics", name).write_text(ROWS)
+    text = cli("train --data t.csv --model linear --lr 0.1 --rounds 1 --out clinics", 1)
+    assert f"has {name}" in text
+    assert Path("clinics", name).read_text() == ROWS

@@ -108,19 +108,19 @@ def test_attacks_and_functions_of_ones_own(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("default:No setting is chosen")
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ("""--vary 'class-weights=none,"1,0.01"'""", "not the same function"),
-        ("""--vary 'class-weights=none,"1,0.01"' --monitor accuracy""", None),
+        ('--vary class-weights=none,"1,0.01"', "not the same function"),
+        ('--vary class-weights=none,"1,0.01" --monitor accuracy', None),
         ("--vary no-standardize=false,true", None),
         ("--vary test-fraction=0.1,0.3", "differ in their validation examples"),
         ("--vary algorithm=fedavg,ditto", "validation_loss and validation_personal_loss"),
     ],
 )
 def test_settings_are_ranked_only_by_what_they_share(cli, options, reason):
-    text = cli(f"sweep {SMALL} --lr 0.1 --validation-fraction 0.2 {options} --out s")
+    line = f"sweep {SMALL} --lr 0.1 --validation-fraction 0.2 {options} --out s"
+    text = cli(line, 1 if reason else 0)  # Here, a warning is an error.
     marks = sorted(row["best"] for row in summary("s"))
     assert marks == (["", ""] if reason else ["False", "True"])
     assert (reason or "best") in text

@@ -39,6 +39,15 @@ def check(out: Path, inputs: Iterable[object] = (), runs: Iterable[Path] = ()) -
                 raise checks.Unsuitable(f"That would overwrite the input {file}. {advice}")
 
 
+def in_the_way_of_a_run(folder: Path) -> list[str]:
+    """Lists what a new run would replace or remove in a folder.
+
+    It holds the lock already, and it reads a list of sites that is there.
+    """
+    names = sorted(path.name for path in folder.iterdir() if _is_among(path, _OF_A_RUN))
+    return [name for name in names if name not in (".lock", "sites.json")]
+
+
 def check_new_sweep(folder: Path) -> None:
     """Refuses a folder that no sweep has used, if it has a file that one would write."""
     found = [name for name in _OF_A_SWEEP if os.path.lexists(folder / name)]

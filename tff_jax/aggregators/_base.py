@@ -198,16 +198,8 @@ def restore_floats(result: Tree, clients: Contributions) -> Tree:
     return jax.tree.map(cast, result, zeros(clients.values.type_signature))
 
 
-def nested(inner: Aggregator | None, name: str) -> Aggregator:
-    """The aggregator that `name` hands its values to."""
-    if isinstance(inner, AggregationProcess):
-        return _of_process(inner)
-    if not isinstance(inner, Aggregator | None):
-        raise TypeError(f"{name} takes an aggregator, such as aggregators.mean(), got {inner!r}.")
-    return inner or divided(sum())
-
-
-def _of_process(process: AggregationProcess) -> Aggregator:
+def of_process(process: AggregationProcess) -> Aggregator:
+    """Wraps one of TFF's aggregation processes as an aggregator."""
     _, value_type, *others = (each.member for each in process.next.type_signature.parameter)
     measured = jax.tree.leaves_with_path(zeros(process.next.type_signature.result[2]))
     names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in measured]

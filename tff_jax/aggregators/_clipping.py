@@ -10,7 +10,8 @@ from tff_jax._language.placed import apply
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree
 from tff_jax._support.origins import recorded
-from tff_jax.aggregators._base import Aggregator, Contributions, nested
+from tff_jax.aggregators._base import Aggregator, Contributions
+from tff_jax.aggregators._mean import nested
 from tff_jax.aggregators._pipeline import Phase, Stage, Staged, pipeline_of
 
 

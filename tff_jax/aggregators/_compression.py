@@ -14,7 +14,8 @@ from tff_jax._language.placed import apply
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree
 from tff_jax._support.origins import recorded
-from tff_jax.aggregators._base import Aggregator, Contributions, nested, restore_floats
+from tff_jax.aggregators._base import Aggregator, Contributions, restore_floats
+from tff_jax.aggregators._mean import nested
 from tff_jax.aggregators._pipeline import Phase, Sparsifier, Stage, Staged, pipeline_of
 
 _BLOCK = 256  # Coordinates that are rotated together.

@@ -1,9 +1,10 @@
-"""The weighted mean, over any aggregator that sums."""
+"""The weighted mean, which is the aggregator wherever none is given."""
 
 import dataclasses
 
+from tff_jax._language.templates import AggregationProcess
 from tff_jax._support.origins import recorded
-from tff_jax.aggregators._base import Aggregator, divided, nested, sum
+from tff_jax.aggregators._base import Aggregator, divided, of_process, sum
 from tff_jax.aggregators._pipeline import Pipeline
 
 
@@ -39,3 +40,12 @@ def mean(total: Aggregator | None = None) -> Aggregator:
         pipeline = dataclasses.replace(inner.next, combiner=divided(inner.next.combiner))
         return dataclasses.replace(inner, next=pipeline, averages=True)
     return divided(inner)
+
+
+def nested(inner: Aggregator | None, name: str) -> Aggregator:
+    """The aggregator that `name` hands its values to."""
+    if isinstance(inner, AggregationProcess):
+        return of_process(inner)
+    if not isinstance(inner, Aggregator | None):
+        raise TypeError(f"{name} takes an aggregator, such as aggregators.mean(), got {inner!r}.")
+    return inner or mean()

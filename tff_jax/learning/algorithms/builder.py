@@ -16,7 +16,8 @@ from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Optimizer, Params, Placed, Rates, Tree, TypeSpec
 from tff_jax._support.origins import recorded
 from tff_jax.aggregators import _privacy, _secrets
-from tff_jax.aggregators._base import Aggregator, nested
+from tff_jax.aggregators._base import Aggregator
+from tff_jax.aggregators._mean import nested
 from tff_jax.data._dataset import cohort_type
 from tff_jax.learning.algorithms import local_training, measured
 from tff_jax.learning.algorithms.algorithm import Algorithm, Design, assembled, checked_rates

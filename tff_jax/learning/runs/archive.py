@@ -11,7 +11,7 @@ import numpy as np
 from tff_jax._support import trees
 from tff_jax._support.aliases import Row, Tree
 from tff_jax.aggregators._ledger import Spending
-from tff_jax.learning.algorithms.records import start_of
+from tff_jax.learning.algorithms.records import Memory, start_of
 from tff_jax.learning.models.weights import Weights
 from tff_jax.learning.runs import config, logs
 from tff_jax.learning.runs.checkpoints import Checkpoint, Checkpoints, pieces
@@ -19,6 +19,7 @@ from tff_jax.learning.runs.config import Json
 from tff_jax.learning.runs.history import History
 from tff_jax.learning.training.budget import Budget
 from tff_jax.learning.training.experiment import Progress
+from tff_jax.learning.training.memories import Memories
 from tff_jax.learning.training.selection import Best
 from tff_jax_executor.api import held
 
@@ -102,6 +103,14 @@ class Archive:
             numbers = range(len(progress.memories.columns))
             columns = (pieces(arrays[f"memories/{number}"]) for number in numbers)
             progress.memories.restore(arrays["clients"], columns)
+            if self._has_normalized_errors():
+                _forget_errors(progress.memories)
+
+    def _has_normalized_errors(self) -> bool:
+        """Up to version 2, FedNova's clients kept top-k's error divided by their work."""
+        is_nova = self._configuration["algorithm"].get("name") == "fed_nova"
+        has_top_k = '"top_k"' in json.dumps(self._configuration["aggregator"])
+        return is_nova and has_top_k and self._stored["version"] <= 2
 
     def keep_secret(self, progress: Progress) -> None:
         """Saves the secret before any round, so that one that is run again has the same noise."""
@@ -121,6 +130,14 @@ class Archive:
                 f"The checkpoint {self._checkpoints.path(number)} is of another run than the one "
                 f"in {self._folder}. Move it out of the folder, or use another folder."
             )
+
+
+def _forget_errors(memories: Memories) -> None:
+    """Zeroes what the aggregator keeps at each client. Of a real site, there is only a token."""
+    for client, memory in memories.items():
+        if isinstance(memory, Memory):
+            zeros = jax.tree.map(np.zeros_like, memory.aggregator)
+            memories.update({client: memory._replace(aggregator=zeros)})
 
 
 def _named(name: str, tree: Tree, frozen: Container[int] = ()) -> dict[str, np.ndarray]:

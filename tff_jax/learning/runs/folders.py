@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from tff_jax._language import saving
-from tff_jax._support import trees
+from tff_jax._support import destinations, trees
 from tff_jax._support.aliases import Row
 from tff_jax.data._dataset import ClientId
 from tff_jax.learning.algorithms.algorithm import Algorithm
@@ -24,7 +24,6 @@ from tff_jax_proto.files import replacing, write_atomically
 
 WEIGHTS = "weights.safetensors"
 _WEIGHTS_VERSION = 1
-_OUTPUTS = ["metrics.csv", WEIGHTS, "checkpoints", "history.jsonl", "privacy.json"]
 
 
 @contextlib.contextmanager
@@ -40,10 +39,10 @@ def claim(folder: Path, configuration: Json) -> Iterator[Json]:
     with held:
         if stored := config.stored(folder):
             configuration = config.continuing(folder, stored, configuration)
-        elif found := [name for name in _OUTPUTS if (folder / name).exists()]:
+        elif found := destinations.in_the_way_of_a_run(folder):
             raise FileExistsError(
-                f"{folder} has {found[0]} but no config.json, so it may be another run's. Use an "
-                "empty folder."
+                f"{folder} has {found[0]} but no config.json. It may be another run's, or data, "
+                "and this run would overwrite it. Use an empty folder."
             )
         else:
             config.write(folder, configuration)

@@ -49,6 +49,7 @@ def plot(
         raise checks.Unsuitable(f"Plot against round, bytes, time or clients, not {against!r}.")
     target = Path(path).expanduser()
     if isinstance(runs, Mapping):
+        destinations.check(target)
         groups = _given(runs, against)
     else:
         files = curves.found([runs] if isinstance(runs, str | os.PathLike) else runs)

@@ -22,7 +22,7 @@ from tff_jax.learning.algorithms.algorithm import Algorithm, design_of
 from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs import config as configs
-from tff_jax.learning.runs import folders, plots, privacy_file, sites_file, task_file
+from tff_jax.learning.runs import folders, plots, privacy_file, sites_file, task_file, yardsticks
 from tff_jax.learning.runs.archive import Archive
 from tff_jax.learning.runs.logs import Logs
 from tff_jax.learning.runs.recorder import Recorder
@@ -236,12 +236,13 @@ def train(
         rows, divergence, state = loop.run(experiment, current, rounds, callbacks, record, show)
         if folder:
             recorder.finish(rows)
+            yardsticks.write(folder, experiment)
             if budget:
                 privacy_file.write(folder, budget.guarantee(current.ledger))
             places = folders.write_weights(folder, algorithm.model, state)
             by_client = assessment.by_client(state, current.memories) if per_client else {}
             folders.write_clients(folder, by_client)
-            plots.plot({"": rows}, folder / "curves.png")
+            plots.draw({"": [rows]}, folder / "curves.png")
             if task is not None:
                 task_file.write(folder, task, algorithm)
             if save_computations:

@@ -1,7 +1,8 @@
 """`validation.json`: what a run was judged by, so that a sweep ranks only what is comparable.
 
 A validation metric depends on more than the model: on the examples and their weights, and on the
-function behind the metric's name. The file has digests of those.
+function behind the metric's name. The file has digests of those. A private run keeps the digests
+of its data in its checkpoints instead.
 """
 
 import functools
@@ -25,6 +26,7 @@ from tff_jax.learning.models import losses
 from tff_jax.learning.models.metrics import Builtin
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.models.objective import Objective
+from tff_jax.learning.runs import archive
 from tff_jax.learning.training.experiment import Experiment
 from tff_jax_proto.files import write_atomically
 
@@ -49,15 +51,15 @@ def write(folder: Path, experiment: Experiment) -> None:
     column = experiment.selection.column
     origin = origins.of(algorithm)
     is_clustering = origin is not None and origin.name == "k_means"
-    yardstick = Yardstick(
-        monitor=column,
-        definition=digest(_definition(network_of(algorithm.model).objective, column)),
-        examples=_dataset.digest(data),
-        labels=None if is_clustering else _labels_digest(data),
-    )
-    content = json.dumps({"version": 1, **yardstick._asdict()}, indent=2) + "\n"
-    is_private = algorithm.aggregator.privacy is not None
-    write_atomically(folder / NAME, content.encode(), is_secret=is_private)
+    content = {
+        "version": 1,
+        "monitor": column,
+        "definition": digest(_definition(network_of(algorithm.model).objective, column)),
+    }
+    if not algorithm.aggregator.privacy:
+        content["examples"] = _dataset.digest(data)
+        content["labels"] = None if is_clustering else _labels_digest(data)
+    write_atomically(folder / NAME, (json.dumps(content, indent=2) + "\n").encode())
 
 
 def read(folder: Path) -> Yardstick | None:
@@ -65,7 +67,8 @@ def read(folder: Path) -> Yardstick | None:
     if not (folder / NAME).exists():
         return None
     content = json.loads((folder / NAME).read_bytes())
-    return Yardstick(*(content[name] for name in Yardstick._fields))
+    examples = content.get("examples") or archive.settings_of(folder)["validation_digest"]
+    return Yardstick(content["monitor"], content["definition"], examples, content.get("labels"))
 
 
 def digest(value: object) -> str:
