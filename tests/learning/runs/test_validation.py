@@ -7,6 +7,7 @@ import safetensors.numpy
 from helpers import assert_same
 from learning_helpers import DATA, MODEL, TYPE, algorithm, linear, train
 from tff_jax import data, learning
+from tff_jax.learning.training.selection import Best, Selection
 
 SLOW = learning.fed_avg(MODEL, TYPE, 0.02)
 X = np.eye(3, dtype=np.float32)
@@ -34,6 +35,13 @@ def test_the_best_round_is_kept_and_patience_ends_the_run(path, tmp_path):
     np.testing.assert_allclose([r["validation_loss"] for r in result.metrics[1::2]], losses, 1e-4)
     with pytest.raises(ValueError, match="keep_best was True"):
         train(SLOW, 12, **options | {"keep_best": False})
+
+
+def test_an_evaluation_that_sites_withheld_uses_up_no_patience():
+    selection = Selection("validation_f1", keeps=False, patience=2)
+    rows = [{"validation_f1": 0.9}, {}, {"validation_f1": np.nan}, {"validation_f1": 0.8}]
+    assert not selection.has_run_out(Best(1, 0.9), rows)
+    assert selection.has_run_out(Best(1, 0.9), [*rows, {"validation_f1": 0.7}])
 
 
 def test_a_metric_that_rises_and_the_last_weights_by_default(path):

@@ -189,7 +189,7 @@ def train(
     assessment = kinds[0](algorithm, data, sets, seed)
     if per_client and test is None:
         raise ValueError("per_client gives the clients' results on a test set. Pass test=.")
-    selection = selections.chosen(algorithm, assessment, monitor, keep_best, patience, eval_every)
+    selection = selections.chosen(algorithm, assessment, monitor, keep_best, patience)
     budget, caveat = None, None
     if privacy:
         terms = private.Terms(

@@ -68,7 +68,7 @@ def run(
 def has_run_out(experiment: Experiment, progress: Progress) -> bool:
     """Whether validation has gone too long without improving."""
     selection = experiment.selection
-    return selection is not None and selection.has_run_out(progress.best, len(progress.rows))
+    return selection is not None and selection.has_run_out(progress.best, progress.rows)
 
 
 def has_ended(progress: Progress, callbacks: Sequence[Callback]) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tff_jax._support import checks
@@ -54,7 +54,7 @@ class Best(NamedTuple):
 class Selection:
     column: str
     keeps: bool
-    patience: int | None  # In rounds.
+    patience: int | None  # In evaluations.
 
     def judged(self, best: Best, row: Row, state: State) -> tuple[Best, Row]:
         """After a round, with what that adds to its row."""
@@ -65,8 +65,16 @@ class Selection:
             best = Best(row["round"], score, state if self.keeps else None)
         return best, {"best_round": best.round} if self.keeps and best.round else {}
 
-    def has_run_out(self, best: Best, rounds: int) -> bool:
-        return self.patience is not None and rounds - best.round >= self.patience
+    def has_run_out(self, best: Best, rows: Sequence[Row]) -> bool:
+        if self.patience is None:
+            return False
+        return sum(map(self._is_judged, rows[best.round :])) >= self.patience
+
+    def _is_judged(self, row: Row) -> bool:
+        """Sites release no value if one is missing, and NaN if a metric has too few people."""
+        if self.column not in row:
+            return False
+        return self.column.endswith("_loss") or not math.isnan(row[self.column])
 
 
 def chosen(
@@ -75,7 +83,6 @@ def chosen(
     monitor: str | None,
     keep_best: bool,
     patience: int | None,
-    eval_every: int,
 ) -> Selection | None:
     if "validation" not in assessment.sets:
         if monitor or keep_best or patience is not None:
@@ -90,5 +97,5 @@ def chosen(
             "Only the server's best weights can be kept, and these clients have weights of their "
             "own. Stop early with patience instead."
         )
-    rounds = None if patience is None else checks.integer("patience", patience) * eval_every
-    return Selection(_monitored(monitor, assessment.columns()), bool(keep_best), rounds)
+    patience = None if patience is None else checks.integer("patience", patience)
+    return Selection(_monitored(monitor, assessment.columns()), bool(keep_best), patience)
