@@ -78,9 +78,14 @@ def with_validation(flags: Flags, task: datasets.Task, data: datasets.FederatedD
 def load_task(source: Readable, flags: Flags, version: int) -> datasets.Task:
     meaning = options.meaning(flags)
     meaning["standardize"] &= not is_private(flags) or flags["public_encoding"]
-    is_tested_at_sites = isinstance(source, SitesContext) and flags["unnoised_metrics"]
     guarded = is_guarded(flags, version)
-    if guarded and not is_tested_at_sites:
+    is_at_sites = isinstance(source, SitesContext)
+    if guarded and not (is_at_sites and flags["unnoised_metrics"]):
+        if is_at_sites and flags["test_fraction"] not in (0, Wishes().test_fraction):
+            raise click.UsageError(
+                "Epsilon would not cover the test metrics, which are of the sites that it trains "
+                "on. Leave out --test-fraction, or release them with --unnoised-metrics."
+            )
         meaning["test_fraction"] = 0  # Its test set can't be a part of each client's examples.
     version = min(version, _splits.VERSION)
     name = pretrained.name_in(flags)

@@ -42,7 +42,7 @@ KINDS = {"kind": ["a", "b"], "label": [0, 1]}
     [
         ({"version": 1, "categories": KINDS}, "leave version=1 out"),
         ({"categories": {"label": [0, 1]}}, "--categories 'kind=A,B'"),
-        ({}, "--categories 'kind=A,B'.*--categories 'label=A,B'"),
+        ({}, "of 'kind', 'label', .* --categories 'kind=A,B' --categories 'label=A,B' or"),
         ({"categories": KINDS}, "independent=True"),
     ],
 )

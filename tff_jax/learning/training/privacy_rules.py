@@ -1,5 +1,9 @@
-"""Finds what a private run's epsilon would not cover. Each finding ends with what settles it."""
+"""Finds what a private run's epsilon would not cover.
 
+A finding's first sentence names the thing, and the others say what settles it.
+"""
+
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,6 +22,7 @@ from tff_jax.learning.training.guarantee import Earlier
 from tff_jax.learning.training.schedule import Schedule
 
 _OF_SPLITS = _splits.ALTOGETHER, _splits.EXACT_COUNT
+_OF_A_COLUMN = re.compile(r"((?:--[a-z-]+ )?'[^']*')")  # Its quoted name, or a flag with that.
 _EXACT = "--unnoised-metrics or unnoised_metrics=True"
 
 
@@ -36,11 +41,11 @@ class Plan(NamedTuple):
 def refuse(findings: Sequence[str]) -> None:
     """Names them all at once, so that the next try can succeed."""
     if findings:
-        raise checks.Unsuitable(f"Epsilon would not cover {listed(findings)}")
+        raise checks.Unsuitable(f"Epsilon would not cover {'. Nor '.join(findings)}.")
 
 
-def listed(findings: Sequence[str]) -> str:
-    return ". Nor ".join(dict.fromkeys(findings)) + "."
+def without_fixes(findings: Sequence[str]) -> str:
+    return "; nor ".join(finding.partition(". ")[0] for finding in findings)
 
 
 def uncovered(plan: Plan) -> list[str]:
@@ -62,9 +67,23 @@ def of_preparation(data: FederatedData, public_encoding: bool) -> list[str]:
     of_encoding = [leak for leak in leaks if leak not in _OF_SPLITS]
     if public_encoding or not of_encoding:
         return of_splits
-    *others, last = dict.fromkeys(of_encoding)
+    *others, last = _merged(of_encoding)
     exempting = "Or if all that is public knowledge, give --public-encoding or public_encoding=True"
     return [*others, f"{last}. {exempting}", *of_splits]
+
+
+def _merged(findings: Sequence[str]) -> list[str]:
+    """Makes one of those that differ only in their column, since a table may have dozens."""
+    groups: dict[tuple[str, ...], list[list[str]]] = {}
+    for finding in dict.fromkeys(findings):
+        pieces = _OF_A_COLUMN.split(finding)
+        groups.setdefault(tuple(pieces[::2]), []).append(pieces)
+
+    def joined(alternatives: Sequence[str]) -> str:
+        separator = " " if alternatives[0].startswith("--") else ", "
+        return separator.join(dict.fromkeys(alternatives))
+
+    return ["".join(map(joined, zip(*group))) for group in groups.values()]
 
 
 def _of_people(data: FederatedData) -> Iterator[str]:

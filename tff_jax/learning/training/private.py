@@ -152,7 +152,7 @@ def _old_warning(is_simulated: bool, findings: list[str]) -> str | None:
     if is_simulated:
         problems.append("Its noise follows from a public seed, so its epsilon is only simulated.")
     if findings:
-        problems.append(f"Its epsilon does not cover {privacy_rules.listed(findings)}")
+        problems.append(f"Its epsilon does not cover {privacy_rules.without_fixes(findings)}.")
     if not problems:
         return None
     return (
