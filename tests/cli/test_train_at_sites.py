@@ -17,6 +17,7 @@ from cli_helpers import metrics
 from helpers import DATA, assert_same
 from site_helpers import (
     CONSENTING,
+    LENIENT,
     NAMES,
     Federation,
     before_asking,
@@ -91,9 +92,10 @@ def test_images_in_arrays_with_a_test_set_of_each_sites_own(cli, tmp_path):
                 np.savez(f"{folder}/{name}.npz", x=x, outcome=rng.integers(7, size=count))
         for name in NAMES:
             federation.start(name, data=f"data/{name}.npz", test_data=f"test/{name}.npz")
-        cli(f"{TRAIN} {KIT} --out run")
+        command = f"{TRAIN} --categories outcome=0,1,2,3,4,5,6"  # Each has only a few people.
+        cli(f"{command} {KIT} --out run")
     assert weights("run")["output/kernel"].size > rings.MOST_WIDE
-    assert_as_simulated(cli, f"{TRAIN} --test-data test")
+    assert_as_simulated(cli, f"{command} --test-data test")
 
 
 def test_the_server_receives_no_sites_update(cli, federation):
@@ -141,12 +143,10 @@ def crash():
 
 @pytest.mark.filterwarnings("default:Epsilon also counts")
 def test_a_private_run_spends_as_a_simulation_does_and_a_lost_round_too(cli, federation):
-    command = f"{TRAIN} --noise-multiplier 2 --clip 1e-4 {PUBLIC}"
+    command = f"{TRAIN} --noise-multiplier 2 --clip 1e-4 {PUBLIC} --test-fraction 0"
     federation.start()
-    cli(f"{command} {KIT} --rounds 1 --out run")
-    # The sites are sent the second round's weights, to evaluate them.
-    with before_asking("east", "collect", crash, skipped=1), pytest.raises(Crash):
-        cli(f"{command} {KIT} --out run")
+    cli(f"{command} {KIT} --rounds 2 --out run")
+    max(Path("run/checkpoints").iterdir()).unlink()  # As if the server had ended before it.
     cli(f"{command} {KIT} --out run")
     cli(f"{command} {FILES} --rounds 4 --out simulated")
     first, _, *rest = (row["epsilon"] for row in metrics("simulated"))
@@ -154,10 +154,10 @@ def test_a_private_run_spends_as_a_simulation_does_and_a_lost_round_too(cli, fed
     assert_same(weights("run"), weights("simulated"), 0, 2e-3)
 
 
-SECOND_ROUND = 3  # The calls before it: two about the columns, and the first round.
+SECOND_ROUND = 4  # The calls before it: three about the columns, and the first round.
 
 
-@pytest.mark.parametrize("point", ["compute", "collect", "unlock"])
+@pytest.mark.parametrize("point", ["compute", "upload", "unlock"])
 def test_a_round_that_is_broken_off_changes_no_memory(cli, federation, point):
     federation.start()
     with before_asking("east", point, crash, SECOND_ROUND), pytest.raises(Crash):
@@ -188,12 +188,12 @@ def test_a_run_survives_killing_a_site_and_then_the_server(cli, federation):
     assert len(metrics()) == 2
     cli(f"{SCAFFOLD} {KIT} --out run")
     assert_as_simulated(cli, SCAFFOLD)
-    assert len(federation.journal("east", "unlocked")) == 2 + 3
+    assert len(federation.journal("east", "unlocked")) == 3 + 3
 
 
 @pytest.mark.filterwarnings("default:Going on without the site west")
 def test_a_site_that_misses_a_round_goes_on_from_its_own_memory(cli, federation):
-    federation.start()
+    federation.start(policy=LENIENT)
     with before_asking("west", "collect", federation.threads["west"].stop, SECOND_ROUND):
         cli(f"{SCAFFOLD} {KIT} --min-sites 2 --rounds 2 --out run")
     federation.start("west")
@@ -218,7 +218,8 @@ def test_a_run_needs_each_sites_data_and_memory_as_they_were(cli, federation):
     shutil.copytree("moved", "kits/north/runs", dirs_exist_ok=True)
     federation.threads["north"].stop()
     federation.start("north", data="data/west.csv")
-    assert "north refused. Its data has changed" in cli(f"{SCAFFOLD} {KIT} --out run", 1)
+    assert "At 1 of the sites, the data has changed" in cli(f"{SCAFFOLD} {KIT} --out run", 1)
+    assert "This site's data has changed" in federation.told("north")
     assert len(metrics()) == 1
 
 

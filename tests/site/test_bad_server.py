@@ -11,7 +11,7 @@ import tff_jax as tff
 from helpers import clients, server, wait_until
 from site_helpers import LENIENT, before_asking, recording, summing
 from tff_jax._site.approvals import Policy
-from tff_jax_executor.workers.sites import collection, hub
+from tff_jax_executor.workers.sites import hub
 from tff_jax_proto.schemas.sites_pb2 import Collect, Compute, Message, Outcome, Tensor, Upload
 from tff_jax_proto.sites import authority, kits, masks, status, wire
 from tff_jax_proto.sites.circles import Rules
@@ -192,9 +192,12 @@ def test_a_server_that_goes_on_after_a_failure_can_read_nothing(federation):
         assert (found.outcomes[Outcome.RANGE], found.key) == (1, None)
         return found._replace(outcomes=[3, 0, 0, 0], key=bytes(masks.KEY_BYTES))
 
-    with federation.start().server(), mock.patch.object(collection.status, "read", hopeful):
-        with recording() as frames:
-            found = summing(np.float32)([1.0, np.inf, 300.0])
+    with (
+        federation.start().server(),
+        mock.patch.object(status, "read", hopeful),
+        recording() as frames,
+    ):
+        found = summing(np.float32)([1.0, np.inf, 300.0])
     assert found != 301
     assert list(map(len, frames["north"][-4:])) == list(map(len, frames["west"][-4:]))
 
@@ -216,9 +219,12 @@ def test_a_removed_sites_key_is_refused_in_the_middle_of_a_sum(federation):
         authority.provision(federation.kits, None, [], ["west"])
 
     federation.start(policy=LENIENT)
-    with federation.server(), before_asking("east", "collect", remove):
-        with pytest.raises(ValueError, match="roster is older than its own"):
-            TOTAL([1, 20, 300])
+    with (
+        federation.server(),
+        before_asking("east", "collect", remove),
+        pytest.raises(ValueError, match="roster is older than its own"),
+    ):
+        TOTAL([1, 20, 300])
     assert not federation.journal("east", "sent")
 
 
@@ -244,7 +250,10 @@ def test_a_roster_that_the_authority_didnt_sign_is_not_taken(federation):
     forged = sites._hub.roster()
     forged.serial += 1
     del forged.sites["west"]
-    with mock.patch.object(hub.Hub, "roster", lambda _: forged), sites:
-        with pytest.raises(ValueError, match="roster is not the one that it knows"):
-            TOTAL([1, 20, 300])
+    with (
+        mock.patch.object(hub.Hub, "roster", lambda _: forged),
+        sites,
+        pytest.raises(ValueError, match="roster is not the one that it knows"),
+    ):
+        TOTAL([1, 20, 300])
     assert json.loads((federation.kits / "east/kit.json").read_text()) == before

@@ -41,7 +41,9 @@ def test_the_servers_own_examples_stay_at_the_server(federation, task):
 def test_a_cohort_has_each_site_at_most_once(task):
     algorithm = fed_avg(task)
     state = algorithm.initialize()
-    assert algorithm.next(state, task.train.cohort([2, 0], 10)).metrics["clients"] == 2
+    assert algorithm.next(state, task.train.cohort([2, 0, 1], 10)).metrics["clients"] == 3
+    with pytest.raises(ValueError, match="all the sites of its roster, and this one lacks north"):
+        algorithm.next(state, task.train.cohort([2, 0], 10))
     with pytest.raises(ValueError, match="in a cohort only once"):
         algorithm.next(state, task.train.cohort([0, 0, 1], 10))
     with pytest.raises(ValueError, match="needs at least two sites"):
@@ -65,9 +67,9 @@ def test_what_a_run_at_sites_cant_have(task):
         with pytest.raises(ValueError, match=f"can't have {cause}"):
             learning.train(algorithm, task.train, 1, **options)
     tree = fed_avg(task, aggregator=aggregators.tree_aggregation(1.0, 0.5, 3))
-    with pytest.raises(ValueError, match="would be no secret"):
+    with pytest.raises(ValueError, match="Tree aggregation's noise"):
         learning.train(tree, task.train, 1)
-    with pytest.raises(ValueError, match="would be no secret"):
+    with pytest.raises(ValueError, match="Tree aggregation's noise"):
         tree.next(tree.initialize(), task.train.cohort(range(3), 10))
     with pytest.raises(ValueError, match="The examples are at the sites"):
         task.train["east"]

@@ -12,7 +12,7 @@ import numpy as np
 from tff_jax_executor.kernels.kernels import Partial
 from tff_jax_executor.kernels.programs import Plan
 from tff_jax_executor.kernels.values import Values
-from tff_jax_executor.plan import graph, noise
+from tff_jax_executor.plan import graph, seeded_noise
 from tff_jax_executor.plan.builder import CHECK
 from tff_jax_executor.plan.graph import Aggregate, Var
 from tff_jax_executor.plan.stages import Stage
@@ -59,8 +59,7 @@ class Sites:
         return devices.target(devices.resolve(None)[0])._replace(has_secret_noise=True)
 
     def divide(self, plan: Plan, values: Values) -> "SiteShares":
-        if any(isinstance(op, noise.Noise) and not op.is_independent for op in plan.graph.ops):
-            raise ValueError(noise.TREE_REFUSAL)
+        seeded_noise.refuse(plan.stages)
         return SiteShares(self, values, Requests(plan, values, self.names, self.masked))
 
 

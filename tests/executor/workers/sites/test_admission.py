@@ -248,9 +248,12 @@ def test_a_site_that_breaks_the_protocol_ends_only_its_own_connection(federation
 
 def test_masks_that_dont_cancel_give_an_error_and_no_number(federation):
     noise = np.random.default_rng(0).bytes(8 * status.size(0, 3, Rules()))
-    with west_answering("collect", [frame(status=wire.EMPTY), noise]), federation.start().server():
-        with pytest.raises(ValueError, match="masks don't cancel"):
-            TOTAL([1, 20, 300])
+    with (
+        west_answering("collect", [frame(status=wire.EMPTY), noise]),
+        federation.start().server(),
+        pytest.raises(ValueError, match="masks don't cancel"),
+    ):
+        TOTAL([1, 20, 300])
 
 
 def test_a_message_over_the_limit_is_not_sent(federation, monkeypatch):

@@ -116,13 +116,13 @@ def test_to_do_without_a_site_takes_the_server_and_each_of_the_others(tmp_path):
 
 
 def test_two_sites_mask_together_only_if_both_agree(tmp_path):
-    with Federation(tmp_path, tables("ab")) as federation:
-        with federation.start("a", policy=LENIENT).start("b").server():
-            with pytest.raises(ValueError, match=r"b refused.*3 sites or more.*--min-sites 2"):
-                TOTAL([1, 20])
-            federation.threads["b"].stop()
-            federation.start("b", policy=LENIENT)
-            assert TOTAL([1, 20]) == 21
+    with Federation(tmp_path, tables("ab")) as federation, federation.server():
+        federation.start("a", policy=LENIENT).start("b")
+        with pytest.raises(ValueError, match=r"b refused.*3 sites or more.*--min-sites 2"):
+            TOTAL([1, 20])
+        federation.threads["b"].stop()
+        federation.start("b", policy=LENIENT)
+        assert TOTAL([1, 20]) == 21
 
 
 def test_a_result_for_each_site_needs_them_all(federation):
