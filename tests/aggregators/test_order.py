@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 
 import jax
 import numpy as np
@@ -86,6 +87,17 @@ def test_no_compression_lets_a_client_move_a_private_sum_past_the_norm(size):
     remember = [lambda state, row: models.append(np.array(state.weights.params))]
     train(aggregator, 4, [size * GRADIENT], callbacks=remember)
     assert np.linalg.norm(np.diff(models, axis=0), axis=1).max() <= 0.01 * (1 + 1e-5)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_fednova_drops_an_error_that_an_earlier_release_kept_in_other_units(version, tmp_path):
+    options = {"make": learning.fed_nova, "out": tmp_path}
+    error = error_of(train(agg.top_k(0.01), **options))
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"version": version}))
+    assert error.any()
+    resumed = error_of(train(agg.top_k(0.01), **options))
+    np.testing.assert_array_equal(resumed, error if version > 2 else 0)
 
 
 def test_a_second_top_k_is_refused():

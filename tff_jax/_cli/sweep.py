@@ -184,6 +184,14 @@ def _warning_once() -> Iterator[None]:
         yield
 
 
+def _note(row: Row, has_best: bool) -> str:
+    if row["status"] != "done":
+        return row["status"]
+    if row["best"]:
+        return "best"
+    return "not ranked" if has_best and row["best"] is None else ""
+
+
 def _report(rows: list[Row]) -> Iterator[str]:
     from tff_jax.learning.runs.summary import headline, setting_of
     from tff_jax.learning.training.display import shown
@@ -199,10 +207,10 @@ def _report(rows: list[Row]) -> Iterator[str]:
     wanted += [tested.replace("_", "_personal_"), "rounds_to_target", "time_to_target"]
     metrics = [name for name in wanted if f"{name}_mean" in rows[0]]
     lines = [[name.replace("_", " ") for name in [*names, *metrics, ""]]]
+    has_best = any(row["best"] for row in rows)
     for row in rows:
-        note = "best" if row["best"] else "" if row["status"] == "done" else row["status"]
         values = ["none" if row.get(name) is None else str(row[name]) for name in names]
-        lines.append([*values, *(cell(row, name) for name in metrics), note])
+        lines.append([*values, *(cell(row, name) for name in metrics), _note(row, has_best)])
     yield from table(lines)
     if len(rows) > 1 and not any(row["monitor"] for row in rows):
         yield "No setting is chosen on test data. To choose one, add --validation-fraction."

@@ -110,15 +110,21 @@ def sweep(
 
     # A seed's settings come together, since they often share their data.
     jobs = list(itertools.product(numbers, range(len(settings))))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DivergenceWarning)
-        outcomes = list(_mapped(one, jobs, checks.integer("at_once", at_once)))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DivergenceWarning)
+            outcomes = list(_mapped(one, jobs, checks.integer("at_once", at_once)))
+    finally:
+        guarantee = _store_guarantee(folder)  # A sweep that is broken off has spent epsilon too.
+    if guarantee and progress:
+        print(f"All the sweep's runs together: {guarantee}", flush=True)
+
     each = [outcomes[place :: len(settings)] for place in range(len(settings))]
     new = [summary.row_of(setting, own, goal) for setting, own in zip(settings, each)]
     rows = summary.merged(earlier, new, has_trained.is_set())
     judged_on = summary.judged_on(rows, new)
     rows = summary.ranked(rows, judged_on)
-    rows = summary.write(folder, _with_epsilon(folder, rows, progress))
+    rows = summary.write(folder, _with_epsilon(rows, guarantee))
     _plot(folder, places)
     if len(judged_on) > 1:
         warnings.warn(_why_none_is_best(each), stacklevel=2)
@@ -161,35 +167,40 @@ def _why_none_is_best(each: Sequence[Sequence[summary.Outcome]]) -> str:
     else:
         problem = f"{monitors[0]} is not the same function in all, as under other class weights"
     return (
-        f"{start} {problem}. Give --monitor or monitor= a metric that they share, such as accuracy."
+        f"{start} {problem}. Sweep in another folder, and give --monitor or monitor= a metric that "
+        "they share, such as accuracy."
     )
 
 
-def _with_epsilon(folder: Path, rows: Sequence[Row], progress: bool) -> list[Row]:
-    """Stores and tells what all the folder's runs have spent, if any is private."""
-    guarantee = _composed(folder)
-    stale = [f"composed_{column}" for column in EPSILONS]
-    rows = [{name: x for name, x in row.items() if name not in stale} for row in rows]
-    if guarantee is None:
+def _runs_in(folder: Path) -> list[Path]:
+    """Lists the folders of all the runs that have begun, in this sweep or an earlier one."""
+    return [path.parent for path in sorted(folder.glob(f"*/seed-*/{logs.NAME}"))]
+
+
+def _store_guarantee(folder: Path) -> Guarantee | None:
+    """Composes what the folder's runs have spent, and stores that if any of them is private."""
+    guarantee = privacy_file.composed(_runs_in(folder))
+    if guarantee:
+        privacy_file.write(folder, guarantee)
+    else:
         (folder / privacy_file.NAME).unlink(missing_ok=True)
-        return rows
-    privacy_file.write(folder, guarantee)
-    if progress:
-        print(f"All the sweep's runs together: {guarantee}", flush=True)
-    return [row | {f"composed_{guarantee.column}": guarantee.epsilon} for row in rows]
+    return guarantee
 
 
-def _composed(folder: Path) -> Guarantee | None:
-    """An earlier sweep's runs count too, since their results are there for all to see."""
-    runs = [path.parent for path in sorted(folder.glob(f"*/seed-*/{logs.NAME}"))]
-    return privacy_file.composed(runs)
+def _with_epsilon(rows: Sequence[Row], guarantee: Guarantee | None) -> list[Row]:
+    """Gives all rows today's composed epsilon, in place of an earlier sweep's."""
+    outdated = [f"composed_{column}" for column in EPSILONS]
+    rows = [{name: x for name, x in row.items() if name not in outdated} for row in rows]
+    composed = {f"composed_{guarantee.column}": guarantee.epsilon} if guarantee else {}
+    return [row | composed for row in rows]
 
 
 def _plot(folder: Path, places: Sequence[Path]) -> None:
     """Draws all that the folder holds, with this sweep's settings first."""
-    found = curves.found([folder])
-    names = dict.fromkeys([*(place.name for place in places if place.name in found), *found])
-    groups = {name: list(map(logs.readable_rows, found[name])) for name in names}
+    groups: dict[str, list[list[Row]]] = {place.name: [] for place in places}
+    for run in _runs_in(folder):
+        if rows := logs.readable_rows(run / logs.NAME):
+            groups.setdefault(run.parent.name, []).append(rows)
     plots.draw(groups, folder / "curves.png")
 
 
