@@ -124,11 +124,12 @@ class Aggregator:
         if not self.privacy:
             first = jax_computation(lambda: self.init(zero, jax.random.PRNGKey(np.uint32(seed))))
             return federated_eval(first, fl.SERVER)
-        seeding = federated_value(_secrets.seeding(noise_seed), fl.SERVER)
-        key = apply(
-            lambda seed: jax.random.PRNGKey(seed), federated_value(np.uint32(seed), fl.SERVER)
-        )
-        return apply(lambda key: self.init(zero, key), _secrets.concealed(key, seeding))
+        key = apply(lambda x: jax.random.PRNGKey(x), federated_value(np.uint32(seed), fl.SERVER))
+        if noise_seed is None:
+            key = _secrets.secret_like(key)
+        else:
+            key = _secrets.seeded(key, _secrets.checked_seed(noise_seed))
+        return apply(lambda key: self.init(zero, key), key)
 
     def __call__(
         self,

@@ -98,6 +98,11 @@ def test_each_call_of_initialize_has_a_new_key_even_if_it_is_nested_or_loaded(en
     assert len({word for key in keys for word in key}) == 16  # Both words of each are random.
 
 
+def test_an_initialize_is_not_exported_to_where_its_key_would_be_a_constant():
+    with pytest.raises(ValueError, match=r"secret key.*noise_seed="):
+        tff.to_hlo(private().initialize)
+
+
 def test_an_initialize_with_its_key_built_in_gives_only_a_simulated_epsilon():
     seeded = algorithm("gaussian")
     foreign = tff.federated_computation(lambda: seeded.initialize())

@@ -8,6 +8,7 @@ from federated_language import framework as bb
 
 from tff_jax._language.export import closures, stand_ins
 from tff_jax._language.values import Block
+from tff_jax_executor import api
 from tff_jax_proto import structs
 
 _IN_TFF = frozenset(
@@ -56,6 +57,12 @@ class _Lowering:
                 return self._block(block, dict(scope))
             case bb.Call():
                 return self._call(block, scope)
+            case bb.CompiledComputation() if api.noise.asks_for_secret(block.type_signature):
+                raise refusal(
+                    "the drawing of a secret key for privacy noise",
+                    "Call a private `initialize` in tff-jax, and give TFF the state; or for an "
+                    "experiment, give the algorithm a noise_seed=",
+                )
             case bb.Literal():
                 if structs.is_string(block.type_signature):
                     raise refusal("a constant that is text", "Pass it as an argument")

@@ -23,7 +23,8 @@ from tff_jax.learning.models.warm_start import started_like
 class Design(NamedTuple):
     """What `build` made. None of it depends on the seed, the rates' values or the first weights."""
 
-    start: Computation  # From the first weights, the seed and, if it is private, a `Seeding`.
+    start: Computation  # From the first weights and the seed.
+    seeded_start: Callable[[], Computation]  # Gives one that also takes a noise seed.
     round: Computation  # `Phases.next`.
     memory: Callable[[Network], Memory]
     aggregator: Aggregator
@@ -120,7 +121,10 @@ def noise_seed_of(algorithm: Algorithm) -> int | None:
 def has_own_start(algorithm: Algorithm) -> bool:
     """Whether its `initialize` is the one that `build` gave it."""
     design, initialize = algorithm._design, algorithm.initialize
-    return bool(design and isinstance(initialize, Bound) and initialize.function is design.start)
+    if design is None or not isinstance(initialize, Bound):
+        return False
+    own = design.start if algorithm._noise_seed is None else design.seeded_start()
+    return initialize.function is own
 
 
 def has_exact_metrics(algorithm: Algorithm) -> bool:
@@ -162,8 +166,11 @@ def assembled(
     network, seed, rates = network_of(model), checks.seed(seed), checked_rates(rates)
     attacking = attacks.chosen(design.attack, seed) if design.attack else ()
     settings, memory = Settings(jax.tree.map(np.float32, rates), attacking), design.memory(network)
-    seeding = [_secrets.seeding(noise_seed)] if design.aggregator.privacy else []
-    initialize = Bound(design.start, (network.shared, np.uint32(seed), *seeding))
+    given = network.shared, np.uint32(seed)
+    if noise_seed is None:
+        initialize = Bound(design.start, given)
+    else:
+        initialize = Bound(design.seeded_start(), (*given, _secrets.checked_seed(noise_seed)))
     next = Next(design.round, settings, memory, design.aggregator.capacity, network)
     same = design.aggregator, design.batch_size, design.metrics
     attackers = tuple(np.flatnonzero(attacking).tolist())

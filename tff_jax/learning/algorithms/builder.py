@@ -131,7 +131,8 @@ def build(
         memories = client.memory(network.shared.params), aggregator.memory(_zeros(report.update))
         return Memory(network.local, *jax.device_get(trees.as_arrays(memories)))
 
-    start = _start(phases, report.update)
+    start = _start(phases, report.update, has_noise_seed=False)
+    seeded_start = functools.cache(lambda: _start(phases, report.update, has_noise_seed=True))
     size, traffic = structs.leaf_types(batch)[0].shape[0], phases.traffic(inputs, report)
 
     @functools.cache
@@ -146,6 +147,7 @@ def build(
             round = trace()
         return Design(
             start=start,
+            seeded_start=seeded_start,
             round=round,
             memory=memory,
             aggregator=phases.aggregator,
@@ -166,9 +168,8 @@ def _zeros(shapes: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, shapes)
 
 
-def _start(phases: Phases, update: Tree) -> Computation:
-    """The first state, from the first weights, the seed and, if it is private, a `Seeding`."""
-    is_private = bool(phases.aggregator.privacy)
+def _start(phases: Phases, update: Tree, has_noise_seed: bool) -> Computation:
+    """The first state, from the first weights, the seed and perhaps a noise seed."""
 
     def keys(seed: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(jax.random.split(jax.random.PRNGKey(seed)))
@@ -179,14 +180,16 @@ def _start(phases: Phases, update: Tree) -> Computation:
     def first_state(given: Placed) -> Placed:
         weights, seed = given[0], given[1]
         for_clients, for_aggregator = placed.apply(keys, seed)
-        if is_private:
-            for_aggregator = _secrets.concealed(for_aggregator, given[2])
+        if has_noise_seed:
+            for_aggregator = _secrets.seeded(for_aggregator, given[2])
+        elif phases.aggregator.privacy:
+            for_aggregator = _secrets.secret_like(for_aggregator)
         round, server, aggregator = placed.apply(rest, weights.params, for_aggregator)
         return federated_zip(State(round, weights, server, aggregator, for_clients))
 
-    seeding = [_secrets.seeding(None)] if is_private else []
+    seeds = [np.uint32(0)] * (2 if has_noise_seed else 1)
     with jax.enable_x64(False):  # The state has no 64-bit type that the weights lack.
-        given = api.infer_type((phases.trainer.network.shared, np.uint32(0), *seeding))
+        given = api.infer_type((phases.trainer.network.shared, *seeds))
         return federated_computation(first_state, fl.FederatedType(given, fl.SERVER))
 
 
