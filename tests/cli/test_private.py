@@ -11,6 +11,7 @@ import pytest
 
 from cli_helpers import metrics
 from tff_jax import learning
+from tff_jax._cli import pretrained
 
 pytestmark = pytest.mark.filterwarnings("ignore:These columns are no inputs")
 
@@ -112,3 +113,11 @@ def test_epsilon_is_what_a_run_and_the_one_it_starts_from_spend_together(cli):
         accountant.compose(dp.PoissonSampledDpEvent(10 / settings["sampler"]["population"], noise))
     assert float(metrics()[0]["epsilon"]) == pytest.approx(accountant.get_epsilon(1e-5), 1e-6)
     assert 1.99 < accountant.get_epsilon(1e-5) <= 2
+
+
+def test_a_model_that_a_run_saved_is_a_start_from_that_run(cli):
+    cli(f"{TRAIN} --out first")
+    for folder in "first/pretrained", "downloads/bert":
+        Path(folder).mkdir(parents=True)
+    assert pretrained.run_of({"model": "hf:first/pretrained"}) == Path("first").resolve()
+    assert pretrained.run_of({"model": "hf:downloads/bert"}) is None

@@ -212,6 +212,17 @@ def test_runs_compose_with_each_ones_passes_counted_anew(tmp_path):
     assert privacy_file.composed(folders[2:]) is None
 
 
+def test_another_partition_has_other_units_though_its_ids_are_the_same(tmp_path):
+    central = data.from_arrays(CLIENTS[3])
+    for name, seed in ("a", 0), ("b", 0), ("c", 1):
+        train(private(), 1, data.partition_iid(central, 6, seed=seed), out=tmp_path / name)
+    assert "the partition made" in privacy_file.composed([tmp_path / "a", tmp_path / "b"]).unit
+    assert "in each run" in privacy_file.composed([tmp_path / "a", tmp_path / "c"]).unit
+    train(started(tmp_path / "a"), 1, data.partition_iid(central, 6, seed=0))
+    with pytest.raises(ValueError, match="had other clients"):
+        train(started(tmp_path / "a"), 1, data.partition_iid(central, 6, seed=1))
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import math
+import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -43,7 +44,9 @@ class Checkpoints:
         return self._folder / f"{number:08}.safetensors"
 
     def numbers(self) -> list[int]:
-        stems = (path.stem for path in self._folder.glob("*.safetensors"))
+        # Not by `glob`, to which another user's folder would look empty.
+        paths = self._folder.iterdir() if self._folder.exists() else ()
+        stems = (path.stem for path in paths if path.suffix == ".safetensors")
         return sorted(int(stem) for stem in stems if re.fullmatch(r"\d{8,}", stem))
 
     def write(self, number: int, checkpoint: Checkpoint) -> None:
@@ -68,6 +71,8 @@ class Checkpoints:
 
     def latest_facts(self) -> dict[str, Any]:
         """Those of the newest that this user can open, unchecked. No array is read."""
+        if not os.access(self._folder, os.R_OK):
+            return {}
         for number in reversed(self.numbers()):
             with (
                 contextlib.suppress(OSError, *_OF_DAMAGE),

@@ -6,12 +6,13 @@ Until the run ends, it counts all the rounds that the run is to have.
 import dataclasses
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from tff_jax.aggregators import _ledger
 from tff_jax.aggregators._ledger import Spending
-from tff_jax.learning.training.guarantee import EXEMPTIONS, Guarantee
+from tff_jax.learning.runs import archive
+from tff_jax.learning.training.guarantee import EXEMPTIONS, MADE_UP_CLIENT, Guarantee
 from tff_jax_proto.files import write_atomically
 
 NAME = "privacy.json"
@@ -56,19 +57,18 @@ def read(folder: Path) -> Guarantee | None:
     raise ValueError(f"{path} is from a newer tff-jax. Upgrade it to use that run.")
 
 
-def composed(folders: Iterable[Path]) -> Guarantee | None:
+def composed(folders: Sequence[Path]) -> Guarantee | None:
     """What the runs in `folders` spent together. `None` if none is private."""
     found = [read(folder) for folder in folders]
     private = [each for each in found if each]
     if not private:
         return None
-    units = list(dict.fromkeys(each.unit for each in private))
     exempted = {name for each in private for name in each.exemptions}
     together = Guarantee(
         epsilon=None,
         delta=min(each.delta for each in private),
         accountant="pld" if all(each.accountant == "pld" for each in private) else "rdp",
-        unit=units[0] if len(units) == 1 else "one client of each run",
+        unit=_shared_unit(private, folders),
         is_simulated=any(each.is_simulated for each in private),
         exemptions=tuple(name for name in EXEMPTIONS if name in exempted),
         ledgers=tuple(ledger for each in private for ledger in each.ledgers),
@@ -79,3 +79,12 @@ def composed(folders: Iterable[Path]) -> Guarantee | None:
         return together
     epsilon = _ledger.composed(together.ledgers, together.delta, together.accountant)
     return dataclasses.replace(together, epsilon=epsilon)
+
+
+def _shared_unit(guarantees: Sequence[Guarantee], folders: Sequence[Path]) -> str:
+    """Another seed's partition makes other clients, so no whole client is common to such runs."""
+    units = {each.unit for each in guarantees}
+    is_shared = len(units) == 1
+    if units == {MADE_UP_CLIENT}:
+        is_shared = len({archive.settings_of(folder).get("data_digest") for folder in folders}) == 1
+    return units.pop() if is_shared else "whatever is at one client in each run"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tff_jax.aggregators._ledger import Ledger
 
 COLUMN, SIMULATED_COLUMN = COLUMNS = "epsilon", "simulated_epsilon"
+MADE_UP_CLIENT = "one client that the partition made"  # As a unit of privacy.
 
 # What the user may exempt from the guarantee, with the words for it.
 EXEMPTIONS = {

@@ -143,7 +143,8 @@ def _why_not_composed(earlier: Earlier, plan: Plan) -> str | None:
     if earlier.ids_digest is None:
         return "has no checkpoint here to show which clients it had"
     # The clients that a partition made have the same ids, whichever examples they got.
-    are_named = isinstance(data, Remote) or not isinstance(data.ids, range)
+    are_named = _people(data) is not None and not isinstance(data.ids, range)
+    are_named |= isinstance(data, Remote)
     has_same_ids = earlier.ids_digest == _dataset.ids_digest(data)
     if not has_same_ids or not (are_named or earlier.data_digest == _dataset.digest(data)):
         return "had other clients"

@@ -18,7 +18,7 @@ from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.models.model import Model
 from tff_jax.learning.training import privacy_rules
 from tff_jax.learning.training.budget import Budget
-from tff_jax.learning.training.guarantee import EXEMPTIONS, Guarantee
+from tff_jax.learning.training.guarantee import EXEMPTIONS, MADE_UP_CLIENT, Guarantee
 from tff_jax.learning.training.privacy_rules import Plan
 from tff_jax.learning.training.schedule import Schedule
 
@@ -127,7 +127,7 @@ def _unit(data: FederatedData, client_column: str | None) -> str:
     if isinstance(data, Remote):
         return "one site, with all its data"
     if isinstance(data.ids, range):
-        return "one client that the partition made"
+        return MADE_UP_CLIENT
     if is_central(data):
         return "the whole dataset, which is one client"
     if client_column:
