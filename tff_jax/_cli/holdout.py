@@ -28,7 +28,9 @@ def by_person(task: Task) -> Task:
 
 def with_test_set(task: Task, fraction: float) -> Task:
     """`task` was loaded whole, so any test set that it has is the data's own."""
-    data, test, report = task.train, task.test, details_of(task).report
+    data = task.train
+    test = task.test
+    report = details_of(task).report
     if not test.sizes.any():
         rest, test = _split(data, fraction, _TEST_SEED, "--test-fraction")
         if not is_central(data):
@@ -76,5 +78,6 @@ def _are_among(data: FederatedData, others: FederatedData) -> np.ndarray:
     """For each example, whether `others` has its client or its person too."""
     has_client = [client in others and not is_central(others) for client in data]
     found = np.repeat(np.array(has_client, bool) & (not is_central(data)), data.sizes)
-    own, theirs = people(data), people(others)
+    own = people(data)
+    theirs = people(others)
     return found if own is None or theirs is None else found | np.isin(own, theirs)

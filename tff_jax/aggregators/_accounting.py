@@ -104,7 +104,9 @@ def least_noise(
     limit: Limited, sampler: Sampler, rounds: int, earlier: Sequence[Ledger] = ()
 ) -> float:
     """The noise multiplier with which a run, after the `earlier` ones, stays within the limit."""
-    target, low, high = limit.epsilon, 1e-2, 1e4
+    target = limit.epsilon
+    low = 1e-2
+    high = 1e4
 
     def spent(multiplier: float) -> float:
         noisy = dataclasses.replace(limit, noise_multiplier=multiplier)

@@ -61,7 +61,8 @@ def recognized(type_spec: fl.FunctionType, argument: Vars, result: Vars) -> Op |
 
 
 def asks_for_secret(type_spec: fl.FunctionType) -> bool:
-    parameter, result = type_spec.parameter, type_spec.result
+    parameter = type_spec.parameter
+    result = type_spec.result
     if not isinstance(parameter, fl.StructType) or not isinstance(result, fl.TensorType):
         return False
     return [name for name, _ in parameter.items()] == [SECRET] and result.dtype == np.uint32

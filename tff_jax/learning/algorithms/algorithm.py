@@ -120,7 +120,8 @@ def noise_seed_of(algorithm: Algorithm) -> int | None:
 
 def has_own_start(algorithm: Algorithm) -> bool:
     """Whether its `initialize` is the one that `build` gave it."""
-    design, initialize = algorithm._design, algorithm.initialize
+    design = algorithm._design
+    initialize = algorithm.initialize
     if design is None or not isinstance(initialize, Bound):
         return False
     own = design.start if algorithm._noise_seed is None else design.seeded_start()

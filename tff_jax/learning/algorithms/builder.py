@@ -178,7 +178,8 @@ def _start(phases: Phases, update: Tree, has_noise_seed: bool) -> Computation:
         return jnp.int32(0), phases.server.init(params), phases.aggregator.init(_zeros(update), key)
 
     def first_state(given: Placed) -> Placed:
-        weights, seed = given[0], given[1]
+        weights = given[0]
+        seed = given[1]
         for_clients, for_aggregator = placed.apply(keys, seed)
         if has_noise_seed:
             for_aggregator = _secrets.seeded(for_aggregator, given[2])

@@ -190,7 +190,8 @@ def train(
     if per_client and test is None:
         raise ValueError("per_client gives the clients' results on a test set. Pass test=.")
     selection = selections.chosen(algorithm, assessment, monitor, keep_best, patience)
-    budget, caveat = None, None
+    budget = None
+    caveat = None
     if privacy:
         terms = private.Terms(
             rounds=rounds,

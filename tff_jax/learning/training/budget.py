@@ -22,10 +22,13 @@ class Budget:
     def __init__(self, privacy: Privacy, sampler: Sampler, rounds: int, before: Guarantee) -> None:
         """`before` has the run's terms, and the ledgers of the runs that it starts from."""
         _accounting.check_sampling(privacy, sampler, rounds)
-        self._privacy, self._sampler, self._before = privacy, sampler, before
+        self._privacy = privacy
+        self._sampler = sampler
+        self._before = before
         self._round = _accounting.spending(privacy, sampler, 1)
         _accounting.check_accountant(before.accountant, self._round.sampler)
-        self.delta, self.is_simulated = before.delta, before.is_simulated
+        self.delta = before.delta
+        self.is_simulated = before.is_simulated
         # A run keeps the columns that it began with.
         self.column = COLUMN if "earlier_rules" in before.exemptions else before.column
         self.is_reported = True
@@ -41,7 +44,8 @@ class Budget:
         return _ledger.extended(ledger, self._round)
 
     def guarantee(self, ledger: Ledger, more_rounds: int = 0) -> Guarantee:
-        before, epsilon = self._before, None
+        before = self._before
+        epsilon = None
         if more_rounds:
             ledger = _ledger.extended(ledger, self._round._replace(rounds=more_rounds))
         ledgers = (*before.ledgers, ledger)

@@ -135,7 +135,8 @@ def _of_start(plan: Plan) -> Iterator[str]:
 
 def _why_not_composed(earlier: Earlier, plan: Plan) -> str | None:
     """Two runs' epsilons add up only if both hold, and for the same unit."""
-    guarantee, data = earlier.guarantee, plan.schedule.data
+    guarantee = earlier.guarantee
+    data = plan.schedule.data
     if guarantee is None or guarantee.epsilon is None or "earlier_rules" in guarantee.exemptions:
         return "has no privacy guarantee"
     if guarantee.is_simulated and not plan.is_simulated:
@@ -152,7 +153,8 @@ def _why_not_composed(earlier: Earlier, plan: Plan) -> str | None:
 
 
 def _of_evaluation(plan: Plan) -> Iterator[str]:
-    data, is_exact = plan.schedule.data, has_exact_metrics(plan.algorithm)
+    data = plan.schedule.data
+    is_exact = has_exact_metrics(plan.algorithm)
     for name, held in plan.sets.items():
         moves_weights = name == "validation" and plan.chooses_a_round
         if (is_exact and not moves_weights) or not _overlap(data, held):
@@ -178,11 +180,13 @@ def _overlap(data: FederatedData, held: FederatedData) -> bool:
     """Whether they have a client, a person or an example in common."""
     if isinstance(data, Remote) or isinstance(held, Remote):
         return not set(data.ids).isdisjoint(held.ids)
-    rows, held_rows = _dataset.rows_of(data), _dataset.rows_of(held)
+    rows = _dataset.rows_of(data)
+    held_rows = _dataset.rows_of(held)
     share_a_table = rows.table is held_rows.table
     if share_a_table and np.isin(held_rows.numbers, rows.numbers).any():
         return True
-    people, held_people = _people(data), _people(held)
+    people = _people(data)
+    held_people = _people(held)
     if people is not None and held_people is not None and np.isin(held_people, people).any():
         return True
     if _dataset.is_central(data) or _dataset.is_central(held):

@@ -46,7 +46,8 @@ class Prepared(NamedTuple):
 def prepared(
     algorithm: Algorithm, schedule: Schedule, sets: dict[str, FederatedData], terms: Terms
 ) -> Prepared:
-    privacy, data = algorithm.aggregator.privacy, schedule.data
+    privacy = algorithm.aggregator.privacy
+    data = schedule.data
     assert privacy
     _accounting.check_sampling(privacy, schedule.sampler, terms.rounds)
     if terms.noise_seed is not None:

@@ -93,7 +93,8 @@ class Schedule:
 
     def expected_sizes(self) -> tuple[float, float, float]:
         """Of a cohort: as it is sampled, after dropout, and of those who are online and in time."""
-        sampler, availability = self.sampler, self.devices.availability
+        sampler = self.sampler
+        availability = self.devices.availability
         assert isinstance(sampler, _samplers.SeededSampler)
         chances = np.ones(len(self.data)) if availability is None else availability
         after_dropout = sampler.clients_per_round * (1 - sampler.dropout)
