@@ -87,6 +87,17 @@ def test_the_server_cant_make_more_people_of_a_sites_rows(tmp_path):
                 data.load(sites, **options)
 
 
+def test_the_server_may_say_that_more_rows_belong_together(tmp_path):
+    tables = {
+        name: table | {"who": [row // 2 for row in range(200)]} for name, table in TABLES.items()
+    }
+    with Federation(tmp_path, tables) as federation, federation.start().server() as sites:
+        task = data.load(sites, person_column="who")
+        with pytest.raises(ValueError, match="no column 'whom' to tell its people apart by"):
+            data.load(sites, person_column="whom")
+    assert [entry["column"] for entry in task.inputs] == ["age", "pressure", "smoker"]
+
+
 def test_no_program_picks_one_sites_answer_out_of_the_survey(federation):
     about = {"kind": "columns", "size": 512}
     about["reading"] = survey.reading_of(Options(), Wishes())

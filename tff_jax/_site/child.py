@@ -112,6 +112,9 @@ class Worker:
             is_plain = any(output.item.way not in rings.MASKED for output in outputs)
             if is_plain or (isinstance(error, wire.Refusal) and not (sources or request.run)):
                 raise
+            if job.terms.keeps:  # Or asking for this memory would show which site has failed.
+                with contextlib.suppress(OSError, wire.Refusal):
+                    shelf.keep(request.next_memory, [])
             outcome = Outcome(broadcast=broadcast, failure=_failure(error), detail=_detail(error))
             return outcome, [np.zeros(*output.form(rules)) for output in outputs]
 

@@ -15,9 +15,9 @@ from cryptography.x509.oid import NameOID
 from tff_jax_proto.files import write_atomically
 from tff_jax_proto.schemas.sites_pb2 import Roster
 from tff_jax_proto.sites import kits, rosters
+from tff_jax_proto.sites.circles import MOST_SITES
 from tff_jax_proto.sites.kits import AUTHORITY, SERVER, SITE, Kit
 
-MAX_SITES = 100
 _DAYS = 3653  # For which the authority is valid, and all that it signs.
 _ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_][a-z0-9_.-]*)):([0-9]{1,5})", re.I | re.A)
 
@@ -81,8 +81,8 @@ def _remaining(sites: dict[str, str], removed: Sequence[str]) -> dict[str, str]:
 
 
 def _check_names(names: list[str]) -> None:
-    if not 1 <= len(names) <= MAX_SITES:
-        raise ValueError(f"There must be from 1 to {MAX_SITES} sites. Name each with --site.")
+    if not 1 <= len(names) <= MOST_SITES:
+        raise ValueError(f"There must be from 1 to {MOST_SITES} sites. Name each with --site.")
     taken = {AUTHORITY, SERVER}
     for name in names:
         if not re.fullmatch(r"[^\W_][\w.-]*", name) or len(name.encode()) > 64:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+MOST_SITES = 100
 MOST_PEOPLE = 10_000  # That a site may ask for. A gate grows with the number.
 
 _PRIME = 2**31 - 1

@@ -56,7 +56,7 @@ def protection_of(name: str, shape: Shape) -> Item.Protection:
 
 def size(protection: int, shape: Shape, rules: Rules) -> int:
     """The integers that each site sends for it."""
-    conditions = circles.enough(np.zeros(_counted(protection, shape)), rules, may_be_none=True)
+    conditions = _conditions(np.zeros(_counted(protection, shape)), True, rules)
     content = math.prod(shape) + 3 * shape[0] * (protection == Item.RANKS)
     return circles.gate_size(conditions) + content
 
@@ -70,13 +70,14 @@ def _counted(protection: int, shape: Shape) -> int:
 def encoded(
     protection: int, values: np.ndarray, standing: Standing, circle: Circle, label: str
 ) -> np.ndarray:
-    """A site's part. It raises `OverflowError` for statistics that can't be written as integers."""
-    values = values.astype(np.float64)
+    """A site's part."""
+    values = np.where(np.isfinite(values), values, -1).astype(np.float64)  # Which doesn't fit.
     if protection == Item.RANKS:
         return _ranks(values, standing, circle, label)
     counts = values.reshape(1, -1) if protection == Item.CELLS else values[1:]
-    numbers = _whole(values, _COUNT_UNIT, 2**62 / len(circle.sites))
-    return circle.gated(label, numbers, _conditions(counts, standing, circle.rules))
+    numbers, do_fit = _whole(values, _COUNT_UNIT, 2**62 / len(circle.sites))
+    conditions = _conditions(_fewest_people(counts, standing), do_fit, circle.rules)
+    return circle.gated(label, numbers, conditions)
 
 
 def decoded(protection: int, total: np.ndarray, shape: Shape) -> np.ndarray | None:
@@ -89,17 +90,21 @@ def decoded(protection: int, total: np.ndarray, shape: Shape) -> np.ndarray | No
     return None if numbers is None else numbers.reshape(shape) * _COUNT_UNIT
 
 
-def _whole(values: np.ndarray, unit: float, limit: float) -> np.ndarray:
+def _whole(values: np.ndarray, unit: float, limit: float) -> tuple[np.ndarray, bool]:
+    """The values in that unit, and whether each row's total is then right and below the limit."""
     rounded = np.rint(values / unit)
-    is_held = (values >= 0).all() and (rounded.sum(axis=-1) < limit).all()
-    if not (is_held and np.allclose(rounded.sum(axis=-1) * unit, values.sum(axis=-1), 1e-3, 0)):
-        raise OverflowError(
-            "A metric's statistics aren't finite, or the examples' weights are far from 1."
-        )
-    return rounded.astype(np.int64)
+    totals = rounded.sum(axis=-1)
+    is_precise = np.allclose(totals * unit, values.sum(axis=-1), rtol=1e-3, atol=0)
+    do_fit = bool(is_precise and (values >= 0).all() and (totals < limit).all())
+    return (rounded * do_fit).astype(np.int64), do_fit
 
 
-def _conditions(counts: np.ndarray, standing: Standing, rules: Rules) -> list[circles.Condition]:
+def _conditions(people: np.ndarray, do_fit: bool, rules: Rules) -> list[circles.Condition]:
+    all_fit = circles.Condition(int(not do_fit), range(1, circles.MOST_SITES + 1))
+    return [*circles.enough(people, rules, may_be_none=True), all_fit]
+
+
+def _fewest_people(counts: np.ndarray, standing: Standing) -> np.ndarray:
     """Each row of `counts` divides all the site's examples among its cells.
 
     A program doesn't know whose an example is. So a cell is taken to have the fewest people who
@@ -109,8 +114,7 @@ def _conditions(counts: np.ndarray, standing: Standing, rules: Rules) -> list[ci
     totals = counts.sum(axis=1, keepdims=True)
     parts = np.divide(counts, totals, np.zeros_like(counts), where=totals > 0)
     needed = parts * reached.max(initial=0) * (1 - 1e-5)  # Less the error of float32.
-    people = np.where(counts > 0, np.searchsorted(reached, needed) + 1, 0)
-    return circles.enough(people, rules, may_be_none=True)
+    return np.where(counts > 0, np.searchsorted(reached, needed) + 1, 0)
 
 
 def _ranks(histograms: np.ndarray, standing: Standing, circle: Circle, label: str) -> np.ndarray:
@@ -120,14 +124,15 @@ def _ranks(histograms: np.ndarray, standing: Standing, circle: Circle, label: st
     to the product. All of this wraps around at 2^64.
     """
     unit = _RANK_UNIT if standing.is_weighted else 1.0
-    counts = _whole(histograms, unit, 2**31 / len(circle.sites))
+    counts, do_fit = _whole(histograms, unit, 2**31 / len(circle.sites))
     outside = counts[:, 0]
     # Twice the examples of the class above each bin, and those that tie in it.
     above = 2 * counts[:, 1].cumsum(axis=1) - counts[:, 1]
     pads = circle.drawn(f"{label} pads", counts.size).view(np.int64).reshape(counts.shape)
     own_pads = pads * (circle.place == 0)
     excess = (outside * pads[:, 1] + pads[:, 0] * (above + own_pads[:, 1])).sum(axis=1)
-    conditions = _conditions(histograms.sum(axis=2), standing, circle.rules)
+    people = _fewest_people(histograms.sum(axis=2), standing)
+    conditions = _conditions(people, do_fit, circle.rules)
     sums = circle.gated(label, np.vstack([excess, counts.sum(axis=2).T]), conditions)
     return np.concatenate([(np.stack([outside, above], axis=1) + own_pads).ravel(), sums])
 

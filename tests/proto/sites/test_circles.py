@@ -118,3 +118,11 @@ def test_the_auc_of_a_few_positives_is_withheld():
     histograms[0, 1, 2] = 1
     assert released(Item.RANKS, [histograms] * 3)[0] is None
     assert released(Item.RANKS, [histograms] * 5)[0] is not None
+
+
+@pytest.mark.parametrize("weight", [1e-6, 1e6, np.nan])
+def test_an_auc_whose_weights_dont_fit_in_integers_is_withheld_and_not_wrong(weight):
+    usual = np.ones((1, 2, 8), np.float32)
+    weights = [np.ones(16)] * 3
+    assert released(Item.RANKS, [usual] * 3, weights, True)[0] is not None
+    assert released(Item.RANKS, [usual, usual, usual * weight], weights, True)[0] is None

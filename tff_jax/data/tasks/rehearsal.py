@@ -15,9 +15,7 @@ from tff_jax.data.tasks.holdings import Holdings
 from tff_jax.data.tasks.pooled import Pooled
 from tff_jax.data.tasks.preparation import Prepared, Splits
 from tff_jax.data.tasks.questions import Panel, Shapes
-from tff_jax_proto.sites.circles import Circle, Rules
-
-MOST_CLIENTS = 100  # As many as there can be sites.
+from tff_jax_proto.sites.circles import MOST_SITES, Circle, Rules
 
 
 class _Clients(Panel):
@@ -37,9 +35,9 @@ class _Clients(Panel):
 def prepare(splits: Splits, options: Options, wishes: Wishes, min_people: int) -> Prepared:
     """Fewer than three clients are taken for sites that have all agreed to be so few."""
     clients = without_empty(splits.train).ids
-    if is_central(splits.train) or len(clients) > MOST_CLIENTS or wishes.processor:
+    if is_central(splits.train) or len(clients) > MOST_SITES or wishes.processor:
         raise ValueError(
-            f"--min-people simulates sites, so it needs a table or arrays with 1 to {MOST_CLIENTS} "
+            f"--min-people simulates sites, so it needs a table or arrays with 1 to {MOST_SITES} "
             "clients of their own. Give a file for each site, or name its --client-column."
         )
     division = preparation.divide(splits, options, wishes)

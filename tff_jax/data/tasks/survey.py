@@ -11,7 +11,7 @@ from tff_jax.data._remote import Forms, Json, Remote
 from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Options
-from tff_jax.data.tasks import inputs, labels, people, preparation, spellings, summary
+from tff_jax.data.tasks import inputs, labels, people, preparation, roles, spellings, summary
 from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
 from tff_jax.data.tasks.findings import Report, Study, Wishes
 from tff_jax.data.tasks.pooled import Pooled
@@ -98,7 +98,9 @@ def studied(facts: Pooled, options: Options, wishes: Wishes) -> tuple[Study, Enc
     study = Study(facts, wishes, options.known, Report(fewest=facts.panel.rules.people))
     label = facts.label()
     weight = preparation.weight_column(study, options.known)
-    names = inputs.names(study, [label, weight])
+    named = options.among([options.person_column], study.train.features)
+    study.report.left_out |= dict.fromkeys(named, roles.THE_PERSON)
+    names = inputs.names(study, [label, weight, *named])
     declared = set(study.categories)
     facts.measure(study, names, label)
     _check_declared(study, facts, declared)

@@ -24,7 +24,7 @@ from tff_jax.learning.training.experiment import Progress
 from tff_jax_proto.files import write_atomically
 
 NAME = "sites.json"
-VERSION = 1
+VERSION = 2
 
 
 def run_in(folder: Path | None) -> str:

@@ -20,7 +20,7 @@ from tff_jax_proto import structs
 from tff_jax_proto.files import write_atomically
 
 NAME = "task.json"
-VERSION = 2
+VERSION = 3
 
 
 class Stored(NamedTuple):

@@ -199,7 +199,8 @@ def _restored(output: Output, total: np.ndarray, rules: Rules) -> np.ndarray:
     if values is None:
         warnings.warn(
             f"The metric {output.var.name.split('.')[1]} is NaN wherever one of its counts has "
-            f"fewer than {rules.people} people, or people from fewer than {rules.sites} sites.",
+            f"fewer than {rules.people} people, or people from fewer than {rules.sites} sites; "
+            "or where the examples' weights are far from 1.",
             stacklevel=1,
         )
         return np.full(spec.shape, np.nan, spec.dtype)

@@ -12,7 +12,7 @@ from cryptography import x509
 
 from tff_jax_proto.schemas.sites_pb2 import Message, Roster
 from tff_jax_proto.sites import authority, greeting, kits, streams, wire
-from tff_jax_proto.sites.circles import Rules
+from tff_jax_proto.sites.circles import MOST_SITES, Rules
 
 T = TypeVar("T")
 _GRACE_SECONDS = 1  # For the sites to see an orderly end, which their gRPC doesn't log.
@@ -52,8 +52,8 @@ class Hub:
         options = [*streams.OPTIONS, ("grpc.so_reuseport", 0)]
         method = grpc.stream_stream_rpc_method_handler(self._serve)
         handler = grpc.method_handlers_generic_handler(streams.SERVICE, {streams.METHOD: method})
-        self._serving = futures.ThreadPoolExecutor(2 * authority.MAX_SITES, "tff-jax-hub")
-        self._talking = futures.ThreadPoolExecutor(authority.MAX_SITES, "tff-jax-site")
+        self._serving = futures.ThreadPoolExecutor(2 * MOST_SITES, "tff-jax-hub")
+        self._talking = futures.ThreadPoolExecutor(MOST_SITES, "tff-jax-site")
         server, pems = grpc.server(self._serving, [handler], options=options), self.kit.pems
         own = [(pems[kits.KEY], pems[kits.CERTIFICATE])]
         credentials = grpc.ssl_server_credentials(own, pems[kits.TRUSTED], require_client_auth=True)
