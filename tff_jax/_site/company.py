@@ -60,7 +60,8 @@ class Company:
 
     def deal(self, deal: sites_pb2.Deal) -> list[bytes]:
         """Takes the sites' secret. The first site draws it, and returns it sealed for the rest."""
-        attempt, self._attempt = self._attempt, None  # A key is used once.
+        attempt = self._attempt
+        self._attempt = None  # A key is used once.
         if attempt is None:
             raise wire.Broken("asked for a deal without a fresh key")
         agreement = attempt.agree(deal.keys, self.roster())

@@ -154,7 +154,8 @@ class Conversation:
         return Message(key=computed.attempt.signed)
 
     def _collect(self, computed: _Computed, request: sites_pb2.Collect) -> None:
-        attempt, computed.attempt = computed.attempt, None
+        attempt = computed.attempt
+        computed.attempt = None
         if not attempt:
             raise wire.Broken("asked for masked values without a fresh key")
         agreement = attempt.agree(request.keys, self._company.roster())
@@ -172,7 +173,8 @@ class Conversation:
             self._server.send(frame)
 
     def _upload(self, computed: _Computed, request: sites_pb2.Upload) -> None:
-        agreement, computed.agreement = computed.agreement, None
+        agreement = computed.agreement
+        computed.agreement = None
         if not agreement:
             raise wire.Broken("asked for masked values without a fresh key")
         sums = list(computed.sums())

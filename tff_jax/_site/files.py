@@ -29,7 +29,8 @@ class SiteFiles:
 
     def summary(self) -> list[str]:
         holdings = self.current()
-        train, test = holdings.splits.train, holdings.splits.test
+        train = holdings.splits.train
+        test = holdings.splits.test
         more = "" if test is None else f" and {test.sizes.sum():,} to test on"
         lines = [f"{train.sizes.sum():,} rows{more}, of {summary.some(train.features)}"]
         if holdings.label:

@@ -80,8 +80,9 @@ class Remote(FederatedData):
         return api.client_array(member, len(clients), columns)
 
     def _digest(self) -> str:
-        """Each site notices itself if its examples change."""
-        return hashlib.sha256(json.dumps(self.recipe, sort_keys=True).encode()).hexdigest()[:16]
+        """Each site notices itself if its examples change. Their rules change no example."""
+        recipe = {name: part for name, part in self.recipe.items() if name != "rules"}
+        return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
 
     def _leaks(self) -> tuple[str, ...]:
         return self.leaks

@@ -129,7 +129,8 @@ def of_each(sums: Sequence[tuple[int, np.ndarray]], scales: Sequence[Scale]) -> 
 
 def extremes(numbers: np.ndarray) -> tuple[float, float]:
     """The smallest size that isn't zero, and the largest, which is NaN if any number is."""
-    smallest, largest = [np.inf], [0.0]
+    smallest = [np.inf]
+    largest = [0.0]
     for start in range(0, len(numbers), _PIECE):
         sizes = np.abs(numbers[start : start + _PIECE])
         largest.append(float(sizes.max()))

@@ -144,14 +144,14 @@ def _values(holdings: Holdings, about: Json, circle: Circle) -> Arrays:
         train, test = (only(data, labels.are_known(data, *about["classes"])) for data in labelled)
     everything = [data for data in (splits.train, splits.test) if data is not None]
     counts = {
-        "training_rows": _rows([train], [], False),
-        "test_rows": _rows([test], [], False),
-        "rows_without_a_label": _rows(everything, labelled, True),
-        "rows_with_a_rare_label": _rows(labelled, [train, test], True),
+        "training_rows": _rows([train]),
+        "test_rows": _rows([test]),
+        "rows_without_a_label": _rows(everything, without=labelled),
+        "rows_with_a_rare_label": _rows(labelled, without=[train, test]),
     }
     found = {}
-    for name, (rows, owners, may_be_none) in counts.items():
-        conditions = circles.enough(owners, circle.rules, may_be_none)
+    for name, (rows, owners) in counts.items():
+        conditions = questions.of_rows(name, owners, circle.rules)
         found[name] = circle.gated(name, np.array([rows]), conditions)
     moments = [_moments(train, test, name, circle) for name in about["numbers"]]
     found["moments"] = np.concatenate([np.zeros(0, np.int64), *moments])
@@ -159,16 +159,15 @@ def _values(holdings: Holdings, about: Json, circle: Circle) -> Arrays:
     return found
 
 
-def _rows(
-    sets: Sequence[FederatedData], kept: Sequence[FederatedData], may_be_none: bool
-) -> tuple[int, int, bool]:
-    """The rows of `sets` that are not among those `kept`, and the people who have them."""
+def _rows(sets: Sequence[FederatedData], without: Sequence[FederatedData] = ()) -> tuple[int, int]:
+    """The rows of some sets, less those of their subsets; and the people who have those rows."""
+    rows = sum(int(x.sizes.sum()) for x in sets) - sum(int(x.sizes.sum()) for x in without)
     if rows_of(sets[0]).people is None:
-        rows = sum(int(data.sizes.sum()) for data in sets) - sum(int(x.sizes.sum()) for x in kept)
-        return rows, rows, may_be_none
-    rest = collections.Counter(persons(*sets).tolist())
-    rest -= collections.Counter(persons(*kept).tolist() if kept else [])
-    return rest.total(), len(rest), may_be_none
+        return rows, rows
+    owners = collections.Counter(persons(*sets).tolist())
+    if without:
+        owners -= collections.Counter(persons(*without).tolist())
+    return rows, len(owners)
 
 
 def _marks(sets: Sequence[FederatedData], name: str, known: list[Any], rules: Rules) -> Marks:

@@ -183,7 +183,8 @@ def is_empty(data: FederatedData, name: str) -> bool:
 
 def aligned(data: FederatedData, is_text: Mapping[str, bool]) -> FederatedData:
     """With these columns, under the server's names. One that the site lacks has empty cells."""
-    rows, columns = rows_of(data), {}
+    rows = rows_of(data)
+    columns = {}
     count = next(iter(rows.table.columns.values())).shape[0]
     for name, wants_text in is_text.items():
         own = base.match(name, data.features)

@@ -126,7 +126,7 @@ def load(
         seed: Of the examples held out, and of the synthetic data.
         weight_column: How much each example counts. It becomes the feature `example_weight`.
         categories: For columns of text or of labels, all the values that they may have. Otherwise
-            those are found in the data, which a private run's guarantee doesn't cover.
+            those are found in the data, which a private run refuses.
         min_people: Treats each client as a real site, which discloses a text, a mean or a count
             only if so many people have it. Sites take 5 by default.
         version: 1 splits and encodes as a run stored in that version of the format began.
@@ -236,7 +236,8 @@ def read_splits(
     found, testing = opened(source, options, seed), None
     if isinstance(found, Files):
         training = found.training_split() if split is None else split
-        train, testing = read(source, found, training), found.test_split(training)
+        train = read(source, found, training)
+        testing = found.test_split(training)
     else:
         train = found
     if test is not None:

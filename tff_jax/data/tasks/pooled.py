@@ -18,9 +18,6 @@ from tff_jax.data.tasks.findings import Study
 from tff_jax.data.tasks.questions import CONTINUOUS, EMPTY, ONE_HOT, QUANTITY, TEXT, Column, Marks
 from tff_jax_proto.sites import circles
 
-_ROWS = "training_rows", "test_rows"
-_LEFT_OUT_ROWS = "rows_without_a_label", "rows_with_a_rare_label"
-
 
 class _Numbers(NamedTuple):
     """The totals of a column of numbers."""
@@ -132,8 +129,8 @@ class Pooled(Facts):
         widths = [math.prod(self.train.features[name][1]) for name in numbers]
         counts = [2 + width * 2 * sketches.DIGITS for width in widths]
         shapes = {
-            name: [circles.gate_size(circles.enough(0, rules, name in _LEFT_OUT_ROWS)) + 1]
-            for name in (*_ROWS, *_LEFT_OUT_ROWS)
+            name: [circles.gate_size(questions.of_rows(name, 0, rules)) + 1]
+            for name in questions.ROWS
         }
         shapes["moments"] = [gate * len(counts) + sum(counts)]
         shapes["marks"] = [len(known), len(Marks._fields)]
@@ -147,7 +144,7 @@ class Pooled(Facts):
         }
         totals = self.panel.ask(about, shapes)
         self.marks = {name: Marks(*own) for name, own in zip(known, totals["marks"].tolist())}
-        for name in *_ROWS, *_LEFT_OUT_ROWS:
+        for name in questions.ROWS:
             rows = circles.opened(totals[name], 1)
             self.rows[name] = None if rows is None else int(rows[0])
         ends = np.cumsum([gate + count for count in counts], dtype=int)

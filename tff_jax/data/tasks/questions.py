@@ -28,6 +28,9 @@ ONE_HOT = "one-hot"
 CONTINUOUS = "continuous"
 QUANTITY = "quantity"
 
+_LEFT_OUT_ROWS = "rows_without_a_label", "rows_with_a_rare_label"
+ROWS = "training_rows", "test_rows", *_LEFT_OUT_ROWS  # Those that the sites count.
+
 Shapes = Mapping[str, Sequence[int]]  # Of an answer's arrays, which are all of 64-bit integers.
 
 
@@ -90,6 +93,11 @@ class Panel:
     def too_few(self) -> str:
         people, sites = self.rules
         return f"fewer than {people} people, or people from fewer than {sites} sites"
+
+
+def of_rows(name: str, people: int, rules: Rules) -> list[Condition]:
+    """The conditions for one of the `ROWS`. Of those that are left out, there may be none."""
+    return circles.enough(people, rules, may_be_none=name in _LEFT_OUT_ROWS)
 
 
 def of_a_mean(people: int, unusual: int, rules: Rules) -> list[Condition]:

@@ -41,9 +41,11 @@ def opened(items: Iterable[bytes]) -> Iterator[str]:
     points = collections.defaultdict(list)
     texts = {}
     for item in items:
-        tag, content = item[1 : 1 + _TAG_BYTES], item[1 + _TAG_BYTES :]
+        tag = item[1 : 1 + _TAG_BYTES]
+        content = item[1 + _TAG_BYTES :]
         if item.startswith(_POINT):
-            x, y = int.from_bytes(content[:_X_BYTES]), int.from_bytes(content[_X_BYTES:])
+            x = int.from_bytes(content[:_X_BYTES])
+            y = int.from_bytes(content[_X_BYTES:])
             points[tag].append((x, y))
         else:
             texts[tag] = content

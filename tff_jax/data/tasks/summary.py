@@ -13,13 +13,7 @@ def short(encoding: Encoding, report: Report) -> Iterator[str]:
     yield from _label(encoding)
     kinds: dict[str, list[str]] = {}
     for entry in encoding.inputs:
-        size = f" ({len(entry['categories']):,})" if "categories" in entry else ""
-        kind = "Text" if encoding.vocabulary else "Categories" if size else "Numbers"
-        kind = "Pixels" if "scale" in entry and "mean" not in entry else kind
-        if encoding.processor:
-            kind, size = (
-                ("Text", f" ({entry['tokens']} tokens)") if "tokens" in entry else ("Images", "")
-            )
+        kind, size = _kind(entry, encoding)
         kinds.setdefault(kind, []).append(f"{entry['column']}{size}")
     kinds["Empty cells, filled"] = [
         f"{name} ({count(n, report)})" for name, n in report.filled.items()
@@ -27,6 +21,17 @@ def short(encoding: Encoding, report: Report) -> Iterator[str]:
     kinds["Left out"] = _rows_left_out(report)
     kinds["Left out"] += [f"{name} ({why})" for name, why in report.left_out.items()]
     yield from (f"{kind}: {some(items)}" for kind, items in kinds.items() if items)
+
+
+def _kind(entry: Entry, encoding: Encoding) -> tuple[str, str]:
+    """The heading that an input goes under, and what follows its name."""
+    if encoding.processor:
+        return ("Text", f" ({entry['tokens']} tokens)") if "tokens" in entry else ("Images", "")
+    if encoding.vocabulary:
+        return "Text", ""
+    if "categories" in entry:
+        return "Categories", f" ({len(entry['categories']):,})"
+    return "Pixels" if "scale" in entry and "mean" not in entry else "Numbers", ""
 
 
 def full(encoding: Encoding, report: Report) -> str:

@@ -80,7 +80,9 @@ def test_set(train: Remote, has_examples: bool) -> Remote:
 
 
 def _as_at_sites(options: Options, facts: Pooled) -> Options:
-    known, said, everyone = options.known, facts.said, len(facts.panel.sites)
+    known = options.known
+    said = facts.said
+    everyone = len(facts.panel.sites)
     named = [name for name, _ in said["named"]]
     for name in map(str, [*options.ignore_columns, *options.text_columns]):
         if name not in named:
@@ -160,7 +162,8 @@ def _check_label(study: Study, facts: Pooled, label: str) -> None:
 
 def _count_rows(study: Study, facts: Pooled) -> None:
     """A count that the sites withhold is known only not to be zero."""
-    report, rows = study.report, facts.rows
+    report = study.report
+    rows = facts.rows
     if rows["training_rows"] is None:
         raise ValueError(
             f"The training rows have {facts.panel.too_few()}. Add sites, or lower --min-people or "

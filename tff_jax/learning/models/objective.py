@@ -97,7 +97,8 @@ class Objective:
         known = ({"r2": builtin_metric("r2")} if self.is_regression else {}) | self.metrics
 
         def value(name: str) -> Any:
-            metric, statistics = known.get(name), total[name]
+            metric = known.get(name)
+            statistics = total[name]
             if not isinstance(metric, Metric):
                 return regression.mean(statistics)
             if isinstance(statistics, Mapping):  # They are under their mark.

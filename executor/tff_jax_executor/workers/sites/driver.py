@@ -121,7 +121,8 @@ class SiteShares:
         return self._last
 
     def _collected(self, step: int) -> Collected:
-        hub, attendance = self._sites.hub, self._sites.attendance
+        hub = self._sites.hub
+        attendance = self._sites.attendance
         deadline = time.monotonic() + hub.timeout
         has_failed = False
         while True:

@@ -93,9 +93,11 @@ class Job:
         self, request: sites_pb2.Compute, arrays: list[np.ndarray], known: dict[str, np.ndarray]
     ) -> Received:
         """The server's values for a step. `known` has the held values of this connection."""
-        given, start = [], 0
+        given = []
+        start = 0
         for value in request.values:
-            its, start = arrays[start : start + value.tensors], start + value.tensors
+            its = arrays[start : start + value.tensors]
+            start += value.tensors
             if value.held and its:
                 known[value.held] = held.hold(its[0])
             given.append([known[value.held]] if value.held in known else its)
@@ -114,7 +116,8 @@ class Job:
 
     def compute(self, step: int, sent: Sent, own: Own) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """What leaves and what is kept. A secure sum's check raises `OverflowError`."""
-        call, self._call = self._call, None
+        call = self._call
+        self._call = None
         with jax.enable_x64(True):
             values, shares, due = call if step and call else self._started(sent, own)
             if step != due:
