@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -86,28 +87,17 @@ class Worker:
         is_first = request.step == 0
         memory = shelf.memory(request.memory) if request.memory and is_first else []
         outputs = job.outputs(request.step)
-        if is_first and sources:
-            self._files.refresh()
+        is_reread = bool(is_first and sources) and self._files.refresh()
         for source in sources if self._files.holdings else ():
             source.check(self._files.current(), circle)
         try:
-            columns = [
-                source.columns(self._files.current(), json.loads(details), shelf, circle)
-                for source, details in zip(sources if is_first else (), request.details)
-            ]
-
-            def own(given: sites_pb2.Input) -> api.Column | None:
-                if given.HasField("source"):
-                    return columns[given.source][given.column]
-                return Source.tensor(memory[given.column]) if memory else None
-
+            own = self._own_inputs(request, memory, shelf, circle)
             values, kept = job.compute(request.step, sent, own)
             if kept:
                 shelf.keep(request.next_memory, kept)
-            readers = [x.readership(self._files.current(), circle) for x in sources]
+            readers = [source.readership(self._files.current(), circle) for source in sources]
             readership = leaving.narrowest(readers)
             values = leaving.prepared(outputs, values, readership, circle)
-            return Outcome(broadcast=broadcast, people=readership.people), values
         except Exception as error:
             is_plain = any(output.item.way not in rings.MASKED for output in outputs)
             if is_plain or (isinstance(error, wire.Refusal) and not (sources or request.run)):
@@ -117,6 +107,26 @@ class Worker:
                     shelf.keep(request.next_memory, [])
             outcome = Outcome(broadcast=broadcast, failure=_failure(error), detail=_detail(error))
             return outcome, [np.zeros(*output.form(rules)) for output in outputs]
+        detail = "The data has changed, and was read again." if is_reread else ""
+        return Outcome(broadcast=broadcast, people=readership.people, detail=detail), values
+
+    def _own_inputs(
+        self, request: sites_pb2.Compute, memory: list[np.ndarray], shelf: Shelf, circle: Circle
+    ) -> Callable[[sites_pb2.Input], api.Column | None]:
+        """Finds each input that the site has itself. Only a call's first step takes any."""
+        _, sources = self._programs[request.digest]
+        columns = [
+            source.columns(self._files.current(), json.loads(details), shelf, circle)
+            for source, details in zip(sources, request.details)
+            if request.step == 0
+        ]
+
+        def own(given: sites_pb2.Input) -> api.Column | None:
+            if given.HasField("source"):
+                return columns[given.source][given.column]
+            return Source.tensor(memory[given.column]) if memory else None
+
+        return own
 
 
 def _refusal(error: Exception) -> Message:

@@ -132,6 +132,8 @@ class Conversation:
         if outcome.failure:
             self._site.journal.write("failed", program=request.digest, step=request.step)
             self._site.tell(f"Error: {' '.join(outcome.detail.split())}")
+        elif outcome.detail:
+            self._site.tell(outcome.detail)
         earlier = self._history if request.step else b""
         self._history = masks.purpose(earlier, request.run, *request.details, outcome.broadcast)
         values = zip(disclosure.steps[request.step].items, arrays, strict=True)

@@ -41,16 +41,18 @@ class SiteFiles:
             lines.append("People: one for each row. If some have several, give --person-column")
         return lines
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
+        """Returns whether it had to read them again."""
         stamps = self._stamped()
         if stamps == self._stamps and self.holdings:
-            return
+            return False
         self._stamps = stamps
         self.holdings = None
         try:
             self.holdings = self._opened()
         except (ValueError, OSError) as error:
             self._problem = f"The data has changed, and can't be read. {error}"
+        return True
 
     def current(self) -> Holdings:
         if self.holdings is None:

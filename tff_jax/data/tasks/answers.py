@@ -104,9 +104,11 @@ def _people_by_value(
 ) -> collections.Counter[Any]:
     """How many people have each value of a column, or each `form` of one."""
     values = np.concatenate([rows_of(data).column(name) for data in sets])
-    owners = np.repeat(persons(*sets), math.prod(values.shape[1:])).tolist()
-    flat = spellings.texts(values) if values.dtype == object else values.ravel().tolist()
-    return collections.Counter(value for _, value in set(zip(owners, map(form, flat))))
+    distinct, codes = spellings.coded(values, form)
+    owners = np.repeat(persons(*sets), math.prod(values.shape[1:]))
+    pairs = np.unique(owners * len(distinct) + codes)
+    counts = np.bincount(pairs % max(len(distinct), 1), minlength=len(distinct))
+    return collections.Counter(dict(zip(distinct, counts.tolist())))
 
 
 def _common(sets: Sequence[FederatedData], name: str, rules: Rules, *form: Any) -> list[Any]:
@@ -164,10 +166,9 @@ def _rows(sets: Sequence[FederatedData], without: Sequence[FederatedData] = ()) 
     rows = sum(int(x.sizes.sum()) for x in sets) - sum(int(x.sizes.sum()) for x in without)
     if rows_of(sets[0]).people is None:
         return rows, rows
-    owners = collections.Counter(persons(*sets).tolist())
-    if without:
-        owners -= collections.Counter(persons(*without).tolist())
-    return rows, len(owners)
+    owners = persons(*sets, *without)
+    signs = np.where(np.arange(len(owners)) < sum(x.sizes.sum() for x in sets), 1, -1)
+    return rows, int(np.count_nonzero(np.bincount(owners, signs)))
 
 
 def _marks(sets: Sequence[FederatedData], name: str, known: list[Any], rules: Rules) -> Marks:

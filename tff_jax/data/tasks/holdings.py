@@ -137,11 +137,15 @@ class Holdings:
 
 
 def persons(*sets: FederatedData) -> np.ndarray:
-    """A number for the person of each example of the sets. Without a column, each is another's."""
-    each = [_dataset.people(data) for data in sets]
-    if all(own is not None for own in each):
-        return np.concatenate([own for own in each if own is not None])
-    return np.arange(sum(data.sizes.sum() for data in sets))
+    """For each example of the sets, its person's number. Without a column, each is another's."""
+    rows = list(map(rows_of, sets))
+    people = [own.people for own in rows if own.people]
+    if len(people) < len(sets):
+        return np.arange(sum(len(own.numbers) for own in rows))
+    if all(own is people[0] for own in people):
+        return people[0].codes[np.concatenate([own.numbers for own in rows])].astype(np.int64)
+    keys = [own for own in map(_dataset.people, sets) if own is not None]
+    return np.unique(np.concatenate(keys), return_inverse=True)[1]
 
 
 def people_in(*sets: FederatedData) -> int:

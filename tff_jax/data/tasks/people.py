@@ -3,10 +3,11 @@
 import dataclasses
 import re
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from tff_jax.data._dataset import FederatedData, as_id, is_central, owners, rows_of
+from tff_jax.data._dataset import ClientId, FederatedData, as_id, is_central, owners, rows_of
 from tff_jax.data._table import People
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Known, Options
@@ -107,14 +108,13 @@ def _columns(
 
 def _people(name: str, values: np.ndarray) -> People:
     """All the rows without a value count as one person, which is the cautious choice."""
-    if values.dtype != object:
-        distinct, codes = np.unique(values, return_inverse=True)
-        ids = [as_id(x) if x % 1 == 0 and abs(x) < 2**53 else repr(x) for x in distinct.tolist()]
-        return People(ids, codes, name)
-    places: dict[str, int] = {}
-    texts = ("" if x in spellings.GAPS else spellings.folded(str(x)) for x in values)
-    codes = np.array([places.setdefault(text, len(places)) for text in texts], np.int32)
-    return People(list(places), codes, name)
+
+    def as_person(value: Any) -> ClientId:
+        if isinstance(value, str):
+            return "" if value in spellings.GAPS else spellings.folded(value)
+        return as_id(value) if value % 1 == 0 and abs(value) < 2**53 else repr(value)
+
+    return People(*spellings.coded(values, as_person), name)
 
 
 def _likeliest(found: list[People]) -> list[People]:

@@ -2,7 +2,7 @@
 
 import collections
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,22 @@ def alike(values: Iterable[Any]) -> list[list[str]]:
 
 def texts(values: np.ndarray) -> list[str]:
     return [x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.flat]
+
+
+def coded(
+    values: np.ndarray, form: Callable[[Any], Any] = lambda value: value
+) -> tuple[list[Any], np.ndarray]:
+    """The different `form`s that the values have, and each value's place among those."""
+    if values.dtype == object:
+        distinct: dict[Any, int] = {}
+        codes = np.array([distinct.setdefault(x, len(distinct)) for x in values.flat], np.int64)
+        found = texts(np.array(list(distinct), object))
+    else:
+        numbers, codes = np.unique(values.ravel(), return_inverse=True)
+        found = numbers.tolist()
+    forms: dict[Any, int] = {}
+    places = np.array([forms.setdefault(form(x), len(forms)) for x in found], np.int64)
+    return list(forms), places[codes]
 
 
 class Places(dict[Any, int]):
