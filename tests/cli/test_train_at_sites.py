@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import shutil
 import signal
 import subprocess
@@ -152,6 +153,18 @@ def test_a_private_run_spends_as_a_simulation_does_and_a_lost_round_too(cli, fed
     first, _, *rest = (row["epsilon"] for row in metrics("simulated"))
     assert [row["epsilon"] for row in metrics()] == [first, *rest]
     assert_same(weights("run"), weights("simulated"), 0, 2e-3)
+
+
+@pytest.mark.filterwarnings("default:Epsilon also counts", "default:The run ends after round")
+def test_a_lost_round_doesnt_take_a_run_past_its_epsilon(cli, federation):
+    command = f"{TRAIN} --epsilon 1 {KIT} --out run"
+    federation.start()
+    assert "--categories 'outcome=A,B'" in cli(command, 2)
+    cli(f"{command} {PUBLIC}")
+    max(Path("run/checkpoints").iterdir()).unlink()
+    cli(f"{command} {PUBLIC}")
+    assert len(metrics()) == 2
+    assert 0.99 < json.loads(Path("run/privacy.json").read_text())["epsilon"] <= 1
 
 
 SECOND_ROUND = 4  # The calls before it: three about the columns, and the first round.

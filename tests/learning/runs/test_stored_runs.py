@@ -2,15 +2,18 @@
 
 import csv
 import json
+import re
 import shutil
 
 import pytest
 import safetensors.numpy
+from cryptography import x509
 
 import stored_run
 import tff_jax as tff
 from helpers import DATA, assert_same
 from tff_jax._cli import main
+from tff_jax_proto.sites import rosters
 
 SAMPLES = DATA / "runs"
 COMMAND = [
@@ -90,20 +93,43 @@ def test_a_table_of_version_2_predicts_and_continues(tmp_path):
     assert_continued(folder, "v2-wards")
 
 
-def test_a_run_at_sites_continues_from_their_stored_memories(federation, tmp_path):
+@pytest.mark.filterwarnings("ignore:Rows with a rare label")
+@pytest.mark.parametrize("name", ["v1-sites", "v2-sites"])
+def test_a_run_at_sites_continues_from_their_stored_memories(federation, tmp_path, name):
     """The sample has no keys, so it is given a new authority."""
-    sample, server = SAMPLES / "v1-sites", federation.kits / "server"
+    sample, server = SAMPLES / name, federation.kits / "server"
     folder = shutil.copytree(sample / "run", tmp_path / "old")
     config, own = folder / "config.json", federation.server().authority[:8]
-    config.write_text(config.read_text().replace("sites-cecf49b1", f"sites-{own}"))
-    for name in federation.columns:
-        shutil.copytree(sample / "kits" / name / "runs", federation.kits / name / "runs")
-        federation.start(name, data=sample / "data" / f"{name}.csv")
+    config.write_text(re.sub("sites-[0-9a-f]{8}", f"sites-{own}", config.read_text()))
+    for site in federation.columns:
+        shutil.copytree(sample / "kits" / site / "runs", federation.kits / site / "runs")
+        federation.start(site, data=sample / "data" / f"{site}.csv")
     flags = f"--model linear --algorithm scaffold --rounds 6 --out {folder}"
     assert main(f"train --kit {server} {flags}".split()) == 0
-    assert_continued(folder, "v1-sites", "run")
-    shutil.copy(sample / "kits/server/kit.json", server)
+    assert_continued(folder, name, "run")
+
+
+def test_stored_kits_open(federation):
+    shutil.copy(SAMPLES / "v1-sites/kits/server/kit.json", federation.kits / "server")
     assert federation.server().names == ("east", "north", "west")
+    kit = SAMPLES / "v2-sites/kits/server"
+    roster = rosters.from_json(json.loads((kit / "kit.json").read_text())["roster"])
+    authority = x509.load_pem_x509_certificate((kit / "authority.pem").read_bytes())
+    assert rosters.is_signed(roster, authority)
+
+
+def test_a_stored_run_predicts_for_a_text_that_was_rare():
+    new = {"age": [50] * 3, "pressure": [120] * 3, "smoker": ["pipe", "other", "never"]}
+    pipe, other, never = tff.learning.predict(SAMPLES / "v2-sites/run", new)["probability_ill"]
+    assert pipe == other != never
+
+
+def test_a_private_run_of_version_3_continues_with_its_secret(tmp_path):
+    folder = shutil.copytree(SAMPLES / "v3-private", tmp_path / "old")
+    flags = "--public-encoding --noise-multiplier 1 --clients-per-round 2 --test-fraction 0"
+    command = f"train --data {SAMPLES / 'table.csv'} --model linear {flags} --rounds 6"
+    assert main([*command.split(), "--out", str(folder)]) == 0
+    assert_continued(folder, "v3-private")
 
 
 def test_a_stored_run_refuses_another_runs_checkpoint_of_version_1(tmp_path, capsys):
