@@ -23,6 +23,10 @@ UNIFORM = 0.37  # Stands for each draw of quantization.
 NORMAL = 1.0  # Stands for each draw of privacy noise.
 
 
+class TooClose(Exception):
+    """A value lies so near a threshold of rounding that float32 may fall on either side."""
+
+
 class Examples(NamedTuple):
     x: np.ndarray
     y: np.ndarray
@@ -309,8 +313,10 @@ def quantized(values, bits, rotate):
     step = np.ptp(values) / (2**bits - 1)
     if step == 0:
         return values, cost
-    levels = np.ceil((values - values.min()) / step - UNIFORM)
-    return values.min() + step * levels, cost
+    levels = (values - values.min()) / step - UNIFORM
+    if np.abs(levels - levels.round()).min() < 1e-5:
+        raise TooClose
+    return values.min() + step * np.ceil(levels), cost
 
 
 def compressed(update, error, aggregation, tensors):

@@ -215,6 +215,13 @@ def no_chance(monkeypatch):
     monkeypatch.setattr(jax.random, "rademacher", constant(1))
 
 
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """A compiled round takes hundreds of memory maps, and Linux gives a process 65,530."""
+    if helpers.FACTOR > 1:
+        jax.clear_caches()
+
+
 def dataset(case):
     def features(examples):
         plain = {"x": np.float32(examples.x), "y": np.int32(examples.y)}
@@ -310,7 +317,10 @@ def test_generated_rounds_are_the_simulators(case):
     algorithm, result, models = trained(case)
     simulated = simulator(case, algorithm.attackers)
     for model, row, turn in zip(models, result.metrics, turns(case)):
-        cost = simulated.round(turn)
+        try:
+            cost = simulated.round(turn)
+        except oracle.TooClose:
+            pytest.skip(f"It agrees until round {row['round']}, whose rounding is a toss-up.")
         assert_close(model, simulated.models[-1], f"The weights after round {row['round']}")
         senders = round(expected_cohort(case)) if case.aggregator in NOISY else len(turn)
         assert row["bytes_up"] == cost * senders
