@@ -46,7 +46,8 @@ class Ours:
             spawn(stack, *COMMAND, "site", *own, *policy, stdout=subprocess.DEVNULL)
         context = tff.create_sites_execution_context(kits / "server", masked=masked)
         self.context = stack.enter_context(context)
-        self.data = data.load(context, test_fraction=0, standardize=False).train
+        classes = {"y": range(workload.CLASSES)}
+        self.data = data.load(context, test_fraction=0, standardize=False, categories=classes).train
         model = learning.from_jax(
             lambda w, x: jax.nn.relu(x @ w[0]) @ w[1], workload.first_weights()
         )
