@@ -8,12 +8,12 @@ import click
 from tff_jax._support.checks import printable
 from tff_jax_proto.files import is_stream
 
-_MAX_ERROR = 900
+_MAX_ERROR = 2000
 
 
 def one_line(text: object) -> str:
     line = printable(" ".join(str(text).split()))
-    return line if len(line) <= _MAX_ERROR else f"{line[:600]} ... {line[-300:]}"
+    return line if len(line) <= _MAX_ERROR else f"{line[:1500]} ... {line[-500:]}"
 
 
 def say(text: object) -> None:

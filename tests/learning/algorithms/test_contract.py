@@ -6,7 +6,7 @@ import pytest
 
 import tff_jax as tff
 from helpers import assert_same, gpu_path
-from learning_helpers import AGGREGATORS, ALGORITHMS, DATA, EVERYTHING, MODEL, TYPE, algorithm, run
+from learning_helpers import DATA, EVERYTHING, algorithm, run
 from tff_jax_executor.values import pytrees
 
 pytestmark = pytest.mark.slow
@@ -33,9 +33,7 @@ def test_contract(name, tmp_path):
         built.next, built.initialize(), DATA.cohort([0], 4)
     )
 
-    again = ALGORITHMS.get(
-        name, lambda: tff.learning.fed_avg(MODEL, TYPE, 0.02, aggregator=AGGREGATORS[name]())
-    )()
+    again = algorithm.__wrapped__(name)  # Built anew, past the cache.
     assert again.next.to_proto() == built.next.to_proto()
     assert_same(run(again, seed=3), expected, rtol=0, atol=0)
 

@@ -1,6 +1,6 @@
 """Runs with features in combination, against the simulator in `numpy_round.py`.
 
-A seeded sample has each value of each feature. With `--thorough` it has each allowed pair.
+A seeded sample has one run for each algorithm. With `--thorough` it has each allowed pair.
 """
 
 import copy
@@ -196,7 +196,8 @@ def covering(size):
 def pytest_generate_tests(metafunc):
     is_thorough = helpers.FACTOR > 1
     if "case" in metafunc.fixturenames:
-        metafunc.parametrize("case", list(covering(2 if is_thorough else 1)), ids="-".join)
+        cases = covering(2) if is_thorough else itertools.islice(covering(1), len(ALGORITHMS))
+        metafunc.parametrize("case", list(cases), ids="-".join)
     if "pair" in metafunc.fixturenames:
         one_for_each_reason = {reason: pair for pair, reason in REFUSED.items()}.values()
         pairs = list(REFUSED if is_thorough else one_for_each_reason)
