@@ -21,7 +21,8 @@ from tff_jax_executor.plan.stages import Stage
 from tff_jax_executor.values.devices import Target
 from tff_jax_proto import structs
 
-MAX_PROGRAMS = 128
+# A round's executables take up to 500 memory maps, and Linux gives a process 65,530.
+MAX_PROGRAMS = 64
 
 
 class Plan:
