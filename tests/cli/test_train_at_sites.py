@@ -223,6 +223,18 @@ def test_a_site_that_misses_a_round_goes_on_from_its_own_memory(cli, federation)
     assert_same(weights("run"), weights("simulated"), 0, 3e-7)
 
 
+@pytest.mark.filterwarnings("default:Going on without the site west")
+def test_a_run_ends_well_on_rounds_that_have_no_metrics(cli, federation):
+    federation.start(policy=LENIENT)
+    command = f"train --model linear --lr 0.1 --rounds 3 {KIT} --min-sites 2 --out run"
+    # The first round and its two evaluations come before it.
+    with before_asking("west", "compute", federation.threads["west"].stop, SECOND_ROUND + 2):
+        said = cli(f"{command} --validation-fraction 0.2 --keep-best --patience 1")
+    assert [bool(row["validation_loss"]) for row in metrics()] == [True, False, False]
+    assert metrics()[0]["best_round"] == "1"
+    assert "nan" not in said
+
+
 def test_a_run_needs_each_sites_data_and_memory_as_they_were(cli, federation):
     federation.start()
     cli(f"{SCAFFOLD} {KIT} --rounds 1 --out run")

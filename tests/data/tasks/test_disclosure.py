@@ -68,6 +68,11 @@ def test_one_persons_visits_count_once():
     assert "gout" in entry(load(table, person_column="none"), "illness")["categories"]
 
 
+def test_a_column_that_leaves_too_few_people_is_named():
+    with pytest.raises(ValueError, match="told apart by 'name'; if that is wrong, give --person"):
+        load(frame(name=[["aspirin", "warfarin"] * (ROWS // 2)]))
+
+
 def test_the_five_can_be_raised():
     table = frame(illness=["flu", ["gout"] * 9, ["gout"] * 9])
     assert entry(load(table, min_people=10), "illness")["categories"] == ["flu", "other"]

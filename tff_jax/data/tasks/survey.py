@@ -150,6 +150,7 @@ def _check_label(study: Study, facts: Pooled, label: str) -> None:
                 f"Too many labels in {label!r} are rare: a label needs {rules.people} people at "
                 f"each of {rules.sites_of_a_text} sites, spelled alike. List all the classes in "
                 "--categories; or if the label is a quantity, say so with --regression."
+                + _how_people_count(study)
             )
     elif label in facts.withheld and study.wishes.standardize and facts.sizes[0]:
         raise ValueError(
@@ -167,7 +168,7 @@ def _count_rows(study: Study, facts: Pooled) -> None:
     if rows["training_rows"] is None:
         raise ValueError(
             f"The training rows have {facts.panel.too_few()}. Add sites, or lower --min-people or "
-            "--min-sites at each site."
+            f"--min-sites at each site.{_how_people_count(study)}"
         )
     if rows["test_rows"] is None and study.wishes.test_fraction:
         study.note(f"There is no test set, since it would have {facts.panel.too_few()}.")
@@ -181,6 +182,14 @@ def _count_rows(study: Study, facts: Pooled) -> None:
             f"needs {rules.people} people at each of {rules.sites_of_a_text} sites, or a place in "
             "--categories."
         )
+
+
+def _how_people_count(study: Study) -> str:
+    """For an error, since a column that was wrongly taken for the person leaves too few people."""
+    names = [name for name, why in study.report.left_out.items() if why == roles.THE_PERSON]
+    if not names:
+        return ""
+    return f" People are told apart by {names[0]!r}; if that is wrong, give --person-column."
 
 
 def _add_other(entry: Entry) -> None:
