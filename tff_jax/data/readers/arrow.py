@@ -89,7 +89,8 @@ def array(
     if hasattr(column, "value_lengths") or types.is_fixed_size_list(kind):
         lengths = pc.list_value_length(column).to_numpy()
         length = int(lengths[0]) if len(lengths) else 0
-        for item in np.flatnonzero(lengths != length)[:1]:
+        if (lengths != length).any():
+            item = int(np.argmax(lengths != length))
             raise refuse(item, f"has {lengths[item]} values, not {length}. Pad them to one length")
         inner = array(name, column.flatten(), first, per_row * max(length, 1))
         return inner.reshape(len(column), length, *inner.shape[1:])

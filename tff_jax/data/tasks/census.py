@@ -62,8 +62,9 @@ def moments(
     for piece in examples.pieces(*names) if names and data.sizes.any() else ():
         rows = np.stack([piece[name] for name in names], dtype=np.float64).T
         rows = np.ascontiguousarray(rows) if in_turn else rows
-        for place in np.flatnonzero(np.isinf(rows).any(axis=0))[:1]:
-            raise ValueError(f"The feature {names[place]!r} has infinity. Correct those examples.")
+        if (are_infinite := np.isinf(rows).any(axis=0)).any():
+            name = names[int(are_infinite.argmax())]
+            raise ValueError(f"The feature {name!r} has infinity. Correct those examples.")
         are_gaps = np.isnan(rows)
         if np.isnan(origin).any():
             first = rows[are_gaps.argmin(axis=0), np.arange(len(names))]

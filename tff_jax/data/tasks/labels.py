@@ -99,7 +99,9 @@ def are_quantities(study: Study, name: str, counts: census.Counts) -> bool:
     # Images and texts have many classes, of which some are rare.
     has_arrays = any(shape for own, (_, shape) in study.train.features.items() if own != name)
     if base.guess(_CLASS_NAMES, [name]):
-        return _quantities.are_quantities(values, often) and often.mean() < 2 and not has_arrays
+        return (
+            _quantities.are_quantities(values, often) and bool(often.mean() < 2) and not has_arrays
+        )
     is_numbered = len(values) > 0 and values[0] in (0, 1) and len(values) >= 0.9 * values[-1]
     return _quantities.are_quantities(values, often) and not (has_arrays and is_numbered)
 

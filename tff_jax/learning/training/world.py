@@ -99,7 +99,8 @@ def devices(world: World | None, data: FederatedData, seed: int) -> Devices:
         values = _values(name, given, data, seed, 2 * stream)
         is_good = (values >= 0 if name == "availability" else values > 0) & (values <= most)
         is_good &= values == values.round() if name == "epochs" else True
-        for client in np.flatnonzero(~is_good)[:1]:
+        if not is_good.all():
+            client = int(np.argmin(is_good))
             wanted = {"availability": "from 0 to 1", "epochs": f"whole, and from 1 to {most}"}
             raise checks.Unsuitable(
                 f"A client's {name} must be {wanted.get(name, 'above 0')}, and that of "
