@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -96,7 +97,9 @@ class SiteThread(threading.Thread):
             self.error = error
 
     def stop(self):
-        while self.is_alive():
+        # gRPC may never end a call that was dialled just as its server stopped.
+        deadline = time.monotonic() + 20
+        while self.is_alive() and time.monotonic() < deadline:
             self.site.stop()
             self.join(0.02)
 
