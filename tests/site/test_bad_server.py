@@ -234,11 +234,10 @@ def test_a_server_whose_key_was_replaced_is_refused(federation, tmp_path):
     authority.provision(federation.kits, None, [], [])
     shutil.copy(federation.kits / "server/kit.json", old)  # The roster is no secret.
     federation.start()
-    with (
-        tff.create_sites_execution_context(old),
-        pytest.raises(ValueError, match="server's key has been replaced"),
-    ):
-        TOTAL([1, 20, 300])
+    with tff.create_sites_execution_context(old) as sites:
+        wait_until(lambda: len(sites._hub.connected(sites.names)) == 3)
+        with pytest.raises(ValueError, match="server's key has been replaced"):
+            TOTAL([1, 20, 300])
     with federation.server():
         assert TOTAL([1, 20, 300]) == 321
 

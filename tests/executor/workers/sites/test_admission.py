@@ -111,8 +111,10 @@ def test_kits_of_version_1_pin_the_first_roster_until_the_authority_signs_one(fe
     content = json.loads(path.read_text())
     del content["sites"]["west"]
     path.write_text(json.dumps(content))
-    with federation.server(), pytest.raises(ValueError, match="not the one that it knows"):
-        TOTAL([1, 20])
+    with federation.server() as sites:
+        wait_until(lambda: len(sites._hub.connected(sites.names)) == 2)
+        with pytest.raises(ValueError, match="not the one that it knows"):
+            TOTAL([1, 20])
     authority.provision(federation.kits, None, [], ["west"])
     with federation.server():
         assert TOTAL([1, 20]) == 21
