@@ -9,7 +9,7 @@ from tff_jax._site.journal import Journal
 from tff_jax_proto.schemas import sites_pb2
 from tff_jax_proto.schemas.sites_pb2 import Roster, SignedKey
 from tff_jax_proto.sites import kits, masks, rosters, wire
-from tff_jax_proto.sites.circles import MOST_PEOPLE, Circle, Rules
+from tff_jax_proto.sites.circles import Circle, Rules
 from tff_jax_proto.sites.wire import Refusal
 
 _NEW_KIT = "Have the authority run `tff-jax provision`, and give the server its new kit.json."
@@ -83,7 +83,7 @@ class Company:
         self._last_use = use
         rules = Rules(request.rules.people, request.rules.sites)
         own = self._policy.rules
-        if not (own.people <= rules.people <= MOST_PEOPLE and own.sites <= rules.sites <= 3):
+        if not (rules.are_sound and rules.people >= own.people and rules.sites >= own.sites):
             raise Refusal(f"It needs {own.people} people at {own.sites} sites behind a number.")
         secret = hmac.digest(self._secret, masks.purpose(request.digest, *use, *rules), "sha256")
         return Circle(secret, self._sites, self._sites.index(self._kit.name), rules)

@@ -31,6 +31,11 @@ class Rules(NamedTuple):
     sites: int = 3
 
     @property
+    def are_sound(self) -> bool:
+        """Whether a site could ask for them."""
+        return 1 <= self.people <= MOST_PEOPLE and 1 <= self.sites <= Rules().sites
+
+    @property
     def sites_of_a_text(self) -> int:
         """How many sites must each have enough people with a text."""
         return min(self.sites, 2)

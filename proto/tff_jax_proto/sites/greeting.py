@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from tff_jax_proto.schemas.sites_pb2 import Roster, Welcome
 from tff_jax_proto.sites import kits, rosters, wire
-from tff_jax_proto.sites.circles import MOST_PEOPLE, Rules
+from tff_jax_proto.sites.circles import Rules
 
 # Raise it whenever a message, a mask, a ring or a survey's answer changes its bytes or its meaning.
 # `tests/proto/sites/test_protocol.py` notices that.
@@ -40,8 +40,7 @@ def heard(metadata: Iterable[tuple[str, str | bytes]]) -> Hello | None:
         rules = Rules(int(people), int(sites))
     except (KeyError, ValueError):
         return None
-    is_sound = 1 <= rules.people <= MOST_PEOPLE and 1 <= rules.sites <= Rules().sites
-    return Hello(str(nonce), rules) if protocol == str(PROTOCOL) and is_sound else None
+    return Hello(str(nonce), rules) if protocol == str(PROTOCOL) and rules.are_sound else None
 
 
 def welcome(server: kits.Kit, roster: Roster, site: str, hello: Hello) -> Welcome:

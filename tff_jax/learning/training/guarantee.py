@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from tff_jax.aggregators._ledger import Ledger
 
-COLUMN, SIMULATED_COLUMN = COLUMNS = "epsilon", "simulated_epsilon"
+COLUMN = "epsilon"
+SIMULATED_COLUMN = "simulated_epsilon"
+COLUMNS = COLUMN, SIMULATED_COLUMN
 MADE_UP_CLIENT = "one client that the partition made"  # As a unit of privacy.
 
 # What the user may exempt from the guarantee, with the words for it.

@@ -41,7 +41,8 @@ def run(
                 break
             if watch.diverged(progress):
                 break
-            cohort, before = schedule.cohort(round), progress.state
+            cohort = schedule.cohort(round)
+            before = progress.state
             if round + 1 < rounds:
                 reader.start(round + 1)
             progress.advance(experiment.run_round(progress, cohort))
