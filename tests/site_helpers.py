@@ -97,9 +97,9 @@ class SiteThread(threading.Thread):
             self.error = error
 
     def stop(self):
-        # gRPC may never end a call that was dialled just as its server stopped.
-        deadline = time.monotonic() + 20
-        while self.is_alive() and time.monotonic() < deadline:
+        deadline = time.monotonic() + 60
+        while self.is_alive():
+            assert time.monotonic() < deadline, "The site doesn't stop."
             self.site.stop()
             self.join(0.02)
 

@@ -19,6 +19,12 @@ from tff_jax_proto.schemas.sites_pb2 import Welcome
 from tff_jax_proto.sites import authority, greeting, kits, streams, wire
 
 _RETRY_SECONDS = 0.5
+_DIALLING = [
+    # With the shared pool, gRPC would wait ever longer between attempts.
+    ("grpc.use_local_subchannel_pool", 1),
+    # With its own retries, a call that is refused at once sometimes never ends.
+    ("grpc.enable_retries", 0),
+]
 _LOOPBACK = "localhost", "127.0.0.1", "::1"
 _UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|Hostname Verification|not in peer certificate")
 _OTHER_PROTOCOL = "It speaks another protocol. Install the same version of tff-jax on both."
@@ -84,8 +90,7 @@ class Site:
         """Returns whether it got through, once the connection has ended."""
         pems, stream, is_welcome = self.kit.pems, streams.Stream(), False
         parts = pems[kits.TRUSTED], pems[kits.KEY], pems[kits.CERTIFICATE]
-        # With the shared pool, gRPC would wait ever longer between attempts.
-        options = [*streams.OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
+        options = [*streams.OPTIONS, *_DIALLING]
         if authority.host_in(self.kit.address) in _LOOPBACK:
             options.append(("grpc.enable_http_proxy", 0))
         credentials = grpc.ssl_channel_credentials(*parts)
