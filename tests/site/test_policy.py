@@ -92,7 +92,8 @@ def test_the_operator_sees_what_comes_in_and_what_leaves(federation):
 
     with federation.server() as sites:
         survey(sites.rows("age"), 2.0)
-    assert federation.threads["east"].told[3].splitlines()[1:] == [
+    (display,) = [text for text in federation.threads["east"].told if "Comes in:" in text]
+    assert display.splitlines()[1:] == [
         "  Comes in:",
         "    Source 1 is all rows, with 'age'",
         "    ages: float32*, from source 1",
@@ -198,4 +199,5 @@ def test_a_fault_in_the_data_is_told_to_the_operator_alone(federation):
     ):
         total(sites.rows("age"))
     assert not re.search("age|west", str(error.value))
-    assert "'age'" in federation.threads["west"].told[-3]
+    (told,) = [line for line in federation.threads["west"].told if line.startswith("Error: ")]
+    assert "'age'" in told

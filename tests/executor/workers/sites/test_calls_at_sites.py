@@ -128,10 +128,12 @@ def test_a_large_masked_sum_keeps_small_numbers_beside_large_ones(sites):
 def test_a_value_out_of_range_is_an_error_that_names_no_site(federation, sites, size, number):
     total, values = summing(tff.TensorType(np.float32, [size])), np.ones((3, size), np.float32)
     values[1, -1] = number
+    told = federation.threads["north"].told
+    before = len(told)
     with pytest.raises(ValueError, match="At 1 of the sites, a value is out of the") as error:
         total(list(values))
     assert not any(name in str(error.value) for name in NAMES)
-    assert "too large to mask, or isn't finite" in federation.threads["north"].told[-1]
+    assert "too large to mask, or isn't finite" in "\n".join(told[before:])
     assert (total([np.ones(size, np.float32)] * 3) == 3).all()
 
 
