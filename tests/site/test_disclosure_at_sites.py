@@ -13,6 +13,7 @@ from helpers import clients
 from site_helpers import LENIENT, NAMES, Federation, patients, write_table
 from tff_jax import data, learning
 from tff_jax._site.approvals import Policy
+from tff_jax._site.files import SiteFiles
 from tff_jax.data.readers.base import Options
 from tff_jax.data.tasks import questions, seals, sketches, survey
 from tff_jax.data.tasks.findings import Wishes
@@ -171,6 +172,18 @@ def test_a_site_reads_its_file_again_once_it_changes(federation, tmp_path):
             trained(task, 1)
     assert "The data has changed, and can't be read" in federation.told("north")
     assert json.loads((tmp_path / "run/sites.json").read_text())["task"]["sites"] == NAMES
+
+
+def test_a_site_notices_a_change_in_a_linked_folder(tmp_path):
+    write_table(tmp_path / "data/2025.csv", TABLES["east"])
+    write_table(tmp_path / "elsewhere/2026.csv", TABLES["north"])
+    (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
+    own = SiteFiles("east", str(tmp_path / "data"), None, None, {"label_column": "outcome"})
+    rows = own.current().splits.train.sizes.sum()
+    assert not own.refresh()
+    write_table(tmp_path / "elsewhere/2026.csv", {n: x[1:] for n, x in TABLES["north"].items()})
+    assert own.refresh()
+    assert own.current().splits.train.sizes.sum() == rows - 1
 
 
 def test_a_saved_program_with_seeded_noise_is_refused(federation, tmp_path):

@@ -1,10 +1,10 @@
 """A site's files. They are read again once they change, as after a patient withdraws consent."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from tff_jax._support import destinations
 from tff_jax.data._dataset import FederatedData, rows_of
 from tff_jax.data._remote import Json
 from tff_jax.data.readers import files
@@ -85,10 +85,7 @@ class SiteFiles:
     def _paths(self) -> Iterator[Path]:
         for given in filter(None, [self._data, self._test_data]):
             path = Path(given).expanduser()
-            # Such as the labels of an IDX file, or a database's journal.
-            yield from (each for each in path.parent.glob("*-ubyte*") if "-ubyte" in path.name)
-            yield path.with_name(f"{path.name}-wal") if path.name else path
-            if not path.is_dir():
-                yield path
-            for folder, _, names in os.walk(path):
-                yield from (Path(folder, name) for name in names)
+            # A folder's own stamp changes with any file in it, and so with a run's.
+            yield from (each for each in destinations.files_of(path) if not each.is_dir())
+            if path.is_file():
+                yield path.with_name(f"{path.name}-wal")  # A database's journal.

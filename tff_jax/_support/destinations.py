@@ -34,7 +34,7 @@ def check(out: Path, inputs: Iterable[object] = (), runs: Iterable[Path] = ()) -
     paths = [Path(each).expanduser() for each in inputs if isinstance(each, str | os.PathLike)]
     paths += [path for run in runs for name in _OF_A_RUN for path in run.expanduser().glob(name)]
     for path in paths:
-        for file in _files_of(path):
+        for file in files_of(path):
             if file.exists() and file.samefile(out):
                 raise checks.Unsuitable(f"That would overwrite the input {file}. {advice}")
 
@@ -89,8 +89,8 @@ def _is_sweep(folder: Path) -> bool:
     return any(folder.glob("*/seed-*/config.json"))
 
 
-def _files_of(source: Path) -> Iterator[Path]:
-    """The files that a reader may take for a source. It follows links, and passes over runs."""
+def files_of(source: Path) -> Iterator[Path]:
+    """Yields what a reader may take for a source. It follows links, and passes over runs."""
     if "-ubyte" in source.name:  # IDX keeps the labels in a file beside the images.
         yield from source.parent.glob("*-ubyte*")
     yield source
