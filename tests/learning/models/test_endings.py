@@ -9,7 +9,7 @@ from jax.nn import log_softmax, sigmoid, softmax
 from sklearn import metrics as sk
 
 from tff_jax import data, learning
-from tff_jax.learning.models import endings
+from tff_jax.learning.models import endings, losses
 
 RNG = np.random.default_rng(0)
 LOGITS = RNG.normal(size=(45, 3)).astype("f")
@@ -71,12 +71,34 @@ def test_a_sigmoid_is_measured_as_a_probability_in_training_and_testing():
         assert [row[f"train_{name}"], row[f"test_{name}"]] == pytest.approx([value] * 2, 1e-5)
 
 
-def test_a_softmax_only_outside_training_is_noticed_and_the_default_loss_warns():
+def test_a_softmax_only_outside_training_is_noticed():
     def apply(w, x, training):
         return w * x if training else softmax(w * x)
 
     model, clients = learning.from_jax(apply, 1.0), data.from_arrays((LOGITS, LABELS))
     learning.fed_avg(model, clients.batch_type(8), 0.1)
-    with pytest.warns(UserWarning, match="applies a softmax again"):
-        got = learning.evaluate(model, None, clients, metrics="perplexity")["perplexity"]
-    assert got == pytest.approx(np.exp(sk.log_loss(LABELS, scipy.special.softmax(LOGITS, 1))), 1e-5)
+    got = learning.evaluate(model, None, clients, metrics="perplexity")
+    expected = sk.log_loss(LABELS, scipy.special.softmax(LOGITS, 1))
+    assert [got["loss"], got["perplexity"]] == pytest.approx([expected, np.exp(expected)], 1e-5)
+
+
+def test_the_default_loss_applies_no_second_softmax():
+    clients = data.from_arrays((LOGITS, LABELS))
+    model = learning.from_jax(lambda w, x: softmax(w * x), 1.0)
+    algorithm = learning.fed_avg(model, clients.batch_type(len(LABELS)), 0.5)
+    result = learning.train(algorithm, clients, 1, progress=False)
+    chances = scipy.special.softmax(LOGITS, 1)
+    errors = chances - np.eye(LOGITS.shape[1])[LABELS]
+    gradient = (errors * LOGITS).sum(axis=1).mean()
+    assert result.metrics[0]["train_loss"] == pytest.approx(sk.log_loss(LABELS, chances), 1e-5)
+    assert result.weights == pytest.approx(1 - 0.5 * gradient, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_probability_of_zero_has_a_finite_loss_and_gradient(dtype):
+    def loss(x):
+        return losses.cross_entropy(losses.as_logits(softmax(x)), np.array([1])).sum()
+
+    value, gradient = jax.value_and_grad(loss)(jnp.array([[500, -500]], dtype))
+    assert 9 < value < np.inf
+    assert jnp.isfinite(gradient).all()

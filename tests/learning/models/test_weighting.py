@@ -47,8 +47,10 @@ def test_another_label_can_be_ignored_and_a_quantity_of_minus_100_counts():
         return learning.evaluate(model, None, ([1.0, 1.0, 1.0], y))["loss"]
 
     assert (loss([-100, 1, 4]), loss([-1, 1, 3], ignore_label=-1)) == (35, 2)
-    with pytest.warns(UserWarning, match="ignore_label=-100"):  # These look like two classes.
-        assert loss([-100, 1, 1]) == 34
+    with pytest.raises(ValueError, match="ignore_label=-100"):  # These look like two classes.
+        loss([-100, 1, 1])
+    assert loss([-100, 1, 1], ignore_label=-100) == 1
+    assert loss([-100, 1, 1], ignore_label=-1) == 34
 
 
 def test_balanced_weights_are_scikit_learns_and_not_private():

@@ -37,6 +37,12 @@ def shapes(outputs: Tree, labels: Tree) -> str:
     return f"The model gives {given[0]} and the labels are {given[1]}."
 
 
+def as_logits(probabilities: jax.Array) -> jax.Array:
+    """Takes logarithms, with a floor that keeps the gradient finite in the model's precision."""
+    floor = max(float(jnp.finfo(probabilities.dtype).tiny), 1e-30)
+    return jnp.log(jnp.maximum(trees.widen(probabilities), floor))
+
+
 def cross_entropy(logits: Tree, labels: Tree) -> jax.Array:
     if not classifies(logits, labels):
         raise TypeError(

@@ -1,7 +1,6 @@
 """A model's loss and metrics: from a batch's outputs to sums, and from sums to values."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -66,15 +65,11 @@ class Objective:
             ignored = IGNORED if self.ignore_label is None else self.ignore_label
             labels, weights = weighting.without(ignored, labels, weights)
         wanted = labels if self.target is None else (labels - self.target.mean) / self.target.scale
-        sums: Sums = {"loss": self._mean("loss", self.loss, outputs, batch, wanted, weights)}
+        needs_logits = are_probabilities and self.loss is losses.cross_entropy
+        scores = losses.as_logits(outputs) if needs_logits else outputs
+        sums: Sums = {"loss": self._mean("loss", self.loss, scores, batch, wanted, weights)}
         if self.target is not None:
             outputs = self.target.mean + self.target.scale * trees.widen(outputs)
-        if are_probabilities and self.loss is losses.cross_entropy:
-            warnings.warn(
-                "The model ends in a softmax or a sigmoid, and the default loss applies a softmax "
-                "again. Leave the model's own out, or pass a loss= that takes probabilities.",
-                stacklevel=1,
-            )
         outputs = jax.lax.stop_gradient(outputs)
         for name, metric in (self._defaults(outputs, labels, training) | self.metrics).items():
             title = f"metric {name!r}"

@@ -41,7 +41,7 @@ from tff_jax.learning.models.metrics import Given, by_name
 from tff_jax.learning.models.model import Model, Network, amended, network_of
 from tff_jax.learning.models.weights import Weights, personal_in, weights_in
 from tff_jax.learning.training import batch_sizes
-from tff_jax.learning.training.labels import warn_if_unignored
+from tff_jax.learning.training.labels import check_labels
 from tff_jax_executor import api
 from tff_jax_proto import structs
 
@@ -134,7 +134,7 @@ class Evaluation:
         self._first, self._wishes, tuning = network_of(model), wishes, wishes.tuning
         metrics = tuple(by_name(wishes.metrics).items())
         self._network = network = _with_metrics(self._first.original or self._first, metrics)
-        warn_if_unignored(network, data)
+        check_labels(network, data)
         has_layers = wishes.has_memories and bool(jax.tree.leaves(network.local))
         self._reads_memories = has_layers or wishes.has_own
         self._needs_ids = self._reads_memories or wishes.per_client or bool(tuning)

@@ -17,7 +17,7 @@ from tff_jax.learning.algorithms.records import Memory, Round, Start, State, sta
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.training.assessment import Assessment
 from tff_jax.learning.training.budget import Budget
-from tff_jax.learning.training.labels import warn_if_unignored
+from tff_jax.learning.training.labels import check_labels
 from tff_jax.learning.training.memories import Memories
 from tff_jax.learning.training.residence import Residence
 from tff_jax.learning.training.schedule import Cohort, Schedule
@@ -73,7 +73,7 @@ class Experiment:
     selection: Selection | None  # `None` without validation data.
 
     def __post_init__(self) -> None:
-        warn_if_unignored(network_of(self.algorithm.model), self.schedule.data)
+        check_labels(network_of(self.algorithm.model), self.schedule.data)
         self._has_memory = bool(jax.tree.leaves(self.algorithm.memory))
         buffer = self.schedule.design.buffer if self.schedule.design else None
         self.residence = Residence(buffer or _samplers.usual_size(self.schedule.sampler))

@@ -1,6 +1,5 @@
-"""Notices labels of -100 that a model would take at their face value."""
+"""Refuses labels of -100 that a model would take at their face value."""
 
-import warnings
 import weakref
 
 import jax
@@ -15,29 +14,30 @@ from tff_jax.learning.models.model import Call, Network
 _checked = weakref.WeakKeyDictionary[FederatedData, weakref.WeakSet[Network]]()
 
 
-def warn_if_unignored(network: Network, data: FederatedData) -> None:
-    """Once for each pair, since a run evaluates the same one round after round."""
+def check_labels(network: Network, data: FederatedData) -> None:
+    """It looks once at each pair, since a run evaluates the same one round after round."""
     objective = network.objective
     if objective.ignore_label is not None or objective.loss is losses.cross_entropy:
         return
     networks = _checked.setdefault(data, weakref.WeakSet())
     if network in networks or isinstance(data, Remote):
         return
+    if _marks_labels(data) and not _classifies(network, data):
+        raise ValueError(
+            "The labels are 0, 1 and -100. This model would count -100 as a number, since it "
+            "doesn't give a logit for each class. To leave those labels out, give it "
+            "ignore_label=-100; to count them, set ignore_label to a number that is no label."
+        )
     networks.add(network)
-    if not _marks_labels(data):
-        return
 
+
+def _classifies(network: Network, data: FederatedData) -> bool:
     def outputs(batch: Batch, whole: Tree) -> Tree:
         call = Call(batch["x"], batch["mask"], jax.random.key(0), False, frozenset())
         return network.objective.arranged(network.forward(whole[0], whole[1], call)[0], batch["y"])
 
     batch, whole = zeros(data.batch_type(2)), weights.joined(network.shared, network.local)
-    if not losses.classifies(jax.eval_shape(outputs, batch, whole), batch["y"]):
-        warnings.warn(
-            "Some labels are -100, and this model counts them, since it doesn't give a logit for "
-            "each class. To leave them out, give it ignore_label=-100.",
-            stacklevel=3,
-        )
+    return losses.classifies(jax.eval_shape(outputs, batch, whole), batch["y"])
 
 
 def _marks_labels(data: FederatedData) -> bool:
