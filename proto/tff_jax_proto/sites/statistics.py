@@ -3,7 +3,7 @@
 A program marks such a tensor by the end of its name. Where the rules withhold it, it becomes NaN.
 
 - `cells` are counts, such as a confusion matrix. Each must be 0, or have enough people and sites.
-- `groups` have a row of numerators and then rows of counts, for which the same holds.
+- `groups` are such counts too. Their last row counts all the examples, and the others may not.
 - `ranks` are the histograms of scores behind an AUC, by class and by whether an example is of it.
   The server learns only the two sizes and the number of pairs that are in the right order.
 """
@@ -64,7 +64,7 @@ def size(protection: int, shape: Shape, rules: Rules) -> int:
 def _counted(protection: int, shape: Shape) -> int:
     if protection == Item.RANKS:
         return 2 * shape[0]
-    return (shape[0] - (protection == Item.GROUPS)) * shape[1]
+    return math.prod(shape)
 
 
 def encoded(
@@ -74,7 +74,7 @@ def encoded(
     values = np.where(np.isfinite(values), values, -1).astype(np.float64)  # Which doesn't fit.
     if protection == Item.RANKS:
         return _ranks(values, standing, circle, label)
-    counts = values.reshape(1, -1) if protection == Item.CELLS else values[1:]
+    counts = values.reshape(1, -1) if protection == Item.CELLS else values
     numbers, do_fit = _whole(values, _COUNT_UNIT, 2**62 / len(circle.sites))
     conditions = _conditions(_fewest_people(counts, standing), do_fit, circle.rules)
     return circle.gated(label, numbers, conditions)
@@ -105,14 +105,14 @@ def _conditions(people: np.ndarray, do_fit: bool, rules: Rules) -> list[circles.
 
 
 def _fewest_people(counts: np.ndarray, standing: Standing) -> np.ndarray:
-    """Each row of `counts` divides all the site's examples among its cells.
+    """Each row of `counts` divides examples among its cells. The last row has all the site's.
 
     A program doesn't know whose an example is. So a cell is taken to have the fewest people who
     could make it up: those who weigh most.
     """
     reached = np.cumsum(np.sort(standing.weights)[::-1])
-    totals = counts.sum(axis=1, keepdims=True)
-    parts = np.divide(counts, totals, np.zeros_like(counts), where=totals > 0)
+    total = counts[-1].sum()
+    parts = counts / total if total > 0 else np.zeros_like(counts)
     needed = parts * reached.max(initial=0) * (1 - 1e-5)  # Less the error of float32.
     return np.where(counts > 0, np.searchsorted(reached, needed) + 1, 0)
 

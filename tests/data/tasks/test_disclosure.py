@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from site_helpers import circles_of
 from tff_jax import data
-from tff_jax.data.tasks import loading, seals
+from tff_jax.data.tasks import findings, loading, seals, summary
 from tff_jax_proto.sites.circles import Rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -177,3 +177,14 @@ def test_a_sealed_text_cant_be_tried_or_told_by_its_length():
     assert not set(sent("Ann Ashby", b"one")) & set(sent("Ann Ashby", b"another"))
     assert sent("Ann Ashby", b"one") == sent("Ann Ashby", b"one")  # No second point on its line.
     assert list(map(len, sent("Bo", b"one"))) == list(map(len, sent("Ann Ashby " * 5, b"one")))
+
+
+@pytest.mark.parametrize(
+    ("gaps", "shown"), [([2, 2, 1], "5"), ([2, 1, 1], "some"), ([6, 6], "some")]
+)
+def test_a_test_sets_gaps_are_counted_only_for_five_people_at_three_sites(gaps, shown):
+    doses = list(np.linspace(1, 2, ROWS))
+    tested = frame(dose=[doses, *([np.nan] * count for count in gaps)])
+    task = load(frame(dose=[doses]), test_source=tested)
+    assert report(task).filled == {"dose": findings.SOME if shown == "some" else 5}
+    assert f"; {shown} empty cells get 1.5" in summary.full(*loading.details_of(task)[:2])

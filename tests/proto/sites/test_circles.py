@@ -58,8 +58,7 @@ def released(protection, each, weights=None, is_weighted=False):
     """By default each example is another person's."""
     parts = []
     for place, (values, circle) in enumerate(zip(each, circles_of(len(each)))):
-        examples = values[0] if protection == Item.RANKS else values[protection == Item.GROUPS :]
-        count = examples.sum() if protection != Item.GROUPS else examples[0].sum()
+        count = (values if protection == Item.CELLS else values[-1]).sum()
         own = np.ones(round(count)) if weights is None else weights[place]
         parts.append(statistics.encoded(protection, values, Standing(own, is_weighted), circle, ""))
     assert {len(part) for part in parts} == {statistics.size(protection, each[0].shape, Rules())}
@@ -85,9 +84,13 @@ def test_a_count_that_may_be_one_persons_visits_counts_as_one():
     assert released(Item.CELLS, each, visits)[0] is None
 
 
-def test_a_numerator_needs_only_the_people_of_its_groups():
-    each = [np.float32([[hits, 9], [3, 12], [4, 11]]) for hits in (1, 0, 0)]
-    assert np.array_equal(released(Item.GROUPS, each)[0], sum(each))
+@pytest.mark.parametrize(
+    ("right", "is_given"), [([2, 2, 1], True), ([0, 0, 0], True), ([1, 0, 0], False)]
+)
+def test_the_right_predictions_of_a_class_need_five_people_too(right, is_given):
+    each = [np.float32([[count, 9], [3, 12], [4, 11]]) for count in right]
+    found, _ = released(Item.GROUPS, each)
+    assert np.array_equal(found, sum(each)) if is_given else found is None
 
 
 @pytest.mark.parametrize("classes", [2, 4])

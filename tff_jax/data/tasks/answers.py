@@ -155,8 +155,10 @@ def _values(holdings: Holdings, about: Json, circle: Circle) -> Arrays:
     for name, (rows, owners) in counts.items():
         conditions = questions.of_rows(name, owners, circle.rules)
         found[name] = circle.gated(name, np.array([rows]), conditions)
-    moments = [_moments(train, test, name, circle) for name in about["numbers"]]
+    moments = [_moments(train, name, circle) for name in about["numbers"]]
     found["moments"] = np.concatenate([np.zeros(0, np.int64), *moments])
+    gaps = [_gaps(test, name, circle) for name in about["numbers"]]
+    found["test_gaps"] = np.concatenate([np.zeros(0, np.int64), *gaps])
     found["marks"] = np.array(marks).reshape(len(marks), len(Marks._fields))
     return found
 
@@ -191,9 +193,17 @@ def _marks(sets: Sequence[FederatedData], name: str, known: list[Any], rules: Ru
     )
 
 
-def _moments(train: FederatedData, test: FederatedData, name: str, circle: Circle) -> np.ndarray:
-    """The filled cells, the test set's gaps, and the sums of the numbers and their squares."""
-    table, tested = (_numbers(data, name) for data in (train, test))
+def _gaps(data: FederatedData, name: str, circle: Circle) -> np.ndarray:
+    """Counts the empty cells of a column of numbers."""
+    is_gap = np.isnan(_numbers(data, name)).any(axis=1)
+    owners = np.unique(persons(data)[is_gap])
+    conditions = circles.enough(len(owners), circle.rules, may_be_none=True)
+    return circle.gated(f"gaps {name}", np.array([is_gap.sum()]), conditions)
+
+
+def _moments(train: FederatedData, name: str, circle: Circle) -> np.ndarray:
+    """Counts the filled cells, and sums the numbers and their squares."""
+    table = _numbers(train, name)
     is_filled = ~np.isnan(table).any(axis=1)
     table = table[is_filled]
     if np.isinf(table).any():
@@ -202,7 +212,7 @@ def _moments(train: FederatedData, test: FederatedData, name: str, circle: Circl
     unusual = _unusual_people(table, owners, circle.rules)
     conditions = questions.of_a_mean(len(np.unique(owners)), unusual, circle.rules)
     digits = [digit for column in table.T for digit in _sums(column)]
-    numbers = [len(table), np.isnan(tested).any(axis=1).sum(), *digits]
+    numbers = [len(table), *digits]
     return circle.gated(f"moments {name}", np.array(numbers, np.int64), conditions)
 
 

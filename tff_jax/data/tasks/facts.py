@@ -35,7 +35,7 @@ class Facts:
         """With each column's number of gaps."""
         return census.moments(self.train, names, in_turn)
 
-    def test_gaps(self, names: Sequence[str]) -> list[int]:
+    def test_gaps(self, names: Sequence[str]) -> Sequence[int | None]:
         return census.moments(self.test, names)[1]
 
     def spread(self, name: str) -> tuple[np.ndarray, float]:

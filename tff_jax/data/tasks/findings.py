@@ -11,6 +11,7 @@ from tff_jax.data.tasks.facts import Facts
 from tff_jax.data.tasks.processors import Processor
 from tff_jax.data.tasks.spellings import Places
 
+SOME = -1  # In a report, a count that isn't 0 and that the sites don't give.
 STANDARDIZED = (
     "the exact means and deviations that standardized this data. Give public bounds with --range "
     "or ranges=, and pass --no-standardize or standardize=False"
@@ -34,17 +35,26 @@ class Wishes(NamedTuple):
     min_people: int | None = None  # With it, a simulation goes by the rules of sites.
 
 
+class Holdout(NamedTuple):
+    """How a test set was drawn from the examples of a source."""
+
+    seed: int
+    fraction: float
+    source: str | None = None  # A digest of those examples, unless real sites have them.
+
+
 @dataclasses.dataclass
 class Report:
-    """For the user to check. It holds counts of the data, so it is never stored."""
+    """For the user to check. Its counts of the data are never stored."""
 
     client: str | None = None
     test: str = ""  # Where the test set came from.
+    holdout: Holdout | None = None  # Unless the source has a test set of its own.
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # Why, by column.
     filled: dict[str, int] = dataclasses.field(default_factory=dict)  # Cells, by column.
     unlabelled: int = 0  # Rows.
     rare: int = 0  # Rows whose label the sites withhold.
-    fewest: int = 0  # A smaller count stands for one that the sites withhold.
+    fewest: int = 0  # A smaller count is shown as "some", as `SOME` is.
     person: str | None = None  # The column that says whose each row is.
     sizes: tuple[int, int] | None = None  # Of the training and the test set, if sites have them.
 

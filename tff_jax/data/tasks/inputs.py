@@ -66,8 +66,11 @@ def characters(study: Study, name: str, label: str | None) -> tuple[list[str], i
 def entries(study: Study, names: list[str]) -> list[Entry]:
     scalars = [n for n in names if not study.is_text(n) and not study.train.features[n][1]]
     moments, gaps = study.facts.moments(scalars, study.is_old)
-    tested = study.facts.test_gaps(scalars)
-    study.report.filled |= {n: a + b for n, a, b in zip(scalars, gaps, tested) if a + b}
+    for name, in_training, in_test in zip(scalars, gaps, study.facts.test_gaps(scalars)):
+        if in_test is None:
+            study.report.filled[name] = findings.SOME
+        elif in_training or in_test:
+            study.report.filled[name] = in_training + in_test
     found = {n: _number(study, n, own, count) for n, own, count in zip(scalars, moments, gaps)}
     for name in names:
         if name not in found:

@@ -23,7 +23,7 @@ class _Numbers(NamedTuple):
     """The totals of a column of numbers."""
 
     filled: int  # Cells of the training set.
-    test_gaps: int
+    test_gaps: int | None  # `None` if there are some, and the sites withhold how many.
     sums: np.ndarray  # For each of a cell's numbers, the digits of their sum and their squares'.
 
 
@@ -127,12 +127,14 @@ class Pooled(Facts):
         rules = self.panel.rules
         gate = circles.gate_size(questions.of_a_mean(0, 0, rules))
         widths = [math.prod(self.train.features[name][1]) for name in numbers]
-        counts = [2 + width * 2 * sketches.DIGITS for width in widths]
+        counts = [1 + width * 2 * sketches.DIGITS for width in widths]
         shapes = {
             name: [circles.gate_size(questions.of_rows(name, 0, rules)) + 1]
             for name in questions.ROWS
         }
         shapes["moments"] = [gate * len(counts) + sum(counts)]
+        gaps_size = circles.gate_size(circles.enough(0, rules, may_be_none=True)) + 1
+        shapes["test_gaps"] = [len(numbers) * gaps_size]
         shapes["marks"] = [len(known), len(Marks._fields)]
         about = {
             "kind": "values",
@@ -148,13 +150,19 @@ class Pooled(Facts):
             rows = circles.opened(totals[name], 1)
             self.rows[name] = None if rows is None else int(rows[0])
         ends = np.cumsum([gate + count for count in counts], dtype=int)
-        for name, count, total in zip(numbers, counts, np.split(totals["moments"], ends)):
+        moments = np.split(totals["moments"], ends)
+        gated_gaps = totals["test_gaps"].reshape(len(numbers), gaps_size)
+        for name, count, total, gated in zip(numbers, counts, moments, gated_gaps):
             own = circles.opened(total, count)
             if own is None:
                 self.withheld.append(name)
-            else:
-                sums = own[2:].reshape(-1, 2, sketches.DIGITS)
-                self._numbers[name] = _Numbers(int(own[0]), int(own[1]), sums)
+                continue
+            gaps = circles.opened(gated, 1)
+            self._numbers[name] = _Numbers(
+                filled=int(own[0]),
+                test_gaps=None if gaps is None else int(gaps[0]),
+                sums=own[1:].reshape(-1, 2, sketches.DIGITS),
+            )
 
     @property
     def _natures(self) -> set[str]:
@@ -188,7 +196,7 @@ class Pooled(Facts):
         gaps = {name: self.sizes[0] - own.filled for name, own in self._numbers.items()}
         return found, [gaps.get(name, 0) for name in names]
 
-    def test_gaps(self, names: Sequence[str]) -> list[int]:
+    def test_gaps(self, names: Sequence[str]) -> Sequence[int | None]:
         return [self._numbers[name].test_gaps if name in self._numbers else 0 for name in names]
 
     def spread(self, name: str) -> tuple[np.ndarray, float]:

@@ -13,7 +13,7 @@ from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Options
 from tff_jax.data.tasks import inputs, labels, people, preparation, roles, spellings, summary
 from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
-from tff_jax.data.tasks.findings import Report, Study, Wishes
+from tff_jax.data.tasks.findings import SOME, Holdout, Report, Study, Wishes
 from tff_jax.data.tasks.pooled import Pooled
 from tff_jax.data.tasks.preparation import Prepared
 from tff_jax.data.tasks.questions import Panel
@@ -46,6 +46,9 @@ def prepare(
         study, encoding = studied(facts, options, wishes)
     except ValueError as error:
         raise ValueError(f"Can't train on the sites' data. {error}") from None
+    with_own_test = sum(holders for _, holders in facts.said["own_test"])
+    if with_own_test < len(panel.sites):
+        study.report.holdout = Holdout(wishes.seed, wishes.test_fraction)
     recipe = {
         "reading": reading,
         "encoding": _to_send(encoding, study),
@@ -173,8 +176,9 @@ def _count_rows(study: Study, facts: Pooled) -> None:
     if rows["test_rows"] is None and study.wishes.test_fraction:
         study.note(f"There is no test set, since it would have {facts.panel.too_few()}.")
     report.sizes = facts.sizes
-    report.unlabelled = 1 if rows["rows_without_a_label"] is None else rows["rows_without_a_label"]
-    report.rare = 1 if rows["rows_with_a_rare_label"] is None else rows["rows_with_a_rare_label"]
+    counts = {name: SOME if count is None else count for name, count in rows.items()}
+    report.unlabelled = counts["rows_without_a_label"]
+    report.rare = counts["rows_with_a_rare_label"]
     if report.rare:
         rules = facts.panel.rules
         study.note(
