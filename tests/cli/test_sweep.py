@@ -132,8 +132,25 @@ def test_stopping_early_and_starting_from_a_run(cli):
     text = cli(f"train {flags} --start-from first --patience 2 --keep-best --out second")
     assert "Stopped after round 3" in text and "Kept round 1" in text
     assert_same(weights("second"), weights("first"))
-    warning = cli(f"train {flags} --start-from first --seed 1 --out third", 1)  # Here, an error.
-    assert "may have trained on this test set" in warning
+
+
+def test_a_warm_start_is_never_tested_on_what_the_earlier_run_trained_on(cli):
+    def test_digest(run):
+        return json.loads(Path(run, "config.json").read_text())["settings"]["test_digest"]
+
+    rows = [f"{n * 7 % 61},{n % 7},{n % 2}\n" for n in range(60)]
+    for name in "old.csv", "copy.csv":
+        Path(name).write_text("".join(["a,b,label\n", *rows]))
+    train = "train --model linear --lr 0.1 --rounds 1 --clients 2"
+    cli(f"{train} --data old.csv --seed 3 --out first")
+    cli(f"{train} --data copy.csv --seed 4 --start-from first --out second")
+    cli(f"{train} --data old.csv --seed 5 --start-from second --out third")
+    assert test_digest("first") == test_digest("second") == test_digest("third")
+    warm = f"{train} --start-from first --out fourth"
+    assert "test fraction, 0.2" in cli(f"{warm} --data copy.csv --test-fraction 0.5", 1)
+    Path("old.csv").write_text("".join(["a,b,label\n", *rows, "60,4,0\n"]))
+    assert "may have trained on this test set" in cli(f"{warm} --data old.csv", 1)
+    cli(f"{warm} --data old.csv --test-fraction 0")
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ class Runner:
 
     def _prepare(self, flags: Flags, version: int) -> _Prepared:
         def load() -> setup.Sets:
-            sets = self._load(flags, version)
+            sets = self._load(setup.for_the_data(flags, version), version)
             self._tell("\n".join(describe.understood(*sets)))
             return sets
 
@@ -163,7 +163,7 @@ class Runner:
             base = pretrained.Pretrained(name, flags, sets.task) if name else None
             if base:
                 self._tell(base.describe(flags))
-            return base, setup.make_model(flags, sets.task, base.model if base else None)
+            return base, setup.make_model(flags, sets.task, version, base.model if base else None)
 
         names = ["seed", *train_options.names_in("Data"), *train_options.names_in("Model")]
         key = [version, setup.is_private(flags), flags["algorithm"] == "kmeans"]

@@ -4,7 +4,6 @@ import importlib
 import inspect
 import math
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from tff_jax._cli import holdout, options, pretrained
 from tff_jax._cli.options import Flags
 from tff_jax._language.sites import SitesContext
 from tff_jax.data import _splits
-from tff_jax.data._dataset import digest, is_central
+from tff_jax.data._dataset import is_central
 from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import SeededSampler
 from tff_jax.data.readers.base import Options
@@ -31,7 +30,7 @@ from tff_jax.learning.models.builtin import BUILTIN
 from tff_jax.learning.models.model import amended, in_precision, network_of
 from tff_jax.learning.models.warm_start import WarmStart
 from tff_jax.learning.models.weighting import ClassWeights
-from tff_jax.learning.runs import archive, config, trained
+from tff_jax.learning.runs import config, holdouts, trained
 from tff_jax.learning.training import privacy_rules, suggestion, world
 
 PARTITIONS = ["iid", "shards:N", "dirichlet:ALPHA", "quantity:SIGMA"]
@@ -169,26 +168,37 @@ def make_world(flags: Flags) -> learning.World:
 
 
 def make_model(
-    flags: Flags, task: datasets.Task, given: learning.Model | None = None
+    flags: Flags, task: datasets.Task, version: int, given: learning.Model | None = None
 ) -> learning.Model | None:
     if flags["algorithm"] == "kmeans":
         return None
-    model, earlier = _amended(given or _model(flags, task), flags, task), flags["start_from"]
-    if not earlier:
-        tuned = pretrained.run_of(flags)
-        if tuned is None:
-            return model
-        return WarmStart(network_of(model), trained.as_earlier(tuned, flags["public_start"]))
-    model = learning.start_from(earlier, model, task, public=flags["public_start"])
-    old = archive.settings_of(Path(earlier).expanduser())
-    has_same_data = old.get("data") == Path(flags["data"]).resolve().name
-    if has_same_data and old.get("test_digest") != digest(task.test) and len(task.test):
-        warnings.warn(
-            f"The run in {earlier} held out other examples, so it may have trained on this test "
-            "set. Give the same --seed and --test-fraction.",
-            stacklevel=2,
-        )
+    model = _amended(given or _model(flags, task), flags, task)
+    earlier = _earlier_run(flags)
+    if earlier is None:
+        return model
+    is_new = version == config.VERSION  # An older run goes on with the test set that it has.
+    if flags["start_from"]:
+        checked = task if is_new else None
+        model = learning.start_from(earlier, model, checked, public=flags["public_start"])
+    else:
+        model = WarmStart(network_of(model), trained.as_earlier(earlier, flags["public_start"]))
+    if is_new and not flags["public_start"]:
+        holdouts.check(earlier, task, Path(flags["data"]).resolve().name)
     return model
+
+
+def _earlier_run(flags: Flags) -> Path | None:
+    """The run whose weights this one starts from."""
+    if flags["start_from"]:
+        return Path(flags["start_from"]).expanduser()
+    return pretrained.run_of(flags)
+
+
+def for_the_data(flags: Flags, version: int) -> Flags:
+    """A warm start divides its data with the earlier run's seed, and so has the same test set."""
+    earlier = _earlier_run(flags) if version == config.VERSION else None
+    drawn = holdouts.of_run(earlier) if earlier else None
+    return flags | {"seed": drawn.seed} if drawn else flags
 
 
 def suggested(

@@ -85,6 +85,9 @@ def test_a_run_starts_from_anothers_weights_in_its_own_units(tmp_path):
         begun = learning.start_from(tmp_path, learning.builtin_model("linear", new, **roles), new)
         first = learning.fed_avg(begun, new.train.batch_type(8), 0.1).initialize()
         assert_same(begun.weights(first), ended.weights, rtol=1e-4, atol=1e-3)
+    learning.start_from(tmp_path, model, data.load(table))
+    with pytest.raises(ValueError, match=r"may have trained on this test set.*its seed, 0"):
+        learning.start_from(tmp_path, model, data.load(table, seed=1))
     with pytest.warns(UserWarning, match="other columns"):
         learning.start_from(
             tmp_path, model, data.load({"c": x[:, 0], "b": x[:, 1], "y": table["y"]})

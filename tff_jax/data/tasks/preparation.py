@@ -1,15 +1,18 @@
 """From the splits of a source, as they were read, to a training set, a test set and an encoding."""
 
+import hashlib
 from typing import NamedTuple
 
 from tff_jax._support import checks
-from tff_jax.data._dataset import FederatedData
+from tff_jax.data._dataset import FederatedData, rows_of
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Known, Options
 from tff_jax.data.tasks import inputs, labels, people, pretrained, roles, summary
 from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.facts import Facts
-from tff_jax.data.tasks.findings import Report, Study, Wishes
+from tff_jax.data.tasks.findings import Holdout, Report, Study, Wishes
+
+_SAMPLED_ROWS = 100
 
 
 class Splits(NamedTuple):
@@ -76,6 +79,7 @@ def divide(splits: Splits, options: Options, wishes: Wishes) -> Division:
             label, report.unlabelled = None, 0
     has_own_test = test is not None
     if test is None:
+        report.holdout = Holdout(wishes.seed, wishes.test_fraction, _sample_digest(train))
         train, test = train.split_examples(
             wishes.test_fraction, wishes.seed, version=wishes.version
         )
@@ -83,6 +87,17 @@ def divide(splits: Splits, options: Options, wishes: Wishes) -> Division:
     if not train.sizes.any():
         raise ValueError("No examples are left to train on. Lower the test fraction.")
     return Division(Study(Facts(train, test), wishes, known, report), label, named, has_own_test)
+
+
+def _sample_digest(data: FederatedData) -> str:
+    """Recognizes a source under any name, by its size and some of its rows."""
+    rows = rows_of(data).as_stored()
+    count = len(rows.numbers)
+    digest = hashlib.sha256(str(count).encode())
+    for values in rows.at(slice(None, None, count // _SAMPLED_ROWS + 1)).read().values():
+        is_text = values.dtype == object
+        digest.update(ascii(values.tolist()).encode() if is_text else values.tobytes())
+    return digest.hexdigest()[:16]
 
 
 def weight_column(study: Study, known: Known) -> str | None:

@@ -56,6 +56,7 @@ def prepare(splits: Splits, options: Options, wishes: Wishes, min_people: int) -
         study.report,
         client=division.study.report.client,
         test=division.study.report.test,
+        holdout=division.study.report.holdout,
         person=division.study.report.person,
         sizes=None,
     )

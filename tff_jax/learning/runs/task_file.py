@@ -12,6 +12,7 @@ from tff_jax._support import hub
 from tff_jax.data import Task
 from tff_jax.data.tasks import processors, roles
 from tff_jax.data.tasks.encoding import Encoding, Entry
+from tff_jax.data.tasks.findings import Holdout
 from tff_jax.data.tasks.loading import details_of
 from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.models.model import network_of
@@ -29,6 +30,7 @@ class Stored(NamedTuple):
     reading: Json
     model: str | None  # The built-in one's name.
     is_personal: bool  # Some of its weights stayed on the clients.
+    holdout: Holdout | None
 
 
 def write(folder: Path, task: Task, algorithm: Algorithm) -> None:
@@ -60,6 +62,10 @@ def write(folder: Path, task: Task, algorithm: Algorithm) -> None:
         "model": network.builtin,
         "personal": network.is_personal,
     }
+    if report.holdout:
+        is_secret = algorithm.aggregator.privacy is not None
+        holdout = report.holdout._replace(source=None) if is_secret else report.holdout
+        content["holdout"] = holdout._asdict()
     content |= {"pretrained": True} if encoding.processor else {}
     write_atomically(folder / NAME, json.dumps(content, indent=2).encode())
 
@@ -102,7 +108,14 @@ def _stored(content: Json) -> Stored:
     length = shapes["x"][0] if content["vocabulary"] else 0
     classes, vocabulary = content["classes"], content["vocabulary"]
     encoding = Encoding(inputs, content["label"], classes, vocabulary, length, content["weight"])
-    return Stored(encoding, shapes, dict(content["reading"]), content["model"], content["personal"])
+    return Stored(
+        encoding=encoding,
+        shapes=shapes,
+        reading=dict(content["reading"]),
+        model=content["model"],
+        is_personal=content["personal"],
+        holdout=Holdout(**content["holdout"]) if "holdout" in content else None,
+    )
 
 
 def _upgraded(content: Json, folder: Path, settings: Json) -> Json:

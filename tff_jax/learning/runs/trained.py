@@ -20,7 +20,7 @@ from tff_jax.learning.models import weighting, weights
 from tff_jax.learning.models.builtin import builtin_model
 from tff_jax.learning.models.model import Model, Network, amended, in_precision, network_of
 from tff_jax.learning.models.warm_start import WarmStart
-from tff_jax.learning.runs import archive, config, folders, privacy_file, task_file
+from tff_jax.learning.runs import archive, config, folders, holdouts, privacy_file, task_file
 from tff_jax.learning.runs.task_file import Stored
 from tff_jax.learning.training.guarantee import Earlier
 from tff_jax_executor.api import held
@@ -90,7 +90,8 @@ def start_from(
     Args:
         run: That run's folder.
         model: One with the same names and shapes. Other weights may be frozen or local in it.
-        task: The new one. If the run has a `task.json`, other inputs or classes get a warning.
+        task: The new one. If the run has a `task.json`, another test set from the same data is
+            refused, and other inputs or classes get a warning.
         public: That run saw none of the data that a private run is to protect, so nothing counts.
 
     Returns:
@@ -99,6 +100,8 @@ def start_from(
     folder = Path(run).expanduser()
     settings = _configuration(folder)["settings"]
     if task is not None and (folder / task_file.NAME).exists():
+        if not public:
+            holdouts.check(folder, task)
         old = task_file.read(folder, settings).encoding
         if _meaning(old) != _meaning(task):
             warnings.warn(
