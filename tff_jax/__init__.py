@@ -6,7 +6,7 @@ Each name is imported on its first use, so that `tff-jax --help` does not wait f
 import importlib as _importlib
 import typing as _typing
 
-from tff_jax._language import default_context as _default_context
+from tff_jax._language.running import default_context as _default_context
 from tff_jax._support import missing as _missing
 
 if _typing.TYPE_CHECKING:

@@ -11,7 +11,7 @@ import safetensors.numpy
 from cli_helpers import TABLE, metrics
 from helpers import assert_same, count_compiles
 from tff_jax import data, learning
-from tff_jax._language import tracer
+from tff_jax._language.tracing import tracer
 
 SMALL = f"{TABLE} --model linear --rounds 4 --clients-per-round 4"
 OWN = """

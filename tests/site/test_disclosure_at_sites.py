@@ -15,8 +15,8 @@ from tff_jax import data, learning
 from tff_jax._site.approvals import Policy
 from tff_jax._site.files import SiteFiles
 from tff_jax.data.readers.base import Options
-from tff_jax.data.tasks import questions, seals, sketches, survey
-from tff_jax.data.tasks.findings import Wishes
+from tff_jax.data.tasks.at_sites import questions, seals, sketches, survey
+from tff_jax.data.tasks.findings import TaskOptions
 from tff_jax_executor import api
 from tff_jax_executor.workers.sites import collection
 
@@ -101,7 +101,7 @@ def test_the_server_may_say_that_more_rows_belong_together(tmp_path):
 
 def test_no_program_picks_one_sites_answer_out_of_the_survey(federation):
     about = {"kind": "columns", "size": 512}
-    about["reading"] = survey.reading_of(Options(), Wishes())
+    about["reading"] = survey.reading_of(Options(), TaskOptions())
     member = tff.TensorType(np.int64, sketches.shape(512))
     times = tff.jax_computation(lambda table, factor: table * factor)
 
@@ -118,7 +118,7 @@ def test_no_program_picks_one_sites_answer_out_of_the_survey(federation):
 def test_asking_twice_opens_no_text_that_one_site_has(tmp_path):
     tables = {name: table | {"ward": [f"{name} wing"] * 200} for name, table in TABLES.items()}
     with Federation(tmp_path, tables) as federation, federation.start().server() as sites:
-        reading = survey.reading_of(Options(), Wishes())
+        reading = survey.reading_of(Options(), TaskOptions())
         about = {"kind": "texts", "reading": reading, "lists": ["ward", "ward"]}
         panel = questions.Panel(sites.names)
         items = [*panel.ask_for_lists(about), *panel.ask_for_lists(about)]

@@ -17,7 +17,7 @@ import pytest
 from helpers import assert_same
 from site_helpers import Federation, patients, recording, weights
 from tff_jax._cli import main
-from tff_jax.data.tasks import seals, sketches
+from tff_jax.data.tasks.at_sites import seals, sketches
 from tff_jax_executor.workers.sites import collection
 from tff_jax_proto.sites import circles
 

@@ -15,7 +15,7 @@ from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.files import tell
 from tff_jax.data.tasks import loading, preparation, summary
-from tff_jax.data.tasks.findings import Wishes
+from tff_jax.data.tasks.findings import TaskOptions
 from tff_jax.learning.training import display
 from tff_jax_proto import files, local, payloads, programs
 
@@ -58,7 +58,7 @@ def dataset(source: str, flags: options.Flags) -> str:
     clients = tff_jax.data.describe(splits.train, splits.test, label_column=label)
     has_label = base.label_column(label, splits.train.features) is not None
     try:
-        wishes = Wishes(**options.meaning(flags), needs_label=has_label)
+        wishes = TaskOptions(**options.meaning(flags), needs_label=has_label)
         prepared = preparation.prepare(splits, reading, wishes)
         columns = summary.full(prepared.encoding, prepared.report)
     except ValueError as error:

@@ -7,7 +7,7 @@ import click
 from tff_jax._cli import algorithms, options, pretrained, setup
 from tff_jax._cli.options import Flags
 from tff_jax._cli.setup import is_private
-from tff_jax.learning.models.metrics import by_name
+from tff_jax.learning.models.objectives.metrics import by_name
 
 _ALWAYS_WEIGHTED = ["fednova", "mime", "mimelite", "kmeans"]
 _NOISE = "--noise-multiplier or --epsilon"

@@ -10,7 +10,7 @@ from tff_jax._cli.options import Flags
 from tff_jax._support.aliases import Native
 from tff_jax.data.tasks.loading import details_of
 from tff_jax.learning.models.model import network_of
-from tff_jax.learning.runs import folders
+from tff_jax.learning.runs.folder import folders
 
 # By optimizer, for all the weights and for LoRA.
 _RATES = {"adam": (5e-5, 1e-3), "momentum": (2e-4, 5e-3), "sgd": (2e-3, 5e-2)}

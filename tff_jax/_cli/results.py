@@ -52,7 +52,7 @@ def predict(run: Path, data: str, out: Path | None, **flags: Any) -> None:
 
     RUN is the run's folder. DATA is encoded as the run's own was, and needs no labels.
     """
-    from tff_jax.learning.runs.prediction import as_csv
+    from tff_jax.learning.runs.inference.prediction import as_csv
 
     _check_out(out, run, data, flags["model"])
     columns = tff_jax.learning.predict(run, data, out, **_keywords(flags))
@@ -79,7 +79,7 @@ def evaluate(run: Path, data: str, out: Path | None, metric: tuple[str, ...], **
 
     RUN is the run's folder. All rows of DATA count, so give rows that the run didn't train on.
     """
-    from tff_jax.learning.runs import logs
+    from tff_jax.learning.runs.folder import logs
 
     _check_out(out, run, data, flags["model"])
     overall = tff_jax.learning.evaluate_run(run, data, metrics=metric, **_keywords(flags))

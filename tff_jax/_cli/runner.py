@@ -13,13 +13,13 @@ import tff_jax
 from tff_jax import learning
 from tff_jax._cli import algorithms, compile_cache, describe, pretrained, setup, train_options
 from tff_jax._cli.options import Flags
-from tff_jax._language import execution
+from tff_jax._language.running import execution
 from tff_jax.data import FederatedData
 from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import SeededSampler
 from tff_jax.learning.models.model import network_of
-from tff_jax.learning.runs.config import began_in
-from tff_jax.learning.training import private
+from tff_jax.learning.runs.folder.config import began_in
+from tff_jax.learning.training.privacy import private
 
 # What may change when a run is resumed. The data is compared by its content.
 _FREE = (

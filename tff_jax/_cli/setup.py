@@ -15,7 +15,7 @@ from tff_jax import data as datasets
 from tff_jax import learning
 from tff_jax._cli import holdout, options, pretrained
 from tff_jax._cli.options import Flags
-from tff_jax._language.sites import SitesContext
+from tff_jax._language.running.sites import SitesContext
 from tff_jax.data import _splits
 from tff_jax.data._dataset import is_central
 from tff_jax.data._remote import Remote
@@ -23,15 +23,18 @@ from tff_jax.data._samplers import SeededSampler
 from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.files import Readable
 from tff_jax.data.tasks import processors
-from tff_jax.data.tasks.findings import Wishes
+from tff_jax.data.tasks.findings import TaskOptions
 from tff_jax.data.tasks.loading import details_of, is_table, task_of
-from tff_jax.learning.models import weighting
 from tff_jax.learning.models.builtin import BUILTIN
 from tff_jax.learning.models.model import amended, in_precision, network_of
+from tff_jax.learning.models.objectives import weighting
+from tff_jax.learning.models.objectives.weighting import ClassWeights
 from tff_jax.learning.models.warm_start import WarmStart
-from tff_jax.learning.models.weighting import ClassWeights
-from tff_jax.learning.runs import config, holdouts, trained
-from tff_jax.learning.training import privacy_rules, suggestion, world
+from tff_jax.learning.runs.folder import config
+from tff_jax.learning.runs.inference import holdouts, trained
+from tff_jax.learning.training import suggestion
+from tff_jax.learning.training.privacy import privacy_rules
+from tff_jax.learning.training.scheduling import world
 
 PARTITIONS = ["iid", "shards:N", "dirichlet:ALPHA", "quantity:SIGMA"]
 SUGGESTED = "suggested"  # As the optimizer.
@@ -80,7 +83,7 @@ def load_task(source: Readable, flags: Flags, version: int) -> datasets.Task:
     guarded = is_guarded(flags, version)
     is_at_sites = isinstance(source, SitesContext)
     if guarded and not (is_at_sites and flags["unnoised_metrics"]):
-        if is_at_sites and flags["test_fraction"] not in (0, Wishes().test_fraction):
+        if is_at_sites and flags["test_fraction"] not in (0, TaskOptions().test_fraction):
             raise click.UsageError(
                 "Epsilon would not cover the test metrics, which are of the sites that it trains "
                 "on. Leave out --test-fraction, or release them with --unnoised-metrics."
@@ -93,7 +96,9 @@ def load_task(source: Readable, flags: Flags, version: int) -> datasets.Task:
         raise click.UsageError("--max-length needs an hf: model of text.")
     reading = Options(**options.reading(flags), version=version, is_raw=bool(name))
     meaning |= {"seed": flags["seed"], "needs_label": flags["algorithm"] != "kmeans"}
-    wishes = Wishes(**meaning, version=version, processor=processor, max_length=flags["max_length"])
+    wishes = TaskOptions(
+        **meaning, version=version, processor=processor, max_length=flags["max_length"]
+    )
     task = task_of(source, reading, wishes, flags["split"], flags["test_data"])
     if guarded:
         found = privacy_rules.of_preparation(task.train, flags["public_encoding"])

@@ -9,9 +9,9 @@ import tff_jax
 from tff_jax import learning
 from tff_jax._cli import compile_cache, pretrained, runner, setup, train_options
 from tff_jax._cli.options import Flags
-from tff_jax._language.sites import SitesContext
+from tff_jax._language.running.sites import SitesContext
 from tff_jax.data.tasks import summary
-from tff_jax.learning.runs import config, sites_file
+from tff_jax.learning.runs.folder import config, sites_file
 
 _OWN = "kit min_sites timeout plain listen".split()
 _FOR_A_SITE = "data split test_data encoding decimal delimiter header missing min_people".split()

@@ -52,7 +52,7 @@ def sweep(vary: tuple[str, ...], seeds: int, target: str | None, **flags: Any) -
     """
     from tff_jax import learning
     from tff_jax._cli import runner
-    from tff_jax.learning.runs import sweeps
+    from tff_jax.learning.runs.sweeping import sweeps
 
     lists = dict(map(_varied, vary))
     if len(lists) < len(vary) or lists.keys() & options.given():
@@ -193,7 +193,7 @@ def _note(row: Row, has_best: bool) -> str:
 
 
 def _report(rows: list[Row]) -> Iterator[str]:
-    from tff_jax.learning.runs.summary import headline, setting_of
+    from tff_jax.learning.runs.sweeping.summary import headline, setting_of
     from tff_jax.learning.training.display import shown
 
     def cell(row: Row, name: str) -> str:

@@ -8,10 +8,10 @@ import numpy as np
 from federated_language import framework
 from federated_language.proto import computation_pb2 as pb
 
-from tff_jax._language import contexts
 from tff_jax._language.computations import Computation
-from tff_jax._language.decorators import federated_computation, jax_computation
 from tff_jax._language.intrinsics import federated_eval
+from tff_jax._language.running import contexts
+from tff_jax._language.tracing.decorators import federated_computation, jax_computation
 from tff_jax._support import trees
 from tff_jax._support.aliases import Tree
 from tff_jax_executor import api

@@ -10,8 +10,9 @@ from federated_language import framework
 from federated_language.proto import computation_pb2 as pb
 from google.protobuf import message
 
-from tff_jax._language import contexts, values
-from tff_jax._language.signatures import Signature
+from tff_jax._language import values
+from tff_jax._language.running import contexts
+from tff_jax._language.tracing.signatures import Signature
 from tff_jax._support.aliases import Traced, TypeSpec
 from tff_jax_executor import api
 from tff_jax_proto import files

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from federated_language import framework
 
-from tff_jax._language import tracer
-from tff_jax._language.decorators import jax_computation
+from tff_jax._language.tracing import tracer
+from tff_jax._language.tracing.decorators import jax_computation
 from tff_jax._language.values import to_value, widen
 from tff_jax._support.aliases import Traced, Tree, ValueLike
 from tff_jax_executor import api

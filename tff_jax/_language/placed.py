@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import federated_language as fl
 
-from tff_jax._language import tracer
-from tff_jax._language.decorators import jax_computation
 from tff_jax._language.intrinsics import federated_broadcast, federated_map, federated_value
+from tff_jax._language.tracing import tracer
+from tff_jax._language.tracing.decorators import jax_computation
 from tff_jax._support.aliases import Placed, Tree
 from tff_jax_executor import api
 from tff_jax_proto import structs

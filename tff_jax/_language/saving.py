@@ -3,9 +3,9 @@
 import os
 from collections.abc import Mapping
 
-from tff_jax._language import tracer
 from tff_jax._language.bound import Bound, Deferred
 from tff_jax._language.computations import Computation, concrete
+from tff_jax._language.tracing import tracer
 from tff_jax._support.aliases import Traced
 from tff_jax_executor import api
 from tff_jax_executor.api import held

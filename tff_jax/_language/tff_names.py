@@ -9,10 +9,11 @@ import federated_language as fl
 from federated_language import Computation, Value
 from federated_language.proto import computation_pb2 as pb
 
-from tff_jax._language import computations, default_context, execution
+from tff_jax._language import computations
 from tff_jax._language import templates as processes
 from tff_jax._language import types as own_types
-from tff_jax._language.decorators import jax_computation
+from tff_jax._language.running import default_context, execution
+from tff_jax._language.tracing.decorators import jax_computation
 from tff_jax._support import missing
 from tff_jax._support.aliases import Traced
 from tff_jax_executor import api

@@ -18,7 +18,7 @@ import numpy as np
 from tff_jax._site import leaving
 from tff_jax._site.files import SiteFiles
 from tff_jax._site.process import MAX_PROGRAMS, Pipe
-from tff_jax._site.shelf import Changed, Shelf
+from tff_jax._site.shelf import Changed, ClientStateStore
 from tff_jax._site.sources import Source
 from tff_jax._support.checks import printable
 from tff_jax_executor import api
@@ -83,7 +83,7 @@ class Worker:
         sent, broadcast = job.received(request, arrays, self._held)
         rules = Rules(request.rules.people, request.rules.sites)
         circle = Circle(request.circle.secret, request.circle.sites, request.circle.place, rules)
-        shelf = Shelf(self._runs, request.run)
+        shelf = ClientStateStore(self._runs, request.run)
         is_first = request.step == 0
         memory = shelf.memory(request.memory) if request.memory and is_first else []
         outputs = job.outputs(request.step)
@@ -111,7 +111,11 @@ class Worker:
         return Outcome(broadcast=broadcast, people=readership.people, detail=detail), values
 
     def _own_inputs(
-        self, request: sites_pb2.Compute, memory: list[np.ndarray], shelf: Shelf, circle: Circle
+        self,
+        request: sites_pb2.Compute,
+        memory: list[np.ndarray],
+        shelf: ClientStateStore,
+        circle: Circle,
     ) -> Callable[[sites_pb2.Input], api.Column | None]:
         """Finds each input that the site has itself. Only a call's first step takes any."""
         _, sources = self._programs[request.digest]

@@ -10,7 +10,7 @@ from tff_jax.data._remote import Json
 from tff_jax.data.readers import files
 from tff_jax.data.readers.base import Options
 from tff_jax.data.tasks import loading, summary
-from tff_jax.data.tasks.holdings import Holdings, people_in
+from tff_jax.data.tasks.at_sites.holdings import SiteDataset, people_in
 from tff_jax.data.tasks.preparation import Splits
 
 
@@ -25,7 +25,7 @@ class SiteFiles:
         self._options = options
         self._stamps = self._stamped()
         self._problem = ""
-        self.holdings: Holdings | None = self._opened()  # `None` while the files can't be read.
+        self.holdings: SiteDataset | None = self._opened()  # `None` while the files can't be read.
 
     def summary(self) -> list[str]:
         holdings = self.current()
@@ -54,13 +54,13 @@ class SiteFiles:
             self._problem = f"The data has changed, and can't be read. {error}"
         return True
 
-    def current(self) -> Holdings:
+    def current(self) -> SiteDataset:
         if self.holdings is None:
             raise ValueError(self._problem)
         return self.holdings
 
-    def _opened(self) -> Holdings:
-        return Holdings(self._read, Options(**self._options), files.tell)
+    def _opened(self) -> SiteDataset:
+        return SiteDataset(self._read, Options(**self._options), files.tell)
 
     def _read(self, options: Options) -> Splits:
         """All the rows are this one client's."""

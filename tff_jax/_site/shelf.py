@@ -18,7 +18,7 @@ class Changed(ValueError):
     """A site's data is no longer what it was when the run began."""
 
 
-class Shelf:
+class ClientStateStore:
     def __init__(self, runs: Path, run: str) -> None:
         """Outside a run, nothing is kept."""
         if not re.fullmatch("([0-9a-f]{32})?", run):

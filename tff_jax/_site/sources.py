@@ -6,14 +6,14 @@ import federated_language as fl
 import numpy as np
 
 from tff_jax._site.leaving import UNKNOWN, Readership
-from tff_jax._site.shelf import Shelf
+from tff_jax._site.shelf import ClientStateStore
 from tff_jax.data import _table
 from tff_jax.data._dataset import IGNORED, WEIGHT, FederatedData, rows_of
 from tff_jax.data._remote import Json
-from tff_jax.data.tasks import answers, sketches
-from tff_jax.data.tasks.answers import listed
-from tff_jax.data.tasks.holdings import Holdings, aligned, people_in, persons
-from tff_jax.data.tasks.spellings import Places
+from tff_jax.data.tasks.at_sites import answers, sketches
+from tff_jax.data.tasks.at_sites.answers import listed
+from tff_jax.data.tasks.at_sites.holdings import SiteDataset, aligned, people_in, persons
+from tff_jax.data.tasks.columns.spellings import Places
 from tff_jax_executor import api
 from tff_jax_proto.sites.circles import Circle
 from tff_jax_proto.sites.statistics import Standing
@@ -44,7 +44,7 @@ class Source:
             "classes": f"a count of each class, over {rows}",
         }[self._kind]
 
-    def check(self, holdings: Holdings, circle: Circle) -> None:
+    def check(self, holdings: SiteDataset, circle: Circle) -> None:
         """Refuses what doesn't fit the site's columns or its rules. It looks at no row."""
         about = self._about
         if self._kind == "rows":
@@ -59,7 +59,7 @@ class Source:
             raise Refusal("The sites' --min-people or --min-sites have changed. Begin another run.")
 
     def columns(
-        self, holdings: Holdings, details: Json, shelf: Shelf, circle: Circle
+        self, holdings: SiteDataset, details: Json, shelf: ClientStateStore, circle: Circle
     ) -> list[api.Column]:
         about = self._about
         if self._kind == "rows":
@@ -72,7 +72,7 @@ class Source:
         own = circle._replace(secret=circle.derived(json.dumps(about, sort_keys=True), 32))
         return list(map(self.tensor, answers.answer(holdings, about, own).values()))
 
-    def readership(self, holdings: Holdings, circle: Circle) -> Readership:
+    def readership(self, holdings: SiteDataset, circle: Circle) -> Readership:
         """An answer to a question has gates of its own."""
         about = self._about
         if self._kind == "rows":
@@ -88,7 +88,7 @@ class Source:
     def tensor(array: np.ndarray) -> api.Column:
         return api.Column.of_tensors(fl.TensorType(array.dtype, array.shape), [array])
 
-    def _rows(self, holdings: Holdings) -> api.Column:
+    def _rows(self, holdings: SiteDataset) -> api.Column:
         asked = self._about["columns"]
         is_text = {name: texts is not None for name, _, texts in asked}
         parts = [rows_of(aligned(data, is_text)) for data in _sets(holdings)]
@@ -115,7 +115,7 @@ def _cast(name: str, values: np.ndarray, dtype: str) -> np.ndarray:
     return whole
 
 
-def _sets(holdings: Holdings) -> list[FederatedData]:
+def _sets(holdings: SiteDataset) -> list[FederatedData]:
     return [data for data in (holdings.splits.train, holdings.splits.test) if data is not None]
 
 

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_jax._language.decorators import jax_computation
 from tff_jax._language.intrinsics import (
     federated_eval,
     federated_map,
@@ -18,6 +17,7 @@ from tff_jax._language.intrinsics import (
 )
 from tff_jax._language.placed import apply, zeros
 from tff_jax._language.templates import AggregationProcess
+from tff_jax._language.tracing.decorators import jax_computation
 from tff_jax._language.values import to_value
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree, TypeSpec

@@ -13,7 +13,6 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from tff_jax._language.decorators import jax_computation
 from tff_jax._language.intrinsics import (
     federated_aggregate,
     federated_broadcast,
@@ -23,6 +22,7 @@ from tff_jax._language.intrinsics import (
     federated_zip,
 )
 from tff_jax._language.placed import apply, zeros
+from tff_jax._language.tracing.decorators import jax_computation
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree
 from tff_jax._support.origins import recorded

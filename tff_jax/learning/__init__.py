@@ -25,25 +25,25 @@ from tff_jax.learning.algorithms.parts import (
     optimizer_server,
 )
 from tff_jax.learning.algorithms.personal import ditto
+from tff_jax.learning.models.adapters.equinox_adapter import from_equinox
+from tff_jax.learning.models.adapters.flax_adapter import from_flax
+from tff_jax.learning.models.adapters.jax_adapter import from_jax
+from tff_jax.learning.models.adapters.torch_adapter import from_torch
 from tff_jax.learning.models.builtin import builtin_model
-from tff_jax.learning.models.equinox_adapter import from_equinox
-from tff_jax.learning.models.flax_adapter import from_flax
-from tff_jax.learning.models.jax_adapter import from_jax
-from tff_jax.learning.models.metrics import Metric, builtin_metric
 from tff_jax.learning.models.model import Model
-from tff_jax.learning.models.torch_adapter import from_torch
-from tff_jax.learning.models.weighting import balanced_weights
+from tff_jax.learning.models.objectives.metrics import Metric, builtin_metric
+from tff_jax.learning.models.objectives.weighting import balanced_weights
+from tff_jax.learning.runs.inference.prediction import evaluate_run, predict
+from tff_jax.learning.runs.inference.trained import start_from
 from tff_jax.learning.runs.managers import ReleaseManager, StateManager
 from tff_jax.learning.runs.plots import plot
-from tff_jax.learning.runs.prediction import evaluate_run, predict
 from tff_jax.learning.runs.run import Result, train
-from tff_jax.learning.runs.sweeps import sweep
-from tff_jax.learning.runs.trained import start_from
+from tff_jax.learning.runs.sweeping.sweeps import sweep
 from tff_jax.learning.training.divergence import DivergenceWarning
-from tff_jax.learning.training.evaluation import evaluate
-from tff_jax.learning.training.source import DataSource
+from tff_jax.learning.training.evaluating.evaluation import evaluate
+from tff_jax.learning.training.scheduling.source import DataSource
+from tff_jax.learning.training.scheduling.world import World
 from tff_jax.learning.training.suggestion import suggest_optimizer
-from tff_jax.learning.training.world import World
 
 __all__ = [
     "Algorithm", "Attack", "Client", "DataSource", "DivergenceWarning", "Inputs", "Metric", "Model",

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from site_helpers import circles_of
 from tff_jax import data
-from tff_jax.data.tasks import findings, loading, seals, summary
+from tff_jax.data.tasks import findings, loading, summary
+from tff_jax.data.tasks.at_sites import seals
 from tff_jax_proto.sites.circles import Rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

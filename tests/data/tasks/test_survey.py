@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 import tff_jax as tff
 from site_helpers import NAMES, Federation, patients, recording, tables
 from tff_jax import data
-from tff_jax.data.tasks import loading, sketches
+from tff_jax.data.tasks import loading
+from tff_jax.data.tasks.at_sites import sketches
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

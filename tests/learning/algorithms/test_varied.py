@@ -11,7 +11,7 @@ import tff_jax as tff
 from helpers import assert_same, count_compiles
 from learning_helpers import DATA, MODEL, TYPE, run, train
 from tff_jax import aggregators, learning
-from tff_jax._language import tracer
+from tff_jax._language.tracing import tracer
 from tff_jax.learning.algorithms import parts
 
 

@@ -9,7 +9,7 @@ from jax.nn import log_softmax, sigmoid, softmax
 from sklearn import metrics as sk
 
 from tff_jax import data, learning
-from tff_jax.learning.models import endings, losses
+from tff_jax.learning.models.objectives import endings, losses
 
 RNG = np.random.default_rng(0)
 LOGITS = RNG.normal(size=(45, 3)).astype("f")

@@ -9,7 +9,7 @@ from sklearn import metrics as sk
 
 import metric_cases
 from tff_jax import data, learning
-from tff_jax.learning.models import losses
+from tff_jax.learning.models.objectives import losses
 
 RNG = np.random.default_rng(0)
 SCORES = RNG.normal(size=45).astype("f")

@@ -14,7 +14,8 @@ import pytest
 import tff_jax as tff
 from learning_helpers import CLIENTS, DATA, MODEL, TYPE, algorithm, train
 from tff_jax import aggregators, data, learning
-from tff_jax.learning.runs import checkpoints, plots, privacy_file
+from tff_jax.learning.runs import plots
+from tff_jax.learning.runs.folder import checkpoints, privacy_file
 from tff_jax.learning.training import experiment
 
 SAMPLER = data.PoissonSampler(6, 3)

@@ -20,8 +20,8 @@ import tff_jax as tff
 from helpers import assert_same, count_compiles
 from learning_helpers import CLIENTS, DATA, MODEL, START, TYPE, algorithm, run
 from tff_jax import aggregators, data, learning
-from tff_jax.learning.runs import checkpoints
-from tff_jax.learning.training import schedule
+from tff_jax.learning.runs.folder import checkpoints
+from tff_jax.learning.training.scheduling import schedule
 
 OUTPUTS = ["metrics.csv", "weights.safetensors"]
 

@@ -7,7 +7,7 @@ import safetensors.numpy
 from helpers import assert_same
 from learning_helpers import DATA, MODEL, TYPE, algorithm, linear, train
 from tff_jax import data, learning
-from tff_jax.learning.training.selection import Best, Selection
+from tff_jax.learning.training.evaluating.selection import Best, Selection
 
 SLOW = learning.fed_avg(MODEL, TYPE, 0.02)
 X = np.eye(3, dtype=np.float32)

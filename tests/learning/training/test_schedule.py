@@ -9,8 +9,8 @@ import pytest
 from helpers import assert_same
 from learning_helpers import CLIENTS, DATA, SIZES
 from tff_jax import data
-from tff_jax.learning.training.schedule import Schedule
-from tff_jax.learning.training.world import Devices
+from tff_jax.learning.training.scheduling.schedule import Schedule
+from tff_jax.learning.training.scheduling.world import Devices
 
 SCHEDULE = Schedule(DATA, lambda round: [3, round % 3], 4, 2, None, True, 5)
 

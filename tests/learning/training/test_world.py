@@ -6,9 +6,9 @@ from scipy import stats
 
 from learning_helpers import DATA, SIZES, START, algorithm, numpy_sgd, train
 from tff_jax import data, learning
-from tff_jax.learning.algorithms.algorithm import design_of
-from tff_jax.learning.training import world
-from tff_jax.learning.training.schedule import Schedule
+from tff_jax.learning.algorithms.algorithm import traced_round_of
+from tff_jax.learning.training.scheduling import world
+from tff_jax.learning.training.scheduling.schedule import Schedule
 
 MANY = data.from_arrays({"x": np.zeros(4000)}, [f"phone {n}" for n in range(4000)])
 
@@ -60,7 +60,7 @@ def test_steps_take_the_time_of_the_examples_in_them():
 @pytest.mark.parametrize("name", ["fed_avg", "dp_fed_avg"])
 def test_only_those_online_take_part_and_others_stand_in_unless_it_is_private(name):
     devices = world.devices(learning.World(availability=[1, 1, 1, 0.5, 0, 0]), DATA, 0)
-    work = 4, 1, None, True, 0, True, devices, design_of(algorithm(name))
+    work = 4, 1, None, True, 0, True, devices, traced_round_of(algorithm(name))
     schedule = Schedule(DATA, data.UniformSampler(6, 2), *work)
     counts = np.bincount(np.concatenate([schedule.turn(n).clients for n in range(3000)]), None, 6)
     wanted = [7 / 12] * 3 + [1 / 4] if name == "fed_avg" else [1 / 3] * 3 + [1 / 6]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from site_helpers import circles_of
-from tff_jax.learning.models import classification
+from tff_jax.learning.models.objectives import classification
 from tff_jax_proto.schemas.sites_pb2 import Item
 from tff_jax_proto.sites import circles, statistics
 from tff_jax_proto.sites.circles import Rules

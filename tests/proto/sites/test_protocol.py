@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from site_helpers import circles_of
-from tff_jax.data.tasks import seals, sketches
+from tff_jax.data.tasks.at_sites import seals, sketches
 from tff_jax_proto.schemas import sites_pb2
 from tff_jax_proto.schemas.sites_pb2 import Item, Outcome, Scale
 from tff_jax_proto.sites import greeting, masks, rings, statistics, status

@@ -15,13 +15,15 @@ from pathlib import Path
 from types import ModuleType
 
 from tff_jax.data import _storage, _table
-from tff_jax.data.readers import folders, idx, play, text
+from tff_jax.data.readers import folders, text
 from tff_jax.data.readers.base import Options, Source
+from tff_jax.data.readers.datasets import idx, play
 from tff_jax.data.readers.naming import plain_name
 
 # These choose their own columns to read.
 TABLES = ["csv_table", "excel", "json_lines", "npz", "parquet"]
 
+_TABULAR = ["csv_table", "excel", "frames", "json_lines", "parquet"]
 _COMPRESSED: dict[bytes, ModuleType] = {
     b"\x1f\x8b": gzip,
     b"\xfd7zXZ": lzma,
@@ -39,7 +41,8 @@ _WORKBOOKS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 
 def reader(name: str) -> ModuleType:
     """Each is imported when it is needed, since its library may take a while."""
-    return importlib.import_module(f"{__package__}.{name}")
+    folder = "tabular" if name in _TABULAR else "datasets"
+    return importlib.import_module(f"{__package__}.{folder}.{name}")
 
 
 def format_of(source: Source, options: Options) -> str:

@@ -8,7 +8,8 @@ from tff_jax.data import _dataset, _table
 from tff_jax.data._dataset import FederatedData, rows_of
 from tff_jax.data._remote import Remote
 from tff_jax.data.readers import base
-from tff_jax.data.tasks import labels, summary
+from tff_jax.data.tasks import summary
+from tff_jax.data.tasks.columns import labels
 from tff_jax.data.tasks.loading import Task, details_of
 
 _LISTED = 10

@@ -9,9 +9,9 @@ import numpy as np
 from tff_jax.data import _table
 from tff_jax.data._dataset import IGNORED, WEIGHT, FederatedData, rows_of
 from tff_jax.data._table import Features
-from tff_jax.data.tasks import spellings
+from tff_jax.data.tasks.columns import spellings
+from tff_jax.data.tasks.columns.spellings import Places
 from tff_jax.data.tasks.processors import ImageProcessor, Note, Processed, Processor, Tokenizer
-from tff_jax.data.tasks.spellings import Places
 
 Entry = dict[str, Any]  # A `column`, and what is done with it. docs/format.md lists the keys.
 

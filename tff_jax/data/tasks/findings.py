@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Column, Known
-from tff_jax.data.tasks.facts import Facts
+from tff_jax.data.tasks.columns.facts import ColumnStatistics
+from tff_jax.data.tasks.columns.spellings import Places
 from tff_jax.data.tasks.processors import Processor
-from tff_jax.data.tasks.spellings import Places
 
 SOME = -1  # In a report, a count that isn't 0 and that the sites don't give.
 STANDARDIZED = (
@@ -18,7 +18,7 @@ STANDARDIZED = (
 )
 
 
-class Wishes(NamedTuple):
+class TaskOptions(NamedTuple):
     """Arguments of `load`, and of the command."""
 
     test_fraction: float = 0.2
@@ -62,7 +62,9 @@ class Report:
 class Study:
     """What the choice of the labels and that of the inputs both work with."""
 
-    def __init__(self, facts: Facts, wishes: Wishes, known: Known, report: Report) -> None:
+    def __init__(
+        self, facts: ColumnStatistics, wishes: TaskOptions, known: Known, report: Report
+    ) -> None:
         self.facts, self.wishes, self.report = facts, wishes, report
         self.train, self.test = facts.train, facts.test
         self.note, self.leaks = known.note, list[str]()

@@ -6,16 +6,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tff_jax._language.sites import SitesContext
+from tff_jax._language.running.sites import SitesContext
 from tff_jax._support import checks
 from tff_jax.data._dataset import FederatedData, rows_of, without_empty
 from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import files
 from tff_jax.data.readers.base import Column, Options
 from tff_jax.data.readers.files import Files, Readable
-from tff_jax.data.tasks import builtin, people, preparation, rehearsal, survey
+from tff_jax.data.tasks import builtin, preparation
+from tff_jax.data.tasks.at_sites import rehearsal, survey
+from tff_jax.data.tasks.columns import people
 from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
-from tff_jax.data.tasks.findings import Report, Wishes
+from tff_jax.data.tasks.findings import Report, TaskOptions
 from tff_jax.data.tasks.preparation import Splits
 from tff_jax_proto.sites.circles import MOST_PEOPLE
 
@@ -155,7 +157,7 @@ def load(
         person_column=person_column,
     )
     meaning = weight_column, categories, ranges, needs_label, version
-    wishes = Wishes(test_fraction, standardize, regression, checks.seed(seed), *meaning)
+    wishes = TaskOptions(test_fraction, standardize, regression, checks.seed(seed), *meaning)
     if min_people is not None:
         wishes = wishes._replace(
             min_people=checks.integer("min_people", min_people, 1, MOST_PEOPLE)
@@ -164,7 +166,11 @@ def load(
 
 
 def task_of(
-    source: Readable, options: Options, wishes: Wishes, split: str | None, test: Readable | None
+    source: Readable,
+    options: Options,
+    wishes: TaskOptions,
+    split: str | None,
+    test: Readable | None,
 ) -> Task:
     if isinstance(source, SitesContext):
         with source:

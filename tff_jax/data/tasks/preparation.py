@@ -7,10 +7,11 @@ from tff_jax._support import checks
 from tff_jax.data._dataset import FederatedData, rows_of
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Known, Options
-from tff_jax.data.tasks import inputs, labels, people, pretrained, roles, summary
+from tff_jax.data.tasks import pretrained, summary
+from tff_jax.data.tasks.columns import inputs, labels, people, roles
+from tff_jax.data.tasks.columns.facts import ColumnStatistics
 from tff_jax.data.tasks.encoding import Encoding, Entry
-from tff_jax.data.tasks.facts import Facts
-from tff_jax.data.tasks.findings import Holdout, Report, Study, Wishes
+from tff_jax.data.tasks.findings import Holdout, Report, Study, TaskOptions
 
 _SAMPLED_ROWS = 100
 
@@ -39,7 +40,7 @@ class Division(NamedTuple):
     has_own_test: bool
 
 
-def prepare(splits: Splits, options: Options, wishes: Wishes) -> Prepared:
+def prepare(splits: Splits, options: Options, wishes: TaskOptions) -> Prepared:
     study, label, named, has_own_test = divide(splits, options, wishes)
     known, train, test, report = options.known, study.train, study.test, study.report
     weight = weight_column(study, known)
@@ -62,7 +63,7 @@ def prepare(splits: Splits, options: Options, wishes: Wishes) -> Prepared:
     return Prepared(train, test, encoding, report, study.leaks)
 
 
-def divide(splits: Splits, options: Options, wishes: Wishes) -> Division:
+def divide(splits: Splits, options: Options, wishes: TaskOptions) -> Division:
     known, report = options.known, Report(options.known.client, splits.origin)
     report.person = people.column_of(splits.train)
     given = None if options.label_column is None else known.named(options.label_column)
@@ -86,7 +87,9 @@ def divide(splits: Splits, options: Options, wishes: Wishes) -> Division:
         report.test = f"{wishes.test_fraction:.0%} of the examples, held out"
     if not train.sizes.any():
         raise ValueError("No examples are left to train on. Lower the test fraction.")
-    return Division(Study(Facts(train, test), wishes, known, report), label, named, has_own_test)
+    return Division(
+        Study(ColumnStatistics(train, test), wishes, known, report), label, named, has_own_test
+    )
 
 
 def _sample_digest(data: FederatedData) -> str:
@@ -106,7 +109,7 @@ def weight_column(study: Study, known: Known) -> str | None:
 
 
 def _labelled(
-    splits: Splits, label: str, wishes: Wishes, known: Known, report: Report
+    splits: Splits, label: str, wishes: TaskOptions, known: Known, report: Report
 ) -> tuple[FederatedData, FederatedData | None]:
     declared = [
         x for n, x in (wishes.categories or {}).items() if base.match(known.named(n), [label])

@@ -4,7 +4,7 @@ import numpy as np
 
 from tff_jax._support import checks
 from tff_jax.data._dataset import is_central, rows_of
-from tff_jax.data.tasks import census, inputs, labels, roles, spellings
+from tff_jax.data.tasks.columns import census, inputs, labels, roles, spellings
 from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.findings import Study
 from tff_jax.data.tasks.processors import Tokenizer

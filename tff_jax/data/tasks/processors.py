@@ -11,8 +11,8 @@ from PIL import Image
 from tff_jax._support import hub
 from tff_jax.data._dataset import IGNORED
 from tff_jax.data._table import Features, Rows
-from tff_jax.data.readers import images
-from tff_jax.data.tasks import spellings
+from tff_jax.data.readers.datasets import images
+from tff_jax.data.tasks.columns import spellings
 from tff_jax_executor import api
 
 Note = Callable[[str], None]

@@ -20,7 +20,7 @@ from tff_jax.learning.models.model import Model, Network, network_of, with_first
 from tff_jax.learning.models.warm_start import started_like
 
 
-class Design(NamedTuple):
+class TracedRound(NamedTuple):
     """What `build` made. None of it depends on the seed, the rates' values or the first weights."""
 
     start: Computation  # From the first weights and the seed.
@@ -34,7 +34,9 @@ class Design(NamedTuple):
     attack: Attack | None
     buffer: int | None
     measured: frozenset[str]  # Its settings that came from the data, in words.
-    expecting: Callable[[float], "Design"]  # A private one, traced for another expected cohort.
+    expecting: Callable[
+        [float], "TracedRound"
+    ]  # A private one, traced for another expected cohort.
     corrected_round: Callable[[int], Computation]  # For so many `Settings.corrections`.
 
 
@@ -68,7 +70,7 @@ class Algorithm:
     memory: Memory
     rates: Mapping[str, float] = dataclasses.field(default_factory=dict, compare=False)
     attackers: tuple[int, ...] = ()
-    _design: Design | None = dataclasses.field(default=None, repr=False, compare=False)
+    _design: TracedRound | None = dataclasses.field(default=None, repr=False, compare=False)
     _seed: int = dataclasses.field(default=0, repr=False)
     _noise_seed: int | None = dataclasses.field(default=None, repr=False)
 
@@ -109,7 +111,7 @@ class Algorithm:
         return origins.inherited(other, self)
 
 
-def design_of(algorithm: Algorithm) -> Design | None:
+def traced_round_of(algorithm: Algorithm) -> TracedRound | None:
     """`None` for one that was put together by hand."""
     return algorithm._design
 
@@ -162,7 +164,7 @@ def checked_rates(rates: Mapping[str, float]) -> dict[str, float]:
 
 
 def assembled(
-    design: Design, model: Model, seed: int, rates: Mapping[str, float], noise_seed: int | None
+    design: TracedRound, model: Model, seed: int, rates: Mapping[str, float], noise_seed: int | None
 ) -> Algorithm:
     network, seed, rates = network_of(model), checks.seed(seed), checked_rates(rates)
     attacking = attacks.chosen(design.attack, seed) if design.attack else ()

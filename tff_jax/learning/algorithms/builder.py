@@ -10,8 +10,8 @@ import numpy as np
 
 from tff_jax._language import placed
 from tff_jax._language.computations import Computation
-from tff_jax._language.decorators import federated_computation
 from tff_jax._language.intrinsics import federated_zip
+from tff_jax._language.tracing.decorators import federated_computation
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Optimizer, Params, Placed, Rates, Tree, TypeSpec
 from tff_jax._support.origins import recorded
@@ -20,13 +20,13 @@ from tff_jax.aggregators._base import Aggregator
 from tff_jax.aggregators._mean import nested
 from tff_jax.data._dataset import cohort_type
 from tff_jax.learning.algorithms import local_training, measured
-from tff_jax.learning.algorithms.algorithm import Algorithm, Design, assembled, checked_rates
+from tff_jax.learning.algorithms.algorithm import Algorithm, TracedRound, assembled, checked_rates
 from tff_jax.learning.algorithms.attacks import Attack
 from tff_jax.learning.algorithms.parts import Client, Server
 from tff_jax.learning.algorithms.records import Memory, Settings, Start, State
 from tff_jax.learning.algorithms.round import Measure, Phases
 from tff_jax.learning.models.model import Model, Network, network_of
-from tff_jax.learning.models.weighting import Balanced
+from tff_jax.learning.models.objectives.weighting import Balanced
 from tff_jax_executor import api
 from tff_jax_proto import structs
 
@@ -136,16 +136,16 @@ def build(
     size, traffic = structs.leaf_types(batch)[0].shape[0], phases.traffic(inputs, report)
 
     @functools.cache
-    def expecting(cohort: float) -> Design:
+    def expecting(cohort: float) -> TracedRound:
         with _privacy.expecting(aggregator, cohort) as changed:
             return traced(phases._replace(aggregator=changed))
 
-    def traced(phases: Phases) -> Design:
+    def traced(phases: Phases) -> TracedRound:
         state = start.type_signature.result
         trace = functools.partial(_round, phases, state, batch, memory(network), scalars)
         with measured.noticing() as found:
             round = trace()
-        return Design(
+        return TracedRound(
             start=start,
             seeded_start=seeded_start,
             round=round,

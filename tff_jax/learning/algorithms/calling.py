@@ -10,8 +10,8 @@ import numpy as np
 
 from tff_jax._language.bound import Deferred
 from tff_jax._language.computations import Computation
-from tff_jax._language.decorators import federated_computation
 from tff_jax._language.intrinsics import federated_broadcast, federated_value, federated_zip
+from tff_jax._language.tracing.decorators import federated_computation
 from tff_jax._support.aliases import Batch, Placed
 from tff_jax.learning.algorithms.records import Memory, Round, Settings, Start, State, start_of
 from tff_jax.learning.models.model import Network

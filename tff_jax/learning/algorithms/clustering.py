@@ -16,9 +16,9 @@ from tff_jax.data._dataset import FederatedData, rows_of
 from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.algorithms.builder import build
 from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Server, Step, Totals
-from tff_jax.learning.models import weighting
-from tff_jax.learning.models.jax_adapter import from_jax
+from tff_jax.learning.models.adapters.jax_adapter import from_jax
 from tff_jax.learning.models.model import Model
+from tff_jax.learning.models.objectives import weighting
 
 
 @recorded

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from tff_jax._language.decorators import federated_computation, jax_computation
 from tff_jax._language.intrinsics import federated_map, sequence_reduce
 from tff_jax._language.placed import zeros
+from tff_jax._language.tracing.decorators import federated_computation, jax_computation
 from tff_jax._support import trees
 from tff_jax._support.aliases import Batch, Carry, Optimizer, Params, Placed, Sums, Tree, TypeSpec
 from tff_jax.learning.algorithms import parts

@@ -11,7 +11,7 @@ import numpy as np
 
 from tff_jax._support import origins
 from tff_jax.data._samplers import Sampler, WeightedSampler, shares_of
-from tff_jax.learning.algorithms.algorithm import Algorithm, design_of
+from tff_jax.learning.algorithms.algorithm import Algorithm, traced_round_of
 from tff_jax.learning.algorithms.calling import Next
 
 _BISECTIONS = 50
@@ -19,7 +19,7 @@ _BISECTIONS = 50
 
 def counting_once(algorithm: Algorithm, sampler: Sampler, sizes: np.ndarray) -> Algorithm:
     """Gives the algorithm to train with. It is the same one unless `sampler` draws by size."""
-    design = design_of(algorithm)
+    design = traced_round_of(algorithm)
     if not (isinstance(sampler, WeightedSampler) and isinstance(algorithm.next, Next) and design):
         return algorithm
     shares = shares_of(sampler)

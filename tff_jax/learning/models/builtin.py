@@ -14,9 +14,9 @@ from tff_jax._support import checks
 from tff_jax._support.aliases import Params, Tree
 from tff_jax.data import Task
 from tff_jax.data.tasks.loading import details_of, is_table
-from tff_jax.learning.models.jax_adapter import from_jax
+from tff_jax.learning.models.adapters.jax_adapter import from_jax
 from tff_jax.learning.models.model import Model, amended, network_of
-from tff_jax.learning.models.objective import Target
+from tff_jax.learning.models.objectives.objective import Target
 
 Shape = tuple[int, ...]
 Layers = tuple[Callable[[Params, jax.Array], jax.Array], Params]

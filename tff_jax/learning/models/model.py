@@ -10,9 +10,10 @@ from jax.typing import DTypeLike
 
 from tff_jax._support import trees
 from tff_jax._support.aliases import Batch, ModelState, Native, Params, Sums, Tree
-from tff_jax.learning.models import endings, losses, precision, weighting, weights
-from tff_jax.learning.models.metrics import Function, Given, by_name
-from tff_jax.learning.models.objective import Objective
+from tff_jax.learning.models import precision, weights
+from tff_jax.learning.models.objectives import endings, losses, weighting
+from tff_jax.learning.models.objectives.metrics import Function, Given, by_name
+from tff_jax.learning.models.objectives.objective import Objective
 from tff_jax.learning.models.weights import Selector, Weights
 from tff_jax_executor import api
 

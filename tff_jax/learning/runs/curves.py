@@ -10,7 +10,7 @@ import numpy as np
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
-from tff_jax.learning.runs import logs
+from tff_jax.learning.runs.folder import logs
 
 AXES = {"round": "round", "bytes": "bytes sent, up and down", "time": "simulated seconds"}
 _MOST_POINTS = 2000  # In a mean.

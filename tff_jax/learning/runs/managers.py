@@ -16,9 +16,9 @@ from federated_language import program
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row, Tree
 from tff_jax.learning.models.weights import named_leaves
-from tff_jax.learning.runs import logs
-from tff_jax.learning.runs.checkpoints import Checkpoint, Checkpoints
-from tff_jax.learning.training.source import SourceIterator
+from tff_jax.learning.runs.folder import logs
+from tff_jax.learning.runs.folder.checkpoints import Checkpoint, Checkpoints
+from tff_jax.learning.training.scheduling.source import SourceIterator
 from tff_jax_executor import api
 from tff_jax_proto.files import write_atomically
 

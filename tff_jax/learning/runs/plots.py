@@ -13,7 +13,7 @@ import numpy as np
 from tff_jax._support import checks, destinations
 from tff_jax._support.aliases import Row
 from tff_jax.learning.runs import curves
-from tff_jax.learning.runs.logs import is_number, read_csv
+from tff_jax.learning.runs.folder.logs import is_number, read_csv
 from tff_jax_proto.files import write_atomically
 
 DEFAULT_METRICS = [

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tff_jax._language import sites
+from tff_jax._language.running import sites
 from tff_jax._support import checks
 from tff_jax._support.aliases import Native, Row
 from tff_jax.data import Task
@@ -18,25 +18,28 @@ from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import Sampler
 from tff_jax.data.tasks.loading import details_of
 from tff_jax.learning.algorithms import size_sampling
-from tff_jax.learning.algorithms.algorithm import Algorithm, design_of
+from tff_jax.learning.algorithms.algorithm import Algorithm, traced_round_of
 from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.models.model import network_of
-from tff_jax.learning.runs import config as configs
-from tff_jax.learning.runs import folders, plots, privacy_file, sites_file, task_file, yardsticks
-from tff_jax.learning.runs.archive import Archive
-from tff_jax.learning.runs.logs import Logs
-from tff_jax.learning.runs.recorder import Recorder
-from tff_jax.learning.training import at_sites, display, loop, private
-from tff_jax.learning.training import selection as selections
-from tff_jax.learning.training import world as worlds
-from tff_jax.learning.training.assessment import Assessment
-from tff_jax.learning.training.budget import Budget
+from tff_jax.learning.runs import plots
+from tff_jax.learning.runs.folder import config as configs
+from tff_jax.learning.runs.folder import folders, privacy_file, sites_file, task_file
+from tff_jax.learning.runs.folder.archive import Checkpointer
+from tff_jax.learning.runs.folder.logs import Logs
+from tff_jax.learning.runs.folder.recorder import Recorder
+from tff_jax.learning.runs.sweeping import yardsticks
+from tff_jax.learning.training import at_sites, display, loop
 from tff_jax.learning.training.callbacks import Callback
 from tff_jax.learning.training.divergence import DivergenceWarning
+from tff_jax.learning.training.evaluating import selection as selections
+from tff_jax.learning.training.evaluating.assessment import Evaluators
 from tff_jax.learning.training.experiment import Experiment, Progress
 from tff_jax.learning.training.memories import ById
-from tff_jax.learning.training.schedule import Schedule, default_sampler
-from tff_jax.learning.training.world import World
+from tff_jax.learning.training.privacy import private
+from tff_jax.learning.training.privacy.budget import PrivacyAccountant
+from tff_jax.learning.training.scheduling import world as worlds
+from tff_jax.learning.training.scheduling.schedule import Schedule, default_sampler
+from tff_jax.learning.training.scheduling.world import World
 
 
 class Result(NamedTuple):
@@ -170,12 +173,12 @@ def train(
 
     folder = None if out is None else Path(out).expanduser()
     sampler = sampler or default_sampler(privacy, len(data), clients_per_round, seed)
-    devices, design = worlds.devices(world, data, seed), design_of(algorithm)
-    sets, kinds = _sets(test=test, validation=validation), (Assessment, Experiment)
+    devices, design = worlds.devices(world, data, seed), traced_round_of(algorithm)
+    sets, kinds = _sets(test=test, validation=validation), (Evaluators, Experiment)
     if isinstance(data, Remote):
         at_sites.check(data, sets, algorithm, sampler, devices, checkpoint_every)
         data, sets = at_sites.in_run(sites_file.run_in(folder), data, sets)
-        checkpoint_every, kinds = 1, (at_sites.SiteAssessment, at_sites.SiteExperiment)
+        checkpoint_every, kinds = 1, (at_sites.SiteEvaluators, at_sites.SiteExperiment)
     elif sites.are_current():
         raise ValueError("This data is here. Simulate it outside the `with` of the sites' context.")
     else:
@@ -214,7 +217,7 @@ def train(
         if folder:
             configuration = configs.describe(experiment, current.state, config or {})
             configuration = stack.enter_context(folders.claim(folder, configuration))
-            archive = Archive(folder, configuration, network_of(algorithm.model).shared)
+            archive = Checkpointer(folder, configuration, network_of(algorithm.model).shared)
             archive.restore(current, budget)
             if isinstance(experiment, at_sites.SiteExperiment):
                 sites_file.keep(folder, experiment, current, task)
@@ -269,7 +272,7 @@ def _client_column(task: Task | None, data: FederatedData) -> str | None:
     return report.client or report.person
 
 
-def _within(budget: Budget, progress: Progress, rounds: int) -> int:
+def _within(budget: PrivacyAccountant, progress: Progress, rounds: int) -> int:
     """The round to end with. It is before `rounds` if lost rounds have spent a part of epsilon."""
     done = len(progress.rows)
     last = done + budget.affordable(progress.ledger, rounds - done)

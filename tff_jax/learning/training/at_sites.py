@@ -15,18 +15,18 @@ from tff_jax._support.aliases import Row
 from tff_jax.data._dataset import FederatedData
 from tff_jax.data._remote import Remote, absent
 from tff_jax.data._samplers import Sampler
-from tff_jax.learning.algorithms.algorithm import Algorithm, design_of
+from tff_jax.learning.algorithms.algorithm import Algorithm, traced_round_of
 from tff_jax.learning.algorithms.calling import Next
 from tff_jax.learning.algorithms.records import Memory, Round, Start, State
 from tff_jax.learning.models.model import Model
 from tff_jax.learning.models.weights import Weights
-from tff_jax.learning.training.assessment import Assessment
-from tff_jax.learning.training.evaluation import Evaluation, Incomplete, Wishes
+from tff_jax.learning.training.evaluating.assessment import Evaluators
+from tff_jax.learning.training.evaluating.evaluation import Evaluation, Incomplete, TaskOptions
 from tff_jax.learning.training.experiment import Experiment, Progress
 from tff_jax.learning.training.memories import Memories
-from tff_jax.learning.training.schedule import Cohort
-from tff_jax.learning.training.timeline import Turn
-from tff_jax.learning.training.world import Devices
+from tff_jax.learning.training.scheduling.schedule import Cohort
+from tff_jax.learning.training.scheduling.timeline import RoundPlan
+from tff_jax.learning.training.scheduling.world import Devices
 from tff_jax_executor import api
 from tff_jax_proto import structs
 
@@ -43,7 +43,7 @@ def check(
     devices: Devices,
     checkpoint_every: int | None,
 ) -> None:
-    design = design_of(algorithm)
+    design = traced_round_of(algorithm)
     takes_all = getattr(sampler, "clients_per_round", None) == len(data)
     refused = {
         # A site knows when it was chosen, so sampling would add no privacy either.
@@ -110,12 +110,12 @@ class SiteExperiment(Experiment):
         kept: Any = np.array(renewed if self._has_memory else (), np.int64)
         return Round(state, metrics, kept)
 
-    def _costs(self, turn: Turn, before: list[Row]) -> Row:
+    def _costs(self, turn: RoundPlan, before: list[Row]) -> Row:
         present = getattr(self, "_present", 0)
         return super()._costs(turn._replace(clients=np.arange(present), sent=present), before)
 
 
-class SiteAssessment(Assessment):
+class SiteEvaluators(Evaluators):
     def __init__(self, algorithm: Algorithm, data: FederatedData, sets: Sets, seed: int) -> None:
         super().__init__(algorithm, data, sets, seed)
         self._memory = algorithm.memory
@@ -126,12 +126,14 @@ class SiteAssessment(Assessment):
         except Incomplete:
             return {}
 
-    def _made(self, data: FederatedData, wishes: Wishes) -> Evaluation:
+    def _made(self, data: FederatedData, wishes: TaskOptions) -> Evaluation:
         return _SiteEvaluation(self._model, data, wishes, self._memory)
 
 
 class _SiteEvaluation(Evaluation):
-    def __init__(self, model: Model, data: FederatedData, wishes: Wishes, first: Memory) -> None:
+    def __init__(
+        self, model: Model, data: FederatedData, wishes: TaskOptions, first: Memory
+    ) -> None:
         super().__init__(model, data, wishes)
         self._memory = first
 

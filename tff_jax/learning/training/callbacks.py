@@ -11,14 +11,14 @@ import numpy as np
 from tff_jax._support.aliases import Row
 from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.training.experiment import Progress
-from tff_jax.learning.training.residence import Residence
+from tff_jax.learning.training.residence import DeviceState
 from tff_jax_executor import api
 
 Callback = Callable[[State, Row], bool | Mapping[str, Any] | None]
 
 
 def call(
-    callbacks: Sequence[Callback], residence: Residence, progress: Progress, before: State
+    callbacks: Sequence[Callback], residence: DeviceState, progress: Progress, before: State
 ) -> None:
     """Each sees the metrics that those before it added."""
     lent, row, ended_by = residence.lent(progress.state, before), progress.rows[-1], None

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
-from tff_jax.learning.training import guarantee
+from tff_jax.learning.training.privacy import guarantee
 
 _ACCURACIES = [f"{s}_{k}accuracy" for s in ("test", "validation") for k in ("", "personal_")]
 _FORMATS = {

@@ -15,14 +15,14 @@ from tff_jax.learning.algorithms.algorithm import Algorithm, has_exact_metrics
 from tff_jax.learning.algorithms.calling import Next
 from tff_jax.learning.algorithms.records import Memory, Round, Start, State, start_of
 from tff_jax.learning.models.model import network_of
-from tff_jax.learning.training.assessment import Assessment
-from tff_jax.learning.training.budget import Budget
-from tff_jax.learning.training.labels import check_labels
+from tff_jax.learning.training.evaluating.assessment import Evaluators
+from tff_jax.learning.training.evaluating.labels import check_labels
+from tff_jax.learning.training.evaluating.selection import Best, Selection
 from tff_jax.learning.training.memories import Memories
-from tff_jax.learning.training.residence import Residence
-from tff_jax.learning.training.schedule import Cohort, Schedule
-from tff_jax.learning.training.selection import Best, Selection
-from tff_jax.learning.training.timeline import Turn
+from tff_jax.learning.training.privacy.budget import PrivacyAccountant
+from tff_jax.learning.training.residence import DeviceState
+from tff_jax.learning.training.scheduling.schedule import Cohort, Schedule
+from tff_jax.learning.training.scheduling.timeline import RoundPlan
 
 _ALWAYS = ["round", "train_loss", "test_loss", "test_accuracy"]
 
@@ -67,16 +67,16 @@ class Progress:
 class Experiment:
     algorithm: Algorithm
     schedule: Schedule
-    assessment: Assessment
+    assessment: Evaluators
     eval_every: int
-    budget: Budget | None  # `None` unless the algorithm is private.
+    budget: PrivacyAccountant | None  # `None` unless the algorithm is private.
     selection: Selection | None  # `None` without validation data.
 
     def __post_init__(self) -> None:
         check_labels(network_of(self.algorithm.model), self.schedule.data)
         self._has_memory = bool(jax.tree.leaves(self.algorithm.memory))
         buffer = self.schedule.design.buffer if self.schedule.design else None
-        self.residence = Residence(buffer or _samplers.usual_size(self.schedule.sampler))
+        self.residence = DeviceState(buffer or _samplers.usual_size(self.schedule.sampler))
         if buffer and not isinstance(self.algorithm.next, Next):
             raise TypeError("A buffered algorithm trains only with the `next` that it came with.")
 
@@ -92,7 +92,7 @@ class Experiment:
         """Those that each row may have, in the order of `metrics.csv`."""
         spent = [self.budget.column] if self.budget and self.budget.is_reported else []
         released = map(self._column, self._released)
-        costs = self._costs(Turn(np.zeros(0, int), 0, 0, 0), progress.rows)
+        costs = self._costs(RoundPlan(np.zeros(0, int), 0, 0, 0), progress.rows)
         kept = ["best_round"] if self.selection and self.selection.keeps else []
         measured = [*self.assessment.columns(), *spent, *released]
         return list(dict.fromkeys([*_ALWAYS, *measured, *costs, *kept]))
@@ -131,7 +131,7 @@ class Experiment:
             sent = None if began is None else [starts[round] for round in began]
             return next.knowing(clients, sent, progress.state, cohort.batches, known)
 
-    def _costs(self, turn: Turn, before: list[Row]) -> Row:
+    def _costs(self, turn: RoundPlan, before: list[Row]) -> Row:
         """The round's bytes, and the time so far."""
         row: Row = {}
         design, devices = self.schedule.design, self.schedule.devices

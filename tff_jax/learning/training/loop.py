@@ -10,7 +10,7 @@ from tff_jax.learning.training import callbacks as calling
 from tff_jax.learning.training.callbacks import Callback
 from tff_jax.learning.training.divergence import Watch
 from tff_jax.learning.training.experiment import Experiment, Progress
-from tff_jax.learning.training.schedule import ReadAhead
+from tff_jax.learning.training.scheduling.schedule import ReadAhead
 
 Listener = Callable[[Row], None]
 

@@ -5,13 +5,13 @@ import contextlib
 import jax
 import numpy as np
 
-from tff_jax._language import contexts
+from tff_jax._language.running import contexts
 from tff_jax._support.aliases import Tree
 from tff_jax.learning.algorithms.records import State
 from tff_jax_executor import api
 
 
-class Residence:
+class DeviceState:
     """For the context that is current when it is made. One of another library is left to itself."""
 
     def __init__(self, usual_cohort: int | None) -> None:

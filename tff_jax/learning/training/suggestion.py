@@ -11,7 +11,7 @@ from tff_jax._support import checks
 from tff_jax._support.aliases import Optimizer
 from tff_jax.data._dataset import FederatedData, is_as_at_sites, rows_of
 from tff_jax.data._remote import Remote
-from tff_jax.data.tasks import questions
+from tff_jax.data.tasks.at_sites import questions
 from tff_jax.learning.algorithms import measured
 from tff_jax.learning.models.model import Model, network_of
 

@@ -12,8 +12,8 @@ from tff_jax._support.aliases import Native
 from tff_jax._support.hub import ADAPTER, WHOLE
 from tff_jax.data.tasks.encoding import Encoding
 from tff_jax.data.tasks.processors import Tokenizer
+from tff_jax.learning.models.adapters.torch_adapter import from_torch
 from tff_jax.learning.models.model import Model
-from tff_jax.learning.models.torch_adapter import from_torch
 
 
 class Wanted(NamedTuple):

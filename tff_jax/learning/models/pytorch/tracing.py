@@ -13,7 +13,7 @@ from torch.export.graph_signature import OutputKind
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tff_jax._support.aliases import Native, Tree
-from tff_jax.learning.models import arguments
+from tff_jax.learning.models.adapters import arguments
 from tff_jax.learning.models.pytorch import autograd, backward, layers
 
 PREFIX = "module."  # Of each name in the graph.

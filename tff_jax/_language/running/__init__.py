@@ -1,0 +1,1 @@
+"""Execution contexts, which decide where a call of a computation runs."""

@@ -1,0 +1,58 @@
+"""Execution contexts: where a call of a computation goes."""
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Coroutine
+from typing import Any, Self
+
+from federated_language import framework
+
+from tff_jax._language.running.default_context import DEFAULT
+from tff_jax_executor import api
+
+
+class _Installable:
+    """`with context:` makes it the current context of this thread."""
+
+    def __init__(self, runtime: api.Runtime) -> None:
+        self._runtime = runtime
+        self._threads = threading.local()
+
+    def __enter__(self) -> Self:
+        stack = contextlib.ExitStack()
+        stack.enter_context(framework.get_context_stack().install(self))
+        vars(self._threads).setdefault("entered", []).append(stack)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._threads.entered.pop().close()
+
+
+class LocalContext(_Installable, framework.SyncContext):
+    """Runs on the calling thread, so it needs no event loop and disturbs none."""
+
+    def invoke(self, comp: framework.ConcreteComputation, arg: Any) -> Any:
+        return self._runtime.invoke(comp, arg)
+
+
+class AsyncLocalContext(_Installable, framework.AsyncContext):
+    def invoke(self, comp: framework.ConcreteComputation, arg: Any) -> Coroutine[Any, Any, Any]:
+        if inspect.isawaitable(arg):
+            return self._invoke_later(comp, arg)
+        return self._runtime.invoke_later(comp, arg)
+
+    async def _invoke_later(self, comp: framework.ConcreteComputation, arg: Any) -> Any:
+        return await self.invoke(comp, await arg)
+
+
+def current() -> framework.SyncContext | framework.AsyncContext:
+    context = framework.get_context_stack().current
+    if context is DEFAULT or isinstance(context, framework.RuntimeErrorContext):
+        return DEFAULT.context
+    return context
+
+
+def current_runtime() -> api.Runtime:
+    context = current()
+    return (context if isinstance(context, _Installable) else DEFAULT.context)._runtime

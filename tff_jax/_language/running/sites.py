@@ -1,0 +1,107 @@
+"""The context in which a computation's clients are real sites."""
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import federated_language as fl
+import numpy as np
+
+from tff_jax._language.running import contexts
+from tff_jax._support import checks
+from tff_jax_executor import api
+
+if TYPE_CHECKING:
+    from tff_jax_executor.api import Sites
+
+
+class SitesContext(contexts.LocalContext):
+    """It is the server for as long as it is entered.
+
+    Attributes:
+        names: Of the sites, in the order of any list with a value for each.
+        authority: The fingerprint of the certificate that signed their kits.
+    """
+
+    def __init__(self, workers: "Sites") -> None:
+        super().__init__(api.Runtime(len(workers.names), workers=workers))
+        self.names, self._hub = tuple(workers.names), workers.hub
+        self.authority = workers.hub.kit.authority_fingerprint
+        self._depth, self._lock = 0, threading.Lock()
+
+    def __enter__(self) -> Self:
+        with self._lock:
+            if not self._depth:
+                self._hub.start()
+            self._depth += 1
+        return super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        with self._lock:
+            self._depth -= 1
+            if not self._depth:
+                self._hub.stop()
+
+    def rows(self, columns: str | Mapping[str, Any]) -> api.ClientArray:
+        """Stands for all of each site's rows, as an argument of a computation.
+
+        Args:
+            columns: A column's name, for a sequence of float32 in which a gap is NaN. Or for a
+                sequence of dicts, each column's type; for one of text that is a list of values, and
+                a cell becomes its place in it, or -1.
+
+        Returns:
+            A sequence at each client.
+        """
+        if not isinstance(columns, str | Mapping) or not columns:
+            raise TypeError(f"Expected a column's name, or a dict of their types, got {columns!r}.")
+        given: Mapping[str, Any] = {columns: np.float32} if isinstance(columns, str) else columns
+        lists = {name: list(x) for name, x in given.items() if _are_texts(x)}
+        types = {name: api.to_type(np.int32 if name in lists else given[name]) for name in given}
+        for name, spec in types.items():
+            if not isinstance(spec, fl.TensorType) or api.kind(spec.dtype) not in "bif":
+                raise TypeError(f"Give {name!r} a type of numbers or a list of texts, not {spec}.")
+        asked = [[name, spec.dtype.name, lists.get(name)] for name, spec in types.items()]
+        is_bare = isinstance(columns, str)
+        element = types[columns] if isinstance(columns, str) else api.to_type(types)
+        about = {"kind": "rows", "columns": asked, "is_bare": is_bare}
+        return api.at_sites(fl.SequenceType(element), api.remote.Source(self.names, about))
+
+
+def are_current() -> bool:
+    return contexts.current_runtime().is_at_sites
+
+
+def _are_texts(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(each, str) for each in value)
+
+
+def create_sites_execution_context(
+    kit: str | os.PathLike[str],
+    *,
+    min_sites: int | None = None,
+    timeout: float = 300.0,
+    masked: bool = True,
+    listen: str | None = None,
+) -> SitesContext:
+    """Makes a context whose clients are real sites. It needs the extra `sites`.
+
+    Its `rows(columns)` stands for the sites' data in a call, and its `names` are theirs. To train,
+    give the context itself to `data.load`.
+
+    Args:
+        kit: The server's folder, from `tff-jax provision`.
+        min_sites: How many must take part in a call. By default all. Each site must agree to fewer.
+        timeout: The seconds that a site may take to connect, to approve, to compute or to send.
+        masked: If false, the server sees each site's part of a sum, to which each must consent.
+        listen: The HOST:PORT to listen at, if that is not the one that the sites dial.
+
+    Returns:
+        The context, for a `with` statement.
+    """
+    checks.extras(["cryptography", "grpc"], "sites", "Running on sites")
+    min_sites = None if min_sites is None else checks.integer("min_sites", min_sites)
+    seconds = checks.number("timeout", timeout, "(0, 1e7]")
+    return SitesContext(api.site_workers(os.fspath(kit), listen, min_sites, seconds, masked))

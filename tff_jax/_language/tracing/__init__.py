@@ -1,0 +1,1 @@
+"""From Python functions to computations: the decorators and the tracer behind them."""

@@ -1,0 +1,1 @@
+"""Readers of arrays, images and the formats of federated benchmarks."""

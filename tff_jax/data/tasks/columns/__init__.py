@@ -1,0 +1,1 @@
+"""Measures the columns of a source, and decides what each one means."""

@@ -1,0 +1,1 @@
+"""A `Model` from each framework."""

@@ -1,0 +1,114 @@
+"""How much each label counts: by its example's weight, its class's, or not at all."""
+
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tff_jax._support import checks
+from tff_jax._support.aliases import Batch, Tree
+from tff_jax.data._dataset import IGNORED, WEIGHT, FederatedData, rows_of
+from tff_jax.data._remote import Remote
+from tff_jax.data.tasks.at_sites import questions
+from tff_jax.learning.models.objectives import losses
+
+ClassWeights = Sequence[float] | Mapping[int, float] | None
+
+
+class Balanced(tuple[float, ...]):
+    """Class weights that were counted from all clients' labels, which a private run would leak."""
+
+
+def balanced_weights(data: FederatedData, classes: int | None = None) -> Sequence[float]:
+    """Weights for `class_weights=` under which each class counts equally, as in scikit-learn.
+
+    Args:
+        data: The training set, whose labels `y` number the classes.
+        classes: How many there are. By default, up to the largest label.
+
+    Returns:
+        For each class, `examples / (classes * its examples)`. One that doesn't occur gets 1.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> learning.balanced_weights(data.from_arrays(([1.0] * 5, [0, 0, 0, 0, 1])))
+        (0.625, 2.5)
+    """
+    counts = questions.class_counts(data) if isinstance(data, Remote) else _counts(data)
+    counts += [0] * ((classes or 0) - len(counts))
+    even = sum(counts) / max(int(np.count_nonzero(counts)), 1)
+    return Balanced(even / count if count else 1.0 for count in counts)
+
+
+def _counts(data: FederatedData) -> list[int]:
+    labels = rows_of(data).column("y").ravel()
+    labels = labels[labels != IGNORED]
+    if labels.dtype == object or ((labels % 1 != 0) | (labels < 0)).any():
+        raise checks.Unsuitable("Class weights need labels that number classes: 0, 1, ...")
+    return np.bincount(labels.astype(np.int64)).tolist()
+
+
+def checked(given: ClassWeights) -> ClassWeights:
+    if isinstance(given, str):
+        raise TypeError(
+            f"class_weights must be numbers, not {given!r}. To balance the classes, pass "
+            "learning.balanced_weights(the training set)."
+        )
+    if given is None or isinstance(given, Balanced):
+        return given
+    pairs = given.items() if isinstance(given, Mapping) else enumerate(np.asarray(given).tolist())
+    weights = {
+        checks.integer("A class", label, 0): checks.number("A class weight", weight, "[0, 1e30)")
+        for label, weight in pairs
+    }
+    if not isinstance(given, Mapping) and not any(weights.values()):
+        raise ValueError("The class weights are all 0, so nothing would be learned.")
+    return weights if isinstance(given, Mapping) else tuple(weights.values())
+
+
+def of_examples(batch: Batch) -> Array:
+    """In the shape of the labels, if they are one array. A negative one becomes NaN."""
+    labels, mask = batch.get("y"), batch["mask"]
+    shape = labels.shape if isinstance(labels, Array) else mask.shape
+
+    def spread(x: Array) -> Array:
+        return jnp.broadcast_to(jnp.expand_dims(x, range(x.ndim, len(shape))), shape)
+
+    if WEIGHT not in batch:
+        return spread(mask.astype(jnp.float32))
+    weights = batch[WEIGHT].astype(jnp.float32)
+    weights = weights.reshape(-1) if weights.size == len(mask) else weights
+    if weights.shape != shape[: weights.ndim]:
+        raise ValueError(
+            f"The feature {WEIGHT} must have a number for each example or for each label, but its "
+            f"shape is {list(weights.shape)} where the labels' is {list(shape)}."
+        )
+    return jnp.where(spread(mask), spread(jnp.where(weights < 0, jnp.nan, weights)), 0)
+
+
+def without(ignored: int, labels: Tree, weights: Array) -> tuple[Array, Array]:
+    """A label that doesn't count gets a harmless value, and the weight 0."""
+    if not isinstance(labels, Array):
+        raise TypeError("ignore_label needs the labels `y` to be one array.")
+    counts = labels.astype(jnp.promote_types(labels.dtype, jnp.int32)) != ignored
+    return jnp.where(counts, labels, jnp.zeros_like(labels)), jnp.where(counts, weights, 0)
+
+
+def of_classes(given: Sequence[float] | Mapping[int, float], outputs: Tree, labels: Tree) -> Array:
+    """For each label. One that is no class's gets NaN."""
+    classes = losses.classes(outputs, labels)
+    if classes is None:
+        raise checks.Unsuitable(
+            "Class weights need a classifier, and labels that number its classes. "
+            + losses.shapes(outputs, labels)
+        )
+    is_by_class = isinstance(given, Mapping)
+    count = max([classes, *(label + 1 for label in given)]) if is_by_class else len(given)
+    if count != classes:
+        raise checks.Unsuitable(
+            f"There are {count} class weights for a model of {classes} classes. Give one for each."
+        )
+    table = [given.get(c, 1.0) for c in range(classes)] if isinstance(given, Mapping) else given
+    places = jnp.clip(labels.astype(jnp.int32), 0, classes - 1)
+    return jnp.where(places == labels, jnp.asarray(table, jnp.float32)[places], jnp.nan)

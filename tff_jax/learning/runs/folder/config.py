@@ -1,0 +1,226 @@
+"""`config.json`: what must stay the same for a run to be continued."""
+
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from tff_jax._support import trees
+from tff_jax.data import _dataset, _samplers
+from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler
+from tff_jax.learning.algorithms.algorithm import noise_seed_of
+from tff_jax.learning.algorithms.calling import Next
+from tff_jax.learning.algorithms.records import State
+from tff_jax.learning.models.model import network_of
+from tff_jax.learning.runs.folder import descriptions
+from tff_jax.learning.training.experiment import Experiment
+from tff_jax.learning.training.scheduling.schedule import Schedule
+from tff_jax_proto.files import write_atomically
+
+Json = dict[str, Any]
+
+VERSION = 3
+FIRST_WITH_SECRETS = 3  # The version from which on a private run has a secret.
+# Whoever knows the other clients' data could tell one client's from these. So a private run keeps
+# them in its checkpoints, and not in `config.json`.
+_WITHHELD = ["data_digest", "ids_digest", "test_digest", "validation_digest", "world"]
+# What older runs had for newer settings.
+_BEFORE_THEY_WERE_STORED = dict.fromkeys([
+    "compute_dtype", "class_weights", "ignore_label", "validation_digest", "monitor", "keep_best",
+    "world", "attack", "buffer", "staleness", "noise_seed",
+])  # fmt: skip
+_TOLERANCES = {
+    "about": {"rel_tol": 1e-3, "abs_tol": 1e-3},
+    "relative": {"rel_tol": 1e-4, "abs_tol": 1e-12},
+    "absolute": {"abs_tol": 1e-4},
+}
+_OLD_SPLIT = (
+    " That run began in version 1 of the format, whose splits were others: to get its own, pass "
+    "version=1 to data.load, split_examples, split_clients or partition_dirichlet."
+)
+
+
+def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any]) -> Json:
+    """For a new run, with the user's `own` settings. What is `withheld` is not for the file."""
+    algorithm, schedule, selection = experiment.algorithm, experiment.schedule, experiment.selection
+    digests = {name: _dataset.digest(data) for name, data in experiment.assessment.sets.items()}
+    design = schedule.design
+    network, budget = network_of(algorithm.model), experiment.budget
+    leaves = map(trees.to_array, jax.tree.leaves(first_state))
+    weights = map(trees.to_array, jax.tree.leaves(first_state.weights))
+    settings = {
+        **own,
+        "seed": schedule.seed,
+        "batch_size": schedule.batch_size,
+        "epochs": schedule.epochs,
+        "steps": schedule.steps,
+        "shuffle": schedule.shuffle,
+        "eval_every": experiment.eval_every,
+        "compute_dtype": getattr(network.compute_dtype, "name", None),
+        "class_weights": network.objective.class_weights,
+        "ignore_label": network.objective.ignore_label,
+        "sampler": _sampler(schedule),
+        "data_digest": _dataset.digest(schedule.data),
+        "ids_digest": _dataset.ids_digest(schedule.data) if schedule.by_id else None,
+        "test_digest": digests.get("test"),
+        "state_digest": _digest(str([(x.dtype.name, x.shape) for x in leaves]).encode()),
+        "algorithm_key": np.asarray(first_state.key).tolist(),
+        "initial_weights": descriptions.of_weights((network.shared, network.local)),
+        "initial_weights_sum": {
+            "about": sum(float(np.nan_to_num(x.real.sum(dtype=float))) for x in weights)
+        },
+        "delta": budget and budget.delta,
+    }
+    chosen = {
+        "validation_digest": digests.get("validation"),
+        "monitor": selection and selection.column,
+        "keep_best": selection and selection.keeps,
+        "world": schedule.devices.described(),
+        "attack": design and design.attack and descriptions.of_attack(design.attack),
+        "buffer": design and design.buffer,
+    }
+    settings |= {name: x for name, x in chosen.items() if x}  # The user's may have these names.
+    if algorithm.aggregator.privacy and settings.get("noise_multiplier") is None:
+        settings["noise_multiplier"] = algorithm.aggregator.privacy.noise_multiplier
+    if noise_seed_of(algorithm) is not None:
+        settings["noise_seed"] = noise_seed_of(algorithm)
+    withheld = {name: settings.pop(name, None) for name in _WITHHELD} if budget else {}
+    round = algorithm.next.function if isinstance(algorithm.next, Next) else algorithm.next
+    proto = round.to_proto().SerializeToString(deterministic=True) + str(algorithm.rates).encode()
+    parts = {
+        "algorithm": descriptions.of_algorithm(algorithm),
+        "aggregator": descriptions.of_aggregator(algorithm.aggregator),
+        "settings": settings,
+        "program": {"digest": _digest(proto), "versions": _versions()},
+    }
+    text = json.dumps(parts, default=_plain)
+    identity = {"version": VERSION, "began_in": VERSION, "run": _digest(text.encode())}
+    return identity | json.loads(text) | {"withheld": withheld}
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    """Other versions may trace the same program to other bytes."""
+    names = ["federated-language", "jax", "optax", "flax", "equinox", "torch"]
+    names += ["peft", "timm", "transformers"]
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
+    versions = {name: each.version for name, each in found.items() if each}
+    # An install from git can change with no new version number.
+    sources = sorted(Path(__file__).parents[3].rglob("*.py"))
+    return versions | {"tff-jax": _digest(b"".join(path.read_bytes() for path in sources))}
+
+
+def _sampler(schedule: Schedule) -> Json:
+    """By its settings, or else by its first cohort and, if it has so many, its first three."""
+    sampler = schedule.sampler
+    if isinstance(sampler, UniformSampler | PoissonSampler | CyclicSampler):
+        return {"kind": type(sampler).__name__, **_samplers.settings_of(sampler)}
+    cohorts = [schedule.drawn(0).tolist()]
+    found = {"first_cohort": _digest(str(cohorts).encode())}
+    try:
+        cohorts += [schedule.drawn(round).tolist() for round in (1, 2)]
+    except IndexError:
+        return found
+    return found | {"first_cohorts": _digest(str(cohorts).encode())}
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Path | np.generic | np.ndarray):
+        return str(value) if isinstance(value, Path) else value.tolist()
+    raise TypeError(f"config= must hold only what JSON can, not a {type(value).__name__}.")
+
+
+def write(folder: Path, configuration: Json) -> None:
+    public = {name: part for name, part in configuration.items() if name != "withheld"}
+    write_atomically(folder / "config.json", (json.dumps(public, indent=2) + "\n").encode())
+
+
+def stored(folder: Path) -> Json | None:
+    path = folder / "config.json"
+    if not path.exists():
+        return None
+    try:
+        config = json.loads(path.read_bytes())
+        if config["version"] <= VERSION:
+            if config["version"] == 1:
+                run = _digest(json.dumps(config).encode())
+                config |= {"began_in": 1, "run": run, "algorithm": {}, "aggregator": {}}
+            parts = {p: dict(config[p]) for p in ("algorithm", "aggregator", "settings", "program")}
+            versions = {name: int(config[name]) for name in ("version", "began_in")}
+            return versions | {"run": str(config["run"])} | parts
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ValueError(
+            f"{path} is damaged, or was not written by tff-jax. Restore it, or use another folder."
+        ) from None
+    raise ValueError(f"{path} is from a newer tff-jax. Upgrade it to continue that run.")
+
+
+def began_in(folder: Path) -> int:
+    """The version in which the folder's run began. It keeps that one's splits and shuffling."""
+    return (stored(folder) or {"began_in": VERSION})["began_in"]
+
+
+def continuing(folder: Path, old: Json, new: Json) -> Json:
+    """`new` with the identity of `old`, if they are the same run."""
+    was, now = _BEFORE_THEY_WERE_STORED | old["settings"], new["settings"]
+    if old["version"] < FIRST_WITH_SECRETS:  # It withheld nothing.
+        now = now | new["withheld"]
+    same_versions = old["program"].get("versions") == new["program"]["versions"]
+    # A setting that an older version did not know is new, and can't conflict.
+    changes = [
+        change
+        for name in (was | now if same_versions else was)
+        for change in _changes(name, was.get(name), now.get(name), is_ours=name == "sampler")
+    ]
+    if not changes and old["program"].get("digest") != new["program"]["digest"]:
+        for part in "algorithm", "aggregator":
+            changes += _changes(f"the {part}", old[part] or new[part], new[part], is_ours=True)
+        if same_versions and not changes:
+            changes = ["the model or the algorithm differs, perhaps in a loss or a learning rate"]
+    _refuse(folder, changes, old["began_in"])
+    return new | {"began_in": old["began_in"], "run": old["run"]}
+
+
+def check_withheld(folder: Path, old: Json, configuration: Json) -> None:
+    """`old` is what a checkpoint has of the settings that `config.json` doesn't."""
+    new = configuration["withheld"]
+    changes = [f"{name} is not what it was" for name in old if old[name] != new.get(name)]
+    _refuse(folder, changes, configuration["began_in"])
+
+
+def _refuse(folder: Path, changes: list[str], began_in: int) -> None:
+    if changes:
+        is_split = began_in == 1 and any("_digest" in change for change in changes)
+        hint = _OLD_SPLIT if is_split else ""
+        raise ValueError(
+            f"{folder} holds a run with another configuration: {'; '.join(changes[:3])}. Use "
+            "another folder, or the same configuration; only the number of rounds may change."
+            + hint
+        )
+
+
+def _changes(name: str, old: Any, new: Any, is_ours: bool) -> Iterator[str]:
+    """In a description that `is_ours`, another version may have more fields, or fewer."""
+    are_dicts = isinstance(old, dict) and isinstance(new, dict)
+    shared = [key for key in old if key in new] if are_dicts else []
+    if are_dicts and old.keys() == new.keys() and len(shared) == 1 and shared[0] in _TOLERANCES:
+        pairs = zip(np.ravel(old[shared[0]]), np.ravel(new[shared[0]]))
+        if all(math.isclose(*pair, **_TOLERANCES[shared[0]]) for pair in pairs):
+            return
+    elif is_ours and shared:
+        for key in shared:
+            yield from _changes(f"{name}'s {key}", old[key], new[key], is_ours)
+        return
+    if old != new:
+        yield f"{name} was {old!r} and is now {new!r}"

@@ -1,0 +1,104 @@
+"""`sites.json`: a run's sites and what they said of their data, so that none is asked again.
+
+To ask again with one of them missing would change the encoding, and show what that one had added.
+"""
+
+import contextlib
+import json
+import secrets
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tff_jax.data import Task
+from tff_jax.data._remote import Json, Remote
+from tff_jax.data.readers.base import Known, Options
+from tff_jax.data.tasks import loading
+from tff_jax.data.tasks.at_sites import survey
+from tff_jax.data.tasks.encoding import Encoding
+from tff_jax.data.tasks.findings import Report
+from tff_jax.learning.runs.folder import task_file
+from tff_jax.learning.training.at_sites import SiteExperiment
+from tff_jax.learning.training.experiment import Progress
+from tff_jax_proto.files import write_atomically
+
+NAME = "sites.json"
+VERSION = 2
+
+
+def run_in(folder: Path | None) -> str:
+    """The name under which the sites keep the run's memories."""
+    with _reading(folder) as content:
+        return str(content["run"]) if content else secrets.token_hex(16)
+
+
+def keep(folder: Path, experiment: SiteExperiment, progress: Progress, task: Task | None) -> None:
+    """Writes the file. A private round that was lost may have been seen, so it counts as spent."""
+    data, budget = experiment.schedule.data, experiment.budget
+    assert isinstance(data, Remote)
+    with _reading(folder) as stored:
+        lost = int(stored.get("noised", 0)) - sum(each.rounds for each in progress.ledger)
+    content = stored or {"version": VERSION, "run": data.run}
+    if task and "task" not in content:
+        content["task"] = _described(task, is_private=bool(budget))
+
+    def write(**more: int) -> None:
+        write_atomically(folder / NAME, json.dumps(content | more, indent=2).encode())
+
+    write()
+    experiment.on_noise = lambda rounds: write(noised=rounds)
+    if budget and lost > 0:
+        warnings.warn(f"Epsilon also counts the rounds that were broken off: {lost}.", stacklevel=3)
+        for _ in range(lost):
+            progress.ledger = budget.after_a_round(progress.ledger)
+
+
+def _described(task: Task, is_private: bool) -> Json:
+    (encoding, report, options), train = loading.details_of(task), task.train
+    assert isinstance(train, Remote)
+    return {
+        "sites": train.sites,
+        "recipe": train.recipe,
+        "features": {name: [dtype.name, shape] for name, (dtype, shape) in train.features.items()},
+        "inputs": list(map(task_file.public, encoding.inputs)) if is_private else encoding.inputs,
+        "has_test": bool(task.test.ids),
+        "leaks": train.leaks,
+        "left_out": report.left_out,
+        "known": {name: getattr(options.known, name) for name in ("order", "names", "has_colours")},
+        "options": {
+            name: getattr(options, name) for name in ("ignore_columns", "header", "missing")
+        },
+    }
+
+
+def task_in(folder: Path) -> Task | None:
+    with _reading(folder) as content:
+        if not (found := content.get("task")):
+            return None
+        features = {
+            n: (np.dtype(dtype), tuple(shape)) for n, (dtype, shape) in found["features"].items()
+        }
+        train = Remote(found["sites"], features, found["recipe"], found["leaks"])
+        encoding = Encoding(**train.recipe["encoding"] | {"inputs": found["inputs"]})
+        options = Options(**found["options"], known=Known(**found["known"]))
+        details = loading.Details(encoding, Report(left_out=dict(found["left_out"])), options)
+        return loading.assembled(train, survey.test_set(train, found["has_test"]), details)
+
+
+@contextlib.contextmanager
+def _reading(folder: Path | None) -> Iterator[Json]:
+    if folder is None or not (folder / NAME).exists():
+        yield {}
+        return
+    try:
+        content = json.loads((folder / NAME).read_bytes())
+        if content["version"] <= VERSION:
+            yield content
+            return
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise ValueError(
+            f"{folder / NAME} is damaged. Restore it, or use another folder."
+        ) from None
+    raise ValueError(f"{folder / NAME} is from a newer tff-jax. Upgrade it to continue that run.")

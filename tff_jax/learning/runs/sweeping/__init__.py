@@ -1,0 +1,1 @@
+"""Sweeps: a run for each setting and seed, and a summary that ranks them."""

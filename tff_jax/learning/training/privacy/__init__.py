@@ -1,0 +1,1 @@
+"""Sets up a private run, and keeps the account of its epsilon."""

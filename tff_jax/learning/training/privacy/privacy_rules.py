@@ -1,0 +1,214 @@
+"""Finds what a private run's epsilon would not cover.
+
+A finding's first sentence names the thing, and the others say what settles it.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tff_jax._support import checks
+from tff_jax.data import _dataset, _splits
+from tff_jax.data._dataset import FederatedData
+from tff_jax.data._remote import Remote
+from tff_jax.data.tasks.columns.people import column_of
+from tff_jax.learning.algorithms.algorithm import Algorithm, has_exact_metrics, traced_round_of
+from tff_jax.learning.algorithms.attacks import is_informed
+from tff_jax.learning.models.model import Model
+from tff_jax.learning.models.warm_start import WarmStart
+from tff_jax.learning.training.privacy.guarantee import Earlier
+from tff_jax.learning.training.scheduling.schedule import Schedule
+
+_OF_SPLITS = _splits.ALTOGETHER, _splits.EXACT_COUNT
+_OF_A_COLUMN = re.compile(r"((?:--[a-z-]+ )?'[^']*')")  # Its quoted name, or a flag with that.
+_EXACT = "--unnoised-metrics or unnoised_metrics=True"
+
+
+class Plan(NamedTuple):
+    """What the rules need to know of a run."""
+
+    algorithm: Algorithm
+    schedule: Schedule
+    sets: Mapping[str, FederatedData]  # "test" and "validation", if it has them.
+    is_simulated: bool
+    public_encoding: bool
+    per_client: bool
+    chooses_a_round: bool  # The validation set decides which weights it ends with.
+
+
+def refuse(findings: Sequence[str]) -> None:
+    """Names them all at once, so that the next try can succeed."""
+    if findings:
+        raise checks.Unsuitable(f"Epsilon would not cover {'. Nor '.join(findings)}.")
+
+
+def without_fixes(findings: Sequence[str]) -> str:
+    return "; nor ".join(finding.partition(". ")[0] for finding in findings)
+
+
+def uncovered(plan: Plan) -> list[str]:
+    data = plan.schedule.data
+    return [
+        *of_preparation(data, plan.public_encoding),
+        *_of_people(data),
+        *_of_algorithm(plan.algorithm),
+        *_of_start(plan),
+        *_of_evaluation(plan),
+        *_of_world(plan),
+    ]
+
+
+def of_preparation(data: FederatedData, public_encoding: bool) -> list[str]:
+    """The ways in which one client's examples depend on other clients."""
+    leaks = _dataset.leaks_of(data)
+    of_splits = [leak for leak in leaks if leak in _OF_SPLITS]
+    of_encoding = [leak for leak in leaks if leak not in _OF_SPLITS]
+    if public_encoding or not of_encoding:
+        return of_splits
+    *others, last = _merged(of_encoding)
+    exempting = "Or if all that is public knowledge, give --public-encoding or public_encoding=True"
+    return [*others, f"{last}. {exempting}", *of_splits]
+
+
+def _merged(findings: Sequence[str]) -> list[str]:
+    """Makes one of those that differ only in their column, since a table may have dozens."""
+    groups: dict[tuple[str, ...], list[list[str]]] = {}
+    for finding in dict.fromkeys(findings):
+        pieces = _OF_A_COLUMN.split(finding)
+        groups.setdefault(tuple(pieces[::2]), []).append(pieces)
+
+    def joined(alternatives: Sequence[str]) -> str:
+        separator = " " if alternatives[0].startswith("--") else ", "
+        return separator.join(dict.fromkeys(alternatives))
+
+    return ["".join(map(joined, zip(*group))) for group in groups.values()]
+
+
+def _of_people(data: FederatedData) -> Iterator[str]:
+    people = _people(data)
+    if people is None:
+        return
+    order = np.argsort(people, kind="stable")
+    is_same_person = np.diff(people[order]) == 0
+    is_other_client = np.diff(_dataset.owners(data)[order]) != 0
+    if not (is_same_person & is_other_client).any():
+        return
+    column = column_of(data)
+    if column is None:
+        yield (
+            "the data's own clients, each of which the partition has split among several. Leave "
+            "out --partition, or the call of the partitioner"
+        )
+    else:
+        yield (
+            f"a person, since the rows with one {column!r} are at several clients. Give that "
+            "column as --client-column or client_column=, with no --partition; or if it isn't "
+            "the people's, name theirs in --person-column or person_column="
+        )
+
+
+def _of_algorithm(algorithm: Algorithm) -> Iterator[str]:
+    design = traced_round_of(algorithm)
+    if design is None:
+        return
+    yield from sorted(design.measured)
+    if is_informed(design.attack):
+        yield "an attack that sees the honest updates. Choose another --attack or attack="
+
+
+def earlier_run(model: Model | None) -> Earlier | None:
+    return model.earlier if isinstance(model, WarmStart) else None
+
+
+def _of_start(plan: Plan) -> Iterator[str]:
+    earlier = earlier_run(plan.algorithm.model)
+    if earlier is None or earlier.is_public:
+        return
+    if problem := _why_not_composed(earlier, plan):
+        yield (
+            f"the first weights, because the run in {earlier.folder} {problem}. If it saw none of "
+            "these people's data, give --public-start, or public=True to start_from"
+        )
+
+
+def _why_not_composed(earlier: Earlier, plan: Plan) -> str | None:
+    """Two runs' epsilons add up only if both hold, and for the same unit."""
+    guarantee = earlier.guarantee
+    data = plan.schedule.data
+    if guarantee is None or guarantee.epsilon is None or "earlier_rules" in guarantee.exemptions:
+        return "has no privacy guarantee"
+    if guarantee.is_simulated and not plan.is_simulated:
+        return "had its noise from a seed"
+    if earlier.ids_digest is None:
+        return "has no checkpoint here to show which clients it had"
+    # The clients that a partition made have the same ids, whichever examples they got.
+    are_named = _people(data) is not None and not isinstance(data.ids, range)
+    are_named |= isinstance(data, Remote)
+    has_same_ids = earlier.ids_digest == _dataset.ids_digest(data)
+    if not has_same_ids or not (are_named or earlier.data_digest == _dataset.digest(data)):
+        return "had other clients"
+    return None
+
+
+def _of_evaluation(plan: Plan) -> Iterator[str]:
+    data = plan.schedule.data
+    is_exact = has_exact_metrics(plan.algorithm)
+    for name, held in plan.sets.items():
+        moves_weights = name == "validation" and plan.chooses_a_round
+        if (is_exact and not moves_weights) or not _overlap(data, held):
+            continue
+        if isinstance(data, Remote):
+            fix = f"Leave out --{name}-fraction or {name}="
+        else:
+            fix = (
+                f"Give {name}= a separate set, or whole clients from split_clients(fraction, "
+                "independent=True), after data.load(test_fraction=0)"
+            )
+        exempting = "" if moves_weights else f"; or release them with {_EXACT}"
+        yield f"the {name} metrics, which are of clients that it trains on. {fix}{exempting}"
+    test = plan.sets.get("test")
+    if plan.per_client and test is not None and _dataset.is_central(test) and not is_exact:
+        yield (
+            "each client's results, since the test set is dealt out by the clients' own labels. "
+            f"Leave out --per-client or per_client=, or release them with {_EXACT}"
+        )
+
+
+def _overlap(data: FederatedData, held: FederatedData) -> bool:
+    """Whether they have a client, a person or an example in common."""
+    if isinstance(data, Remote) or isinstance(held, Remote):
+        return not set(data.ids).isdisjoint(held.ids)
+    rows = _dataset.rows_of(data)
+    held_rows = _dataset.rows_of(held)
+    share_a_table = rows.table is held_rows.table
+    if share_a_table and np.isin(held_rows.numbers, rows.numbers).any():
+        return True
+    people = _people(data)
+    held_people = _people(held)
+    if people is not None and held_people is not None and np.isin(held_people, people).any():
+        return True
+    if _dataset.is_central(data) or _dataset.is_central(held):
+        return False
+    if not share_a_table and (isinstance(data.ids, range) or isinstance(held.ids, range)):
+        return False  # A partition numbers its clients from 0, whatever it deals out.
+    return not set(_dataset.without_empty(data).ids).isdisjoint(_dataset.without_empty(held).ids)
+
+
+def _people(data: FederatedData) -> np.ndarray | None:
+    return None if isinstance(data, Remote) else _dataset.people(data)
+
+
+def _of_world(plan: Plan) -> Iterator[str]:
+    devices = plan.schedule.devices
+    if devices.keep_time and not devices.deadline and not has_exact_metrics(plan.algorithm):
+        yield (
+            "the simulated time, which shows who took part. Give --deadline or World(deadline=), "
+            f"which each round then lasts; or release it with {_EXACT}"
+        )
+    if plan.schedule.is_late_by_size:
+        yield (
+            "the number of clients that meet the deadline, which follows from their sizes. Give "
+            "them all the same work, with --steps or steps= in place of epochs"
+        )

@@ -1,0 +1,1 @@
+"""Decides who takes part in each round, when, and with which batches."""
