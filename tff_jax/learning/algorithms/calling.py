@@ -51,6 +51,10 @@ class Next(Deferred):
         settings = self._settings._replace(corrections=corrections)
         return Next(round, settings, self._memory, self._capacity, self._network)
 
+    def start_of(self, state: State) -> Start:
+        """What a client of a buffered algorithm is sent if it begins at `state`."""
+        return start_of(state)
+
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Computation, Any]:
         return self.function, self._arguments(None, None, *args, **kwargs)
 
