@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tff_jax._support import checks
 from tff_jax.data._dataset import NOBODY
@@ -50,6 +51,32 @@ class Known:
         self.notes[text] = None
 
 
+class Conventions(NamedTuple):
+    """The rules by which files are understood. A stored run keeps those that it began with.
+
+    Attributes:
+        no_number: The words, in lower case, that stand for a missing value among numbers. Among
+            texts they are values like any other.
+        header_by_name: Whether the header is simply the first row that has the name of a client or
+            label column, or else the first full row, even if that row looks like data.
+        skips_annotations: Whether units under the header, and totals and notes at the end of a
+            table, are left out.
+        simple_folders: Whether a folder is searched only three levels deep and for one format, and
+            a word such as `test` anywhere in a path names the file's split.
+        allows_trailing_bytes: Whether an IDX file may be longer than its header says.
+    """
+
+    no_number: Sequence[str] = (
+        *"- ? na none -- . n.a. <na> nat unknown missing".split(),
+        "\N{EN DASH}",
+        "\N{EM DASH}",
+    )
+    header_by_name: bool = False
+    skips_annotations: bool = True
+    simple_folders: bool = False
+    allows_trailing_bytes: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     client_column: Column | None = None
@@ -66,6 +93,7 @@ class Options:
     is_raw: bool = False  # For a pretrained model: images stay files, and texts keep their lines.
     person_column: Column | None = None
     known: Known = dataclasses.field(default_factory=Known)
+    conventions: Conventions = dataclasses.field(default_factory=Conventions)
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
