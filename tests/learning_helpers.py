@@ -1,12 +1,14 @@
 """A small regression problem with ragged clients, and every algorithm and aggregator on it."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import optax
 
 from tff_jax import aggregators as agg
 from tff_jax import data, learning
+from tff_jax.learning.runs import plots
 
 BATCH = 4
 SIZES = [9, 1, 4, 14, 0, 6]
@@ -93,6 +95,11 @@ def run(algorithm, cohorts=COHORTS, dataset=DATA, initialize=None, next=None, **
 def train(algorithm, rounds, dataset=DATA, **options):
     """In the examples' own order, as `numpy_sgd` takes them."""
     return learning.train(algorithm, dataset, rounds, shuffle=False, progress=False, **options)
+
+
+def without_plots():
+    """A context in which runs draw no `curves.png`, which takes longer than a small run itself."""
+    return mock.patch.object(plots, "_draw")
 
 
 def numpy_sgd(w, client, rate, epochs=1, mu=0, anchor=0, examples=CLIENTS):

@@ -1,4 +1,4 @@
-"""A dataset whose examples are at real sites. Here there is only the recipe that makes it there."""
+"""A dataset whose examples are at real sites. The server has only a recipe for making it."""
 
 import copy
 import hashlib
@@ -18,23 +18,43 @@ from tff_jax_executor import api
 Json = dict[str, Any]
 Forms = Mapping[str, tuple[np.dtype, tuple[int, ...]]]
 
+_INDEX_COLUMN = 1  # A cohort's columns are `batches`, `index` and `size`.
+
 
 class Remote(FederatedData):
-    """Each client is a site. Not even their sizes are known."""
+    """A dataset in which each client is a real site. Not even their sizes are known.
+
+    It is what a user holds and passes on. The learning layer works with it through the `Federation`
+    that `federation_of` gives.
+
+    Attributes:
+        sites: The names of its clients, which are also its `ids`.
+        everyone: All the sites of its task, of which a selection has only some.
+        recipe: How a site makes these examples from its files, as JSON.
+        leaks: Each way in which one site's examples depend on the other sites.
+        run: The name of the run that it is used in, or "" outside a run.
+    """
+
+    is_at_sites = True
 
     def __init__(
         self, sites: Sequence[str], features: Forms, recipe: Json, leaks: Sequence[str] = ()
     ) -> None:
-        self.ids = self.sites = tuple(sites)
-        self.features, self.recipe, self.leaks, self.run = features, recipe, tuple(leaks), ""
-        self.everyone = self.sites  # Those of the task, of which a selection has only some.
+        self.sites = tuple(sites)
+        self.ids = self.sites
+        self.everyone = self.sites
+        self.features = features
+        self.recipe = recipe
+        self.leaks = tuple(leaks)
+        self.run = ""
         self._cohort_types = {}
 
     def __getattr__(self, name: str) -> Any:
+        """Explains why an inherited method that needs the examples can't work."""
         if name not in ("sizes", "_rows", "_starts"):
             raise AttributeError(name)
         raise checks.Unsuitable(
-            "The examples are at the sites, so they can't be read, counted or dealt out here. "
+            "The examples are at the sites, so they can't be read, counted or partitioned here. "
             "Train or evaluate on them, or pass a cohort to a federated computation."
         )
 
@@ -42,6 +62,7 @@ class Remote(FederatedData):
         return f"FederatedData(at the sites {', '.join(self.sites)})"
 
     def changed(self, **attributes: Any) -> "Remote":
+        """Returns a copy with other values for some attributes."""
         other = copy.copy(self)
         vars(other).update(attributes)
         return other
@@ -68,27 +89,31 @@ class Remote(FederatedData):
         steps: int | None = None,
         seed: int | Sequence[int] | None = None,
     ) -> api.ClientArray:
-        member, clients = self._cohort_type(batch_size), positions(self, indexes)
-        work = _batching.checked_work(epochs, steps)
-        about = self.recipe | {"kind": "batches", "size": int(batch_size), "work": work}
-        about["sites"] = sorted(self.everyone)
-        details = {"seed": np.asarray(seed).tolist()}
-        source = api.remote.Source([self.sites[i] for i in clients], about, details, self.run)
+        """Describes the batches, for each site to make. Only a client's `index` is known here."""
+        member = self._cohort_type(batch_size)
+        clients = positions(self, indexes)
+        about = self.recipe | {
+            "kind": "batches",
+            "size": int(batch_size),
+            "work": _batching.checked_work(epochs, steps),
+            "sites": sorted(self.everyone),
+        }
+        source = api.remote.Source(
+            sites=[self.sites[client] for client in clients],
+            about=about,
+            details={"seed": np.asarray(seed).tolist()},
+            run=self.run,
+        )
         columns = api.columns_of(api.at_sites(member, source))
         numbers: Any = np.array(self._keys[clients] % 2**31 if by_id else clients, np.int32)
-        columns[1] = api.Column.of_tensors(fl.TensorType(np.int32), numbers)
+        columns[_INDEX_COLUMN] = api.Column.of_tensors(fl.TensorType(np.int32), numbers)
         return api.client_array(member, len(clients), columns)
 
     def _digest(self) -> str:
-        """Each site notices itself if its examples change. Their rules change no example."""
+        """Digests the recipe. Each site notices by itself if its own examples change."""
+        # The disclosure rules are left out, since they change no example.
         recipe = {name: part for name, part in self.recipe.items() if name != "rules"}
         return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
 
     def _leaks(self) -> tuple[str, ...]:
         return self.leaks
-
-
-def absent(data: Remote, cohort: api.ClientArray) -> list[str]:
-    """The task's sites that took no part in the last call with this cohort."""
-    source = api.remote.source_of(api.columns_of(cohort)[0])
-    return [site for site in data.everyone if not source or site not in source.answered]

@@ -32,7 +32,6 @@ from tff_jax.learning.models.adapters.torch_adapter import from_torch
 from tff_jax.learning.models.builtin import builtin_model
 from tff_jax.learning.models.model import Model
 from tff_jax.learning.models.objectives.metrics import Metric, builtin_metric
-from tff_jax.learning.models.objectives.weighting import balanced_weights
 from tff_jax.learning.runs.inference.prediction import evaluate_run, predict
 from tff_jax.learning.runs.inference.trained import start_from
 from tff_jax.learning.runs.managers import ReleaseManager, StateManager
@@ -43,7 +42,7 @@ from tff_jax.learning.training.divergence import DivergenceWarning
 from tff_jax.learning.training.evaluating.evaluation import evaluate
 from tff_jax.learning.training.scheduling.source import DataSource
 from tff_jax.learning.training.scheduling.world import World
-from tff_jax.learning.training.suggestion import suggest_optimizer
+from tff_jax.learning.training.suggestion import balanced_weights, suggest_optimizer
 
 __all__ = [
     "Algorithm", "Attack", "Client", "DataSource", "DivergenceWarning", "Inputs", "Metric", "Model",

@@ -10,14 +10,14 @@ import optax
 import pytest
 
 from helpers import assert_same
-from learning_helpers import DATA, MODEL, START, TYPE, algorithm
+from learning_helpers import DATA, MODEL, START, TYPE, algorithm, without_plots
 from tff_jax import aggregators, data, learning
-from tff_jax.learning.runs import plots
 
 
 @pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr(plots, "plot", lambda *_: None)
+def no_plots():
+    with without_plots():
+        yield
 
 
 def train(built="fed_avg", rounds=4, **options):

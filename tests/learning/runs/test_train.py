@@ -1,13 +1,17 @@
 """The training loop: what it writes, and that a run which stops loses nothing."""
 
+import contextlib
 import csv
 import errno
+import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -18,9 +22,9 @@ from tensorboardX.proto.event_pb2 import Event
 
 import tff_jax as tff
 from helpers import assert_same, count_compiles
-from learning_helpers import CLIENTS, DATA, MODEL, START, TYPE, algorithm, run
+from learning_helpers import CLIENTS, DATA, MODEL, START, TYPE, algorithm, run, without_plots
 from tff_jax import aggregators, data, learning
-from tff_jax.learning.runs.folder import checkpoints
+from tff_jax.learning.runs.folder import checkpoints, logs
 from tff_jax.learning.training.scheduling import schedule
 
 OUTPUTS = ["metrics.csv", "weights.safetensors"]
@@ -37,11 +41,20 @@ def outputs(folder):
     return [(folder / name).read_bytes() for name in OUTPUTS]
 
 
+@pytest.fixture(autouse=True)
+def no_plots(request):
+    """Only the test that looks at the picture draws one."""
+    draws = request.function is test_it_is_the_algorithm_on_the_samplers_cohorts_with_memories_kept
+    with contextlib.nullcontext() if draws else without_plots():
+        yield
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp(name) for name in ["scaffold", "dp_fed_avg"]}
-    for name, folder in folders.items():
-        train(name, out=folder)
+    with without_plots():
+        for name, folder in folders.items():
+            train(name, out=folder)
     return {name: outputs(folder) for name, folder in folders.items()}
 
 
@@ -122,44 +135,82 @@ def test_a_private_run_samples_by_poisson_and_reports_epsilon_alone():
         train(built, clients_per_round=None, sampler=lambda round: [0])
 
 
-KILLED = """
-import os, signal, sys
+class Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def dying_in(function, count, folder, die):
+    """Calls `die` in the middle of the `count`th call of `function`, with its write half done."""
+    owner = logs.Logs if function == "append" else os
+    original = getattr(owner, function)
+    calls = itertools.count(1)
+
+    def deadly(*args):
+        if next(calls) == count:
+            if function == "append":
+                with open(folder / "metrics.csv", "a") as file:
+                    file.write("99,0.12")
+            if function == "fsync":
+                os.ftruncate(args[0], 100)
+            die()
+        return original(*args)
+
+    with mock.patch.object(owner, function, deadly):
+        yield
+
+
+def killed_in(function, count, name, folder):
+    """Leaves the folder as a run that was killed there would: no handler gets to tidy up."""
+    snapshot = folder.with_name("snapshot")
+
+    def die():
+        shutil.copytree(folder, snapshot)
+        raise Killed
+
+    with dying_in(function, count, folder, die), pytest.raises(Killed):
+        train(name, out=folder, checkpoint_every=2)
+    shutil.rmtree(folder)
+    snapshot.rename(folder)
+
+
+def newest_checkpoint(folder):
+    return checkpoints.Checkpoints(folder / "checkpoints", None).numbers()[-1]
+
+
+@pytest.mark.filterwarnings("default:.*history.jsonl is missing or damaged")
+@pytest.mark.parametrize("name", ["scaffold", "dp_fed_avg"])
+def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(name, unbroken, tmp_path):
+    folder = tmp_path / "run"
+    # Within a row, within a checkpoint, and just before the weights are in place.
+    for function, count, newest in [("append", 4, 2), ("fsync", 5, 4), ("replace", 6, 9)]:
+        killed_in(function, count, name, folder)
+        assert newest_checkpoint(folder) == newest
+    assert list(folder.rglob("*.tmp"))
+    train(name, out=folder)
+    assert outputs(folder) == unbroken[name]
+    assert not list(folder.rglob("*.tmp"))
+
+
+REALLY_KILLED = """
+import pathlib, signal, sys
 sys.path.append("../..")
 import test_train
-from tff_jax.learning.runs import logs
 
-name, folder, place, count = *sys.argv[1:4], int(sys.argv[4])
-owner = logs.Logs if place == "append" else os
-original = getattr(owner, place)
-
-def deadly(*args):
-    global count
-    count -= 1
-    if not count:
-        if place == "append":
-            open(folder + "/metrics.csv", "a").write("99,0.12")
-        if place == "fsync":
-            os.ftruncate(args[0], 100)
-        os.kill(os.getpid(), signal.SIGKILL)
-    return original(*args)
-
-setattr(owner, place, deadly)
-test_train.train(name, out=folder, checkpoint_every=2)
+folder = pathlib.Path(sys.argv[1])
+with test_train.dying_in("append", 4, folder, lambda: signal.raise_signal(signal.SIGKILL)):
+    test_train.train("dp_fed_avg", out=folder, checkpoint_every=2)
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["scaffold", "dp_fed_avg"])
-def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(name, unbroken, tmp_path):
-    # Within a row, within a checkpoint, and just before the weights are in place.
-    for place, count, newest in [("append", 4, 2), ("fsync", 5, 4), ("replace", 6, 9)]:
-        command = [sys.executable, "-c", KILLED, name, str(tmp_path), place, str(count)]
-        done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, timeout=300)
-        assert done.returncode == -signal.SIGKILL, done.stderr
-        assert checkpoints.Checkpoints(tmp_path / "checkpoints", None).numbers()[-1] == newest
-    train(name, out=tmp_path)
-    assert outputs(tmp_path) == unbroken[name]
-    assert not list(tmp_path.rglob("*.tmp"))
+def test_a_process_that_is_killed_frees_its_folder_for_another(unbroken, tmp_path):
+    command = [sys.executable, "-c", REALLY_KILLED, str(tmp_path)]
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, timeout=300)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert newest_checkpoint(tmp_path) == 2
+    train("dp_fed_avg", out=tmp_path)
+    assert outputs(tmp_path) == unbroken["dp_fed_avg"]
 
 
 def stop_at(round, error):

@@ -38,10 +38,10 @@ def test_the_best_round_is_kept_and_patience_ends_the_run(path, tmp_path):
 
 
 def test_an_evaluation_that_sites_withheld_uses_up_no_patience():
-    selection = Selection("validation_f1", keeps=False, patience=2)
+    selection = Selection("validation_f1", keeps_best=False, patience=2)
     rows = [{"validation_f1": 0.9}, {}, {"validation_f1": np.nan}, {"validation_f1": 0.8}]
-    assert not selection.has_run_out(Best(1, 0.9), rows)
-    assert selection.has_run_out(Best(1, 0.9), [*rows, {"validation_f1": 0.7}])
+    assert not selection.is_out_of_patience(Best(1, 0.9), rows)
+    assert selection.is_out_of_patience(Best(1, 0.9), [*rows, {"validation_f1": 0.7}])
 
 
 def test_a_metric_that_rises_and_the_last_weights_by_default(path):

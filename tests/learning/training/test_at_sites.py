@@ -1,9 +1,14 @@
 """The learning layer in the sites' context, from Python."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
-from site_helpers import Federation, recording
+import tff_jax as tff
+from helpers import assert_same
+from learning_helpers import without_plots
+from site_helpers import Federation, recording, weights
 from tff_jax import aggregators, data, learning
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("learning at sites")]
@@ -15,20 +20,57 @@ def federation(tmp_path_factory):
         yield federation.start()
 
 
-@pytest.fixture
-def task(federation):
+@pytest.fixture(autouse=True)
+def no_plots():
+    with without_plots():
+        yield
+
+
+@pytest.fixture(scope="module")
+def surveyed(federation):
+    """The sites' task. It describes their data, and works in any of the server's contexts."""
     with federation.server() as sites:
-        yield data.load(sites)
+        return data.load(sites)
 
 
-def fed_avg(task, **options):
+@pytest.fixture
+def task(federation, surveyed):
+    with federation.server():
+        yield surveyed
+
+
+@pytest.fixture(scope="module")
+def own(federation):
+    """The same files, as a simulation's task."""
+    return data.load(federation.data, label_column="outcome")
+
+
+@pytest.fixture(scope="module")
+def algorithm(surveyed):
+    return fed_avg(surveyed, "lr", rates={"lr": 0.1})
+
+
+def fed_avg(task, optimizer=0.1, **options):
     model = learning.builtin_model("linear", task)
-    return learning.fed_avg(model, task.train.batch_type(10), 0.1, **options)
+    return learning.fed_avg(model, task.train.batch_type(10), optimizer, **options)
 
 
-def test_the_servers_own_examples_stay_at_the_server(federation, task):
-    algorithm, own = fed_avg(task), data.load(federation.data, label_column="outcome")
-    state = learning.train(algorithm, task.train, 2, progress=False).state
+def train(algorithm, clients, rounds, **options):
+    return learning.train(algorithm, clients, rounds, progress=False, **options)
+
+
+def simulated(*args, **options):
+    with tff.create_local_execution_context():
+        return train(*args, **options)
+
+
+def assert_same_run(found, expected):
+    assert_same(found.weights, expected.weights, 0, 3e-7)
+    assert found.metrics == [pytest.approx(row, 1e-5) for row in expected.metrics]
+
+
+def test_the_servers_own_examples_stay_at_the_server(task, own, algorithm):
+    state = train(algorithm, task.train, 2).state
     with recording("send") as frames:
         here = learning.evaluate(algorithm.model, state, own.test, per_client=True)
         with pytest.raises(ValueError, match=r"This data is here. Simulate it outside"):
@@ -38,8 +80,91 @@ def test_the_servers_own_examples_stay_at_the_server(federation, task):
     assert learning.evaluate(algorithm.model, state, task.test) == pytest.approx(here, 1e-5)
 
 
-def test_a_cohort_has_each_site_at_most_once(task):
-    algorithm = fed_avg(task)
+def central(dataset):
+    return tuple(np.concatenate([dataset[site][name] for site in dataset]) for name in "xy")
+
+
+def test_a_run_is_judged_on_the_servers_own_sets_which_no_site_gets(task, own, algorithm):
+    options = {"test": own.test, "validation": central(own.test), "keep_best": True}
+    with recording("send") as frames:
+        found = train(algorithm, task.train, 2, **options)
+    assert_same_run(found, simulated(algorithm, own.train, 2, **options))
+    assert {"test_loss", "validation_loss", "best_round"} <= found.metrics[-1].keys()
+    sent = b"".join(frame for site in frames.values() for frame in site if isinstance(frame, bytes))
+    assert sent
+    assert not any(x.tobytes() in sent for x in np.float32(central(own.test)[0]))
+
+
+def test_the_servers_own_set_gets_no_sites_personal_model(task, own, algorithm):
+    ditto = learning.ditto(algorithm.model, task.train.batch_type(10), 0.1, mu=0.1)
+    (row,) = train(ditto, task.train, 1, test=own.test).metrics
+    (expected,) = simulated(algorithm, own.train, 1, test=own.test).metrics
+    assert row["test_loss"] == pytest.approx(expected["test_loss"], 1e-5)
+    assert "test_personal_loss" not in row
+
+
+def test_without_client_state_checkpoints_may_be_rounds_apart(task, own, algorithm, tmp_path):
+    train(algorithm, task.train, 4, out=tmp_path, checkpoint_every=2)
+    first, last = sorted((tmp_path / "checkpoints").iterdir())
+    assert (int(first.stem), int(last.stem)) == (2, 4)
+    last.unlink()  # As if the server had been killed just before it.
+    resumed = train(algorithm, task.train, 4, out=tmp_path, checkpoint_every=2)
+    assert_same_run(resumed, simulated(algorithm, own.train, 4))
+
+
+def test_each_noised_round_since_the_checkpoint_counts(task, own, tmp_path):
+    private = fed_avg(task, aggregator=aggregators.gaussian(2.0, 1e-4, 3))
+    options = {"out": tmp_path, "checkpoint_every": 2, "public_encoding": True}
+    options["test"] = np.zeros((4, 6), np.float32), np.zeros(4, np.int32)  # A public set.
+    train(private, task.train, 4, **options)
+    max((tmp_path / "checkpoints").iterdir()).unlink()
+    with pytest.warns(UserWarning, match="rounds that were broken off: 2"):
+        last = train(private, task.train, 4, **options).metrics[-1]
+    spent = aggregators.epsilon(private.aggregator, data.PoissonSampler(3, 3), 4 + 2, 1e-5)
+    assert last["epsilon"] == pytest.approx(spent)
+    assert last["test_loss"] == pytest.approx(np.log(2), abs=0.01)
+
+
+def test_another_next_runs_with_the_sites_own_states(task, own):
+    model = learning.builtin_model("linear", task)
+    scaffold = learning.scaffold(model, task.train.batch_type(10), 0.1, population=3)
+    wrapped = tff.federated_computation(
+        lambda state, cohort, memories: scaffold.next(state, cohort, memories),
+        *scaffold.next.type_signature.parameter,
+    )
+    replaced = dataclasses.replace(scaffold, next=wrapped)
+    assert_same_run(train(replaced, task.train, 3), simulated(replaced, own.train, 3))
+
+
+def test_a_sweep_ranks_its_settings_as_a_simulation_does(task, own, algorithm, tmp_path):
+    def sweep(clients, validation, folder):
+        def run(out, seed, lr):
+            varied = algorithm.varied(seed=seed, lr=lr)
+            return train(varied, clients, 2, seed=seed, validation=validation, out=out)
+
+        return learning.sweep(run, {"lr": [1e-4, 0.1]}, tmp_path / folder, progress=False)
+
+    found = sweep(task.train, task.test, "sites")
+    with tff.create_local_execution_context():
+        expected = sweep(own.train, own.test, "simulated")
+    assert [row["best"] for row in found] == [False, True]
+    for row, wanted in zip(found, expected, strict=True):
+        assert row["validation_loss_mean"] == pytest.approx(wanted["validation_loss_mean"], 1e-5)
+    run = "lr=0.1/seed-0"
+    assert_same(weights(tmp_path / "sites" / run), weights(tmp_path / "simulated" / run), 0, 3e-7)
+
+
+def test_k_means_warns_that_a_centroid_can_be_one_persons_row(task, own):
+    everyone = central(own.train)[0]
+    outlier = everyone[np.linalg.norm(everyone, axis=1).argmax()]
+    # Only that person is nearer to the second of these than to the first.
+    k_means = learning.k_means([0.98 * outlier, 1.01 * outlier], task.train.batch_type(10))
+    with pytest.warns(UserWarning, match="becomes that person's row"):
+        centroids = train(k_means, task.train, 1).weights
+    np.testing.assert_allclose(centroids[1], outlier, atol=1e-5)
+
+
+def test_a_cohort_has_each_site_at_most_once(task, algorithm):
     state = algorithm.initialize()
     assert algorithm.next(state, task.train.cohort([2, 0, 1], 10)).metrics["clients"] == 3
     with pytest.raises(ValueError, match="all the sites of its roster, and this one lacks north"):
@@ -50,25 +175,34 @@ def test_a_cohort_has_each_site_at_most_once(task):
         algorithm.next(state, task.train.cohort([0], 10))
 
 
-def test_a_cohort_cant_be_smaller_than_the_minimum(federation):
-    with federation.server(min_sites=3) as sites:
-        task = data.load(sites)
-        with pytest.raises(ValueError, match="3 sites are to remain, of only 2"):
-            learning.train(fed_avg(task), task.train.select(["east", "west"]), 1, progress=False)
+def test_a_cohort_cant_be_smaller_than_the_minimum(federation, surveyed, algorithm):
+    with (
+        federation.server(min_sites=3),
+        pytest.raises(ValueError, match="3 sites are to remain, of only 2"),
+    ):
+        train(algorithm, surveyed.train.select(["east", "west"]), 1)
 
 
-def test_what_a_run_at_sites_cant_have(task):
-    algorithm, central = fed_avg(task), (np.zeros((4, 6), np.float32), np.zeros(4, np.int32))
-    for options, cause in [
-        ({"clients_per_round": 2}, "sampling"),
-        ({"test": central}, "a test or a validation set that is not theirs"),
-        ({"world": learning.World(speed=1.0)}, "a simulated world"),
-    ]:
-        with pytest.raises(ValueError, match=f"can't have {cause}"):
-            learning.train(algorithm, task.train, 1, **options)
+def test_what_a_run_at_sites_cant_have_and_why(task, own, algorithm, tmp_path):
+    model = algorithm.model
+    batch = task.train.batch_type(10)
     tree = fed_avg(task, aggregator=aggregators.tree_aggregation(1.0, 0.5, 3))
-    with pytest.raises(ValueError, match="Tree aggregation's noise"):
-        learning.train(tree, task.train, 1)
+    attacked = fed_avg(task, attack=learning.scale_updates(0.4, population=3))
+    buffered = learning.fed_buff(model, batch, 0.1, buffer=2)
+    stateful = learning.scaffold(model, batch, 0.1, population=3)
+    for refused, options, message in [
+        (algorithm, {"clients_per_round": 2}, "can't have sampling: a masked sum needs every site"),
+        (algorithm, {"sampler": data.UniformSampler(3, 3, dropout=0.1)}, "can't have sampling"),
+        (algorithm, {"world": learning.World(speed=1.0)}, "can't have a simulated world"),
+        (algorithm, {"test": central(own.test), "per_client": True}, "mix of labels"),
+        (buffered, {}, "can't have a buffer: a masked sum needs every site"),
+        (attacked, {}, "can't have an attack"),
+        (stateful, {"checkpoint_every": 2}, "keeps only its last few states"),
+        (tree, {}, "(?i)tree aggregation"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            train(refused, task.train, 1, out=tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
     with pytest.raises(ValueError, match="Tree aggregation's noise"):
         tree.next(tree.initialize(), task.train.cohort(range(3), 10))
     with pytest.raises(ValueError, match="The examples are at the sites"):

@@ -12,12 +12,12 @@ from tff_jax import data
 from tff_jax.learning.training.scheduling.schedule import Schedule
 from tff_jax.learning.training.scheduling.world import Devices
 
-SCHEDULE = Schedule(DATA, lambda round: [3, round % 3], 4, 2, None, True, 5)
+SCHEDULE = Schedule(data=DATA, sampler=lambda round: [3, round % 3], batch_size=4, epochs=2, seed=5)
 
 
 def test_a_cohort_is_the_samplers_with_its_epochs_of_batches():
-    turn, batches = SCHEDULE.cohort(3)
-    assert turn.clients.tolist() == [client["index"] for client in batches] == [3, 0]
+    plan, batches = SCHEDULE.cohort(3)
+    assert plan.clients.tolist() == [client["index"] for client in batches] == [3, 0]
     seen = [sum(batch["mask"].sum() for batch in client["batches"]) for client in batches]
     assert seen == [2 * SIZES[3], 2 * SIZES[0]]
 
@@ -53,14 +53,14 @@ def test_cohorts_that_schedules_share_are_those_that_each_would_make(seed):
         "epochs": [1, 2],
         "shuffle": [False, True],
         "seed": [0, 1],
-        "by_id": [False, True],
+        "seeded_by": [None, DATA],
         "devices": [Devices(), Devices(), Devices(availability=np.full(6, 0.5))],
     }
     schedule = dataclasses.replace(SCHEDULE, data=data.from_clients(zip("abcdef", CLIENTS)))
     for name in rng.choice(list(choices), 150):
         value = choices[name][rng.integers(len(choices[name]))]
         schedule = dataclasses.replace(schedule, **{name: value})
-        with mock.patch.object(Schedule, "_kept", None):
+        with mock.patch.object(Schedule, "_shared", None):
             alone = dataclasses.replace(schedule).cohort(1)
         assert_same(list(schedule.cohort(1).batches), list(alone.batches))
     plain = dataclasses.replace(SCHEDULE, sampler=choices["sampler"][0])

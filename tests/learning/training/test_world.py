@@ -60,9 +60,14 @@ def test_steps_take_the_time_of_the_examples_in_them():
 @pytest.mark.parametrize("name", ["fed_avg", "dp_fed_avg"])
 def test_only_those_online_take_part_and_others_stand_in_unless_it_is_private(name):
     devices = world.devices(learning.World(availability=[1, 1, 1, 0.5, 0, 0]), DATA, 0)
-    work = 4, 1, None, True, 0, True, devices, traced_round_of(algorithm(name))
-    schedule = Schedule(DATA, data.UniformSampler(6, 2), *work)
-    counts = np.bincount(np.concatenate([schedule.turn(n).clients for n in range(3000)]), None, 6)
+    schedule = Schedule(
+        data=DATA,
+        sampler=data.UniformSampler(6, 2),
+        batch_size=4,
+        devices=devices,
+        traced_round=traced_round_of(algorithm(name)),
+    )
+    counts = np.bincount(np.concatenate([schedule.plan(n).clients for n in range(3000)]), None, 6)
     wanted = [7 / 12] * 3 + [1 / 4] if name == "fed_avg" else [1 / 3] * 3 + [1 / 6]
     np.testing.assert_allclose(counts / 3000, [*wanted, 0, 0], atol=0.03)
 

@@ -1,6 +1,5 @@
-"""Finds runs' metrics, and makes one curve of a setting's seeds."""
+"""Finds runs' metrics files, and averages the curves of a setting's seeds."""
 
-import csv
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -13,70 +12,98 @@ from tff_jax._support.aliases import Row
 from tff_jax.learning.runs.folder import logs
 
 AXES = {"round": "round", "bytes": "bytes sent, up and down", "time": "simulated seconds"}
-_MOST_POINTS = 2000  # In a mean.
+_MOST_POINTS = 2000  # In a curve that is a mean.
 
 
 def seed_folder(setting: Path, seed: int) -> Path:
+    """Returns the folder of one run of a sweep, inside that of its setting."""
     return setting / f"seed-{seed}"
 
 
 def found(runs: Iterable[str | os.PathLike[str]]) -> dict[str, list[Path]]:
-    """The metrics files by a name for each line. A setting's seeds are one, unless named singly."""
-    groups: dict[Path, list[Path]] = {}
-    for run in (Path(run).expanduser() for run in runs):
-        files = [run] if run.is_file() else [*run.glob(logs.NAME)]
-        groups |= {
-            file.resolve().parent if file.name == logs.NAME else file: [file] for file in files
-        }
-        patterns = () if files else (f"*/{logs.NAME}", f"*/seed-*/{logs.NAME}")
-        inner = sorted(file.resolve() for pattern in patterns for file in run.glob(pattern))
-        if not (files or inner):
-            raise checks.Unsuitable(f"{run} has no metrics.csv. Give the folder of a run.")
-        for file in inner:
+    """Returns the metrics files behind each line of a plot, by the line's name.
+
+    Each of `runs` is a metrics file, a run's folder, or a folder of runs or of a sweep's settings.
+    A setting's seeds make one line, unless they are given one by one.
+    """
+    lines: dict[Path, list[Path]] = {}
+    for run in runs:
+        path = Path(run).expanduser()
+        file = path if path.is_file() else path / logs.NAME
+        if file.exists():
+            line = file.resolve().parent if file.name == logs.NAME else file
+            lines[line] = [file]
+            continue
+        for file in _files_below(path):
             is_seed = re.fullmatch(r"seed-\d+", file.parent.name)
-            groups.setdefault(file.parents[bool(is_seed)], []).append(file)
-    names = [place.stem if place.is_file() else place.name for place in groups]
-    if len(set(names)) < len(names):
-        common = os.path.commonpath([place.resolve() for place in groups])
-        names = [os.path.relpath(place.resolve(), common) for place in groups]
-    return dict(zip(names, groups.values()))
+            line = file.parent.parent if is_seed else file.parent
+            lines.setdefault(line, []).append(file)
+    return dict(zip(_distinct_names(list(lines)), lines.values()))
+
+
+def _files_below(folder: Path) -> list[Path]:
+    files = [*folder.glob(f"*/{logs.NAME}"), *folder.glob(f"*/seed-*/{logs.NAME}")]
+    if not files:
+        raise checks.Unsuitable(f"{folder} has no metrics.csv. Give the folder of a run.")
+    return sorted(file.resolve() for file in files)
+
+
+def _distinct_names(paths: Sequence[Path]) -> list[str]:
+    """Names each path by its last part, or if two would be alike, by all that they don't share."""
+    names = [path.stem if path.is_file() else path.name for path in paths]
+    if len(set(names)) == len(names):
+        return names
+    common = os.path.commonpath([path.resolve() for path in paths])
+    return [os.path.relpath(path.resolve(), common) for path in paths]
 
 
 def places(rows: Sequence[Row], axis: str) -> np.ndarray:
-    """Where each row is along one of `AXES`, or NaN if that is not known."""
-    names = ["bytes_up", "bytes_down"] if axis == "bytes" else [axis]
-    values = [[row[n] if logs.is_number(row.get(n)) else np.nan for n in names] for row in rows]
-    own = np.array(values, float).reshape(len(rows), len(names)).sum(axis=1)
-    return np.cumsum(own) if axis == "bytes" else own
+    """Returns where each row lies along one of the `AXES`, or NaN if that is not known."""
+    if axis == "bytes":
+        return np.cumsum(_column(rows, "bytes_up") + _column(rows, "bytes_down"))
+    return _column(rows, axis)
+
+
+def _column(rows: Sequence[Row], name: str) -> np.ndarray:
+    """Returns each row's value, or NaN where it has no finite number."""
+    return np.array([row[name] if logs.is_number(row.get(name)) else np.nan for row in rows], float)
 
 
 def curve(seeds: Sequence[Sequence[Row]], metric: str, axis: str) -> np.ndarray:
-    """Places, and the mean and the deviation there, as far as all the seeds go."""
-    each = []
+    """Returns three rows: places along the axis, and the metric's mean and deviation there.
+
+    The curve covers only the stretch that all the seeds have measured. Their points may lie at
+    different places, so each seed is interpolated at all of them.
+    """
+    xs = []
+    ys = []
     for rows in seeds:
-        is_measured = np.array([logs.is_number(row.get(metric)) for row in rows], bool)
-        values = [row[metric] for row, is_there in zip(rows, is_measured) if is_there]
-        each.append((places(rows, axis)[is_measured], np.array(values, float)))
-    if len(each) == 1 or not all(len(x) for x, _ in each):
-        x, y = min(each, key=lambda pair: len(pair[0]))
-        return np.stack([x, y, 0 * y])
-    grid = np.unique(np.concatenate([x for x, _ in each]))
-    grid = grid[(grid >= max(x[0] for x, _ in each)) & (grid <= min(x[-1] for x, _ in each))]
+        values = _column(rows, metric)
+        is_measured = ~np.isnan(values)
+        xs.append(places(rows, axis)[is_measured])
+        ys.append(values[is_measured])
+    if not all(len(x) for x in xs):
+        return np.zeros((3, 0))
+    if len(seeds) == 1:
+        return np.stack([xs[0], ys[0], np.zeros_like(ys[0])])
+
+    start = max(x[0] for x in xs)
+    end = min(x[-1] for x in xs)
+    grid = np.unique(np.concatenate(xs))
+    grid = grid[(grid >= start) & (grid <= end)]
     grid = grid[:: len(grid) // _MOST_POINTS + 1]
-    table = np.array([np.interp(grid, x, y) for x, y in each])
+    table = np.array([np.interp(grid, x, y) for x, y in zip(xs, ys)])
     return np.stack([grid, table.mean(axis=0), table.std(axis=0, ddof=1)])
 
 
-def of_clients(files: Sequence[Path]) -> list[Row]:
-    """The rows of the `clients.csv` beside each."""
+def of_clients(metrics_files: Sequence[Path]) -> list[Row]:
+    """Returns the rows of the `clients.csv` beside each of these files, all in one list."""
     rows = []
-    for path in (file.with_name(logs.CLIENTS) for file in files):
+    for file in metrics_files:
+        path = file.with_name(logs.CLIENTS)
         if not path.exists():
             raise checks.Unsuitable(
                 f"{path.parent} has no {path.name}. Give its command again with --per-client."
             )
-        try:
-            rows += logs.read_csv(path, needed="examples")
-        except csv.Error as error:
-            raise ValueError(f"{path} is damaged ({error}).") from None
-    return [{name.lower().replace(" ", "_"): x for name, x in row.items()} | row for row in rows]
+        rows += logs.read_csv(path, needed="examples")
+    return rows

@@ -1,6 +1,7 @@
 """The files that `federated_language.program` logic keeps its state and its results in."""
 
 import asyncio
+import itertools
 import json
 import os
 import threading
@@ -70,11 +71,12 @@ class StateManager(program.ProgramStateManager):
 
 
 def _take_apart(value: Tree, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Describes `value` in JSON, and moves its arrays to `arrays`."""
+    """Returns a description of `value` that JSON can hold, and adds its arrays to `arrays`."""
 
     def store(array: np.ndarray) -> str:
-        arrays[str(len(arrays))] = array
-        return str(len(arrays) - 1)
+        name = str(len(arrays))
+        arrays[name] = array
+        return name
 
     if value is None or type(value) in (bool, int, float, str):
         return {"value": value}
@@ -82,19 +84,21 @@ def _take_apart(value: Tree, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         content = value if isinstance(value, bytes) else value.to_bytes()
         return {"bytes": store(np.frombuffer(content, np.uint8))}
     if node := api.open_node(value):
-        return {"names": node.names, "children": [_take_apart(x, arrays) for x in node.children]}
+        children = [_take_apart(child, arrays) for child in node.children]
+        return {"names": node.names, "children": children}
     array = np.asarray(value)
-    if array.dtype.kind not in "OSU":
+    if array.dtype.kind not in "OSU":  # It holds numbers, and neither objects nor text.
         return {"array": store(array)}
     if not all(isinstance(item, str | bytes) for item in array.flat):
         raise TypeError(
             f"Can't save a {type(value).__name__}; make it a federated_language.Serializable."
         )
-    return {"shape": array.shape, "texts": [_take_apart(x, arrays) for x in array.ravel().tolist()]}
+    texts = [_take_apart(text, arrays) for text in array.ravel().tolist()]
+    return {"shape": array.shape, "texts": texts}
 
 
 def _put_together(stored: dict[str, Any], like: Tree, arrays: dict[str, np.ndarray]) -> Tree:
-    """Containers are those of `like` where it has the same fields, and else dicts and lists."""
+    """Undoes `_take_apart`. `like` gives the classes of containers and of serialized objects."""
     if "value" in stored:
         return stored["value"]
     if "array" in stored:
@@ -107,16 +111,26 @@ def _put_together(stored: dict[str, Any], like: Tree, arrays: dict[str, np.ndarr
         if isinstance(like, SourceIterator):
             return like.resumed(content)
         return like.from_bytes(content) if isinstance(like, fl.Serializable) else content
-    names, node = stored["names"], None if like is None else api.open_node(like)
+    return _container(stored["names"], stored["children"], like, arrays)
+
+
+def _container(
+    names: list[Any], stored: list[dict[str, Any]], like: Tree, arrays: dict[str, np.ndarray]
+) -> Tree:
+    """Rebuilds a container like `like` if that has the same fields, and else a dict or a list."""
+    node = None if like is None else api.open_node(like)
     if node is None or sorted(node.names, key=str) != sorted(names, key=str):
         if node is not None and any(node.names):
             raise ValueError(f"The saved state has the fields {names}, not {list(node.names)}.")
-        children = [_put_together(child, None, arrays) for child in stored["children"]]
+        children = [_put_together(child, None, arrays) for child in stored]
         return dict(zip(names, children)) if any(names) else children
-    by_name = dict(zip(names, stored["children"]))
-    ordered = [by_name[name] for name in node.names] if all(names) else stored["children"]
-    children = [_put_together(s, child, arrays) for s, child in zip(ordered, node.children)]
-    return api.builder(node.struct_type([fl.StructType([])] * len(names)))(children)
+    if all(names):
+        by_name = dict(zip(names, stored))
+        stored = [by_name[name] for name in node.names]
+    children = [_put_together(child, own, arrays) for child, own in zip(stored, node.children)]
+    # The builder goes by the outer type alone, so any type will do for the children.
+    outer_type = node.struct_type([fl.StructType([])] * len(names))
+    return api.builder(outer_type)(children)
 
 
 class ReleaseManager(program.ReleaseManager):
@@ -127,40 +141,50 @@ class ReleaseManager(program.ReleaseManager):
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path, self._lock = Path(path).expanduser(), threading.Lock()
-        self._columns, self._last = ["round"], None
+        self._path = Path(path).expanduser()
+        self._lock = threading.Lock()
+        self._columns = ["round"]
+        self._last_round: int | None = None
 
     async def release(self, value: Tree, key: int) -> None:
         """Writes the nest `value` as a row, with `key` as its `round`.
 
         Releasing a key again, as a resumed program does, drops the rows from that key on.
         """
-        values = await program.materialize_value(value)
-        leaves = named_leaves(values) if not isinstance(values, Mapping) else _in_order(values)
+        leaves = _named_leaves(await program.materialize_value(value))
         row = {name or "value": _cell(leaf) for name, leaf in leaves.items()}
-        await asyncio.to_thread(self._write, row | {"round": checks.integer("key", key, 0)})
+        row["round"] = checks.integer("key", key, 0)
+        await asyncio.to_thread(self._write, row)
 
     def _write(self, row: Row) -> None:
         with self._lock:
-            follows = self._last is not None and row["round"] > self._last
-            if follows and row.keys() <= set(self._columns):
+            follows_the_last = self._last_round is not None and row["round"] > self._last_round
+            if follows_the_last and row.keys() <= set(self._columns):
                 with open(self._path, "ab") as file:
                     file.write(logs.to_csv([map(row.get, self._columns)]))
             else:
                 self._rewrite(row)
-            self._last = row["round"]
+            self._last_round = row["round"]
 
     def _rewrite(self, row: Row) -> None:
-        rows = logs.read_csv(self._path, as_text=True) if self._path.exists() else []
-        rows = [*(old for old in rows if old["round"] < row["round"]), row]
-        self._columns = list(dict.fromkeys(["round", *(name for each in rows for name in each)]))
+        """Writes the file anew, with its rows from before this row's round, and then this row."""
+        stored = logs.read_csv(self._path, as_text=True) if self._path.exists() else []
+        rows = [old for old in stored if old["round"] < row["round"]]
+        rows.append(row)
+        self._columns = list(dict.fromkeys(itertools.chain(["round"], *rows)))
+        lines = [self._columns, *(map(each.get, self._columns) for each in rows)]
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        cells = [self._columns, *(map(each.get, self._columns) for each in rows)]
-        write_atomically(self._path, logs.to_csv(cells))
+        write_atomically(self._path, logs.to_csv(lines))
 
 
-def _in_order(values: Mapping[Any, Any]) -> dict[str, Any]:
-    return {n: x for key, child in values.items() for n, x in named_leaves({key: child}).items()}
+def _named_leaves(nest: Tree) -> dict[str, Any]:
+    """As `named_leaves`, but the keys of an outer dict keep their order, which JAX would sort."""
+    if not isinstance(nest, Mapping):
+        return named_leaves(nest)
+    leaves = {}
+    for key, child in nest.items():
+        leaves.update(named_leaves({key: child}))
+    return leaves
 
 
 def _cell(leaf: Any) -> Any:

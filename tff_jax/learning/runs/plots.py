@@ -19,9 +19,14 @@ from tff_jax_proto.files import write_atomically
 DEFAULT_METRICS = [
     "train_loss", "test_loss", "test_accuracy", "test_personal_accuracy", "test_r2", "epsilon",
 ]  # fmt: skip
-_DRAWING = threading.Lock()  # Fonts are shared, and so is a figure.
+_DRAWING = threading.Lock()  # Threads share Matplotlib's fonts, and the figure for a single run.
+_PANEL_WIDTH = 3.8  # In inches, as are the next two.
+_PANEL_HEIGHT = 3.2
+_LEGEND_ROW_HEIGHT = 0.22
+_CHARACTERS_UNDER_A_PANEL = 42
+_LINE_STYLES = ["-", "--", ":", "-."]  # The next one begins when the ten colours are used up.
 
-Seeds = Sequence[Sequence[Row]]
+Seeds = Sequence[Sequence[Row]]  # The rows of each run of one setting.
 
 
 def plot(
@@ -50,63 +55,73 @@ def plot(
     target = Path(path).expanduser()
     if isinstance(runs, Mapping):
         destinations.check(target)
-        groups = _given(runs, against)
+        groups = _from_results(runs, against)
     else:
         files = curves.found([runs] if isinstance(runs, str | os.PathLike) else runs)
-        destinations.check(target, [file for own in files.values() for file in own])
-        groups = _read(files, against)
+        destinations.check(target, [file for seeds in files.values() for file in seeds])
+        groups = _from_files(files, against)
     draw(groups, target, [metrics] if isinstance(metrics, str) else metrics, against)
 
 
 def draw(
     groups: Mapping[str, Seeds], target: Path, metrics: Sequence[str] = (), against: str = "round"
 ) -> None:
-    """Plots each name's seeds. Runs and sweeps write their own pictures with this."""
+    """Plots each name's seeds, to any file. Runs and sweeps write their own pictures with this."""
     if against != "clients":
-        _check_places(groups, against)
-    rows = [row for seeds in groups.values() for own in seeds for row in own]
-    cells = (cell for row in rows for cell in row.items())
-    known = dict.fromkeys(name for name, value in cells if not isinstance(value, str | list))
-    for name in metrics:
-        if name not in known:
-            raise checks.Unsuitable(
-                f"No run has the metric {name!r}. {checks.choices(name, known)}"
-            )
-    present = [m for m in DEFAULT_METRICS if any(is_number(row.get(m)) for row in rows)]
+        _check_axis(groups, against)
+    rows = [row for seeds in groups.values() for run in seeds for row in run]
+    _check_metrics(rows, metrics)
+    if not metrics:
+        metrics = [name for name in DEFAULT_METRICS if any(is_number(r.get(name)) for r in rows)]
     target.parent.mkdir(parents=True, exist_ok=True)
     with _DRAWING:
-        _draw(groups, target, metrics or present or DEFAULT_METRICS[:1], against)
+        _draw(groups, target, metrics or DEFAULT_METRICS[:1], against)
 
 
 def load_matplotlib() -> None:
-    """For a thread that would otherwise only wait."""
+    """Loads it ahead of the first picture, on a thread that would otherwise only wait."""
     with _DRAWING:
         _figure(1)
 
 
-def _given(runs: Mapping[str, Any], against: str) -> dict[str, Seeds]:
+def _from_results(runs: Mapping[str, Any], against: str) -> dict[str, Seeds]:
     if against == "clients":
         raise ValueError("The spread over clients is in runs' folders. Give those.")
-    return {n: [x] if not x or isinstance(x[0], Mapping) else x for n, x in runs.items()}
+    groups = {}
+    for name, given in runs.items():
+        is_one_run = not given or isinstance(given[0], Mapping)
+        groups[name] = [given] if is_one_run else given
+    return groups
 
 
-def _read(files: Mapping[str, list[Path]], against: str) -> dict[str, Seeds]:
+def _from_files(files: Mapping[str, list[Path]], against: str) -> dict[str, Seeds]:
     if against == "clients":
-        return {name: [curves.of_clients(own)] for name, own in files.items()}
-    return {name: list(map(read_csv, own)) for name, own in files.items()}
+        return {name: [curves.of_clients(paths)] for name, paths in files.items()}
+    return {name: [read_csv(path) for path in paths] for name, paths in files.items()}
 
 
-def _check_places(groups: Mapping[str, Seeds], against: str) -> None:
+def _check_axis(groups: Mapping[str, Seeds], against: str) -> None:
     for name, seeds in groups.items():
         if any(np.isnan(curves.places(rows, against)).any() for rows in seeds):
             fix = "Give its clients a speed." if against == "time" else "Train it anew."
             raise checks.Unsuitable(f"Not all rounds of {name!r} have their {against}. {fix}")
 
 
+def _check_metrics(rows: Sequence[Row], metrics: Sequence[str]) -> None:
+    known = dict.fromkeys(
+        name for row in rows for name, value in row.items() if not isinstance(value, str | list)
+    )
+    for name in metrics:
+        if name not in known:
+            raise checks.Unsuitable(
+                f"No run has the metric {name!r}. {checks.choices(name, known)}"
+            )
+
+
 def _figure(panels: int, **options: Any) -> Any:
     from matplotlib.figure import Figure  # It takes a while to import.
 
-    figure = Figure(figsize=(3.8 * panels, 3.2), **options)
+    figure = Figure(figsize=(_PANEL_WIDTH * panels, _PANEL_HEIGHT), **options)
     for axes in figure.subplots(1, panels, squeeze=False)[0]:
         axes.grid(alpha=0.3)
         axes.tick_params(bottom=False, left=False, pad=1)  # The grid marks their places.
@@ -115,10 +130,15 @@ def _figure(panels: int, **options: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1)
-def _figure_for_a_run(panels: int) -> Any:
-    """Making axes and fitting their layout would take a sweep a sixth of a small run's time."""
+def _reusable_figure(panels: int) -> Any:
+    """Returns a figure with a fixed layout, for the picture of a single run.
+
+    To make axes and fit their layout each time would take a sixth of a small run in a sweep.
+    """
     figure = _figure(panels)
-    figure.subplots_adjust(0.19 / panels, 0.15, 1 - 0.04 / panels, 0.9, 0.25)
+    figure.subplots_adjust(
+        left=0.19 / panels, bottom=0.15, right=1 - 0.04 / panels, top=0.9, wspace=0.25
+    )
     for axes in figure.axes:  # Otherwise all the ticks are measured once more, to place these.
         axes.xaxis.set_label_coords(0.5, -0.12)
         axes.yaxis.set_label_coords(0, 0)
@@ -126,43 +146,62 @@ def _figure_for_a_run(panels: int) -> Any:
 
 
 def _draw(groups: Mapping[str, Seeds], path: Path, metrics: Sequence[str], against: str) -> None:
-    seeds = [rows for own in groups.values() for rows in own]
-    # A panel with no points would keep the limits of the picture before.
-    has_points = (curves.curve(seeds, metric, against).size for metric in metrics)
-    if against == "round" and len(seeds) == 1 and all(has_points):
-        figure = _figure_for_a_run(len(metrics))
+    runs = [rows for seeds in groups.values() for rows in seeds]
+    is_one_run = against == "round" and len(runs) == 1
+    # In a reused figure, a panel with no points would keep the limits of the picture before.
+    if is_one_run and all(curves.curve(runs, metric, against).size for metric in metrics):
+        figure = _reusable_figure(len(metrics))
     else:
         figure = _figure(len(metrics), layout="constrained")
     for axes, metric in zip(figure.axes, metrics):
         for line in list(axes.lines):
             line.remove()
         axes.relim()
-        marks = (_boxes if against == "clients" else _lines)(axes, groups, metric, against)
+        if against == "clients":
+            handles = _draw_boxes(axes, groups, metric)
+        else:
+            handles = _draw_lines(axes, groups, metric, against)
         axes.set_title(metric.replace("_", " "), y=1, parse_math=False)
     if len(groups) > 1:
-        # The space is there because a leading _ would hide a name.
-        names = [" " + checks.printable(name).replace("$", r"\$") for name in groups]
-        columns = max(42 * len(metrics) // (max(map(len, names)) + 8), 1)
-        figure.legend(marks, names, loc="outside lower center", ncols=columns, frameon=False)
-        figure.set_figheight(3.2 + 0.22 * ((len(names) - 1) // columns))
+        _add_legend(figure, handles, list(groups))
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower() or "png", dpi=110, metadata=None)
     write_atomically(path, image.getvalue())
 
 
-def _lines(axes: Any, groups: Mapping[str, Seeds], metric: str, against: str) -> list[Any]:
+def _add_legend(figure: Any, handles: list[Any], names: list[str]) -> None:
+    # Matplotlib would hide a name that starts with _, and take what is between $ for a formula.
+    labels = [" " + checks.printable(name).replace("$", r"\$") for name in names]
+    column_width = max(map(len, labels)) + 8  # In characters, with the sample of the line.
+    columns = max(_CHARACTERS_UNDER_A_PANEL * len(figure.axes) // column_width, 1)
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+    extra_rows = (len(labels) - 1) // columns
+    figure.set_figheight(_PANEL_HEIGHT + _LEGEND_ROW_HEIGHT * extra_rows)
+
+
+def _draw_lines(axes: Any, groups: Mapping[str, Seeds], metric: str, against: str) -> list[Any]:
+    """Draws each group's curve, and returns the lines in the order of the groups."""
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    lines, each = {}, list(groups.values())
-    is_wild = [any(row.get("diverged") for rows in seeds for row in rows[-1:]) for seeds in each]
-    for number in np.argsort(is_wild, kind="stable").tolist():
-        if is_wild[number] and not all(is_wild):
+    settings = list(groups.values())
+    has_diverged = [any(rows and rows[-1].get("diverged") for rows in seeds) for seeds in settings]
+    lines = {}
+    # Those that diverged come last, once the others have set the limits.
+    for number in sorted(range(len(settings)), key=has_diverged.__getitem__):
+        if has_diverged[number] and not all(has_diverged):
             axes.set_ylim(axes.get_ylim())
-        x, mean, deviation = curves.curve(each[number], metric, against)
-        style = {"color": f"C{number}", "ls": ["-", "--", ":", "-."][number // 10 % 4]}
-        (lines[number],) = axes.plot(x, mean, marker="." if len(x) < 25 else "", lw=1.3, **style)
-        if len(each[number]) > 1:
-            axes.fill_between(x, mean - deviation, mean + deviation, fc=f"C{number}", alpha=0.2)
+        x, mean, deviation = curves.curve(settings[number], metric, against)
+        colour = f"C{number}"
+        (lines[number],) = axes.plot(
+            x,
+            mean,
+            color=colour,
+            linestyle=_LINE_STYLES[number // 10 % len(_LINE_STYLES)],
+            linewidth=1.3,
+            marker="." if len(x) < 25 else "",
+        )
+        if len(settings[number]) > 1:
+            axes.fill_between(x, mean - deviation, mean + deviation, facecolor=colour, alpha=0.2)
     axes.set_xlabel(curves.AXES[against])
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=against != "time", steps=[1, 2, 5, 10]))
     if against == "bytes":
@@ -170,8 +209,12 @@ def _lines(axes: Any, groups: Mapping[str, Seeds], metric: str, against: str) ->
     return [lines[number] for number in sorted(lines)]
 
 
-def _boxes(axes: Any, groups: Mapping[str, Seeds], metric: str, against: str) -> list[Any]:
-    values = [[r[metric] for r in rows if is_number(r.get(metric))] for (rows,) in groups.values()]
+def _draw_boxes(axes: Any, groups: Mapping[str, Seeds], metric: str) -> list[Any]:
+    """Draws the spread over each group's clients, and returns the boxes."""
+    values = [
+        [row[metric] for row in clients if is_number(row.get(metric))]
+        for (clients,) in groups.values()
+    ]
     drawn = axes.boxplot(values, whis=(0, 100), patch_artist=True, medianprops={"color": "black"})
     for number, box in enumerate(drawn["boxes"]):
         box.set_facecolor(f"C{number}")

@@ -11,59 +11,76 @@ from tff_jax._support import checks
 from tff_jax._support.aliases import Row
 from tff_jax.learning.training.privacy import guarantee
 
-_ACCURACIES = [f"{s}_{k}accuracy" for s in ("test", "validation") for k in ("", "personal_")]
+_LINES = 10
 _FORMATS = {
+    "test_accuracy": ".2%",
+    "test_personal_accuracy": ".2%",
+    "validation_accuracy": ".2%",
+    "validation_personal_accuracy": ".2%",
+    "time": ",.1f",
+    "time_to_target": ",.1f",
+    "rounds_to_target": ",.1f",
     **dict.fromkeys(guarantee.COLUMNS, ".3g"),
-    **dict.fromkeys(["time", "time_to_target", "rounds_to_target"], ",.1f"),
 }
 
 
 def shown(name: str, value: float) -> str:
-    return format(value, ".2%" if name in _ACCURACIES else _FORMATS.get(name, ".4f"))
+    """Formats the value of the metric with this name."""
+    return format(value, _FORMATS.get(name, ".4f"))
 
 
 def summary(row: Row) -> str:
-    tested = [name for name in row if name.startswith("test_")]
-    names = dict.fromkeys(
-        ["train_loss", "validation_loss", "test_loss", *tested, *guarantee.COLUMNS, "time"]
-    )
-    known = [n for n in names if isinstance(row.get(n), float) and not math.isnan(row[n])]
-    return checks.printable("  ".join(f"{n.replace('_', ' ')} {shown(n, row[n])}" for n in known))
-
-
-def _console() -> Console:
-    return Console(highlight=False, markup=False, soft_wrap=True)
+    """Returns a line with the row's losses, its test metrics, its epsilon and its time."""
+    test_metrics = [name for name in row if name.startswith("test_")]
+    names = ["train_loss", "validation_loss", "test_loss", *test_metrics]
+    names += [*guarantee.COLUMNS, "time"]
+    parts = []
+    for name in dict.fromkeys(names):
+        value = row.get(name)
+        if isinstance(value, float) and not math.isnan(value):
+            parts.append(f"{name.replace('_', ' ')} {shown(name, value)}")
+    return checks.printable("  ".join(parts))
 
 
 def tell(text: str) -> None:
+    """Prints the text as it is, but for characters that could control a terminal."""
     _console().print(checks.printable(text))
 
 
 @contextlib.contextmanager
-def showing(
-    done: int, rounds: int, eval_every: int, has_ended: bool
+def progress_bar(
+    *, rounds_done: int, rounds: int, eval_every: int, has_ended: bool
 ) -> Iterator[Callable[[Row], None]]:
+    """Shows a bar while it is entered. It gives the function to call with each round's row."""
     console = _console()
     if has_ended:
-        console.print(f"A callback ended this run after round {done}. To go on, leave it out.")
-    elif done:
-        console.print(f"Resuming after round {done}.")
-    every = eval_every * max(round(rounds / 10 / eval_every), 1)
-    columns = (
+        console.print(
+            f"A callback ended this run after round {rounds_done}. To go on, leave it out."
+        )
+    elif rounds_done:
+        console.print(f"Resuming after round {rounds_done}.")
+    # A line is printed only for rounds that have an evaluation.
+    print_every = eval_every * max(round(rounds / _LINES / eval_every), 1)
+    bar = progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
         progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        disable=not (console.is_terminal or console.is_jupyter),
     )
-    is_live = console.is_terminal or console.is_jupyter
-    with progress.Progress(
-        *columns, console=console, transient=True, refresh_per_second=4, disable=not is_live
-    ) as bar:
-        task = bar.add_task("compiling", total=rounds, completed=done)
+    with bar:
+        task = bar.add_task("compiling", total=rounds, completed=rounds_done)
 
         def show(row: Row) -> None:
             bar.update(task, completed=row["round"], description=summary(row))
-            if row["round"] % every == 0 or row["round"] == rounds:
+            if row["round"] % print_every == 0 or row["round"] == rounds:
                 console.print(f"round {row['round']:{len(str(rounds))}}  {summary(row)}")
 
         yield show
+
+
+def _console() -> Console:
+    return Console(highlight=False, markup=False, soft_wrap=True)

@@ -1,4 +1,8 @@
-"""Tells a run that has diverged from one that has met a bad client."""
+"""Tells a run that has diverged from one that has only met a bad client.
+
+A run has diverged if it has stalled, which means that its rounds take no step any more, or if the
+loss of the server's model has exploded.
+"""
 
 import functools
 import itertools
@@ -10,43 +14,54 @@ from tff_jax._support.aliases import Row
 from tff_jax.data._dataset import FederatedData
 from tff_jax.learning.training.experiment import Experiment, Progress
 
-_PATIENCE = 3  # Rounds in a row.
-_VICTIMS = 20  # Clients rejected in a row, which a few with bad data would hardly be.
-_GROWTH = 1e4  # Of the loss, over the first model's or 1.
-_GRACE = 10  # Rounds before rejected clients are reported, in case they are a divergence's start.
-_SAMPLE = 100  # Clients to measure the loss on, without a test set.
+_BAD_ROUNDS = 3  # So many in a row must look bad before a run is stopped.
+_REJECTED_CLIENTS = 20  # So many rejections in a row can hardly come from a few with bad data.
+_GROWTH = 1e4  # A loss has exploded if it is above this, and this many times the first loss.
+_WARNING_DELAY = 10  # Rounds before a rejection is reported, in case it begins a divergence.
+_SAMPLE_CLIENTS = 100  # Without a test set, the loss is measured on so many training clients.
 
 
 class DivergenceWarning(UserWarning):
-    """`train` stopped a run that diverged, and gives it as it was by then.
+    """`train` stopped a run that diverged, and returned it as it was by then.
 
     To have it raised, call `warnings.simplefilter("error", learning.DivergenceWarning)`.
     """
 
 
-class Watch:
+class DivergenceWatch:
+    """Looks at a run after each round. It also warns, once, of clients that were rejected."""
+
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
-        self._rejection: Row | None = None  # The first round that left clients out.
+        self._first_rejection: Row | None = None
         self._has_warned = False
 
-    def diverged(self, progress: Progress, last: Row | None = None) -> str | None:
-        """What happened and what to try, if it has. Given its `last` row, it waits for no more."""
-        rows, is_last = progress.rows, last is not None
-        why = rows and (self._stalled(rows, is_last) or self._exploded(progress, last))
-        if why:
+    def verdict(self, progress: Progress, final_row: Row | None = None) -> str | None:
+        """Returns what happened and what to try if the run has diverged, and otherwise `None`.
+
+        With the run's `final_row`, it decides on the evidence so far, since no more will come.
+        """
+        rows = progress.rows
+        if not rows:
+            return None
+        is_final = final_row is not None
+        cause = self._why_stalled(rows, is_final) or self._why_exploded(progress, final_row)
+        if cause:
             return (
-                f"The run diverged, and ended after round {len(rows)}: {why}. Lower the learning "
+                f"The run diverged, and ended after round {len(rows)}: {cause}. Lower the learning "
                 "rate tenfold, clip the updates, or standardize the inputs and the labels; and "
                 "check the data for NaN, and the labels for classes that the model lacks."
             )
-        if rows and not self._has_warned:
-            self._report_rejections(rows[-1], is_last)
+        self._warn_of_rejections(rows[-1], is_final)
         return None
 
-    def _report_rejections(self, row: Row, is_last: bool) -> None:
-        first = self._rejection = self._rejection or (row if row.get("rejected") else None)
-        if first and (is_last or row["round"] >= first["round"] + _GRACE):
+    def _warn_of_rejections(self, row: Row, is_final: bool) -> None:
+        if self._first_rejection is None and row.get("rejected"):
+            self._first_rejection = row
+        first = self._first_rejection
+        if first is None or self._has_warned:
+            return
+        if is_final or row["round"] >= first["round"] + _WARNING_DELAY:
             self._has_warned = True
             warnings.warn(
                 f"In round {first['round']}, {first['rejected']} clients were left out because "
@@ -54,43 +69,57 @@ class Watch:
                 stacklevel=5,
             )
 
-    def _stalled(self, rows: Sequence[Row], is_last: bool) -> str | None:
+    def _why_stalled(self, rows: Sequence[Row], is_final: bool) -> str | None:
+        """Looks at the latest rounds in a row that took no step."""
         skipped = list(itertools.takewhile(lambda row: row.get("skipped"), reversed(rows)))
-        rejected = sum(row.get("rejected", 0) for row in skipped)
+        # If a round had usable updates and still took no step, then the step overflowed.
         overflows = sum(row.get("clients", 1) > 0 for row in skipped)
-        if overflows >= (1 if is_last else _PATIENCE):
+        if overflows >= (1 if is_final else _BAD_ROUNDS):
             return "the server's step overflows"
-        is_enough = rejected >= _VICTIMS and len(skipped) >= _PATIENCE
-        if is_last:
-            everyone = min(_VICTIMS, len(self._experiment.schedule.data))
-            is_enough = rejected >= (1 if len(skipped) == len(rows) else everyone)
-        return "no client's update is finite" if is_enough else None
 
-    def _exploded(self, progress: Progress, last: Row | None) -> str | None:
-        """One wild client can make the training loss huge, so the server's model is measured."""
-        recent = [last] if last else progress.rows[-_PATIENCE:]
-        if (len(recent) < _PATIENCE and not last) or not all(map(self._is_wild, recent)):
+        rejected = sum(row.get("rejected", 0) for row in skipped)
+        if not is_final:
+            has_stalled = rejected >= _REJECTED_CLIENTS and len(skipped) >= _BAD_ROUNDS
+        elif len(skipped) == len(rows):  # The run never took a step.
+            has_stalled = rejected > 0
+        else:
+            has_stalled = rejected >= min(_REJECTED_CLIENTS, len(self._experiment.schedule.data))
+        return "no client's update is finite" if has_stalled else None
+
+    def _why_exploded(self, progress: Progress, final_row: Row | None) -> str | None:
+        if final_row:
+            recent = [final_row]
+        elif len(progress.rows) >= _BAD_ROUNDS:
+            recent = progress.rows[-_BAD_ROUNDS:]
+        else:
             return None
-        loss = self._experiment.assessment.loss(progress.state, progress.memories, self._data)
-        if not self._is_beyond(loss):
+        if not all(map(self._has_a_huge_loss, recent)):
+            return None
+        # One wild client can make the training loss huge, so the server's model is measured.
+        loss = self._experiment.evaluators.loss(progress.state, progress.client_states, self._data)
+        if not self._is_huge(loss):
             return None
         return f"the loss went from {self._first_loss:.3g} to {loss:.3g}"
 
-    def _is_wild(self, row: Row) -> bool:
-        trained = row.get("train_loss", 0) if row.get("clients") else 0
-        return self._is_beyond(trained) or self._is_beyond(row.get("test_loss", 0))
+    def _has_a_huge_loss(self, row: Row) -> bool:
+        train_loss = row.get("train_loss", 0) if row.get("clients") else 0
+        return self._is_huge(train_loss) or self._is_huge(row.get("test_loss", 0))
 
-    def _is_beyond(self, loss: float) -> bool:
-        if loss <= _GROWTH:  # So most runs never measure the first loss.
+    def _is_huge(self, loss: float) -> bool:
+        if loss <= _GROWTH:  # This comes first, so that most runs never measure the first loss.
             return False
-        first = abs(self._first_loss)
-        return math.isfinite(first) and not loss <= _GROWTH * first
+        first_loss = abs(self._first_loss)
+        return math.isfinite(first_loss) and (math.isnan(loss) or loss > _GROWTH * first_loss)
 
     @functools.cached_property
     def _data(self) -> FederatedData:
-        data, test = self._experiment.schedule.data, self._experiment.assessment.sets.get("test")
-        return data.select(data.ids[:_SAMPLE]) if test is None else test
+        """The examples on which the server's model is measured."""
+        sets = self._experiment.evaluators.sets
+        if "test" in sets:
+            return sets["test"]
+        training = self._experiment.schedule.data
+        return training.select(training.ids[:_SAMPLE_CLIENTS])
 
     @functools.cached_property
     def _first_loss(self) -> float:
-        return self._experiment.assessment.loss(None, {}, self._data)
+        return self._experiment.evaluators.loss(None, {}, self._data)

@@ -1,8 +1,9 @@
-"""What a run computes: each round is a function of the settings and the progress so far."""
+"""What a run computes. Each round is a function of the settings and of the progress so far."""
 
 import dataclasses
 import math
 from collections import ChainMap
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,25 +14,26 @@ from tff_jax.aggregators._ledger import Ledger
 from tff_jax.data import _samplers
 from tff_jax.learning.algorithms.algorithm import Algorithm, has_exact_metrics
 from tff_jax.learning.algorithms.calling import Next
-from tff_jax.learning.algorithms.records import Memory, Round, Start, State, start_of
+from tff_jax.learning.algorithms.records import Round, Start, State
 from tff_jax.learning.models.model import network_of
-from tff_jax.learning.training.evaluating.assessment import Evaluators
+from tff_jax.learning.training.client_states import ClientStates, Entry
+from tff_jax.learning.training.device_state import DeviceState
+from tff_jax.learning.training.evaluating.evaluators import Evaluators
 from tff_jax.learning.training.evaluating.labels import check_labels
 from tff_jax.learning.training.evaluating.selection import Best, Selection
-from tff_jax.learning.training.memories import Memories
+from tff_jax.learning.training.federations.protocol import Cohort, Federation, RoundOutcome
 from tff_jax.learning.training.privacy.budget import PrivacyAccountant
-from tff_jax.learning.training.residence import DeviceState
-from tff_jax.learning.training.scheduling.schedule import Cohort, Schedule
+from tff_jax.learning.training.scheduling.schedule import Schedule
 from tff_jax.learning.training.scheduling.timeline import RoundPlan
 
-_ALWAYS = ["round", "train_loss", "test_loss", "test_accuracy"]
+_FIRST_COLUMNS = ["round", "train_loss", "test_loss", "test_accuracy"]  # Of every `metrics.csv`.
 
 
 class Change(NamedTuple):
-    """What one round gives."""
+    """What one round does to the `Progress`."""
 
     state: State
-    memories: dict[int, Memory]  # Of its cohort.
+    client_states: dict[int, Entry]  # Only those of its cohort.
     row: Row
     ledger: Ledger
     best: Best
@@ -40,118 +42,203 @@ class Change(NamedTuple):
 
 @dataclasses.dataclass
 class Progress:
-    """All that a run needs to go on."""
+    """All that a run needs in order to go on, which is what a checkpoint holds.
+
+    Attributes:
+        state: The server's state after the last finished round.
+        client_states: What the server holds for each client.
+        rows: The metrics of each finished round.
+        ledger: The privacy that those rounds spent.
+        ended_by: The `signature` of the callback that ended the run, if one did.
+        best: The best round on the validation set.
+        starts: The earlier models that a buffered algorithm's clients still work from, by round.
+        secret: What a private run's cohorts follow from. The key of its noise is in the state.
+        is_consistent: False while the other fields are being changed.
+    """
 
     state: State
-    memories: Memories
-    rows: list[Row] = dataclasses.field(default_factory=list)  # One for each finished round.
-    ledger: Ledger = ()  # What those rounds spent, if they were private.
-    ended_by: str | None = None  # The callback that ended it, by its `signature`.
+    client_states: ClientStates
+    rows: list[Row] = dataclasses.field(default_factory=list)
+    ledger: Ledger = ()
+    ended_by: str | None = None
     best: Best = dataclasses.field(default_factory=Best)
-    # By their rounds, the earlier models that clients of a buffered algorithm still work from.
     starts: dict[int, Start] = dataclasses.field(default_factory=dict)
-    # What a private run's cohorts follow from. The key of its noise is in the state.
     secret: int | None = dataclasses.field(default=None, repr=False)
-    is_whole: bool = True
+    is_consistent: bool = True
+
+    @property
+    def rounds_done(self) -> int:
+        return len(self.rows)
 
     def advance(self, change: Change) -> None:
-        self.is_whole = False  # Ctrl-C may come between any two of the next lines.
-        self.state, self.ledger, self.ended_by = change.state, change.ledger, None
-        self.best, self.starts = change.best, change.starts
-        self.memories.update(change.memories)
+        """Adds a finished round."""
+        self.is_consistent = False  # Ctrl-C may come between any two of the next lines.
+        self.state = change.state
+        self.client_states.update(change.client_states)
         self.rows.append(change.row)
-        self.is_whole = True
+        self.ledger = change.ledger
+        self.ended_by = None
+        self.best = change.best
+        self.starts = change.starts
+        self.is_consistent = True
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Experiment:
+    """The parts of a run that never change, and the round that they compute together.
+
+    Attributes:
+        algorithm: What is run.
+        schedule: Who takes part in each round, and with which batches.
+        evaluators: What measures the model on the test and validation sets.
+        eval_every: The rounds between evaluations.
+        accountant: What counts a private run's epsilon. Other runs have none.
+        selection: What picks the best round. A run without validation data has none.
+        on_noise: It is told how many rounds have had privacy noise, before any client can see the
+            result of the last one.
+    """
+
     algorithm: Algorithm
     schedule: Schedule
-    assessment: Evaluators
+    evaluators: Evaluators
     eval_every: int
-    budget: PrivacyAccountant | None  # `None` unless the algorithm is private.
-    selection: Selection | None  # `None` without validation data.
+    accountant: PrivacyAccountant | None
+    selection: Selection | None
+    on_noise: Callable[[int], None] = lambda rounds: None
 
     def __post_init__(self) -> None:
-        check_labels(network_of(self.algorithm.model), self.schedule.data)
-        self._has_memory = bool(jax.tree.leaves(self.algorithm.memory))
-        buffer = self.schedule.design.buffer if self.schedule.design else None
-        self.residence = DeviceState(buffer or _samplers.usual_size(self.schedule.sampler))
-        if buffer and not isinstance(self.algorithm.next, Next):
+        check_labels(network_of(self.algorithm.model), self.federation)
+        buffer_size = self.schedule.buffer_size
+        if buffer_size and not isinstance(self.algorithm.next, Next):
             raise TypeError("A buffered algorithm trains only with the `next` that it came with.")
+        self.device_state = DeviceState(buffer_size or _samplers.usual_size(self.schedule.sampler))
+
+    @property
+    def federation(self) -> Federation:
+        return self.schedule.federation
+
+    @property
+    def assessment(self) -> Evaluators:
+        return self.evaluators
+
+    @property
+    def budget(self) -> PrivacyAccountant | None:
+        return self.accountant
 
     def start(self) -> Progress:
-        with self.residence.keeping:
+        """Returns the progress before the first round."""
+        with self.device_state.context:
             state = self.algorithm.initialize()
-        progress = Progress(state, Memories(self.algorithm.memory, len(self.schedule.data)))
-        if self.budget and not self.budget.is_simulated:
+        progress = Progress(state, self.federation.new_client_states(self.algorithm.memory))
+        if self.accountant and not self.accountant.is_simulated:
             progress.secret = _samplers.new_secret()
         return progress
 
-    def columns(self, progress: Progress) -> list[str]:
-        """Those that each row may have, in the order of `metrics.csv`."""
-        spent = [self.budget.column] if self.budget and self.budget.is_reported else []
-        released = map(self._column, self._released)
-        costs = self._costs(RoundPlan(np.zeros(0, int), 0, 0, 0), progress.rows)
-        kept = ["best_round"] if self.selection and self.selection.keeps else []
-        measured = [*self.assessment.columns(), *spent, *released]
-        return list(dict.fromkeys([*_ALWAYS, *measured, *costs, *kept]))
+    def run_round(self, progress: Progress, cohort: Cohort) -> Change:
+        """Trains on the cohort, and evaluates if that is due. It leaves `progress` unchanged."""
+        number = progress.rounds_done + 1
+        starts = progress.starts
+        if cohort.plan.began is not None:  # With a buffer, a slow client may yet need this model.
+            starts = starts | {progress.rounds_done: jax.device_get(self.start_of(progress.state))}
 
-    @property
-    def _released(self) -> list[str]:
-        return self.algorithm.next.type_signature.result[1].member.fields()
+        outcome = self._train(progress, cohort, starts)
+        row = {"round": number} | self._training_metrics(outcome)
+        for name, cost in self._costs(outcome.plan, progress.rows).items():
+            row.setdefault(name, cost)  # An aggregator may have counted its own bytes.
+
+        ledger = progress.ledger
+        if self.accountant:
+            ledger = self.accountant.after_a_round(ledger)
+            self.on_noise(sum(spending.rounds for spending in ledger))
+            row |= self.accountant.row(ledger)
+
+        best = progress.best
+        if number % self.eval_every == 0:
+            new_and_old: list[Any] = [outcome.entries, progress.client_states]
+            best, row = self.evaluate(best, row, outcome.state, ChainMap(*new_and_old))
+
+        return Change(
+            state=outcome.state,
+            client_states=outcome.entries,
+            row=row,
+            ledger=ledger,
+            best=best,
+            starts={round: starts[round] for round in cohort.plan.awaited},
+        )
+
+    def evaluate(
+        self, best: Best, row: Row, state: State, client_states: Mapping[int, Entry]
+    ) -> tuple[Best, Row]:
+        """Evaluates a round's state. Returns the best round so far, and `row` with the results."""
+        row = row | self.evaluators.row(state, client_states)
+        if self.selection:
+            best = self.selection.better_of(best, row, state)
+            if self.selection.keeps_best and best.round:
+                row["best_round"] = best.round
+        return best, row
+
+    def start_of(self, state: State) -> Start:
+        """Returns what a client of a buffered algorithm is sent, if it begins at `state`."""
+        assert isinstance(self.algorithm.next, Next)
+        return self.algorithm.next.start_of(state)
+
+    def columns(self, progress: Progress) -> list[str]:
+        """Returns the names that a row may have, in the order of `metrics.csv`."""
+        columns = [*_FIRST_COLUMNS, *self.evaluators.columns()]
+        if self.accountant and self.accountant.is_reported:
+            columns.append(self.accountant.column)
+        metrics_type = self.algorithm.next.type_signature.result[1].member
+        columns += [self._column(metric) for metric in metrics_type.fields()]
+        empty_round = RoundPlan(clients=np.zeros(0, int), seconds=0, sent=0, late=0)
+        columns += self._costs(empty_round, progress.rows)
+        if self.selection and self.selection.keeps_best:
+            columns.append("best_round")
+        return list(dict.fromkeys(columns))
+
+    def _train(self, progress: Progress, cohort: Cohort, starts: dict[int, Start]) -> RoundOutcome:
+        next_round = self.algorithm.next
+        plan = cohort.plan
+
+        def call(client_states: Any) -> Round:
+            if not isinstance(next_round, Next):  # The user has put another in its place.
+                return next_round(progress.state, cohort.batches, client_states)
+            sent = None if plan.began is None else [starts[round] for round in plan.began]
+            return next_round.knowing(
+                plan.clients, sent, progress.state, cohort.batches, client_states
+            )
+
+        with self.device_state.context:
+            return self.federation.run_round(call, cohort, progress.client_states)
+
+    def _training_metrics(self, outcome: RoundOutcome) -> Row:
+        values = jax.device_get(list(outcome.metrics.values()))  # One wait fetches them all.
+        return {self._column(name): value.tolist() for name, value in zip(outcome.metrics, values)}
 
     def _column(self, metric: str) -> str:
+        """Returns the column of one of the round's metrics. Only the model's have a prefix."""
         return f"train_{metric}" if metric in self.algorithm.metrics else metric
 
-    def run_round(self, progress: Progress, cohort: Cohort) -> Change:
-        done, turn, ledger, best = len(progress.rows), cohort.turn, progress.ledger, progress.best
-        starts = progress.starts
-        if turn.began is not None:
-            starts = starts | {done: jax.device_get(start_of(progress.state))}
-        state, metrics, memories = self._next(progress, cohort, starts)
-        changed = dict(zip(turn.clients.tolist(), memories)) if self._has_memory else {}
-        values = jax.device_get(list(metrics.values()))  # In one wait.
-        row = {"round": done + 1} | {self._column(n): x.tolist() for n, x in zip(metrics, values)}
-        row = row | self._costs(turn, progress.rows) | row  # An aggregator may count its own bytes.
-        if self.budget:
-            ledger = self.budget.after_a_round(ledger)
-            row |= self.budget.row(ledger)
-        if row["round"] % self.eval_every == 0:
-            maps: list[Any] = [changed, progress.memories]
-            best, row = self.assessed(best, row, state, ChainMap(*maps))
-        return Change(state, changed, row, ledger, best, {n: starts[n] for n in turn.awaited})
-
-    def _next(self, progress: Progress, cohort: Cohort, starts: dict[int, Start]) -> Round:
-        next, clients, began = self.algorithm.next, cohort.turn.clients, cohort.turn.began
-        known = list(map(progress.memories.get, clients.tolist())) if self._has_memory else None
-        with self.residence.keeping:
-            if not isinstance(next, Next):  # The user has put another in its place.
-                return next(progress.state, cohort.batches, known)
-            sent = None if began is None else [starts[round] for round in began]
-            return next.knowing(clients, sent, progress.state, cohort.batches, known)
-
-    def _costs(self, turn: RoundPlan, before: list[Row]) -> Row:
-        """The round's bytes, and the time so far."""
-        row: Row = {}
-        design, devices = self.schedule.design, self.schedule.devices
-        privacy, sent, arrived = self.algorithm.aggregator.privacy, turn.sent, len(turn.clients)
-        is_secret = privacy is not None and not has_exact_metrics(self.algorithm)
-        if privacy and is_secret:  # Even how many took part is.
+    def _costs(self, plan: RoundPlan, earlier: list[Row]) -> Row:
+        """Returns the round's bytes and late clients, and the simulated time so far."""
+        traced_round = self.schedule.traced_round
+        devices = self.schedule.devices
+        privacy = self.algorithm.aggregator.privacy
+        sent = plan.sent
+        arrived = len(plan.clients)
+        seconds = plan.seconds
+        hides_turnout = privacy is not None and not has_exact_metrics(self.algorithm)
+        if privacy and hides_turnout:
             sent = arrived = round(privacy.clients_per_round)
-        if design and all("bytes_up" in row for row in before[-1:]):  # An older run has none.
-            row = {
-                "bytes_down": sent * design.traffic.down,
-                "bytes_up": arrived * design.traffic.up,
-            }
-        if devices.keep_time:
-            # To end a round before its deadline would show who took part.
-            seconds = devices.deadline if is_secret and devices.deadline else turn.seconds
-            row["time"] = (before[-1].get("time", math.nan) if before else 0) + seconds
-        return row | ({"late": turn.late} if devices.deadline and not is_secret else {})
+            seconds = devices.deadline or seconds  # An earlier end would show who took part.
 
-    def assessed(self, best: Best, row: Row, state: State, memories: Any) -> tuple[Best, Row]:
-        """`row` with an evaluation, and the best round with that one."""
-        row = row | self.assessment.row(state, memories)
-        best, more = self.selection.judged(best, row, state) if self.selection else (best, {})
-        return best, row | more
+        costs: Row = {}
+        # A sum of bytes needs every round's, so a run that began without the columns gets none.
+        if traced_round and (not earlier or "bytes_up" in earlier[-1]):
+            costs["bytes_down"] = sent * traced_round.traffic.down
+            costs["bytes_up"] = arrived * traced_round.traffic.up
+        if devices.keep_time:
+            elapsed = earlier[-1].get("time", math.nan) if earlier else 0
+            costs["time"] = elapsed + seconds
+        if devices.deadline and not hides_turnout:
+            costs["late"] = plan.late
+        return costs

@@ -1,7 +1,9 @@
-"""Local training that converges on a table, with no search for a learning rate."""
+"""Settings that are measured on the training data: a learning rate, and class weights."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,25 +11,25 @@ import optax
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Optimizer
-from tff_jax.data._dataset import FederatedData, is_as_at_sites, rows_of
-from tff_jax.data._remote import Remote
-from tff_jax.data.tasks.at_sites import questions
+from tff_jax.data._dataset import FederatedData
 from tff_jax.learning.algorithms import measured
 from tff_jax.learning.models.model import Model, network_of
+from tff_jax.learning.models.objectives.weighting import Balanced
+from tff_jax.learning.training.federations import federation_of
 
-# By the model, and whether it is a regression: the most that the rate may be, times the inputs'
-# curvature, and times the steps in a round. The second keeps clients from drifting apart and a
-# network from learning noise. `benchmarks/tables.py` shows what they give.
-_BOUNDS = {
-    ("linear", True): (0.9, 1.0),
-    ("linear", False): (4.0, 4.0),
-    ("mlp", True): (0.5, 0.1),
-    ("mlp", False): (2.0, 0.3),
-}
-_FEWEST_STEPS = 5  # In a round.
-_LONGEST_GRADIENT = 5.0
-_HALVED_AFTER = 30  # Rounds.
-_SAMPLE_VALUES = 1 << 21
+
+class _Bounds(NamedTuple):
+    """The limits on a learning rate. `benchmarks/tables.py` shows what they give."""
+
+    times_curvature: float  # Above this, a step overshoots.
+    times_steps: float  # Above this, clients drift apart in a round, and a network learns noise.
+
+
+_REGRESSION_BOUNDS = {"linear": _Bounds(0.9, 1.0), "mlp": _Bounds(0.5, 0.1)}
+_CLASSIFIER_BOUNDS = {"linear": _Bounds(4.0, 4.0), "mlp": _Bounds(2.0, 0.3)}
+_FEWEST_STEPS_IN_A_ROUND = 5
+_LARGEST_GRADIENT_NORM = 5.0
+_ROUNDS_TO_HALVE_THE_RATE = 30
 _MEASURED = (
     "the learning rate that suggest_optimizer measured on the data. Give the algorithm a rate of "
     "your own, as client_optimizer=0.1"
@@ -36,12 +38,14 @@ _MEASURED = (
 
 @dataclasses.dataclass(frozen=True)
 class Suggested:
+    """Gives each round's optimizer: SGD on clipped gradients, at a rate that falls from `rate`."""
+
     rate: float
 
     def __call__(self, round: jax.Array) -> optax.GradientTransformation:
         measured.report(_MEASURED)
-        sgd = optax.sgd(self.rate / (1 + (round / _HALVED_AFTER) ** 2))
-        return optax.chain(optax.clip_by_global_norm(_LONGEST_GRADIENT), sgd)
+        sgd = optax.sgd(self.rate / (1 + (round / _ROUNDS_TO_HALVE_THE_RATE) ** 2))
+        return optax.chain(optax.clip_by_global_norm(_LARGEST_GRADIENT_NORM), sgd)
 
 
 def suggest_optimizer(model: Model, data: FederatedData, batch_size: int) -> tuple[Optimizer, int]:
@@ -75,33 +79,46 @@ def suggest_optimizer(model: Model, data: FederatedData, batch_size: int) -> tup
     """
     if not is_possible(model):
         raise ValueError("There are suggestions only for the built-in linear and mlp.")
-    return for_work(model, data, checks.integer("batch_size", batch_size), None, None)
+    batch_size = checks.integer("batch_size", batch_size)
+    return for_work(model, data, batch_size, epochs=None, steps=None)
 
 
 def for_work(
     model: Model, data: FederatedData, batch_size: int, epochs: int | None, steps: int | None
 ) -> tuple[Suggested, int]:
-    """The epochs or the steps may have been chosen already."""
+    """As `suggest_optimizer`, where the epochs or the steps may have been chosen already."""
     network = network_of(model)
-    if isinstance(data, Remote) or is_as_at_sites(data):
-        batches, curvature = questions.steepness(data, batch_size)
-    else:
-        batches = np.average(np.ceil(data.sizes / batch_size), weights=data.sizes)
-        curvature = _curvature(data)
-    epochs = epochs or math.ceil(_FEWEST_STEPS / batches)
-    stable, far = _BOUNDS[str(network.builtin), network.objective.is_regression]
-    rate = min(stable / curvature, far / (steps or batches * epochs))
+    bounds_by_model = _REGRESSION_BOUNDS if network.objective.is_regression else _CLASSIFIER_BOUNDS
+    bounds = bounds_by_model[str(network.builtin)]
+    batches, curvature = federation_of(data).steepness(batch_size)
+    epochs = epochs or math.ceil(_FEWEST_STEPS_IN_A_ROUND / batches)
+    steps_in_a_round = steps or batches * epochs
+    rate = min(bounds.times_curvature / curvature, bounds.times_steps / steps_in_a_round)
     return Suggested(float(f"{rate:.2g}")), epochs
 
 
 def is_possible(model: Model) -> bool:
-    return (network_of(model).builtin, True) in _BOUNDS
+    """Whether there is a suggested optimizer for this model."""
+    return network_of(model).builtin in _CLASSIFIER_BOUNDS
 
 
-def _curvature(data: FederatedData) -> float:
-    """Of an even sample, with a constant input for the bias."""
-    count, width = int(data.sizes.sum()), math.prod(data.features["x"][1])
-    step = max(count // min(max(_SAMPLE_VALUES // width, 256), 4096), 1)
-    x = rows_of(data).at(slice(None, None, step)).read("x")["x"].reshape(-1, width)
-    x = np.column_stack([x, np.ones(len(x))])
-    return float(np.linalg.eigvalsh(x.T @ x if width < len(x) else x @ x.T)[-1]) / len(x)
+def balanced_weights(data: FederatedData, classes: int | None = None) -> Sequence[float]:
+    """Weights for `class_weights=` under which each class counts equally, as in scikit-learn.
+
+    Args:
+        data: The training set, whose labels `y` number the classes.
+        classes: How many there are. By default, up to the largest label.
+
+    Returns:
+        For each class, `examples / (classes * its examples)`. One that doesn't occur gets 1.
+
+    Example:
+        >>> from tff_jax import data, learning
+        >>> learning.balanced_weights(data.from_arrays(([1.0] * 5, [0, 0, 0, 0, 1])))
+        (0.625, 2.5)
+    """
+    counts = federation_of(data).class_counts()
+    while len(counts) < (classes or 0):
+        counts.append(0)
+    mean_count = sum(counts) / max(int(np.count_nonzero(counts)), 1)
+    return Balanced(mean_count / count if count else 1.0 for count in counts)

@@ -1,122 +1,103 @@
-"""A run's `Progress` as checkpoints, and back. docs/format.md specifies them."""
+"""Saves a run's `Progress` as checkpoints, and restores it. docs/format.md specifies them."""
 
-import json
-import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from pathlib import Path
+from typing import NoReturn
 
 import jax
-import numpy as np
 
 from tff_jax._support import trees
-from tff_jax._support.aliases import Row, Tree
+from tff_jax._support.aliases import Tree
 from tff_jax.aggregators._ledger import Spending
-from tff_jax.learning.algorithms.records import Memory, start_of
-from tff_jax.learning.models.weights import Weights
-from tff_jax.learning.runs.folder import config, logs
-from tff_jax.learning.runs.folder.checkpoints import Checkpoint, Checkpoints, pieces
+from tff_jax.learning.models.model import network_of
+from tff_jax.learning.runs.folder import config, logs, old_checkpoints
+from tff_jax.learning.runs.folder.checkpoints import Checkpoint, Checkpoints, Sliceable, pieces
 from tff_jax.learning.runs.folder.config import Json
 from tff_jax.learning.runs.folder.history import History
+from tff_jax.learning.training.client_states import ClientStates
 from tff_jax.learning.training.evaluating.selection import Best
-from tff_jax.learning.training.experiment import Progress
-from tff_jax.learning.training.memories import Memories
-from tff_jax.learning.training.privacy.budget import PrivacyAccountant
+from tff_jax.learning.training.experiment import Experiment, Progress
 from tff_jax_executor.api import held
 
 KEPT_CHECKPOINTS = 3
+_CLIENT_STATES = "memories/"  # The start of their arrays' names.
 
 
 def settings_of(folder: Path) -> Json:
-    """Those of `config.json`, with those that a private run keeps in its checkpoints."""
+    """Returns the settings in `config.json`, with those that a private run keeps in checkpoints."""
     settings = (config.stored(folder) or {}).get("settings", {})
-    return settings | Checkpoints(folder / "checkpoints", None).latest_facts().get("withheld", {})
+    facts = Checkpoints(folder / "checkpoints", keep=None).latest_facts()
+    return settings | facts.get("withheld", {})
 
 
 class Checkpointer:
-    def __init__(self, folder: Path, configuration: Json, first: Weights) -> None:
-        """Those of the model's `first` weights that are held are stored only by their digests."""
-        self._held = {id(leaf) for leaf in jax.tree.leaves(first.frozen) if held.of(leaf)}
-        self._folder, self._configuration, self._history = folder, configuration, History(folder)
-        self._checkpoints = Checkpoints(folder / "checkpoints", KEPT_CHECKPOINTS, "memories/")
-        self._stored = config.stored(folder) or configuration
+    """Writes and reads the checkpoints of one run.
+
+    Large frozen weights never change, and the model has them. So only their digests are stored.
+    """
+
+    def __init__(self, folder: Path, configuration: Json, experiment: Experiment) -> None:
+        self._folder = folder
+        self._configuration = configuration
+        self._stored_configuration = config.stored(folder) or configuration
+        self._experiment = experiment
+        self._history = History(folder)
+        self._checkpoints = Checkpoints(
+            folder / "checkpoints", keep=KEPT_CHECKPOINTS, lazy_prefix=_CLIENT_STATES
+        )
+        frozen = jax.tree.leaves(network_of(experiment.algorithm.model).shared.frozen)
+        self._held_ids = {id(leaf) for leaf in frozen if held.of(leaf)}
 
     def save(self, progress: Progress) -> None:
-        leaves, memories, best = jax.tree.leaves(progress.state), progress.memories, progress.best
-        frozen = {n: held.digest(leaf) for n, leaf in enumerate(leaves) if id(leaf) in self._held}
-        arrays = _named("state", progress.state, frozen) | _named("best", best.state, frozen)
+        """Writes a checkpoint, and the rounds that the history lacks."""
+        digests = {
+            number: held.digest(leaf)
+            for number, leaf in enumerate(jax.tree.leaves(progress.state))
+            if id(leaf) in self._held_ids
+        }
+        arrays = _to_arrays("state", progress.state, without=digests)
+        arrays |= _to_arrays("best", progress.best.state, without=digests)
         for round, start in progress.starts.items():
-            arrays |= _named(f"starts/{round}", start)
-        columns = {f"memories/{number}": each for number, each in enumerate(memories.columns)}
+            arrays |= _to_arrays(f"starts/{round}", start)
+        arrays["clients"] = progress.client_states.clients
+        for number, column in enumerate(progress.client_states.columns):
+            arrays[f"{_CLIENT_STATES}{number}"] = column
+
         facts = {
-            "round": len(progress.rows),
+            "round": progress.rounds_done,
             "run": self._configuration["run"],
             "history": self._history.extend(progress.rows),
-            "spent": [each._asdict() for each in progress.ledger],
+            "spent": [spending._asdict() for spending in progress.ledger],
             "ended_by": progress.ended_by,
-            "frozen": frozen,
-            "best": [best.round, best.score],
+            "frozen": digests,
+            "best": [progress.best.round, progress.best.score],
             "starts": sorted(progress.starts),
         }
         if self._configuration["withheld"]:
-            facts |= {"withheld": self._configuration["withheld"], "secret": progress.secret}
-        if self._stored["program"] != self._configuration["program"]:
-            # From now on, a change of the program can be noticed again.
-            config.write(self._folder, self._configuration)
-            self._stored = self._configuration
-        checkpoint = Checkpoint({**arrays, "clients": memories.clients, **columns}, facts)
-        self._checkpoints.write(len(progress.rows), checkpoint)
+            facts["withheld"] = self._configuration["withheld"]
+            facts["secret"] = progress.secret
 
-    def restore(self, progress: Progress, budget: PrivacyAccountant | None) -> None:
+        if self._stored_configuration["program"] != self._configuration["program"]:
+            # The libraries were upgraded. With the new program stored, a change is noticed again.
+            config.write(self._folder, self._configuration)
+            self._stored_configuration = self._configuration
+        self._checkpoints.write(progress.rounds_done, Checkpoint(arrays, facts))
+
+    def restore(self, progress: Progress) -> None:
         """Takes `progress` from the start to the last checkpoint, if there is one."""
         latest = self._checkpoints.latest()
         if latest is None:
             return
-        number, (arrays, facts) = latest
-        if "run" in facts:
-            self._require(number, facts["run"] == self._configuration["run"])
-            config.check_withheld(self._folder, facts.get("withheld", {}), self._configuration)
-            progress.secret = facts.get("secret")
-            progress.rows = self._history.read(facts["history"], facts["round"])
-            progress.ledger = [Spending(**each) for each in facts["spent"]]
-            progress.ended_by = facts["ended_by"]
-        else:  # Version 1.
-            self._require(number, self._configuration["began_in"] == 1 and "metrics" in arrays)
-            progress.rows = list(map(json.loads, arrays["metrics"].tobytes().splitlines()))
-            logged = logs.readable_rows(self._folder / logs.NAME)
-            self._require(number, _agree(progress.rows, logged))
-            if budget:
-                is_known = self._stored["settings"].get("noise_multiplier") is not None
-                progress.ledger = budget.inferred(progress.rows, is_known)
-        frozen, leaves = facts.get("frozen", {}), jax.tree.leaves(progress.state)
-        if any(held.digest(trees.to_array(leaves[int(n)])) != x for n, x in frozen.items()):
-            raise ValueError(
-                f"The model's frozen weights are not exactly those of the run in "
-                f"{self._folder}. Load the same ones, or use another folder."
-            )
-        first, places = progress.state, set(map(int, frozen))
-        progress.state = _tree(arrays, "state", first, places)
-        kept = _tree(arrays, "best", first, places) if "best/0" in arrays else None
-        progress.best = Best(*facts.get("best", ()))._replace(state=kept)
-        for round in facts.get("starts", ()):
-            progress.starts[round] = _tree(arrays, f"starts/{round}", start_of(first))
-        if len(arrays["clients"]):
-            numbers = range(len(progress.memories.columns))
-            columns = (pieces(arrays[f"memories/{number}"]) for number in numbers)
-            progress.memories.restore(arrays["clients"], columns)
-            if self._has_normalized_errors():
-                _forget_errors(progress.memories)
-
-    def _has_normalized_errors(self) -> bool:
-        """Up to version 2, FedNova's clients kept top-k's error divided by their work."""
-        is_nova = self._configuration["algorithm"].get("name") == "fed_nova"
-        has_top_k = '"top_k"' in json.dumps(self._configuration["aggregator"])
-        return is_nova and has_top_k and self._stored["version"] <= 2
+        number, checkpoint = latest
+        self._restore_record(progress, number, checkpoint)
+        self._restore_server(progress, checkpoint)
+        self._restore_clients(progress.client_states, checkpoint)
 
     def keep_secret(self, progress: Progress) -> None:
-        """Saves the secret before any round, so that one that is run again has the same noise."""
+        """Saves the secret before any round, so that a repeated round has the same noise."""
         if self._checkpoints.numbers():
             return
-        if any(map(logs.readable_rows, self._folder.glob("metrics*.csv"))):
+        if logs.may_have_rounds(self._folder):
             raise ValueError(
                 f"The private run in {self._folder} has lost its checkpoints, and with them its "
                 "secret. To run its rounds again with other noise would spend its epsilon twice. "
@@ -124,40 +105,76 @@ class Checkpointer:
             )
         self.save(progress)
 
-    def _require(self, number: int, is_ours: bool) -> None:
-        if not is_ours:
-            raise ValueError(
-                f"The checkpoint {self._checkpoints.path(number)} is of another run than the one "
-                f"in {self._folder}. Move it out of the folder, or use another folder."
-            )
+    def _restore_record(self, progress: Progress, number: int, checkpoint: Checkpoint) -> None:
+        """Checks that the checkpoint is this run's, and restores the metrics and the privacy."""
+        arrays, facts = checkpoint
+        if "run" not in facts:
+            stored = self._stored_configuration
+            accountant = self._experiment.accountant
+            if not old_checkpoints.restore_rows(self._folder, arrays, stored, progress, accountant):
+                self._refuse(number)
+            return
+        if facts["run"] != self._configuration["run"]:
+            self._refuse(number)
+        config.check_withheld(self._folder, facts.get("withheld", {}), self._configuration)
+        progress.secret = facts.get("secret")
+        progress.rows = self._history.read(facts["history"], facts["round"])
+        progress.ledger = [Spending(**spending) for spending in facts["spent"]]
+        progress.ended_by = facts["ended_by"]
+
+    def _restore_server(self, progress: Progress, checkpoint: Checkpoint) -> None:
+        """Restores the last state, the best one, and those that buffered clients work from."""
+        arrays, facts = checkpoint
+        first = progress.state
+        leaves = jax.tree.leaves(first)
+        digests = {int(number): digest for number, digest in facts.get("frozen", {}).items()}
+        for number, digest in digests.items():
+            if held.digest(trees.to_array(leaves[number])) != digest:
+                raise ValueError(
+                    f"The model's frozen weights are not exactly those of the run in "
+                    f"{self._folder}. Load the same ones, or use another folder."
+                )
+        progress.state = _from_arrays(arrays, "state", like=first, without=digests)
+        progress.best = Best(*facts.get("best", ()))
+        if "best/0" in arrays:
+            best_state = _from_arrays(arrays, "best", like=first, without=digests)
+            progress.best = progress.best._replace(state=best_state)
+        for round in facts.get("starts", ()):
+            like = self._experiment.start_of(first)
+            progress.starts[round] = _from_arrays(arrays, f"starts/{round}", like=like)
+
+    def _restore_clients(self, states: ClientStates, checkpoint: Checkpoint) -> None:
+        arrays = checkpoint.arrays
+        if not len(arrays["clients"]):
+            return
+        names = [f"{_CLIENT_STATES}{number}" for number in range(len(states.columns))]
+        states.restore(arrays["clients"], [pieces(arrays[name]) for name in names])
+        old_checkpoints.upgrade_client_states(
+            states, self._stored_configuration, self._configuration
+        )
+
+    def _refuse(self, number: int) -> NoReturn:
+        raise ValueError(
+            f"The checkpoint {self._checkpoints.path(number)} is of another run than the one in "
+            f"{self._folder}. Move it out of the folder, or use another folder."
+        )
 
 
-def _forget_errors(memories: Memories) -> None:
-    """Zeroes what the aggregator keeps at each client. Of a real site, there is only a token."""
-    for client, memory in memories.items():
-        if isinstance(memory, Memory):
-            zeros = jax.tree.map(np.zeros_like, memory.aggregator)
-            memories.update({client: memory._replace(aggregator=zeros)})
+def _to_arrays(name: str, tree: Tree, without: Container[int] = ()) -> dict[str, Sliceable]:
+    """Names each leaf `name/N` by its number, and leaves out the numbers in `without`."""
+    return {
+        f"{name}/{number}": trees.to_array(leaf)
+        for number, leaf in enumerate(jax.tree.leaves(tree))
+        if number not in without
+    }
 
 
-def _named(name: str, tree: Tree, frozen: Container[int] = ()) -> dict[str, np.ndarray]:
-    leaves = enumerate(jax.tree.leaves(tree))
-    return {f"{name}/{n}": trees.to_array(leaf) for n, leaf in leaves if n not in frozen}
-
-
-def _tree(arrays: Mapping[str, Tree], name: str, like: Tree, frozen: Container[int] = ()) -> Tree:
-    """What `_named` gave `arrays` for. The frozen leaves are those of `like`."""
+def _from_arrays(
+    arrays: Mapping[str, Sliceable], name: str, like: Tree, without: Container[int] = ()
+) -> Tree:
+    """Undoes `_to_arrays`. The leaves that it left out are taken from `like`."""
     leaves, structure = jax.tree.flatten(like)
-    for n in (n for n in range(len(leaves)) if n not in frozen):
-        leaves[n] = trees.from_array(arrays[f"{name}/{n}"], leaves[n])
+    for number, leaf in enumerate(leaves):
+        if number not in without:
+            leaves[number] = trees.from_array(arrays[f"{name}/{number}"], leaf)
     return jax.tree.unflatten(structure, leaves)
-
-
-def _agree(stored: Sequence[Row], logged: Sequence[Row]) -> bool:
-    """Version 1 has only its losses to tell its run by. A spreadsheet may have rounded them."""
-    return all(
-        math.isclose(old[name], new[name], rel_tol=1e-2, abs_tol=1e-2)
-        for old, new in zip(stored, logged)
-        for name in ("train_loss", "test_loss")
-        if old["round"] == new["round"] and all(logs.is_number(row.get(name)) for row in (old, new))
-    )

@@ -8,7 +8,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,47 +20,62 @@ from tff_jax.data._table import rows_in_a_piece
 from tff_jax_proto.files import write_pieces
 
 VERSION = 2
-_OF_DAMAGE = safetensors.SafetensorError, ValueError, KeyError, TypeError
+_METADATA_KEY = "tff-jax"
+_CHECKSUM_LENGTH = 64  # The metadata is so many hexadecimal digits, and then the header as JSON.
+_SIGNS_OF_DAMAGE = safetensors.SafetensorError, ValueError, KeyError, TypeError
+
+Sliceable = Any  # An array, or whatever has a `dtype` and a `shape` and gives slices of its rows.
 
 
 class Damaged(ValueError):
     """The file is not what was written."""
 
 
-Sliceable = Any  # An array, or whatever has a `dtype` and a `shape` and gives slices of its rows.
-
-
 class Checkpoint(NamedTuple):
+    """The content of one file."""
+
     arrays: dict[str, Sliceable]
     facts: dict[str, Any]  # Anything that JSON can hold.
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int | None, left: str | None = None) -> None:
-        """Arrays whose names start with `left` are left in the file, to be read in `pieces`."""
-        self._folder, self._keep, self._left = folder, keep, left
+    """The checkpoints in one folder.
+
+    Args:
+        folder: It is made when the first one is written.
+        keep: How many of the latest ones stay; `None` for all.
+        lazy_prefix: Arrays whose names start with this stay in the file, to be read in `pieces`.
+    """
+
+    def __init__(self, folder: Path, keep: int | None, lazy_prefix: str | None = None) -> None:
+        self._folder = folder
+        self._keep = keep
+        self._lazy_prefix = lazy_prefix
 
     def path(self, number: int) -> Path:
         return self._folder / f"{number:08}.safetensors"
 
     def numbers(self) -> list[int]:
-        # Not by `glob`, to which another user's folder would look empty.
+        """Returns the numbers of the checkpoints that there are, in order."""
+        # This avoids `glob`, to which another user's folder would look empty.
         paths = self._folder.iterdir() if self._folder.exists() else ()
         stems = (path.stem for path in paths if path.suffix == ".safetensors")
         return sorted(int(stem) for stem in stems if re.fullmatch(r"\d{8,}", stem))
 
     def write(self, number: int, checkpoint: Checkpoint) -> None:
-        """Only its owner can read it, since it may hold the key of privacy noise."""
+        """Writes a file that only its owner can read, since it may hold a key of privacy noise."""
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        write_pieces(self.path(number), _encoded(checkpoint), is_secret=True)
-        for old in self.numbers()[: -self._keep] if self._keep else ():
-            self.path(old).unlink()
+        write_pieces(self.path(number), _encode(checkpoint), is_secret=True)
+        if self._keep:
+            for old in self.numbers()[: -self._keep]:
+                self.path(old).unlink()
 
     def read(self, number: int) -> Checkpoint:
+        """Reads one and verifies its checksum. It raises `Damaged` if that fails."""
         path = self.path(number)
         try:
-            version, checkpoint = _decode(path, self._left)
-        except _OF_DAMAGE as error:
+            version, checkpoint = _decode(path, self._lazy_prefix)
+        except _SIGNS_OF_DAMAGE as error:
             raise Damaged(f"The checkpoint {path} is damaged") from error
         if version > VERSION:
             raise ValueError(
@@ -69,20 +84,8 @@ class Checkpoints:
             )
         return checkpoint
 
-    def latest_facts(self) -> dict[str, Any]:
-        """Those of the newest that this user can open, unchecked. No array is read."""
-        if not os.access(self._folder, os.R_OK):
-            return {}
-        for number in reversed(self.numbers()):
-            with (
-                contextlib.suppress(OSError, *_OF_DAMAGE),
-                safetensors.safe_open(self.path(number), "numpy") as file,
-            ):
-                return dict(json.loads(file.metadata()["tff-jax"][64:])["facts"])
-        return {}
-
     def latest(self) -> tuple[int, Checkpoint] | None:
-        """The newest that is whole. Damaged ones are set aside, with a warning."""
+        """Returns the newest sound one and its number. Damaged ones are renamed, with a warning."""
         for number in reversed(self.numbers()):
             try:
                 return number, self.read(number)
@@ -92,18 +95,37 @@ class Checkpoints:
                 warnings.warn(f"{error}; falling back to {earlier}.", stacklevel=2)
         return None
 
+    def latest_facts(self) -> dict[str, Any]:
+        """Returns the facts of the newest one that this user can open. It reads no array."""
+        if not os.access(self._folder, os.R_OK):
+            return {}
+        for number in reversed(self.numbers()):
+            with (
+                contextlib.suppress(OSError, *_SIGNS_OF_DAMAGE),
+                safetensors.safe_open(self.path(number), "numpy") as file,
+            ):
+                header = file.metadata()[_METADATA_KEY][_CHECKSUM_LENGTH:]
+                return dict(json.loads(header)["facts"])
+        return {}
+
 
 def pieces(array: Sliceable) -> Iterator[np.ndarray]:
-    """Its rows, a few megabytes at a time."""
+    """Yields the array's rows, a few megabytes at a time."""
     if not array.shape:
         yield np.asarray(array)
         return
-    step = rows_in_a_piece(array.dtype.itemsize * math.prod(array.shape[1:]))
-    yield from (array[start : start + step] for start in range(0, array.shape[0], step))
+    step = rows_in_a_piece(_size_in_bytes(array.dtype, array.shape[1:]))
+    for start in range(0, array.shape[0], step):
+        yield array[start : start + step]
+
+
+def _size_in_bytes(dtype: np.dtype, shape: Sequence[int]) -> int:
+    return dtype.itemsize * math.prod(shape)
 
 
 def _bytes(array: Sliceable) -> Iterator[memoryview]:
-    return (np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data for piece in pieces(array))
+    for piece in pieces(array):
+        yield np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
 
 
 def _checksum(header: str, arrays: Mapping[str, Sliceable]) -> str:
@@ -115,23 +137,29 @@ def _checksum(header: str, arrays: Mapping[str, Sliceable]) -> str:
     return digest.hexdigest()
 
 
-def _encoded(checkpoint: Checkpoint) -> Iterator[bytes | memoryview]:
-    """A safetensors file in pieces. The library would want all the arrays in memory at once."""
-    arrays, index, end = checkpoint.arrays, dict[str, Any](), 0
+def _encode(checkpoint: Checkpoint) -> Iterator[bytes | memoryview]:
+    """Yields a safetensors file in pieces. The library would need all the arrays in memory at once.
+
+    Each array is stored as bytes, and our own header has its dtype and its shape.
+    """
+    arrays = checkpoint.arrays
     forms = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
     header = json.dumps({"version": VERSION, "arrays": forms, "facts": checkpoint.facts})
+    index: dict[str, Any] = {"__metadata__": {_METADATA_KEY: _checksum(header, arrays) + header}}
+    offset = 0
     for name, array in arrays.items():
-        start, end = end, end + array.dtype.itemsize * math.prod(array.shape)
-        index[name] = {"dtype": "U8", "shape": [end - start], "data_offsets": [start, end]}
-    text = json.dumps({"__metadata__": {"tff-jax": _checksum(header, arrays) + header}, **index})
+        size = _size_in_bytes(array.dtype, array.shape)
+        index[name] = {"dtype": "U8", "shape": [size], "data_offsets": [offset, offset + size]}
+        offset += size
+    text = json.dumps(index)
     yield len(text).to_bytes(8, "little") + text.encode()
     for array in arrays.values():
         yield from _bytes(array)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stored:
-    """An array that stays in its file. Each read opens that anew, so that none stays mapped."""
+class _LazyArray:
+    """An array that stays in its file. Each read opens the file anew, so that it isn't mapped."""
 
     path: Path
     name: str
@@ -140,25 +168,28 @@ class _Stored:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         start, stop, _ = rows.indices(self.shape[0])
-        size = self.dtype.itemsize * math.prod(self.shape[1:])
+        row_bytes = _size_in_bytes(self.dtype, self.shape[1:])
         with safetensors.safe_open(self.path, "numpy") as file:
-            raw = file.get_slice(self.name)[start * size : stop * size]
+            raw = file.get_slice(self.name)[start * row_bytes : stop * row_bytes]
         return raw.view(self.dtype).reshape(stop - start, *self.shape[1:])
 
 
-def _decode(path: Path, left: str | None) -> tuple[int, Checkpoint]:
-    arrays: dict[str, Any] = {}
+def _decode(path: Path, lazy_prefix: str | None) -> tuple[int, Checkpoint]:
+    """Returns the file's format version and its content."""
+    arrays: dict[str, Sliceable] = {}
     with safetensors.safe_open(path, "numpy") as file:
-        stored = file.metadata()["tff-jax"]
-        header = json.loads(stored[64:])
-        for name, (kind, shape) in header["arrays"].items():
-            dtype, (size,) = jnp.dtype(kind), file.get_slice(name).get_shape()
-            if size != dtype.itemsize * math.prod(shape):
+        metadata = file.metadata()[_METADATA_KEY]
+        header_text = metadata[_CHECKSUM_LENGTH:]
+        header = json.loads(header_text)
+        for name, (dtype_name, shape) in header["arrays"].items():
+            dtype = jnp.dtype(dtype_name)
+            (size,) = file.get_slice(name).get_shape()
+            if size != _size_in_bytes(dtype, shape):
                 raise ValueError("An array has the wrong size.")
-            if left and name.startswith(left) and size:
-                arrays[name] = _Stored(path, name, dtype, tuple(shape))
+            if lazy_prefix and name.startswith(lazy_prefix) and size:
+                arrays[name] = _LazyArray(path, name, dtype, tuple(shape))
             else:
                 arrays[name] = file.get_tensor(name).view(dtype).reshape(shape)
-    if stored[:64] != _checksum(stored[64:], arrays):
+    if metadata[:_CHECKSUM_LENGTH] != _checksum(header_text, arrays):
         raise ValueError("The checksum is wrong.")
     return header["version"], Checkpoint(arrays, header["facts"])

@@ -1,4 +1,4 @@
-"""A run's folder: one run at a time, always with the same configuration, and what it ends with."""
+"""Claims a folder for one run, and writes the weights and the other results of that run."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -28,15 +28,18 @@ _WEIGHTS_VERSION = 1
 
 @contextlib.contextmanager
 def claim(folder: Path, configuration: Json) -> Iterator[Json]:
-    """Holds the folder for a run. Gives its configuration, with the identity of any run there."""
+    """Locks the folder, which must be new or hold a run with the same configuration.
+
+    It gives that configuration, with the identity of the run that is there already, if any.
+    """
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Give a folder for the run.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(folder / ".lock", timeout=0).acquire()
+        lock = filelock.FileLock(folder / ".lock", timeout=0).acquire()
     except filelock.Timeout:
         raise RuntimeError(f"Another run is using {folder}. Wait, or use another folder.") from None
-    with held:
+    with lock:
         if stored := config.stored(folder):
             configuration = config.continuing(folder, stored, configuration)
         elif found := destinations.in_the_way_of_a_run(folder):
@@ -47,33 +50,48 @@ def claim(folder: Path, configuration: Json) -> Iterator[Json]:
         else:
             config.write(folder, configuration)
         for place in folder, folder / "checkpoints":
-            for leftover in place.glob(".tff-jax-*.tmp"):
+            for leftover in place.glob(".tff-jax-*.tmp"):  # From a run that was killed.
                 leftover.unlink()
         yield configuration
 
 
 def write_weights(folder: Path, model: Model, state: State) -> dict[int, Place]:
-    """Returns where each held array is, by its `id`."""
+    """Writes the model's parameters and statistics.
+
+    It returns where in the file each large frozen array is, by the array's `id`, so that a saved
+    computation can refer to it and need no copy.
+    """
     network = network_of(model)
     params, statistics = map(weights.named_leaves, network.published(state.weights, network.local))
-    named = params | {f"state/{n}" if n in params else n: x for n, x in statistics.items()}
-    arrays = {n or "params": np.asarray(trees.to_array(x), order="C") for n, x in named.items()}
+    leaves = dict(params)
+    for name, leaf in statistics.items():
+        leaves[f"state/{name}" if name in params else name] = leaf
+    arrays = {
+        name or "params": np.asarray(trees.to_array(leaf), order="C")  # A bare array has no name.
+        for name, leaf in leaves.items()
+    }
     with replacing(folder / WEIGHTS) as temporary:
         safetensors.numpy.save_file(arrays, temporary, {"tff-jax-weights": str(_WEIGHTS_VERSION)})
-    return {id(x): Place(WEIGHTS, name) for name, x in arrays.items() if held.of(x)}
+    return {id(array): Place(WEIGHTS, name) for name, array in arrays.items() if held.of(array)}
 
 
 def write_clients(folder: Path, rows: Mapping[ClientId, Row]) -> None:
-    """Without any rows, it removes those that a shorter run left."""
+    """Writes each client's results. With no rows, it removes those that a shorter run left."""
+    path = folder / logs.CLIENTS
     if not rows:
-        return (folder / logs.CLIENTS).unlink(missing_ok=True)
-    ids = (id.decode(errors="replace") if isinstance(id, bytes) else id for id in rows)
-    lines = [[id, *row.values()] for id, row in zip(ids, rows.values())]
-    write_atomically(
-        folder / logs.CLIENTS, logs.to_csv([["client", *next(iter(rows.values()))], *lines])
-    )
+        path.unlink(missing_ok=True)
+        return
+    first_row = next(iter(rows.values()))
+    lines: list[list[logs.Cell]] = [["client", *first_row]]
+    for client, row in rows.items():
+        name = client.decode(errors="replace") if isinstance(client, bytes) else client
+        lines.append([name, *row.values()])
+    write_atomically(path, logs.to_csv(lines))
 
 
-def write_computations(folder: Path, algorithm: Algorithm, places: Mapping[int, Place]) -> None:
-    saving.write(algorithm.initialize, folder / "initialize.tffjax", places)
+def write_computations(
+    folder: Path, algorithm: Algorithm, held_weights: Mapping[int, Place]
+) -> None:
+    """Saves `initialize` and `next`. `held_weights` is what `write_weights` returned."""
+    saving.write(algorithm.initialize, folder / "initialize.tffjax", held_weights)
     saving.save(algorithm.next, folder / "next.tffjax")

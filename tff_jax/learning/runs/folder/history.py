@@ -1,4 +1,8 @@
-"""`history.jsonl`: every round's metrics, exactly. It only grows, and checkpoints point into it."""
+"""`history.jsonl`: every round's metrics, exactly.
+
+The file only grows, and a checkpoint holds a mark in it in place of the rows. So a checkpoint's
+size doesn't depend on the number of rounds.
+"""
 
 import hashlib
 import json
@@ -6,7 +10,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tff_jax._support.aliases import Row
 from tff_jax.learning.runs.folder import logs
@@ -14,35 +18,52 @@ from tff_jax.learning.runs.folder import logs
 Mark = dict[str, Any]  # The number of `bytes` up to some round, and their `sha256`.
 
 
+class _Written(NamedTuple):
+    """The part of the file that belongs to the run. What follows it was never in a checkpoint."""
+
+    rounds: int
+    size: int
+    digest: Any  # A running SHA-256 of that part.
+
+
 class History:
+    """The history in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / "history.jsonl"
-        self._rounds, self._size, self._hash = 0, 0, hashlib.sha256()
+        self._written = _Written(rounds=0, size=0, digest=hashlib.sha256())
 
     def read(self, mark: Mark, rounds: int) -> list[Row]:
-        """The rows up to `mark`, after which it is written from then on."""
+        """Returns the rows of the `rounds` up to `mark`. The next `extend` goes on from there."""
         content = self._path.read_bytes()[: mark["bytes"]] if self._path.exists() else b""
-        if hashlib.sha256(content).hexdigest() == mark["sha256"]:
-            self._rounds, self._size, self._hash = rounds, len(content), hashlib.sha256(content)
-            return list(map(json.loads, content.splitlines()))
-        found = {row["round"]: row for row in logs.readable_rows(self._path.parent / logs.NAME)}
-        rows = [found.get(round, {}) | {"round": round} for round in range(1, rounds + 1)]
-        warnings.warn(
-            f"{self._path} is missing or damaged. The metrics of {sum(len(r) > 1 for r in rows)} "
-            f"of the {rounds} finished rounds were recovered from {logs.NAME}.",
-            stacklevel=2,
-        )
-        return rows
+        digest = hashlib.sha256(content)
+        if digest.hexdigest() != mark["sha256"]:
+            return self._recovered(rounds)
+        self._written = _Written(rounds, len(content), digest)
+        return [json.loads(line) for line in content.splitlines()]
 
     def extend(self, rows: Sequence[Row]) -> Mark:
-        """Writes those of `rows`, which are all so far, that it lacks."""
-        content = "".join(f"{json.dumps(row)}\n" for row in rows[self._rounds :]).encode()
+        """Takes all the rows so far, and writes the new ones. Returns the mark at their end."""
+        before = self._written
+        content = "".join(f"{json.dumps(row)}\n" for row in rows[before.rounds :]).encode()
         with open(self._path, "ab") as file:
-            file.truncate(self._size)
+            file.truncate(before.size)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        digest = self._hash.copy()
+        digest = before.digest.copy()
         digest.update(content)
-        self._rounds, self._size, self._hash = len(rows), self._size + len(content), digest
-        return {"bytes": self._size, "sha256": digest.hexdigest()}
+        self._written = _Written(len(rows), before.size + len(content), digest)
+        return {"bytes": self._written.size, "sha256": digest.hexdigest()}
+
+    def _recovered(self, rounds: int) -> list[Row]:
+        """Takes what it can from `metrics.csv`. The next `extend` then writes the whole file."""
+        logged = {row["round"]: row for row in logs.readable_rows(self._path.parent / logs.NAME)}
+        rows = [logged.get(round, {}) | {"round": round} for round in range(1, rounds + 1)]
+        recovered = sum(len(row) > 1 for row in rows)
+        warnings.warn(
+            f"{self._path} is missing or damaged. The metrics of {recovered} of the {rounds} "
+            f"finished rounds were recovered from {logs.NAME}.",
+            stacklevel=2,
+        )
+        return rows

@@ -1,4 +1,8 @@
-"""Writes metrics, a row for each round, to `metrics.csv` and to TensorBoard."""
+"""Writes a row of metrics for each round, to `metrics.csv` and to TensorBoard, and reads it back.
+
+The other CSV files of runs and sweeps have the same form: UTF-8, commas, and decimal points. A
+spreadsheet may save one again in another form. That is refused, and never guessed at or replaced.
+"""
 
 import contextlib
 import csv
@@ -8,139 +12,233 @@ import json
 import math
 import numbers
 import re
+import threading
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
-from tff_jax.data.readers import base, text
 from tff_jax_proto.files import write_atomically
 
 Cell = float | str | list[Any] | None
 
-NAME, CLIENTS = "metrics.csv", "clients.csv"
+NAME = "metrics.csv"
+CLIENTS = "clients.csv"
 _EARLIER = "metrics.earlier-{}.csv"
-_HEADER = r'(?i)(^|[,;\t])[" ]*{}[" ]*([,;\t]|\r?$)'
+
+_FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r"  # A spreadsheet would run text that starts so.
+_MEASURED_COLUMN = re.compile(r"(train|test|validation|bytes)_.*|round|examples|time|.*epsilon")
+_FORMATTED_NUMBER = re.compile(r"-?\d[\d.,'\s]*([eE][-+]?\d+)?\s?%?")  # Such as 0,75 or 75%.
+_CHANGING_THE_LIMIT = threading.Lock()
+
+
+class Unreadable(ValueError):
+    """A CSV file is not in the form in which it was written."""
 
 
 class Logs:
-    def __init__(self, folder: Path, columns: Sequence[str], tensorboard: bool) -> None:
-        self._folder, self._columns, self._tensorboard = folder, columns, tensorboard
-        self._path, self._board = folder / NAME, None
+    """The logs of a run that is under way."""
 
-    def keep_beyond(self, done: int, rounds: int) -> None:
-        """Sets the file aside if it has rounds past the `done` that the run resumes from."""
-        logged = max((row["round"] for row in readable_rows(self._path)), default=0)
-        if max(done, logged) > rounds:
-            lost = "" if done > rounds else f" Its checkpoint is gone, but {NAME} has them."
+    def __init__(self, folder: Path, columns: Sequence[str], tensorboard: bool) -> None:
+        self._folder = folder
+        self._path = folder / NAME
+        self._columns = columns
+        self._wants_tensorboard = tensorboard
+        self._tensorboard: Any = None
+
+    def set_aside(self, *, rounds_done: int, rounds: int) -> None:
+        """Renames `metrics.csv` if it may hold more than the checkpoint's `rounds_done`.
+
+        It refuses a run of fewer `rounds` than the folder has had already.
+        """
+        rounds_logged = 0
+        is_unreadable = False
+        try:
+            rounds_logged = max((row["round"] for row in read_csv(self._path)), default=0)
+        except FileNotFoundError:
+            pass
+        except Unreadable:
+            is_unreadable = True
+
+        if max(rounds_done, rounds_logged) > rounds:
+            lost = "" if rounds_done > rounds else f" Its checkpoint is gone, but {NAME} has them."
             raise ValueError(
-                f"The run in {self._folder} has done {max(done, logged)} rounds already.{lost} Ask "
-                "for at least that many, or use another folder."
+                f"The run in {self._folder} has done {max(rounds_done, rounds_logged)} rounds "
+                f"already.{lost} Ask for at least that many, or use another folder."
             )
-        if logged > done:
-            names = (self._folder / _EARLIER.format(number) for number in itertools.count(1))
-            self._path.rename(next(name for name in names if not name.exists()))
+        if rounds_logged <= rounds_done and not is_unreadable:
+            return
+        paths = (self._folder / _EARLIER.format(number) for number in itertools.count(1))
+        new_path = self._path.rename(next(path for path in paths if not path.exists()))
+        if is_unreadable:
+            warnings.warn(
+                f"{self._path} is not as the run wrote it, perhaps because a spreadsheet saved it. "
+                f"It is kept as {new_path.name}, and written anew.",
+                stacklevel=6,
+            )
 
     def drop_superseded(self) -> None:
-        """Removes what was set aside, if it has all been measured again to the same values."""
+        """Removes each file that was set aside, if all its values have been measured again."""
         for path in self._folder.glob(_EARLIER.format("*")):
-            now = {row["round"]: row for row in read_csv(self._path)}
-            if all(old.items() <= now.get(old["round"], {}).items() for old in readable_rows(path)):
+            try:
+                earlier = read_csv(path)
+            except Unreadable:
+                continue
+            current = {row["round"]: row for row in read_csv(self._path)}
+            if all(row.items() <= current.get(row["round"], {}).items() for row in earlier):
                 path.unlink()
 
     def has_columns_for(self, row: Row) -> bool:
+        """Whether the row can be appended. A callback may add a new metric in any round."""
         return row.keys() <= set(self._columns)
 
-    def start(self, rows: Sequence[Row]) -> None:
-        """Writes both anew from `rows`, which drops whatever came after the checkpoint."""
+    def rewrite(self, rows: Sequence[Row]) -> None:
+        """Replaces both logs with `rows`, which drops whatever came after the checkpoint."""
         self._columns = list(dict.fromkeys(itertools.chain(self._columns, *rows)))
         write_atomically(self._path, to_csv([self._columns, *map(self._cells, rows)]))
-        if self._tensorboard:
-            self.close()
-            library = checks.extra("tensorboardX", "tensorboard", "Writing TensorBoard logs")
-            for old in self._folder.glob("tensorboard/events.out.tfevents.*"):
-                old.unlink()
-            self._board = library.SummaryWriter(str(self._folder / "tensorboard"))
-            for row in rows:
-                self._chart(row)
-
-    def _cells(self, row: Row) -> list[Cell]:
-        return [row.get(column) for column in self._columns]
-
-    def _chart(self, row: Row) -> None:
-        for name, value in row.items():
-            if self._board and name != "round" and is_number(value):
-                self._board.add_scalar(name, value, row["round"])
+        if not self._wants_tensorboard:
+            return
+        self.close()
+        library = checks.extra("tensorboardX", "tensorboard", "Writing TensorBoard logs")
+        for old in self._folder.glob("tensorboard/events.out.tfevents.*"):
+            old.unlink()
+        self._tensorboard = library.SummaryWriter(str(self._folder / "tensorboard"))
+        for row in rows:
+            self._add_to_tensorboard(row)
 
     def append(self, row: Row) -> None:
         with open(self._path, "ab") as file:
             file.write(to_csv([self._cells(row)]))
-        self._chart(row)
+        if self._tensorboard:
+            self._add_to_tensorboard(row)
 
     def close(self) -> None:
-        if self._board:
-            self._board.close()
+        if self._tensorboard:
+            self._tensorboard.close()
+
+    def _cells(self, row: Row) -> list[Cell]:
+        return [row.get(column) for column in self._columns]
+
+    def _add_to_tensorboard(self, row: Row) -> None:
+        for name, value in row.items():
+            if name != "round" and is_number(value):
+                self._tensorboard.add_scalar(name, value, row["round"])
 
 
 def is_number(value: object) -> bool:
+    """Whether it is a single finite number."""
     return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
 def to_csv(rows: Iterable[Iterable[Cell]]) -> bytes:
+    """Formats rows of cells. `None` and NaN become empty cells, and a list becomes JSON."""
     buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows([map(_cell, row) for row in rows])
+    csv.writer(buffer, lineterminator="\n").writerows([map(_formatted, row) for row in rows])
     return buffer.getvalue().encode()
 
 
-class _Verbatim(str):
-    """A cell as it was read, such as a negative number."""
+class _WrittenNumber(str):
+    """A number with exactly the digits that a file had, such as "007" or "-1e3"."""
 
 
-def _cell(value: Cell) -> Cell:
-    if isinstance(value, _Verbatim) and not isinstance(_value(value, ","), str):
+def _formatted(value: Cell) -> Cell:
+    if isinstance(value, _WrittenNumber):
         return value
-    if isinstance(value, str):  # A spreadsheet would run text that starts like a formula.
-        return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    if isinstance(value, str):
+        return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.9g}"
-    return json.dumps(value) if isinstance(value, list) else value
-
-
-def readable_rows(path: Path) -> list[Row]:
-    try:
-        return read_csv(path)
-    except (FileNotFoundError, ValueError, csv.Error):
-        return []
+    if isinstance(value, list):
+        return json.dumps(value)
+    return value
 
 
 def read_csv(path: Path, as_text: bool = False, needed: str = "round") -> list[Row]:
-    """The rows that were written whole, without their empty cells. A spreadsheet may have saved
-    the file again. With `as_text`, only the round is converted. Each has a number as `needed`."""
-    is_header = re.compile(_HEADER.format(needed)).search
-    with text.open_text(path, None, "") as file:
-        lines = list(itertools.dropwhile(lambda line: not is_header(line), file))
-    if not lines:
-        raise ValueError(f"{path} has no column `{needed}`, so it is not a run's metrics.")
-    is_one_column = base.key(lines[0]).strip('"') == "round"
-    delimiter = "," if is_one_column else csv.Sniffer().sniff(lines[0], ",;\t").delimiter
-    header, *records = csv.reader(lines, delimiter=delimiter)
+    """Reads a file that `to_csv` wrote.
 
-    def value(name: str, cell: str) -> Cell:
-        is_kept = as_text and name != "round" and (delimiter == "," or "," not in cell)
-        return _Verbatim(cell) if is_kept else _value(cell, delimiter)
+    Args:
+        path: The file.
+        as_text: Convert only the `needed` column, so that `to_csv` writes the rest back unchanged.
+        needed: A column of numbers that the file must have. Rows without one are left out.
 
-    names = [needed if base.key(x) == needed else x.strip().removeprefix("'") for x in header]
-    rows = (
-        {name: value(name, x) for name, x in zip(names, cells) if name and x.strip()}
-        for cells in records
-        if len(cells) >= len(header)
-    )
-    return [row for row in rows if is_number(row.get(needed))]
+    Returns:
+        A dict for each row, without its empty cells.
+
+    Raises:
+        Unreadable: If the file lacks that column, or is in another form.
+    """
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+        lines = _split(text)
+    except (UnicodeDecodeError, csv.Error):
+        raise _unreadable(path, "It is not CSV in UTF-8") from None
+    if not lines or needed not in lines[0]:
+        raise _unreadable(path, f"Its first line has no column `{needed}` between commas")
+    header, *records = lines
+    if records and len(records[-1]) < len(header) and not text.endswith("\n"):
+        records.pop()  # The run was killed while it wrote this one.
+
+    names = [name.removeprefix("'") for name in header]
+    rows = []
+    for record in records:
+        row: Row = {}
+        for name, cell in zip(names, record):
+            if not name or not cell.strip():
+                continue
+            value = _parsed(cell)
+            if as_text and name != needed:
+                value = cell if isinstance(value, str) else _WrittenNumber(cell)
+            elif isinstance(value, str) and _is_a_formatted_number(name, cell):
+                raise _unreadable(path, f"Its {name} has {cell!r}, which is no plain number")
+            row[name] = value
+        if is_number(row.get(needed)):
+            rows.append(row)
+    return rows
 
 
-def _value(cell: str, delimiter: str) -> Cell:
-    for kind in (int, float):
+def readable_rows(path: Path) -> list[Row]:
+    """Returns the rows of a `metrics.csv`, or none if it is missing or unreadable."""
+    try:
+        return read_csv(path)
+    except (FileNotFoundError, Unreadable):
+        return []
+
+
+def may_have_rounds(folder: Path) -> bool:
+    """Whether any of the folder's metrics files has a round, or can't be read to tell."""
+    try:
+        return any(map(read_csv, folder.glob("metrics*.csv")))
+    except Unreadable:
+        return True
+
+
+def _split(text: str) -> list[list[str]]:
+    """Splits CSV into cells. A confusion matrix can pass the library's global limit on a cell."""
+    with _CHANGING_THE_LIMIT:
+        limit = csv.field_size_limit()
+        csv.field_size_limit(max(limit, len(text)))
+        try:
+            return list(csv.reader(io.StringIO(text, newline="")))
+        finally:
+            csv.field_size_limit(limit)
+
+
+def _parsed(cell: str) -> Cell:
+    for number_type in (int, float):
         with contextlib.suppress(ValueError):
-            return kind(cell if delimiter == "," else cell.replace(",", "."))
+            return number_type(cell)
     return cell.removeprefix("'")
+
+
+def _is_a_formatted_number(column: str, cell: str) -> bool:
+    return bool(_MEASURED_COLUMN.fullmatch(column) and _FORMATTED_NUMBER.fullmatch(cell))
+
+
+def _unreadable(path: Path, problem: str) -> Unreadable:
+    return Unreadable(
+        f"{path} is not as tff-jax writes it. {problem}. If a spreadsheet saved it, save it as "
+        "CSV in UTF-8 with commas and decimal points, or give the run's command again to write it "
+        "anew."
+    )

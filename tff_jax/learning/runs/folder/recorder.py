@@ -9,45 +9,61 @@ from tff_jax.learning.runs.folder.archive import Checkpointer
 from tff_jax.learning.runs.folder.logs import Logs
 from tff_jax.learning.training.experiment import Progress
 
-_WORK_PER_CHECKPOINT = 30  # Times as long as the last one took to write,
-_LEAST_SECONDS = 1.0  # and at least this long.
+# By default, the wait for the next checkpoint is this many times what the last one took to write,
+# but no less than the least wait.
+_WAIT_FACTOR = 30
+_LEAST_WAIT_SECONDS = 1.0
 
 
 class Recorder(contextlib.AbstractContextManager["Recorder"]):
-    """If the run ends in an error or in Ctrl-C, it saves the last finished round."""
+    """Logs each round, and saves a checkpoint `every` so many rounds or else by the clock.
+
+    If its `with` ends in an error or in Ctrl-C, it saves the last finished round.
+    """
 
     def __init__(
-        self, archive: Checkpointer, progress: Progress, logs: Logs, every: int | None
+        self, checkpointer: Checkpointer, progress: Progress, logs: Logs, every: int | None
     ) -> None:
-        self._archive, self._progress, self._logs, self._every = archive, progress, logs, every
-        self._saved, self._due = len(progress.rows), time.monotonic() + _LEAST_SECONDS
-        logs.start(progress.rows)
+        self._checkpointer = checkpointer
+        self._progress = progress
+        self._logs = logs
+        self._every = every
+        self._saved_round = progress.rounds_done
+        self._next_save = time.monotonic() + _LEAST_WAIT_SECONDS
+        logs.rewrite(progress.rows)
 
     def record(self, row: Row) -> None:
+        """Takes the row of the round that has just been added to the progress."""
         if self._logs.has_columns_for(row):
             self._logs.append(row)
         else:
-            self._logs.start(self._progress.rows)
-        is_due = row["round"] % self._every == 0 if self._every else time.monotonic() > self._due
-        if is_due:
+            self._logs.rewrite(self._progress.rows)
+        if self._is_due(row["round"]):
             self._save()
 
     def finish(self, rows: Sequence[Row]) -> None:
-        """The last of `rows` may have an evaluation that is not in the checkpoint."""
+        """Saves the last round. Its row in `rows` may have more than that in the checkpoint."""
         self._save()
         if rows[-1:] != self._progress.rows[-1:]:
-            self._logs.start(rows)
+            self._logs.rewrite(rows)
         self._logs.drop_superseded()
 
-    def __exit__(self, kind: type | None, *_: object) -> None:
-        if kind and self._progress.is_whole:
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if error_type and self._progress.is_consistent:
             with contextlib.suppress(OSError):  # The first error is the one to report.
                 self._save()
         self._logs.close()
 
+    def _is_due(self, round: int) -> bool:
+        if self._every:
+            return round % self._every == 0
+        return time.monotonic() > self._next_save
+
     def _save(self) -> None:
-        done, start = len(self._progress.rows), time.monotonic()
-        if done > self._saved:
-            self._archive.save(self._progress)
-            self._saved, end = done, time.monotonic()
-            self._due = end + max(_WORK_PER_CHECKPOINT * (end - start), _LEAST_SECONDS)
+        if self._progress.rounds_done <= self._saved_round:
+            return
+        start = time.monotonic()
+        self._checkpointer.save(self._progress)
+        end = time.monotonic()
+        self._saved_round = self._progress.rounds_done
+        self._next_save = end + max(_WAIT_FACTOR * (end - start), _LEAST_WAIT_SECONDS)

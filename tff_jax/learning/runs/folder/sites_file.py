@@ -20,39 +20,45 @@ from tff_jax.data.tasks.at_sites import survey
 from tff_jax.data.tasks.encoding import Encoding
 from tff_jax.data.tasks.findings import Report
 from tff_jax.learning.runs.folder import task_file
-from tff_jax.learning.training.at_sites import SiteExperiment
-from tff_jax.learning.training.experiment import Progress
+from tff_jax.learning.training.experiment import Experiment, Progress
 from tff_jax_proto.files import write_atomically
 
 NAME = "sites.json"
 VERSION = 2
 
 
-def run_in(folder: Path | None) -> str:
-    """The name under which the sites keep the run's memories."""
+def run_name(folder: Path | None) -> str:
+    """Returns the name under which real sites keep the run's client states: stored, or new."""
     with _reading(folder) as content:
         return str(content["run"]) if content else secrets.token_hex(16)
 
 
-def keep(folder: Path, experiment: SiteExperiment, progress: Progress, task: Task | None) -> None:
-    """Writes the file. A private round that was lost may have been seen, so it counts as spent."""
-    data, budget = experiment.schedule.data, experiment.budget
+def keep(folder: Path, experiment: Experiment, progress: Progress, task: Task | None) -> None:
+    """Writes the file, and has the experiment note in it each round that gets privacy noise.
+
+    A noised round may have been seen even if its checkpoint was never written. So any such rounds
+    are added to the ledger in `progress`.
+    """
+    data = experiment.schedule.data
+    accountant = experiment.accountant
     assert isinstance(data, Remote)
     with _reading(folder) as stored:
-        lost = int(stored.get("noised", 0)) - sum(each.rounds for each in progress.ledger)
+        noised = int(stored.get("noised", 0))
     content = stored or {"version": VERSION, "run": data.run}
     if task and "task" not in content:
-        content["task"] = _described(task, is_private=bool(budget))
+        content["task"] = _described(task, is_private=bool(accountant))
+    _write(folder, content)
+    experiment.on_noise = lambda rounds: _write(folder, content | {"noised": rounds})
 
-    def write(**more: int) -> None:
-        write_atomically(folder / NAME, json.dumps(content | more, indent=2).encode())
-
-    write()
-    experiment.on_noise = lambda rounds: write(noised=rounds)
-    if budget and lost > 0:
-        warnings.warn(f"Epsilon also counts the rounds that were broken off: {lost}.", stacklevel=3)
+    lost = noised - sum(spending.rounds for spending in progress.ledger)
+    if accountant and lost > 0:
+        warnings.warn(f"Epsilon also counts the rounds that were broken off: {lost}.", stacklevel=6)
         for _ in range(lost):
-            progress.ledger = budget.after_a_round(progress.ledger)
+            progress.ledger = accountant.after_a_round(progress.ledger)
+
+
+def _write(folder: Path, content: Json) -> None:
+    write_atomically(folder / NAME, json.dumps(content, indent=2).encode())
 
 
 def _described(task: Task, is_private: bool) -> Json:
@@ -89,6 +95,7 @@ def task_in(folder: Path) -> Task | None:
 
 @contextlib.contextmanager
 def _reading(folder: Path | None) -> Iterator[Json]:
+    """Gives the file's content, or `{}` if there is none. A failure inside counts as damage."""
     if folder is None or not (folder / NAME).exists():
         yield {}
         return

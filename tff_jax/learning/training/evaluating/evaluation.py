@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import federated_language as fl
@@ -17,22 +16,19 @@ from jax import Array
 from tff_jax._language.computations import Computation
 from tff_jax._language.intrinsics import federated_sum
 from tff_jax._language.placed import apply
-from tff_jax._language.running import execution, sites
 from tff_jax._language.tracing.decorators import federated_computation
 from tff_jax._support import checks, trees
-from tff_jax._support.aliases import Batch, Optimizer, Params, Placed, Sums, Tree
+from tff_jax._support.aliases import Batch, Optimizer, Params, Placed, Sums
 from tff_jax.data._dataset import (
     ClientId,
     Examples,
     FederatedData,
     Nobody,
-    cohort_by_id,
     cohort_type,
     from_arrays,
     is_central,
     rows_of,
 )
-from tff_jax.data._remote import Remote, absent
 from tff_jax.learning.algorithms import local_training
 from tff_jax.learning.algorithms.local_training import Context, Trainer, Work
 from tff_jax.learning.algorithms.parts import Inputs, optimizer_client
@@ -40,35 +36,57 @@ from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.models.model import Model, Network, amended, network_of
 from tff_jax.learning.models.objectives.metrics import Given, by_name
 from tff_jax.learning.models.weights import Weights, personal_in, weights_in
+from tff_jax.learning.training.client_states import Entry
 from tff_jax.learning.training.evaluating import batch_sizes
 from tff_jax.learning.training.evaluating.labels import check_labels
+from tff_jax.learning.training.federations import federation_of
+from tff_jax.learning.training.federations.protocol import LocalWork, StatePart
 from tff_jax_executor import api
-from tff_jax_proto import structs
 
-_MAX_BATCH = 128
-_CALL_EXAMPLES = 1 << 20  # A call's float32 sums, and its indexes, cover about this many.
-_equal_parts = weakref.WeakKeyDictionary[FederatedData, dict[int, FederatedData]]()
+_LARGEST_BATCH = 128
+_BATCHES_IN_A_GROUP = 4  # Where it doesn't matter whose the examples are, they are regrouped.
+_FINE_TUNING_BATCH = 10
 
 
 class Incomplete(ValueError):
     """An evaluation lacked a site, so the others have withheld it."""
 
 
-class Tuning(NamedTuple):
-    data: FederatedData  # With the same clients as what is evaluated.
+class FineTuning(NamedTuple):
+    """The training that each client does before it is evaluated."""
+
+    data: FederatedData  # It has the same clients as the data to evaluate on.
     optimizer: Optimizer
-    size: int  # Of a batch.
+    batch_size: int
     epochs: int
 
 
-class TaskOptions(NamedTuple):
+class EvaluationOptions(NamedTuple):
+    """How to evaluate. Those not described here are as in `evaluate`.
+
+    Attributes:
+        with_local_layers: Whether each client uses the local layers in its state.
+        with_personal_models: Whether each client uses the personal model in its state.
+        first_client_state: A run gives this, and then passes the entries of its `ClientStates` in
+            place of the states themselves.
+    """
+
     per_client: bool = False
-    has_memories: bool = False
-    has_own: bool = False  # Whether those are personal models.
+    with_local_layers: bool = False
+    with_personal_models: bool = False
+    first_client_state: Memory | None = None
     batch_size: int | None = None
     seed: int = 0
     metrics: Given = None
-    tuning: Tuning | None = None
+    fine_tuning: FineTuning | None = None
+
+
+class _Group(NamedTuple):
+    """The clients that one call evaluates."""
+
+    ids: list[ClientId]  # Empty if the examples were regrouped.
+    batches: api.ClientArray
+    fine_tuning_batches: api.ClientArray | tuple[()]
 
 
 def evaluate(
@@ -115,103 +133,156 @@ def evaluate(
     """
     if (fine_tune_on is None) != (optimizer is None):
         raise ValueError("Fine-tuning needs both fine_tune_on= and optimizer=.")
-    data = data if isinstance(data, FederatedData) else from_arrays(data)
+    data = as_dataset(data)
+    memories = memories or {}
     if memories and is_central(data) and not isinstance(next(iter(memories)), Nobody):
-        memories = None  # Its id, 0, only looks like a client's.
-    has_own = bool(memories) and personal_in(next(iter((memories or {}).values()))) is not None
-    tuning = None
+        memories = {}  # The id of central data, 0, only looks like a client's.
+    has_personal_models = bool(memories) and personal_in(next(iter(memories.values()))) is not None
+    fine_tuning = None
     if fine_tune_on is not None:
-        optimizer = float(optimizer) if hasattr(optimizer, "shape") else optimizer  # To be hashed.
-        tuning = Tuning(_aligned(fine_tune_on, data), optimizer, batch_size or 10, epochs)
-    wishes = TaskOptions(per_client, bool(memories), has_own, batch_size, seed, metrics, tuning)
-    return Evaluation(model, data, wishes)(state, memories or {})
+        if hasattr(optimizer, "shape"):  # An array can't be the key of a cache.
+            optimizer = float(optimizer)
+        fine_tuning = FineTuning(
+            data=_with_clients_of(data, fine_tune_on),
+            optimizer=optimizer,
+            batch_size=batch_size or _FINE_TUNING_BATCH,
+            epochs=epochs,
+        )
+    options = EvaluationOptions(
+        per_client=per_client,
+        with_local_layers=bool(memories),
+        with_personal_models=has_personal_models,
+        batch_size=batch_size,
+        seed=seed,
+        metrics=metrics,
+        fine_tuning=fine_tuning,
+    )
+    return Evaluation(model, data, options)(state, memories)
+
+
+def as_dataset(data: FederatedData | Examples) -> FederatedData:
+    """Returns a dataset as it is, and makes central data of arrays."""
+    return data if isinstance(data, FederatedData) else from_arrays(data)
 
 
 class Evaluation:
-    """Of one model on one dataset, made ready for any number of states."""
+    """The evaluation of one model on one dataset, prepared once for any number of states."""
 
-    def __init__(self, model: Model, data: FederatedData, wishes: TaskOptions) -> None:
-        self._first, self._wishes, tuning = network_of(model), wishes, wishes.tuning
-        metrics = tuple(by_name(wishes.metrics).items())
-        self._network = network = _with_metrics(self._first.original or self._first, metrics)
-        check_labels(network, data)
-        has_layers = wishes.has_memories and bool(jax.tree.leaves(network.local))
-        self._reads_memories = has_layers or wishes.has_own
-        self._needs_ids = self._reads_memories or wishes.per_client or bool(tuning)
-        most = batch_sizes.largest(network, data, _MAX_BATCH)
-        self._data = data if self._needs_ids else _in_equal_parts(data, 4 * most)
-        given = wishes.batch_size
-        self._size = _fitting_batch(self._data, most) if given is None else given
-        batch, steps = local_training.batch_type(data.batch_type(self._size)), None
-        if tuning:
-            steps = tuning.optimizer, local_training.batch_type(tuning.data.batch_type(tuning.size))
-        self._computation = _computation(network, batch, steps, wishes.per_client, wishes.has_own)
-        self._seed = jax.device_put(np.uint32(checks.seed(wishes.seed)))
-        self._calls = list(_cohorts(self._data))
-        self._cohort = functools.lru_cache(1)(self._make_cohort)
+    def __init__(self, model: Model, data: FederatedData, options: EvaluationOptions) -> None:
+        self._options = options
+        self._initial = network_of(model)  # It has the first weights.
+        more_metrics = tuple(by_name(options.metrics).items())
+        self._network = _with_metrics(self._initial.original or self._initial, more_metrics)
+        federation = federation_of(data)
+        check_labels(self._network, federation)
 
-    def _make_cohort(self, call: int) -> tuple[list[ClientId], api.ClientArray, Any]:
-        data, indexes, tuning = self._data, self._calls[call], self._wishes.tuning
-        ids = [data.ids[index] for index in indexes.tolist()] if self._needs_ids else []
-        training: api.ClientArray | tuple[()] = ()
-        if tuning:
-            work = {"epochs": tuning.epochs, "seed": self._wishes.seed}
-            training = cohort_by_id(tuning.data, indexes, tuning.size, **work)
-        return ids, cohort_by_id(data, indexes, self._size), training
+        has_local_layers = options.with_local_layers and bool(jax.tree.leaves(self._network.local))
+        self._reads_client_states = has_local_layers or options.with_personal_models
+        self._keeps_clients = (
+            self._reads_client_states or options.per_client or options.fine_tuning is not None
+        )
+        largest_batch = batch_sizes.largest(self._network, data, _LARGEST_BATCH)
+        if not self._keeps_clients:
+            federation = federation.regrouped(_BATCHES_IN_A_GROUP * largest_batch)
+        self._federation = federation
+        batch_size = options.batch_size
+        if batch_size is None:
+            batch_size = federation.evaluation_batch_size(largest_batch)
+        self._work = LocalWork(batch_size)
 
-    def _remembered(self, weights: Weights, kept: list[Any]) -> tuple[Any, Any]:
-        """The computation's `local` and `own`: what each client has in its memory."""
+        batch_type = _batch_type(data, batch_size)
+        training = None
+        if tuning := options.fine_tuning:
+            training = _Training(tuning.optimizer, _batch_type(tuning.data, tuning.batch_size))
+        self._computation = _computation(
+            self._network,
+            batch_type,
+            training,
+            per_client=options.per_client,
+            with_personal_models=options.with_personal_models,
+        )
+        self._seed = jax.device_put(np.uint32(checks.seed(options.seed)))
+        self._positions = federation.evaluation_groups()
+        # Most sets are a single group, whose batches are then made only once.
+        self._group = functools.lru_cache(maxsize=1)(self._make_group)
 
-        def argument(name: str, default: Tree, find: Callable[[Memory], Tree]) -> Any:
-            member = self._computation.type_signature.parameter[name].member
-            if not structs.leaf_types(member):
-                return api.client_array(member, len(kept), [])
-            default = jax.device_get(default)
-            return [default if memory is None else find(memory) for memory in kept]
-
-        local = argument("local", self._first.local, weights_in)
-        return local, argument("own", weights.params, personal_in)
-
-    def __call__(self, state: State | None, memories: Mapping[ClientId, Memory]) -> dict[str, Any]:
-        if sites.are_current() and not isinstance(self._data, Remote):
-            with execution.create_local_execution_context():  # Or the sites would get these rows.
-                return self(state, memories)
-        weights = self._first.shared if state is None else weights_in(state)
-        totals, each = [], dict[ClientId, dict[str, Any]]()
-        for ids, cohort, training in map(self._cohort, range(len(self._calls))):
-            kept = list(map(memories.get, ids)) if self._reads_memories else [None] * len(cohort)
-            local, own = self._remembered(weights, kept)
-            total, values = self._computation(weights, self._seed, cohort, local, own, training)
-            if isinstance(self._data, Remote):
-                _check_whole(self._data, cohort)
-            totals.append(total)
-            each |= {client: _plain(results) for client, results in zip(ids, values)}
-        total = jax.tree.map(_wide_sum, *totals)
+    def __call__(
+        self, state: State | None, client_states: Mapping[ClientId, Entry]
+    ) -> dict[str, Any]:
+        """Returns what `evaluate` does. Without a state, it evaluates the first weights."""
+        weights = self._initial.shared if state is None else weights_in(state)
+        totals = []
+        by_client: dict[ClientId, dict[str, Any]] = {}
+        with self._federation.context():
+            for group in map(self._group, range(len(self._positions))):
+                local, personal = self._client_weights(group, weights, client_states)
+                total, client_values = self._computation(
+                    weights, self._seed, group.batches, local, personal, group.fine_tuning_batches
+                )
+                self._check_complete(group)
+                totals.append(total)
+                by_client.update(zip(group.ids, map(_plain, client_values)))
+        total = jax.tree.map(_sum_in_64_bits, *totals)
         with jax.enable_x64(True), np.errstate(all="ignore"):
             results = _plain(_values(self._network, total))
-        return results | ({"per_client": each} if self._wishes.per_client else {})
+        if self._options.per_client:
+            results["per_client"] = by_client
+        return results
 
+    def _make_group(self, number: int) -> _Group:
+        positions = self._positions[number]
+        ids = []
+        if self._keeps_clients:
+            ids = [self._federation.data.ids[position] for position in positions.tolist()]
+        fine_tuning_batches: api.ClientArray | tuple[()] = ()
+        if tuning := self._options.fine_tuning:
+            work = LocalWork(tuning.batch_size, epochs=tuning.epochs, seed=self._options.seed)
+            fine_tuning_batches = federation_of(tuning.data).cohort(positions, work)
+        return _Group(ids, self._federation.cohort(positions, self._work), fine_tuning_batches)
 
-def _check_whole(data: Remote, cohort: api.ClientArray) -> None:
-    if missing := absent(data, cohort):
-        raise Incomplete(
-            f"The sites evaluate only all together, since the difference would give the results of "
-            f"{', '.join(missing)}. Evaluate on all the task's sites, once they are there."
-        )
+    def _client_weights(
+        self, group: _Group, weights: Weights, client_states: Mapping[ClientId, Entry]
+    ) -> Sequence[Any]:
+        """Returns the clients' local layers and their personal models, as two arguments."""
+        types = self._computation.type_signature.parameter
+        parts = [
+            StatePart(types["local"].member, "weights", weights_in, self._initial.local),
+            StatePart(types["own"].member, "client.personal", personal_in, weights.params),
+        ]
+        if not self._reads_client_states:
+            no_states = [None] * len(group.batches)
+            return [part.taken_from(no_states) for part in parts]
+        entries = [client_states.get(client) for client in group.ids]
+        if self._options.first_client_state is None:
+            return [part.taken_from(entries) for part in parts]
+        return self._federation.state_parts(parts, entries, self._options.first_client_state)
+
+    def _check_complete(self, group: _Group) -> None:
+        absent = self._federation.absent(group.batches)
+        if absent:
+            raise Incomplete(
+                "The sites evaluate only all together, since the difference would give the results "
+                f"of {', '.join(absent)}. Evaluate on all the task's sites, once they are there."
+            )
 
 
 def metric_names(model: Model, data: FederatedData) -> list[str]:
-    """Those that `evaluate` gives, with the loss. It refuses a metric that doesn't fit."""
+    """Returns the names of the loss and the metrics. It refuses a metric that doesn't fit."""
     network = network_of(model).original or network_of(model)
-    most = batch_sizes.largest(network, data, _MAX_BATCH)
-    size = _fitting_batch(_in_equal_parts(data, 4 * most), most)
-    sums = _zero_sums(network, local_training.batch_type(data.batch_type(size)))
+    # This is the batch size that an `Evaluation` will choose, so that both use the same trace.
+    largest_batch = batch_sizes.largest(network, data, _LARGEST_BATCH)
+    regrouped = federation_of(data).regrouped(_BATCHES_IN_A_GROUP * largest_batch)
+    sums = _zero_sums(network, _batch_type(data, regrouped.evaluation_batch_size(largest_batch)))
     return [name for name in sums if name != "examples"]
 
 
+def _batch_type(data: FederatedData, batch_size: int) -> fl.Type:
+    return local_training.batch_type(data.batch_type(batch_size))
+
+
 @functools.lru_cache(maxsize=8)
-def _zero_sums(network: Network, batch: fl.Type) -> Sums:
-    return local_training.zero_sums(network, batch, False)
+def _zero_sums(network: Network, batch_type: fl.Type) -> Sums:
+    return local_training.zero_sums(network, batch_type, False)
 
 
 @functools.lru_cache(maxsize=8)
@@ -219,41 +290,24 @@ def _with_metrics(network: Network, metrics: tuple[tuple[str, Any], ...]) -> Net
     return amended(network, dict(metrics)) if metrics else network
 
 
-def _wide_sum(*parts: Array) -> np.ndarray:
+def _sum_in_64_bits(*parts: Array) -> np.ndarray:
     return np.sum(parts, axis=0, dtype=np.float64 if api.is_inexact(parts[0]) else np.int64)
 
 
 def _values(network: Network, sums: Sums) -> dict[str, Any]:
+    """Turns sums over examples into the values of the loss and the metrics."""
     return network.objective.values(sums) | {"examples": sums["examples"]}
 
 
 def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Python's numbers, or NumPy's arrays."""
+    """Converts each value to a Python number or a NumPy array, and puts `examples` last."""
     results = {name: np.array(x) if np.ndim(x) else float(x) for name, x in values.items()}
     count = int(results.pop("examples"))
     return results | {"examples": count}
 
 
-def _in_equal_parts(data: FederatedData, size: int) -> FederatedData:
-    """The same examples as clients of one size, which keeps all cores busy and pads least."""
-    if isinstance(data, Remote):
-        return data
-    known, count = _equal_parts.setdefault(data, {}), data.sizes.sum()
-    if size not in known:
-        sizes = np.diff(np.append(np.arange(0, count, size), count))
-        known[size] = FederatedData(range(len(sizes)), sizes, rows_of(data))
-    return known[size]
-
-
-def _fitting_batch(data: FederatedData, most: int) -> int:
-    if isinstance(data, Remote):
-        return most
-    mean = int(data.sizes.sum()) // max(len(data), 1)
-    return min(most, 1 << max(mean // 2, 4).bit_length())
-
-
-def _aligned(source: FederatedData, data: FederatedData) -> FederatedData:
-    """`source` with the clients of `data`, in their order. Those that it lacks are empty."""
+def _with_clients_of(data: FederatedData, source: FederatedData) -> FederatedData:
+    """Returns the examples of `source` for each client of `data`. One that it lacks is empty."""
     if is_central(data) != is_central(source):
         raise ValueError(
             "Central data belongs to no client, so fine-tuning can't pair it with clients' data. "
@@ -267,28 +321,34 @@ def _aligned(source: FederatedData, data: FederatedData) -> FederatedData:
     return FederatedData(data.ids, sizes, rows_of(shared))
 
 
-def _cohorts(data: FederatedData) -> Iterator[np.ndarray]:
-    if isinstance(data, Remote):
-        return iter([np.arange(len(data))])
-    calls = np.cumsum(data.sizes + 16) // _CALL_EXAMPLES
-    return iter(np.split(np.arange(len(data)), np.flatnonzero(np.diff(calls)) + 1))
+class _Training(NamedTuple):
+    """The part of a `FineTuning` that the traced computation depends on."""
+
+    optimizer: Optimizer
+    batch_type: fl.Type
 
 
 @functools.lru_cache(maxsize=8)
 def _computation(
     network: Network,
-    batch: fl.Type,
-    tuning: tuple[Optimizer, fl.Type] | None,
+    batch_type: fl.Type,
+    fine_tuning: _Training | None,
+    *,
     per_client: bool,
-    has_own: bool,
+    with_personal_models: bool,
 ) -> Computation:
-    zero = _zero_sums(network, batch)
+    """Traces an evaluation. It gives the sums over all clients and, if asked, each one's values.
+
+    The names of its functions and parameters are in the program that a real site approves.
+    """
+    zero = _zero_sums(network, batch_type)
 
     def prepare(
         index: Array, size: Array, local: Weights, own: Params, shared: Weights, seed: Array
     ) -> Context:
+        params = own if with_personal_models else shared.params
         key = jax.random.fold_in(jax.random.key(seed), index)
-        inputs = Inputs(own if has_own else shared.params, (), (), (), jnp.int32(0), size, key)
+        inputs = Inputs(params, (), (), (), jnp.int32(0), size, key)
         return Context(inputs, shared._replace(params=None), local)
 
     def tuned(context: Context, end: Work) -> Context:
@@ -301,29 +361,40 @@ def _computation(
     def step(context: Context, sums: Sums, batch: Batch) -> Sums:
         shared = context.rest._replace(params=context.inputs.params)
         batch = local_training.unpad(batch)
-        more, _ = network.run(shared, context.local, batch, context.inputs.key, False)
-        return trees.add(sums, more)
+        batch_sums, _ = network.run(shared, context.local, batch, context.inputs.key, False)
+        return trees.add(sums, batch_sums)
 
     def run(
         shared: Placed, seed: Placed, cohort: Placed, local: Placed, own: Placed, training: Placed
     ) -> Any:
         contexts = apply(prepare, cohort["index"], cohort["size"], local, own, shared, seed)
-        if tuning:
-            quiet, (optimizer, own_batch) = network.without_metrics(), tuning
-            sums = local_training.zero_sums(quiet, own_batch, True)
-            trainer = Trainer(quiet, optimizer_client(optimizer), optimizer, sums)
+        if fine_tuning:
+            trainer = _trainer(network, fine_tuning)
             contexts = apply(tuned, contexts, trainer.train(training["batches"], contexts))
         sums = local_training.fold(cohort["batches"], contexts, start, step)
-        # By this name, as in a round, a real site knows them for tallies.
+        # A real site recognizes metrics by the name "sums", here as in a round.
         total = federated_sum({"sums": sums})["sums"]
-        return total, apply(lambda x: _values(network, x), sums) if per_client else ()
+        if not per_client:
+            return total, ()
+        return total, apply(lambda x: _values(network, x), sums)
 
+    personal_model = network.shared.params if with_personal_models else ()
+    training_type: fl.Type = fl.StructType([])
+    if fine_tuning:
+        training_type = fl.FederatedType(cohort_type(fine_tuning.batch_type), fl.CLIENTS)
     return federated_computation(
         run,
         fl.FederatedType(api.infer_type(network.shared), fl.SERVER),
         fl.FederatedType(np.uint32, fl.SERVER),
-        fl.FederatedType(cohort_type(batch), fl.CLIENTS),
+        fl.FederatedType(cohort_type(batch_type), fl.CLIENTS),
         fl.FederatedType(api.infer_type(network.local), fl.CLIENTS),
-        fl.FederatedType(api.infer_type(network.shared.params if has_own else ()), fl.CLIENTS),
-        fl.FederatedType(cohort_type(tuning[1]), fl.CLIENTS) if tuning else fl.StructType([]),
+        fl.FederatedType(api.infer_type(personal_model), fl.CLIENTS),
+        training_type,
     )
+
+
+def _trainer(network: Network, training: _Training) -> Trainer:
+    """Returns the local training of a fine-tuning, which computes no metrics."""
+    network = network.without_metrics()
+    zero = local_training.zero_sums(network, training.batch_type, True)
+    return Trainer(network, optimizer_client(training.optimizer), training.optimizer, zero)

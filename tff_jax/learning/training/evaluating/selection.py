@@ -7,95 +7,122 @@ from typing import NamedTuple
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
-from tff_jax.data._remote import Remote
 from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.models.weights import personal_in
-from tff_jax.learning.training.evaluating.assessment import Evaluators
+from tff_jax.learning.training.evaluating.evaluators import Evaluators
+from tff_jax.learning.training.federations import federation_of
 
-_SIGNS = {
-    **dict.fromkeys("accuracy precision recall f1 auc r2 score".split(), 1),
-    **dict.fromkeys("loss error perplexity rmse mse mae".split(), -1),
-}
+# The last word of a metric's name tells which way is better.
+_MORE_IS_BETTER = {"accuracy", "precision", "recall", "f1", "auc", "r2", "score"}
+_LESS_IS_BETTER = {"loss", "error", "perplexity", "rmse", "mse", "mae"}
+_PREFIX = "validation_"
 
 
 def sign(metric: str) -> int:
-    """1 where more is better, and -1 where less is."""
-    last = metric.lower().rpartition("_")[2]
-    if last not in _SIGNS:
-        raise checks.Unsuitable(
-            f"It isn't known whether more {metric!r} is better. For a metric of your own, end its "
-            "name in _score if so, and in _error if not."
-        )
-    return _SIGNS[last]
-
-
-def _monitored(metric: str | None, columns: Collection[str]) -> str:
-    """The column that `metric` means. By default the loss, of the personal models if any."""
-    own = [name.removeprefix("validation_") for name in columns if name.startswith("validation_")]
-    name = metric or ("personal_loss" if "personal_loss" in own else "loss")
-    if name.removeprefix("validation_") not in own:
-        raise checks.Unsuitable(
-            f"Rounds are judged on validation data only, which has no metric {name!r}. "
-            + checks.choices(name, own)
-        )
-    sign(name)
-    return f"validation_{name.removeprefix('validation_')}"
+    """Returns 1 if more of the metric is better, and -1 if less is."""
+    last_word = metric.lower().rpartition("_")[2]
+    if last_word in _MORE_IS_BETTER:
+        return 1
+    if last_word in _LESS_IS_BETTER:
+        return -1
+    raise checks.Unsuitable(
+        f"It isn't known whether more {metric!r} is better. For a metric of your own, end its "
+        "name in _score if so, and in _error if not."
+    )
 
 
 class Best(NamedTuple):
+    """The best round so far. Its number is 0 until a round has been judged."""
+
     round: int = 0
-    score: float | None = None  # More is better.
-    state: State | None = None  # If it is kept.
+    score: float | None = None  # The monitored metric times its `sign`, so that more is better.
+    state: State | None = None  # It is `None` unless the best state is kept.
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
+    """How a run's rounds are judged.
+
+    Attributes:
+        column: The monitored column of the metrics.
+        keeps_best: Whether the run ends with the best round's state.
+        patience: The run stops after so many evaluations in a row that are no better.
+    """
+
     column: str
-    keeps: bool
-    patience: int | None  # In evaluations.
+    keeps_best: bool
+    patience: int | None
 
-    def judged(self, best: Best, row: Row, state: State) -> tuple[Best, Row]:
-        """After a round, with what that adds to its row."""
-        if isinstance(row.get(self.column), list):
+    @property
+    def keeps(self) -> bool:
+        return self.keeps_best
+
+    def better_of(self, best: Best, row: Row, state: State) -> Best:
+        """Returns the round of `row` and `state` if it beats `best`, and otherwise `best`."""
+        value = row.get(self.column, math.nan)
+        if isinstance(value, list):
             raise checks.Unsuitable(f"{self.column} is no single number. Monitor another metric.")
-        score = sign(self.column) * row.get(self.column, math.nan)
+        score = sign(self.column) * value
         if math.isfinite(score) and (best.score is None or score > best.score):
-            best = Best(row["round"], score, state if self.keeps else None)
-        return best, {"best_round": best.round} if self.keeps and best.round else {}
+            return Best(row["round"], score, state if self.keeps_best else None)
+        return best
 
-    def has_run_out(self, best: Best, rows: Sequence[Row]) -> bool:
+    def is_out_of_patience(self, best: Best, rows: Sequence[Row]) -> bool:
+        """Whether validation has gone too long without improving."""
         if self.patience is None:
             return False
-        return sum(map(self._is_judged, rows[best.round :])) >= self.patience
+        return sum(map(self._was_judged, rows[best.round :])) >= self.patience
 
-    def _is_judged(self, row: Row) -> bool:
-        """Sites release no value if one is missing, and NaN if a metric has too few people."""
+    def _was_judged(self, row: Row) -> bool:
+        """Whether the round has a value that counts against the patience.
+
+        Real sites give none if one of them is missing, and NaN for a metric that too few people are
+        behind. A loss is never withheld in that way, so its NaN is a bad result.
+        """
         if self.column not in row:
             return False
         return self.column.endswith("_loss") or not math.isnan(row[self.column])
 
 
-def chosen(
+def selection_for(
     algorithm: Algorithm,
-    assessment: Evaluators,
+    evaluators: Evaluators,
+    *,
     monitor: str | None,
     keep_best: bool,
     patience: int | None,
 ) -> Selection | None:
-    if "validation" not in assessment.sets:
+    """Checks these options of `train`. Returns `None` if the run has no validation set."""
+    if "validation" not in evaluators.sets:
         if monitor or keep_best or patience is not None:
             raise ValueError("Rounds are judged on validation data only. Pass validation=.")
         return None
-    held = assessment.sets["validation"]
-    if not isinstance(held, Remote) and not held.sizes.any():
+    rows = federation_of(evaluators.sets["validation"]).rows()
+    if rows is not None and not len(rows.numbers):
         raise checks.Unsuitable("The validation set has no examples. Hold more out.")
-    has_own = personal_in(algorithm.memory) is not None
-    if keep_best and (has_own or network_of(algorithm.model).is_personal):
+    has_personal_models = personal_in(algorithm.memory) is not None
+    if keep_best and (has_personal_models or network_of(algorithm.model).is_personal):
         raise checks.Unsuitable(
             "Only the server's best weights can be kept, and these clients have weights of their "
             "own. Stop early with patience instead."
         )
-    patience = None if patience is None else checks.integer("patience", patience)
-    return Selection(_monitored(monitor, assessment.columns()), bool(keep_best), patience)
+    if patience is not None:
+        patience = checks.integer("patience", patience)
+    return Selection(_monitored_column(monitor, evaluators.columns()), bool(keep_best), patience)
+
+
+def _monitored_column(monitor: str | None, columns: Collection[str]) -> str:
+    """Returns the column that `monitor` means: by default the loss, of any personal models."""
+    metrics = [column.removeprefix(_PREFIX) for column in columns if column.startswith(_PREFIX)]
+    if not monitor:
+        monitor = "personal_loss" if "personal_loss" in metrics else "loss"
+    metric = monitor.removeprefix(_PREFIX)
+    if metric not in metrics:
+        raise checks.Unsuitable(
+            f"Rounds are judged on validation data only, which has no metric {monitor!r}. "
+            + checks.choices(monitor, metrics)
+        )
+    sign(monitor)  # This refuses, before the first round, a metric whose direction is unknown.
+    return _PREFIX + metric

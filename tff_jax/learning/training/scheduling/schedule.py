@@ -14,108 +14,106 @@ from tff_jax._support import checks
 from tff_jax.aggregators._base import Privacy
 from tff_jax.data import _batching, _dataset, _samplers
 from tff_jax.data._dataset import FederatedData
-from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
+from tff_jax.data._streams import Stream
 from tff_jax.learning.algorithms.algorithm import TracedRound
+from tff_jax.learning.training.federations import Federation, federation_of
+from tff_jax.learning.training.federations.protocol import Cohort, LocalWork
 from tff_jax.learning.training.scheduling import timeline
 from tff_jax.learning.training.scheduling.timeline import RoundPlan
 from tff_jax.learning.training.scheduling.world import Devices
-from tff_jax_executor import api
 
 
-class Cohort(NamedTuple):
-    turn: RoundPlan
-    batches: api.ClientArray
+class _SharedCohorts(NamedTuple):
+    """The first cohorts of any schedule with these settings."""
+
+    settings: tuple[object, ...]
+    by_round: dict[int, Cohort]
 
 
-# A sweep's runs of one seed have the same cohorts, and making a small one is a tenth of its round.
-# So each dataset has the first cohorts of its last schedule, beside that schedule's settings.
-_made = weakref.WeakKeyDictionary[FederatedData, tuple[object, dict[int, Cohort]]]()
-_KEPT_ROUNDS, _KEPT_PLACES = 500, 2048  # Places for examples, in one round.
+# A sweep's runs of one seed have the same cohorts, and making a small cohort takes a tenth of its
+# round. So each dataset keeps those of its latest schedule.
+_shared_cohorts = weakref.WeakKeyDictionary[FederatedData, _SharedCohorts]()
+_MOST_SHARED_ROUNDS = 500
+_MOST_SHARED_EXAMPLES = 2048  # In one round, with the padding.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """A round's cohort depends on these settings and the round alone, so a run can resume."""
+    """Gives each round's cohort, from these settings and the round alone. So a run can resume.
+
+    Rounds are counted from 0 here.
+
+    Attributes:
+        data: The clients.
+        sampler: It chooses among them.
+        batch_size: The examples in a local step.
+        epochs: The local work of a round, unless `steps` or `devices` gives that.
+        steps: The local work of a round, as a number of batches.
+        shuffle: Whether each epoch has the examples in a new order.
+        seed: Of the shuffling, and of who is online.
+        devices: The clients' simulated speeds, availability and epochs.
+        traced_round: The algorithm's round, which knows its bytes, its buffer and its attack.
+        seeded_by: The same examples under other ids, if those are to seed the clients' shuffling
+            and their keys.
+    """
 
     data: FederatedData
     sampler: Sampler
     batch_size: int
-    epochs: int | None
-    steps: int | None
-    shuffle: bool
-    seed: int
-    by_id: bool = True  # In version 1, a client's shuffling and keys followed its position.
+    epochs: int | None = None
+    steps: int | None = None
+    shuffle: bool = True
+    seed: int = 0
     devices: Devices = dataclasses.field(default_factory=Devices)
-    design: TracedRound | None = None  # The algorithm's, for its bytes and its buffer.
+    traced_round: TracedRound | None = None
+    seeded_by: FederatedData | None = None
 
     @functools.cached_property
-    def _keyed(self) -> FederatedData:
-        data = self.data
-        positions = range(len(data))
-        return data if self.by_id else FederatedData(positions, data.sizes, _dataset.rows_of(data))
+    def federation(self) -> Federation:
+        return federation_of(self.data)
+
+    @property
+    def buffer_size(self) -> int | None:
+        """The updates that the server waits for, if the algorithm is asynchronous."""
+        return self.traced_round.buffer if self.traced_round else None
+
+    @property
+    def design(self) -> TracedRound | None:
+        return self.traced_round
+
+    @property
+    def by_id(self) -> bool:
+        return self.seeded_by is None
+
+    def drawn(self, round: int) -> np.ndarray:
+        return self.sampled(round)
 
     def check(self) -> None:
         """Refuses now what would otherwise fail in the first round."""
-        population = getattr(self.sampler, "population", len(self.data))
-        if population != len(self.data):
-            raise ValueError(
-                f"The sampler has {population} clients, and the data {len(self.data)}."
-            )
+        population = len(self.data)
+        sampled_from = getattr(self.sampler, "population", population)
+        if sampled_from != population:
+            raise ValueError(f"The sampler has {sampled_from} clients, and the data {population}.")
+        # An empty cohort is enough to have the batch size, the epochs and the steps checked.
         self.data.cohort([], self.batch_size, epochs=self.epochs, steps=self.steps)
-        attack, buffer = (self.design.attack, self.design.buffer) if self.design else (None, None)
-        if attack and attack.population != len(self.data):
+        attack = self.traced_round.attack if self.traced_round else None
+        if attack and attack.population != population:
             raise ValueError(
-                f"The attack has {attack.population} clients, and the data {len(self.data)}."
+                f"The attack has {attack.population} clients, and the data {population}."
             )
-        if buffer or self.devices.deadline or self.devices.availability is not None:
-            self._check_turnout(buffer or 1)
-
-    def _check_turnout(self, needed: int) -> None:
-        seconds, availability = self._seconds(np.arange(len(self.data))), self.devices.availability
-        able = (seconds <= self._deadline) & (True if availability is None else availability > 0)
-        has_examples = self.data.sizes > 0
-        if (count := (able & has_examples).sum()) == 0 or able.sum() < needed:
-            fastest = seconds[has_examples].min(initial=math.inf)
-            deadline = f" The fastest takes {fastest:.3g} s." * (self._deadline < math.inf)
-            raise checks.Unsuitable(
-                f"A round needs {needed} of the {len(self.data)} clients, and only {count} "
-                f"can take part.{deadline} Lower any buffer, or raise the deadline or the "
-                "availability."
-            )
+        if self.buffer_size or self.devices.deadline or self.devices.availability is not None:
+            self._check_turnout(needed=self.buffer_size or 1)
 
     def with_secret(self, secret: int | None) -> "Schedule":
-        """Its cohorts then follow from `secret`, if there is one, and not from a seed."""
+        """Returns a schedule whose cohorts follow from `secret`, if there is one, not a seed."""
         if secret is None:
             return self
         assert isinstance(self.sampler, _samplers.SeededSampler)
         return dataclasses.replace(self, sampler=_samplers.with_secret(self.sampler, secret))
 
-    def expected_sizes(self) -> tuple[float, float, float]:
-        """Of a cohort: as it is sampled, after dropout, and of those who are online and in time."""
-        sampler = self.sampler
-        availability = self.devices.availability
-        assert isinstance(sampler, _samplers.SeededSampler)
-        chances = np.ones(len(self.data)) if availability is None else availability
-        after_dropout = sampler.clients_per_round * (1 - sampler.dropout)
-        turnout = float(np.mean(chances * self._are_in_time))
-        return sampler.clients_per_round, after_dropout, after_dropout * turnout
-
-    @property
-    def _are_in_time(self) -> np.ndarray:
-        return self._seconds(np.arange(len(self.data))) <= self._deadline
-
-    @property
-    def is_late_by_size(self) -> bool:
-        """Whether clients miss the deadline that might meet it with fewer examples."""
-        return self.devices.speed is not None and not self.steps and not self._are_in_time.all()
-
-    @property
-    def _is_private(self) -> bool:
-        return bool(self.design and self.design.aggregator.privacy)
-
-    def drawn(self, round: int) -> np.ndarray:
-        """The sampler's choice."""
+    def sampled(self, round: int) -> np.ndarray:
+        """Returns the positions of the clients that the sampler chooses."""
         try:
             chosen = self.sampler(round)
         except (LookupError, StopIteration) as error:
@@ -125,112 +123,186 @@ class Schedule:
             ) from error
         return _dataset.positions(self.data, chosen)
 
+    def plan(self, round: int) -> RoundPlan:
+        """Returns whose updates the round takes, and how long it lasts."""
+        if self._buffered:
+            return self._buffered.plan(round)
+        return timeline.synchronous(self._invited(round), self._seconds, self._deadline)
+
+    def cohort(self, round: int) -> Cohort:
+        """Returns the round's plan, with its clients' batches."""
+        shared = self._shared
+        if shared is None or round >= _MOST_SHARED_ROUNDS:
+            return self._make_cohort(round)
+        if round not in shared:
+            shared[round] = self._make_cohort(round)
+        return shared[round]
+
+    def expected_sizes(self) -> tuple[float, float, float]:
+        """Returns a cohort's mean size: as sampled, after dropout, and when the round ends.
+
+        The last leaves out the clients that are offline or late.
+        """
+        sampler = self.sampler
+        assert isinstance(sampler, _samplers.SeededSampler)
+        after_dropout = sampler.clients_per_round * (1 - sampler.dropout)
+        turnout = float(np.mean(self._availability() * self._are_in_time()))
+        return sampler.clients_per_round, after_dropout, after_dropout * turnout
+
+    @property
+    def is_late_by_size(self) -> bool:
+        """Whether some clients miss the deadline that might meet it with fewer examples."""
+        return self.devices.speed is not None and not self.steps and not self._are_in_time().all()
+
+    def _make_cohort(self, round: int) -> Cohort:
+        plan = self.plan(round)
+        work = LocalWork(
+            batch_size=self.batch_size,
+            epochs=self._epochs(plan.clients),
+            steps=self.steps,
+            seed=(self.seed, round) if self.shuffle else None,
+        )
+        federation = self.federation if self.seeded_by is None else federation_of(self.seeded_by)
+        return Cohort(plan, federation.cohort(plan.clients, work))
+
+    @functools.cached_property
+    def _shared(self) -> dict[int, Cohort] | None:
+        """The cohorts that it shares with equal schedules, or `None` if it can't share them."""
+        if self.federation.is_at_sites or self.devices.are_simulated or self._buffered:
+            return None
+        sampler: Any = self.sampler
+        # Other samplers, and subclasses of these, may be equal and yet choose differently.
+        if type(sampler) not in (UniformSampler, PoissonSampler, CyclicSampler):
+            return None
+        most_batches = math.ceil(self.data.sizes.max() / self.batch_size)
+        most_steps = self.steps or most_batches * (self.epochs or 1)
+        if sampler.clients_per_round * most_steps * self.batch_size > _MOST_SHARED_EXAMPLES:
+            return None
+        work = self.batch_size, self.epochs, self.steps
+        settings = sampler, work, self.shuffle, self.seed, self.seeded_by
+        shared = _shared_cohorts.get(self.data)
+        if shared is None or shared.settings != settings:
+            shared = _SharedCohorts(settings, {})
+            _shared_cohorts[self.data] = shared
+        return shared.by_round
+
+    @functools.cached_property
+    def _buffered(self) -> timeline.Buffered | None:
+        if not self.buffer_size:
+            return None
+        return timeline.Buffered(
+            invited=self._invited,
+            seconds=self._seconds,
+            deadline=self._deadline,
+            population=len(self.data),
+            concurrency=getattr(self.sampler, "clients_per_round", None) or len(self.sampled(0)),
+            buffer_size=self.buffer_size,
+        )
+
     def _invited(self, round: int) -> np.ndarray:
-        """Those of the sampler's choice that are online. Uniform sampling takes others in place of
-        the rest, unless the run is private, whose accounting that would void."""
-        drawn = self.drawn(round)
+        """Returns the sampled clients that are online.
+
+        Uniform sampling takes other online clients in place of the rest, unless the run is private,
+        where that would void the accounting.
+        """
+        sampled = self.sampled(round)
         if self.devices.availability is None:
-            return drawn
-        rng = np.random.default_rng([self.seed, round, 3])
+            return sampled
+        rng = np.random.default_rng([self.seed, round, Stream.ONLINE_IN_ROUND])
         is_online = rng.random(len(self.data)) < self.devices.availability
-        kept = drawn[is_online[drawn]]
+        invited = sampled[is_online[sampled]]
         if self._is_private or not isinstance(self.sampler, UniformSampler):
-            return kept
-        is_online[drawn] = False
-        count = min(len(drawn) - len(kept), int(is_online.sum()))
-        return np.union1d(kept, rng.choice(np.flatnonzero(is_online), count, replace=False))
+            return invited
+        is_online[sampled] = False
+        others = np.flatnonzero(is_online)
+        count = min(len(sampled) - len(invited), len(others))
+        return np.union1d(invited, rng.choice(others, count, replace=False))
 
     def _epochs(self, clients: np.ndarray) -> Any:
+        """Returns one number for all these clients, or an array of each one's own."""
         return self.epochs if self.devices.epochs is None else self.devices.epochs[clients]
 
     def _seconds(self, clients: np.ndarray) -> np.ndarray:
-        """Without speeds, all take the same time."""
-        speed, bandwidth = self.devices.speed, self.devices.bandwidth
-        seconds = np.full(len(clients), float(not self.devices.keep_time))
-        if speed is not None and self.steps and self._is_private:
-            # Padding counts, so that who is late doesn't depend on anyone's data.
-            seconds += self.steps * self.batch_size / speed[clients]
-        elif speed is not None:
-            work = self.batch_size, self._epochs(clients), self.steps
-            seconds += _batching.examples(self.data.sizes[clients], *work) / speed[clients]
-        if bandwidth is not None and self.design:
-            seconds += sum(self.design.traffic) / bandwidth[clients]
+        """Returns the time that each needs for a round. Without a clock, all need the same."""
+        if not self.devices.keep_time:
+            return np.ones(len(clients))
+        seconds = np.zeros(len(clients))
+        if self.devices.speed is not None:
+            seconds += self._examples(clients) / self.devices.speed[clients]
+        if self.devices.bandwidth is not None and self.traced_round:
+            seconds += sum(self.traced_round.traffic) / self.devices.bandwidth[clients]
         return seconds
+
+    def _examples(self, clients: np.ndarray) -> int | np.ndarray:
+        """Returns how many examples each goes through in a round."""
+        if self.steps and self._is_private:
+            # Padding counts here, so that who is late doesn't depend on anyone's data.
+            return self.steps * self.batch_size
+        sizes = self.data.sizes[clients]
+        return _batching.examples(sizes, self.batch_size, self._epochs(clients), self.steps)
+
+    def _availability(self) -> np.ndarray:
+        availability = self.devices.availability
+        return np.ones(len(self.data)) if availability is None else availability
+
+    def _are_in_time(self) -> np.ndarray:
+        return self._seconds(np.arange(len(self.data))) <= self._deadline
+
+    def _check_turnout(self, needed: int) -> None:
+        """Refuses a world in which too few clients can ever be online and in time."""
+        is_able = self._are_in_time() & (self._availability() > 0)
+        has_examples = self.data.sizes > 0
+        useful = (is_able & has_examples).sum()
+        if useful and is_able.sum() >= needed:
+            return
+        fastest = ""
+        if self.devices.deadline:
+            seconds = self._seconds(np.flatnonzero(has_examples))
+            fastest = f" The fastest takes {seconds.min(initial=math.inf):.3g} s."
+        raise checks.Unsuitable(
+            f"A round needs {needed} of the {len(self.data)} clients, and only {useful} can take "
+            f"part.{fastest} Lower any buffer, or raise the deadline or the availability."
+        )
 
     @property
     def _deadline(self) -> float:
         return self.devices.deadline or math.inf
 
-    @functools.cached_property
-    def _buffered(self) -> timeline.Buffered | None:
-        if not (self.design and self.design.buffer):
-            return None
-        at_work = getattr(self.sampler, "clients_per_round", None) or len(self.drawn(0))
-        sizes = len(self.data), at_work, self.design.buffer
-        return timeline.Buffered(self._invited, self._seconds, self._deadline, *sizes)
-
-    def turn(self, round: int) -> RoundPlan:
-        if self._buffered:
-            return self._buffered.turn(round)
-        return timeline.together(self._invited(round), self._seconds, self._deadline)
-
-    @functools.cached_property
-    def _kept(self) -> dict[int, Cohort] | None:
-        """`None` unless its cohorts are small, and follow from numbers alone."""
-        sampler: Any = self.sampler
-        is_plain = all(x is None for x in self.devices) and not self._buffered
-        is_plain &= not isinstance(self.data, Remote)
-        # Other samplers, and subclasses of these, may be equal and yet choose differently.
-        if not is_plain or type(sampler) not in (UniformSampler, PoissonSampler, CyclicSampler):
-            return None
-        size, epochs, steps = self.batch_size, self.epochs, self.steps
-        batches = steps or math.ceil(self.data.sizes.max() / size) * (epochs or 1)
-        if sampler.clients_per_round * batches * size > _KEPT_PLACES:
-            return None
-        settings = sampler, size, epochs, steps, self.shuffle, self.seed, self.by_id
-        known = _made.get(self.data)
-        if known is None or known[0] != settings:
-            known = _made[self.data] = settings, {}
-        return known[1]
-
-    def cohort(self, round: int) -> Cohort:
-        if self._kept is None or round >= _KEPT_ROUNDS:
-            return self._cohort(round)
-        return self._kept.get(round) or self._kept.setdefault(round, self._cohort(round))
-
-    def _cohort(self, round: int) -> Cohort:
-        turn, seed = self.turn(round), (self.seed, round) if self.shuffle else None
-        work = {"epochs": self._epochs(turn.clients), "steps": self.steps, "seed": seed}
-        return Cohort(
-            turn, _dataset.cohort_by_id(self._keyed, turn.clients, self.batch_size, **work)
-        )
+    @property
+    def _is_private(self) -> bool:
+        return bool(self.traced_round and self.traced_round.aggregator.privacy)
 
 
 class ReadAhead(futures.ThreadPoolExecutor):
     """Brings a coming round's examples into the operating system's cache, if they are in files."""
 
     def __init__(self, schedule: Schedule) -> None:
-        super().__init__(1, "tff-jax-data")
+        super().__init__(max_workers=1, thread_name_prefix="tff-jax-data")
         self._schedule = schedule
+        self._rows = schedule.federation.rows()
         self._reading: futures.Future[None] | None = None
 
     def start(self, round: int) -> None:
-        data, is_idle = self._schedule.data, not self._reading or self._reading.done()
-        if is_idle and not isinstance(data, Remote) and _dataset.rows_of(data).table.is_in_files:
-            with contextlib.suppress(IndexError):  # That round may never come.
-                self._reading = self.submit(_read, data, self._schedule.turn(round).clients)
+        """Begins to read that round's examples, unless it is still busy with an earlier round."""
+        if self._rows is None or not self._rows.table.is_in_files:
+            return
+        if self._reading and not self._reading.done():
+            return
+        with contextlib.suppress(IndexError):  # The sampler may end before that round.
+            clients = self._schedule.plan(round).clients
+            self._reading = self.submit(_read, self._schedule.data, clients)
 
 
 def _read(data: FederatedData, clients: np.ndarray) -> None:
-    rows = _dataset.rows_of(data, clients)
-    for _ in rows.at(np.argsort(rows.numbers)).pieces(*rows.table.numeric):
+    rows = _dataset.rows_of(data, clients).as_stored()
+    for _ in rows.pieces(*rows.table.numeric):
         pass
 
 
 def default_sampler(
     privacy: Privacy | None, population: int, count: int | None, seed: int
 ) -> Sampler:
-    """Uniform; or, for a private algorithm, the kind that its accounting does best with."""
+    """Returns a uniform sampler, or for a private algorithm the kind that suits its accounting."""
     if privacy is None:
         return UniformSampler(population, population if count is None else count, seed=seed)
     kind = CyclicSampler if privacy.tree else PoissonSampler

@@ -7,7 +7,7 @@ import federated_language as fl
 from federated_language import program
 
 from tff_jax._support import checks
-from tff_jax.data._dataset import FederatedData, cohort_type, digest
+from tff_jax.data._dataset import FederatedData, cohort_type, digest, rows_of
 from tff_jax.data._samplers import UniformSampler
 from tff_jax.learning.training.scheduling.schedule import Schedule
 from tff_jax_executor import api
@@ -35,8 +35,11 @@ class DataSource(program.FederatedDataSource):
         steps: int | None = None,
         seed: int = 0,
     ) -> None:
-        self._data, self._batch_size, self._seed = data, batch_size, checks.seed(seed)
-        self._work = epochs, steps
+        self._data = data
+        self._batch_size = batch_size
+        self._epochs = epochs
+        self._steps = steps
+        self._seed = checks.seed(seed)
         self._name = f"{digest(data)} {batch_size} {epochs} {steps} {seed}"
         _sources.add(self)
 
@@ -47,36 +50,54 @@ class DataSource(program.FederatedDataSource):
 
     def iterator(self) -> program.FederatedDataSourceIterator:
         """An iterator at the first round, whose `select(k)` gives a cohort of `k` clients."""
-        return SourceIterator(self, 0)
+        return SourceIterator(self, round=0)
+
+    def _schedule(self, cohort_size: int | None, version: int) -> Schedule:
+        population = len(self._data)
+        if cohort_size is None:
+            cohort_size = population
+        seeded_by = None
+        if version == 1:
+            seeded_by = FederatedData(range(population), self._data.sizes, rows_of(self._data))
+        return Schedule(
+            data=self._data,
+            sampler=UniformSampler(population, cohort_size, seed=self._seed),
+            batch_size=self._batch_size,
+            epochs=self._epochs,
+            steps=self._steps,
+            seed=self._seed,
+            seeded_by=seeded_by,
+        )
 
 
+# A saved iterator has no data, so `from_bytes` looks for its source among those that exist.
 _sources: weakref.WeakSet[DataSource] = weakref.WeakSet()
 
 
 class SourceIterator(program.FederatedDataSourceIterator):
-    """Its bytes hold its position and a digest of its source, but no data."""
+    """Gives a source's cohorts in turn. Its bytes hold its round and its source's digest."""
 
     def __init__(self, source: DataSource, round: int, version: int = VERSION) -> None:
-        self._source, self._round, self._version = source, round, version
+        self._source = source
+        self._round = round
+        self._version = version
 
     @property
     def federated_type(self) -> fl.FederatedType:
         return self._source.federated_type
 
     def select(self, k: int | None = None) -> api.ClientArray:
-        source, data = self._source, self._source._data
-        sampler = UniformSampler(len(data), len(data) if k is None else k, seed=source._seed)
-        work = source._batch_size, *source._work
-        schedule = Schedule(data, sampler, *work, True, source._seed, by_id=self._version > 1)
+        """Returns the next round's cohort, of `k` clients or by default of all."""
+        cohort = self._source._schedule(k, self._version).cohort(self._round)
         self._round += 1
-        return schedule.cohort(self._round - 1).batches
+        return cohort.batches
 
     def to_bytes(self) -> bytes:
         saved = {"version": self._version, "source": self._source._name, "round": self._round}
         return json.dumps(saved).encode()
 
     def resumed(self, content: bytes) -> "SourceIterator":
-        """The one of the same source that `to_bytes` gave `content` for."""
+        """Returns the iterator that `content` was saved from, which must be of the same source."""
         saved = json.loads(content)
         if saved["version"] > VERSION or saved["source"] != self._source._name:
             raise ValueError("The saved iterator is of other data or settings than this source.")
@@ -86,7 +107,7 @@ class SourceIterator(program.FederatedDataSourceIterator):
     def from_bytes(cls, buffer: bytes) -> "SourceIterator":
         for source in _sources:
             if source._name == json.loads(buffer)["source"]:
-                return cls(source, 0).resumed(buffer)
+                return cls(source, round=0).resumed(buffer)
         raise ValueError(
             "To load this iterator, first make a DataSource with its data and settings."
         )

@@ -11,11 +11,19 @@ import numpy as np
 from tff_jax._support import checks
 from tff_jax.data import _dataset
 from tff_jax.data._dataset import FederatedData
+from tff_jax.data._streams import Stream
 
 PerClient = Any  # A number, an array, a dict by id, or the text of a distribution.
 
 _FORMS = "a number, uniform:LOW,HIGH, lognormal:MEDIAN,SIGMA or choice:A,B,..."
-_RANGES = {"speed": np.inf, "bandwidth": np.inf, "availability": 1, "epochs": 2**20}
+_MOST_EPOCHS = 2**20
+# Each property of a client, with the two random streams from which it is drawn.
+_STREAMS = {
+    "speed": (Stream.SPEED, Stream.SPEED_SECOND),
+    "bandwidth": (Stream.BANDWIDTH, Stream.BANDWIDTH_SECOND),
+    "availability": (Stream.AVAILABILITY, Stream.AVAILABILITY_SECOND),
+    "epochs": (Stream.EPOCHS, Stream.EPOCHS_SECOND),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +62,10 @@ class World:
     deadline: float | None = None
 
     def __post_init__(self) -> None:
-        for name in _RANGES:
-            if isinstance(getattr(self, name), str):
-                _parsed(name, getattr(self, name))
+        for name in _STREAMS:
+            given = getattr(self, name)
+            if isinstance(given, str):
+                _parse(name, given)  # So that a mistake is reported where it was made.
         if self.deadline is not None:
             checks.number("deadline", self.deadline)
             if self.speed is None and self.bandwidth is None:
@@ -73,54 +82,62 @@ class Devices(NamedTuple):
     deadline: float | None = None
 
     @property
+    def are_simulated(self) -> bool:
+        """Whether any of the fields is set."""
+        return any(field is not None for field in self)
+
+    @property
     def keep_time(self) -> bool:
+        """Whether the run has a simulated clock."""
         return self.speed is not None or self.bandwidth is not None
 
     def described(self) -> dict[str, Any] | None:
-        """For `config.json`. Another machine may round a draw differently."""
+        """Returns a summary for `config.json`, or `None` if nothing is simulated."""
+        if not self.are_simulated:
+            return None
+        return {
+            name: _summary(value) if np.ndim(value) else value
+            for name, value in self._asdict().items()
+            if value is not None
+        }
 
-        def summary(x: np.ndarray) -> str:
-            digest = hashlib.sha256(x.astype(np.float32).tobytes()).hexdigest()[:16]
-            return f"{x.min():.6g} to {x.max():.6g}, {digest}"
 
-        given = {name: x for name, x in self._asdict().items() if x is not None}
-        return {name: summary(x) if np.ndim(x) else x for name, x in given.items()} or None
+def _summary(values: np.ndarray) -> str:
+    # The digest is of float32, since another machine may round a draw's last bits differently.
+    digest = hashlib.sha256(values.astype(np.float32).tobytes()).hexdigest()[:16]
+    return f"{values.min():.6g} to {values.max():.6g}, {digest}"
 
 
 def devices(world: World | None, data: FederatedData, seed: int) -> Devices:
+    """Draws or looks up each client's values, and checks them."""
     if world is None:
         return Devices()
     if not isinstance(world, World):
         raise TypeError(f"world= takes a learning.World, got a {type(world).__name__}.")
-    found = {}
-    for stream, (name, most) in enumerate(_RANGES.items(), 5):
-        if (given := getattr(world, name)) is None:
-            continue
-        values = _values(name, given, data, seed, 2 * stream)
-        is_good = (values >= 0 if name == "availability" else values > 0) & (values <= most)
-        is_good &= values == values.round() if name == "epochs" else True
-        if not is_good.all():
-            client = int(np.argmin(is_good))
-            wanted = {"availability": "from 0 to 1", "epochs": f"whole, and from 1 to {most}"}
-            raise checks.Unsuitable(
-                f"A client's {name} must be {wanted.get(name, 'above 0')}, and that of "
-                f"{data.ids[client]!r} is {values[client]:g}."
-            )
-        found[name] = values.astype(int) if name == "epochs" else values
-    return Devices(**found, deadline=world.deadline and float(world.deadline))
+    fields = {}
+    for name in _STREAMS:
+        given = getattr(world, name)
+        if given is not None:
+            values = _values(name, given, data, seed)
+            _check_range(name, values, data)
+            fields[name] = values.astype(int) if name == "epochs" else values
+    deadline = None if world.deadline is None else float(world.deadline)
+    return Devices(**fields, deadline=deadline)
 
 
-def _values(name: str, given: PerClient, data: FederatedData, seed: int, stream: int) -> np.ndarray:
+def _values(name: str, given: PerClient, data: FederatedData, seed: int) -> np.ndarray:
+    """Returns a float for each client, from any of the forms that `World` takes."""
     if isinstance(given, str):
-        first, second = (_dataset.chances(data, seed, each) for each in (stream, stream + 1))
-        return _drawn(*_parsed(name, given), first, second, is_whole=name == "epochs")
+        first, second = (_dataset.chances(data, seed, stream) for stream in _STREAMS[name])
+        return _draw(_parse(name, given), first, second, is_whole=name == "epochs")
     if isinstance(given, numbers.Real):
         return np.full(len(data), float(given))
-    if hasattr(given, "keys"):  # Also a pandas Series, which is no mapping.
-        known: Mapping[Any, float] = dict(given)
-        for client in [client for client in data.ids if client not in known][:1]:
-            raise ValueError(f"The world has no {name} for the client {client!r}.")
-        given = [known[client] for client in data.ids]
+    if hasattr(given, "keys"):  # This also takes a pandas Series, which is no mapping.
+        by_id: Mapping[Any, float] = dict(given)
+        missing = [client for client in data.ids if client not in by_id]
+        if missing:
+            raise ValueError(f"The world has no {name} for the client {missing[0]!r}.")
+        given = [by_id[client] for client in data.ids]
     if np.shape(given) != (len(data),):
         raise ValueError(
             f"The world's {name} has the shape {list(np.shape(given))}. Give one number, or one "
@@ -129,27 +146,57 @@ def _values(name: str, given: PerClient, data: FederatedData, seed: int, stream:
     return np.array(given, float)
 
 
-def _parsed(name: str, text: str) -> tuple[str, list[float]]:
-    kind, _, rest = text.lower().rpartition(":")
+def _check_range(name: str, values: np.ndarray, data: FederatedData) -> None:
+    if name == "availability":
+        wanted = "from 0 to 1"
+        is_valid = (values >= 0) & (values <= 1)
+    elif name == "epochs":
+        wanted = f"whole, and from 1 to {_MOST_EPOCHS}"
+        is_valid = (values >= 1) & (values <= _MOST_EPOCHS) & (values == values.round())
+    else:
+        wanted = "above 0"
+        is_valid = values > 0
+    if not is_valid.all():
+        client = int(np.argmin(is_valid))
+        raise checks.Unsuitable(
+            f"A client's {name} must be {wanted}, and that of {data.ids[client]!r} is "
+            f"{values[client]:g}."
+        )
+
+
+class _Distribution(NamedTuple):
+    kind: str  # "uniform", "lognormal", "choice", or "" for a single number.
+    parameters: list[float]
+
+
+def _parse(name: str, text: str) -> _Distribution:
+    kind, _, listed = text.lower().rpartition(":")
+    kind = kind.strip()
     try:
-        values = [float(part) for part in rest.split(",")]
+        parameters = [float(part) for part in listed.split(",")]
     except ValueError:
-        values = []
-    counts = {"": 1, "uniform": 2, "lognormal": 2, "choice": max(len(values), 1)}
-    if counts.get(kind.strip()) != len(values) or not np.isfinite(values).all():
+        parameters = []
+    counts = {"": 1, "uniform": 2, "lognormal": 2, "choice": max(len(parameters), 1)}
+    if counts.get(kind) != len(parameters) or not np.isfinite(parameters).all():
         raise checks.Unsuitable(f"The clients' {name} must be {_FORMS}; got {text!r}.")
-    return kind.strip(), values
+    return _Distribution(kind, parameters)
 
 
-def _drawn(
-    kind: str, values: list[float], first: np.ndarray, second: np.ndarray, is_whole: bool
+def _draw(
+    distribution: _Distribution, first: np.ndarray, second: np.ndarray, *, is_whole: bool
 ) -> np.ndarray:
-    """From two uniform numbers for each client."""
+    """Makes each client's value from its `first` and `second` uniform numbers."""
+    kind, parameters = distribution
     if kind == "uniform":
-        low, high = sorted(values)
-        return low + np.floor(first * (high - low + 1)) if is_whole else low + first * (high - low)
+        low, high = sorted(parameters)
+        if is_whole:
+            return low + np.floor(first * (high - low + 1))
+        return low + first * (high - low)
     if kind == "lognormal":
-        normal = np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)
-        drawn = values[0] * np.exp(np.clip(values[1] * normal, -100, 100))
-        return np.maximum(drawn.round(), np.sign(drawn)) if is_whole else drawn
-    return np.array(values)[(first * len(values)).astype(int)]
+        median, sigma = parameters
+        normal = np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)  # Box and Muller.
+        values = median * np.exp(np.clip(sigma * normal, -100, 100))
+        if is_whole:  # A positive value is never rounded down to 0.
+            return np.maximum(values.round(), np.sign(values))
+        return values
+    return np.array(parameters)[(first * len(parameters)).astype(int)]

@@ -1,0 +1,170 @@
+"""The server's store of client state, which is what each client remembers between rounds.
+
+The public API calls a client's state its "memory". The store has a column for each array of that
+state and a row for each client. Rows past the data limit go to scratch files.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from tff_jax._support import trees
+from tff_jax._support.aliases import Tree
+from tff_jax.data import _dataset, _storage
+from tff_jax.data._dataset import ClientId, FederatedData
+from tff_jax.learning.algorithms.records import Memory
+from tff_jax_executor import api
+
+Entry = Tree  # What the server stores for a client: its state, or for a real site, a token.
+
+_MOST_IN_A_DICT = 100_000  # Up to so many clients, a run's result has their states as a plain dict.
+_NO_ROW = -1
+
+
+class Column:
+    """One array of every client's entry. It can be sliced by rows, as a NumPy array can.
+
+    The first `capacity` rows are in memory, which the system provides only as they are written.
+    The others are in the file at `path()`.
+    """
+
+    def __init__(self, like: np.ndarray, capacity: int, path: Callable[[], Path]) -> None:
+        self._in_memory = np.empty((capacity, *like.shape), like.dtype)
+        self._path = path
+        self.dtype = like.dtype
+        self.shape = (0, *like.shape)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        capacity = len(self._in_memory)
+        from_memory = self._in_memory[start:stop]
+        if stop <= capacity:
+            return from_memory
+        file = api.InFile(self._path(), self.dtype, self.shape)
+        from_file = file.take(np.arange(max(start, capacity), stop) - capacity)
+        return np.concatenate([from_memory, from_file])
+
+    def write(self, start: int, rows: np.ndarray) -> None:
+        """Stores `rows` from the row `start` on."""
+        stop = start + len(rows)
+        capacity = len(self._in_memory)
+        to_memory = self._in_memory[start:stop]
+        to_memory[...] = rows[: len(to_memory)]
+        if stop > capacity:
+            self._write_to_file(max(start - capacity, 0), rows[len(to_memory) :])
+        self.shape = (max(self.shape[0], stop), *self.shape[1:])
+
+    def _write_to_file(self, start: int, rows: np.ndarray) -> None:
+        rows = rows.astype(self.dtype, copy=False)
+        try:
+            self._path().touch()
+            with open(self._path(), "r+b") as file:
+                file.seek(start * rows[:1].nbytes)
+                file.write(rows.tobytes())
+        except OSError as error:
+            raise OSError(
+                f"The clients' memories are too large for memory, and writing them to "
+                f"{self._path().parent} failed: {error.strerror}. Set TFF_JAX_CACHE to a "
+                "folder with more room."
+            ) from error
+
+
+class ClientStates(Mapping[int, Entry]):
+    """Maps a client's position to its entry. A client has one from its first round on.
+
+    Attributes:
+        first: The state of a client that has not taken part yet.
+        columns: One for each array of an entry.
+    """
+
+    def __init__(self, first: Memory, *, like: Entry, population: int) -> None:
+        """Every entry has the structure, the shapes and the dtypes of `like`."""
+        self.first = first
+        self._leaves_like, self._structure = jax.tree.flatten(like)
+        arrays = [trees.to_array(leaf) for leaf in self._leaves_like]
+        entry_bytes = max(trees.size_in_bytes(arrays), 1)
+        self._capacity = int(min(population, _storage.memory_limit() // entry_bytes))
+        scratch = functools.cache(_storage.Scratch)  # The folder is made only if it is needed.
+
+        def path(number: int) -> Path:
+            return scratch().path / str(number)
+
+        self.columns = [
+            Column(array, self._capacity, functools.partial(path, number))
+            for number, array in enumerate(arrays)
+        ]
+        most_rows = population if arrays else 0
+        self._row_of_client = np.full(most_rows, _NO_ROW, np.int32)
+        self._client_of_row = np.empty(most_rows, np.int64)
+        self._count = 0
+
+    @property
+    def is_stateless(self) -> bool:
+        """Whether the algorithm's clients remember nothing."""
+        return not self.columns
+
+    @property
+    def clients(self) -> np.ndarray:
+        """The position of each row's client."""
+        return self._client_of_row[: self._count]
+
+    @property
+    def fits_in_a_dict(self) -> bool:
+        """Whether the entries are few enough to be Python objects, and all in memory."""
+        return self._count <= min(self._capacity, _MOST_IN_A_DICT)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self.clients)
+
+    def __getitem__(self, client: int) -> Entry:
+        row = int(self._row_of_client[client]) if self._count else _NO_ROW
+        if row == _NO_ROW:
+            raise KeyError(client)
+        arrays = [column[row : row + 1][0, ...] for column in self.columns]
+        return jax.tree.unflatten(self._structure, map(trees.from_array, arrays, self._leaves_like))
+
+    def update(self, entries: Mapping[int, Entry]) -> None:
+        """Stores these clients' new entries."""
+        for client, entry in entries.items():
+            if self._row_of_client[client] == _NO_ROW:
+                self._row_of_client[client] = self._count
+                self._client_of_row[self._count] = client
+                self._count += 1
+            row = int(self._row_of_client[client])
+            for column, leaf in zip(self.columns, jax.tree.leaves(entry)):
+                column.write(row, trees.to_array(leaf)[None])
+
+    def restore(self, clients: np.ndarray, columns: Iterable[Iterable[np.ndarray]]) -> None:
+        """Fills an empty store, from each row's client and from each column's rows in pieces."""
+        self._count = len(clients)
+        self._client_of_row[: self._count] = clients
+        self._row_of_client[clients] = np.arange(self._count)
+        for column, pieces in zip(self.columns, columns):
+            for piece in pieces:
+                column.write(column.shape[0], piece)
+
+
+class ById(Mapping[ClientId, Entry]):
+    """A view of entries that are stored by position, in which they are looked up by id."""
+
+    def __init__(self, by_position: Mapping[int, Entry], data: FederatedData) -> None:
+        self._by_position = by_position
+        self._data = data
+
+    def __bool__(self) -> bool:
+        return bool(self._by_position)
+
+    def __len__(self) -> int:
+        return len(self._by_position)
+
+    def __iter__(self) -> Iterator[ClientId]:
+        return (self._data.ids[position] for position in self._by_position)
+
+    def __getitem__(self, client: ClientId) -> Entry:
+        return self._by_position[_dataset.position(self._data, client)]

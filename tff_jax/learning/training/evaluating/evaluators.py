@@ -1,0 +1,148 @@
+"""What a run measures on its test and validation sets."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from tff_jax._support.aliases import Row
+from tff_jax.data import _partitions
+from tff_jax.data._dataset import ClientId, FederatedData, is_central
+from tff_jax.learning.algorithms.algorithm import Algorithm
+from tff_jax.learning.algorithms.records import State
+from tff_jax.learning.models.model import network_of
+from tff_jax.learning.models.weights import personal_in
+from tff_jax.learning.training.client_states import ById, Entry
+from tff_jax.learning.training.evaluating.evaluation import (
+    Evaluation,
+    EvaluationOptions,
+    Incomplete,
+    metric_names,
+)
+from tff_jax.learning.training.federations import Federation, federation_of
+
+# The two kinds of model that can be evaluated, each as the prefix of its metrics.
+_GLOBAL = ""
+_PERSONAL = "personal_"
+
+
+class Evaluators:
+    """A run's evaluations. Each is prepared when it is first needed.
+
+    Attributes:
+        sets: The held-out sets that the run has, under the names "test" and "validation".
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        federation: Federation,
+        sets: dict[str, FederatedData],
+        seed: int,
+    ) -> None:
+        """`federation` has the clients that the run trains on."""
+        self.sets = sets
+        self._algorithm = algorithm
+        self._federation = federation
+        self._seed = seed
+        self._metrics = {name: metric_names(algorithm.model, data) for name, data in sets.items()}
+        self._evaluation = functools.cache(self._prepare)
+
+        # What clients keep is their secret, so a private run's metrics may not depend on it.
+        may_read_states = not algorithm.aggregator.privacy
+        has_personal_models = personal_in(algorithm.memory) is not None
+        has_local_layers = bool(jax.tree.leaves(network_of(algorithm.model).local))
+        self._uses_personal_models = may_read_states and has_personal_models
+        self._uses_local_layers = may_read_states and has_local_layers and not has_personal_models
+        for name, data in sets.items():
+            if self._uses_local_layers and not self._belongs_to_the_clients(data):
+                warnings.warn(
+                    f"The {name} set is central, so it is evaluated with the initial local weights "
+                    "and not with any client's. To test theirs, make it with the clients' "
+                    "split_examples.",
+                    stacklevel=4,
+                )
+
+    def columns(self) -> list[str]:
+        """Returns the names in a `row`."""
+        return [
+            f"{name}_{kind}{metric}"
+            for name in self.sets
+            for kind in self._kinds(name)
+            for metric in self._metrics[name]
+        ]
+
+    def row(self, state: State, client_states: Mapping[int, Entry]) -> Row:
+        """Returns the metrics on all the sets, or none if real sites have withheld them."""
+        by_id = ById(client_states, self._federation.data)
+        row: Row = {}
+        try:
+            for name in self.sets:
+                for kind in self._kinds(name):
+                    results = self._evaluation(name, kind, per_client=False)(state, by_id)
+                    row |= self._cells(name, kind, results)
+        except Incomplete:
+            return {}
+        return row
+
+    def by_client(self, state: State, client_states: Mapping[int, Entry]) -> dict[ClientId, Row]:
+        """Returns each client's number of test examples, and its metrics on them."""
+        by_id = ById(client_states, self._federation.data)
+        rows: dict[ClientId, Row] = {}
+        for kind in self._kinds("test"):
+            evaluation = self._evaluation("test", kind, per_client=True)
+            for client, results in evaluation(state, by_id)["per_client"].items():
+                rows.setdefault(client, {"examples": results["examples"]})
+                rows[client] |= self._cells("test", kind, results)
+        return rows
+
+    def loss(
+        self, state: State | None, client_states: Mapping[int, Entry], data: FederatedData
+    ) -> float:
+        """Returns the loss of the global model on any data, with the clients' local layers."""
+        has_layers = self._uses_local_layers and bool(client_states)
+        options = EvaluationOptions(
+            with_local_layers=has_layers and self._belongs_to_the_clients(data),
+            first_client_state=self._algorithm.memory,
+        )
+        evaluation = Evaluation(self._algorithm.model, data, options)
+        return evaluation(state, ById(client_states, self._federation.data))["loss"]
+
+    def _prepare(self, name: str, kind: str, per_client: bool) -> Evaluation:
+        data = self.sets[name]
+        needs_clients = per_client or kind == _PERSONAL
+        if needs_clients and is_central(data) and not self._belongs_to_the_clients(data):
+            # Each client gets a part of the set that has its own mix of labels.
+            data = _partitions.like(data, self._federation.data, self._seed)
+        options = EvaluationOptions(
+            per_client=per_client,
+            with_local_layers=self._uses_local_layers and self._belongs_to_the_clients(data),
+            with_personal_models=kind == _PERSONAL,
+            first_client_state=self._algorithm.memory,
+        )
+        return Evaluation(self._algorithm.model, data, options)
+
+    def _kinds(self, name: str) -> list[str]:
+        """Returns the kinds of model that are evaluated on the set with this name."""
+        if self._uses_personal_models and self._is_with_the_client_states(self.sets[name]):
+            return [_GLOBAL, _PERSONAL]
+        return [_GLOBAL]
+
+    def _is_with_the_client_states(self, data: FederatedData) -> bool:
+        """False for the server's own examples, if the client states are at real sites."""
+        return federation_of(data).is_at_sites == self._federation.is_at_sites
+
+    def _belongs_to_the_clients(self, data: FederatedData) -> bool:
+        """Whether the ids in `data` can be looked up among the clients that the run trains on."""
+        if is_central(data) and not is_central(self._federation.data):
+            return False
+        return self._is_with_the_client_states(data)
+
+    def _cells(self, name: str, kind: str, results: Mapping[str, Any]) -> Row:
+        return {
+            f"{name}_{kind}{metric}": np.asarray(results[metric]).tolist()
+            for metric in self._metrics[name]
+        }
