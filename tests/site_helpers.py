@@ -16,8 +16,9 @@ import numpy as np
 import safetensors.numpy
 
 import tff_jax as tff
-from tff_jax._site import child, daemon, process
+from tff_jax._site import daemon, process
 from tff_jax._site.approvals import Policy
+from tff_jax._site.child import worker
 from tff_jax_executor.workers.sites import hub
 from tff_jax_proto.sites import authority, kits, streams, wire
 from tff_jax_proto.sites.circles import Circle, Rules
@@ -78,7 +79,7 @@ class _ThreadChild(process.Pipe):
 
         def serve():
             with theirs:
-                child.serve(process.Pipe(theirs), **settings)
+                worker.serve(process.Pipe(theirs), **settings)
 
         threading.Thread(target=serve, daemon=True).start()
 

@@ -13,7 +13,7 @@ from helpers import clients
 from site_helpers import LENIENT, NAMES, Federation, patients, write_table
 from tff_jax import data, learning
 from tff_jax._site.approvals import Policy
-from tff_jax._site.files import SiteFiles
+from tff_jax._site.child.files import SiteFiles
 from tff_jax.data.readers.base import Options
 from tff_jax.data.tasks.at_sites import questions, seals, sketches, survey
 from tff_jax.data.tasks.findings import TaskOptions
@@ -120,7 +120,7 @@ def test_asking_twice_opens_no_text_that_one_site_has(tmp_path):
     with Federation(tmp_path, tables) as federation, federation.start().server() as sites:
         reading = survey.reading_of(Options(), TaskOptions())
         about = {"kind": "texts", "reading": reading, "lists": ["ward", "ward"]}
-        panel = questions.Panel(sites.names)
+        panel = questions.Respondents(sites.names)
         items = [*panel.ask_for_lists(about), *panel.ask_for_lists(about)]
     assert len(items) == 2 * 3 * 2 * 2  # Of each call and site: both forms, in two items each.
     assert list(seals.opened(items)) == []

@@ -1,5 +1,17 @@
-"""A real site, in two processes.
+"""A real site: the program that `tff-jax site` runs beside the data.
 
-One has the kit: it dials the server, decides what may run, masks what leaves and logs it. It never
-loads XLA. Its child has the data and runs the programs, and is given no key.
+    server ==TLS== daemon, conversation ==pipe== child
+
+A site is two processes. The first has the kit with the site's key. It dials the server, decides
+what may run, masks what leaves and logs it, and it never loads XLA. Its child has the data and runs
+the server's programs, and is given no key. Read the modules in this order:
+
+- `daemon` starts the child, connects to the server, and connects again when the connection ends.
+- `conversation` answers the server's messages on one connection. It describes their order.
+- `approvals` has the site's policy, and shows each new program to the operator.
+- `peers` decides which server and which other sites this site works with.
+- `audit_log` records what was shown, refused and sent.
+- `process` has the pipe to the child, and `child` is all that runs at its other end.
+
+The messages, masks and kits are shared with the server, and so are in `tff_jax_proto.sites`.
 """

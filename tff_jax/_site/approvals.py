@@ -1,4 +1,8 @@
-"""What a site's policy allows, and which programs its operator has approved."""
+"""What a site's policy allows, and which programs its operator has approved.
+
+The child reads from each program a `Disclosure`: what comes in, what would leave and in which way,
+and what stays. That is what the policy checks, and what the operator is shown.
+"""
 
 import re
 import shlex
@@ -10,13 +14,15 @@ from typing import NamedTuple
 
 import click
 
-from tff_jax._site.journal import Journal
+from tff_jax._site.audit_log import AuditLog
 from tff_jax_proto.schemas.sites_pb2 import Disclosure, Item
 from tff_jax_proto.sites import rings
 from tff_jax_proto.sites.circles import Rules
 from tff_jax_proto.sites.wire import Refusal
 
 NAME = "approved.txt"
+
+# The operator's words for how a value leaves. Capitals mark what needs a closer look.
 _WAYS = {
     Item.MASKED_SUM: "masked",
     Item.MASKED_RESIDUES: "masked",
@@ -33,93 +39,94 @@ _PROTECTIONS = {
 
 
 class Policy(NamedTuple):
+    """What the operator has agreed to, with the options of `tff-jax site`.
+
+    Attributes:
+        trusts_server: Whether any program that the rest of the policy allows is approved unasked.
+        allows_plain: Whether values may leave without a mask, and metrics without a check.
+        min_sites: The fewest sites to mask a sum among. By default all of the roster, and three.
+        min_people: The fewest people behind a text, a mean or a count.
+    """
+
     trusts_server: bool = False
     allows_plain: bool = False
-    min_sites: int | None = None  # By default all of the roster, and three or more.
+    min_sites: int | None = None
     min_people: int = Rules().people
 
     @property
     def rules(self) -> Rules:
-        usual = Rules().sites
-        return Rules(self.min_people, min(self.min_sites or usual, usual))
+        """The disclosure rules that this site asks of all. They never need over three sites."""
+        usual_sites = Rules().sites
+        return Rules(people=self.min_people, sites=min(self.min_sites or usual_sites, usual_sites))
 
 
 def record(folder: Path, digest: str) -> None:
+    """Approves a program, by adding its digest to the `approved.txt` in a kit's folder."""
     if not re.fullmatch("[0-9a-f]{64}", digest.lower()):
         raise ValueError(
             f"A digest has 64 letters and digits, as the site shows it; got {digest!r}."
         )
     with open(folder / NAME, "a", encoding="utf-8") as file:
-        file.write(f"\n{digest.lower()}\n"[not file.tell() :])
-
-
-def described(digest: str, disclosure: Disclosure) -> str:
-    """Each name is the server's own word, so none may begin a line."""
-    items = [item for step in disclosure.steps for item in step.items]
-    parts = {
-        "Comes in": disclosure.inputs,
-        "Leaves": list(map(_line, items)) or ["nothing"],
-        "Stays here": disclosure.kept,
-    }
-    lines = [f"Program {digest}"]
-    for title, own in parts.items():
-        lines += [f"  {title}:", *(f"    {line}" for line in own)] if own else []
-    return "\n".join(line.replace("\n", "\\n") for line in lines)
-
-
-def _line(item: Item) -> str:
-    return f"{_WAYS[item.way]:6}  {item.name}{_PROTECTIONS.get(item.protection, '')}"
+        if file.tell():  # A file that was edited by hand may not end in a line break.
+            file.write("\n")
+        file.write(f"{digest.lower()}\n")
 
 
 class Approvals:
-    def __init__(
-        self, folder: Path, policy: Policy, journal: Journal, tell: Callable[[str], None]
-    ) -> None:
-        self._folder, self._policy, self._journal, self._tell = folder, policy, journal, tell
-        self._shown, self._declined, self._asking = set[str](), set[str](), threading.Lock()
+    """Decides whether a program may run, and asks the operator about a new one."""
 
-    def is_approved(self, digest: str, disclosure: Disclosure) -> bool:
-        """Shows a new program to the operator. It refuses one that no approval could allow."""
-        refusal, path = self._refusal(disclosure), self._folder / NAME
-        lines = path.read_text("utf-8-sig", "replace").lower().splitlines() if path.exists() else []
-        is_approved = self._policy.trusts_server or any(x.strip().startswith(digest) for x in lines)
+    def __init__(
+        self, folder: Path, policy: Policy, audit_log: AuditLog, tell: Callable[[str], None]
+    ) -> None:
+        self._folder = folder
+        self._policy = policy
+        self._audit_log = audit_log
+        self._tell = tell
+        self._shown = set[str]()
+        self._declined = set[str]()
+        self._terminal = threading.Lock()  # The operator gets one question at a time.
+
+    def review(self, digest: str, disclosure: Disclosure) -> bool:
+        """Returns whether a program is approved by now, without waiting for the operator.
+
+        The first time, it shows the program to the operator.
+
+        Raises:
+            Refusal: If the policy forbids the program, or the operator has declined it.
+        """
+        objection = _objection(self._policy, disclosure)
+        is_approved = self._policy.trusts_server or self._is_recorded(digest)
         if digest not in self._shown:
-            self._shown.add(digest)
-            text = described(digest, disclosure)
-            self._journal.write("shown", program=digest, text=text)
-            if refusal or is_approved:
-                self._tell(text)
-            elif sys.stdin and sys.stdin.isatty():
-                threading.Thread(target=self._ask, args=(digest, text), daemon=True).start()
-            else:
-                command = f"tff-jax site --kit {shlex.quote(str(self._folder))} --approve {digest}"
-                self._tell(f"{text}\nIt waits for your approval: {command}")
-        if refusal:
-            raise Refusal(refusal)
+            self._show(digest, disclosure, needs_answer=not (objection or is_approved))
+        if objection:
+            raise Refusal(objection)
         if digest in self._declined and not is_approved:
             raise Refusal(f"Its operator has declined the program {digest}.")
         return is_approved
 
-    def _refusal(self, disclosure: Disclosure) -> str | None:
-        items = [item for step in disclosure.steps for item in step.items]
-        for item in items:
-            if item.way == Item.ROWS:
-                return f"The program would return rows ({item.name}), and those never leave a site."
-        for item in () if self._policy.allows_plain else items:
-            if item.way not in rings.MASKED:
-                return (
-                    f"A value would leave it without a mask ({item.name}). Use only masked sums, "
-                    "or have each site consent with --allow-plain."
-                )
-            if item.protection == Item.UNCHECKED:
-                return (
-                    f"A metric's statistics ({item.name}) could show single people. Use another "
-                    "metric, such as roc_auc, or have each site consent with --allow-plain."
-                )
-        return None
+    def _is_recorded(self, digest: str) -> bool:
+        """Reads the file each time, since the operator may add or delete a line at any time."""
+        path = self._folder / NAME
+        if not path.exists():
+            return False
+        lines = path.read_text("utf-8-sig", errors="replace").lower().splitlines()
+        return any(line.strip().startswith(digest) for line in lines)
+
+    def _show(self, digest: str, disclosure: Disclosure, needs_answer: bool) -> None:
+        self._shown.add(digest)
+        text = _describe(digest, disclosure)
+        self._audit_log.write("shown", program=digest, text=text)
+        if not needs_answer:
+            self._tell(text)
+        elif sys.stdin and sys.stdin.isatty():
+            threading.Thread(target=self._ask, args=(digest, text), daemon=True).start()
+        else:
+            command = f"tff-jax site --kit {shlex.quote(str(self._folder))} --approve {digest}"
+            self._tell(f"{text}\nIt waits for your approval: {command}")
 
     def _ask(self, digest: str, text: str) -> None:
-        with self._asking:
+        """Asks at the terminal. The server keeps offering the program in the meantime."""
+        with self._terminal:
             self._tell(text)
             try:
                 is_approved = click.confirm("Run this program, now and from now on?")
@@ -129,3 +136,49 @@ class Approvals:
                 record(self._folder, digest)
             else:
                 self._declined.add(digest)
+
+
+def _outgoing_items(disclosure: Disclosure) -> list[Item]:
+    return [item for step in disclosure.steps for item in step.items]
+
+
+def _objection(policy: Policy, disclosure: Disclosure) -> str | None:
+    """Returns why the policy forbids a program, whatever is approved, or `None` if it doesn't."""
+    items = _outgoing_items(disclosure)
+    for item in items:
+        if item.way == Item.ROWS:
+            return f"The program would return rows ({item.name}), and those never leave a site."
+    if policy.allows_plain:
+        return None
+    for item in items:
+        if item.way not in rings.MASKED:
+            return (
+                f"A value would leave it without a mask ({item.name}). Use only masked sums, "
+                "or have each site consent with --allow-plain."
+            )
+        if item.protection == Item.UNCHECKED:
+            return (
+                f"A metric's statistics ({item.name}) could show single people. Use another "
+                "metric, such as roc_auc, or have each site consent with --allow-plain."
+            )
+    return None
+
+
+def _describe(digest: str, disclosure: Disclosure) -> str:
+    """Returns the text that the operator sees."""
+    outgoing = [
+        f"{_WAYS[item.way]:6}  {item.name}{_PROTECTIONS.get(item.protection, '')}"
+        for item in _outgoing_items(disclosure)
+    ]
+    sections = {
+        "Comes in": disclosure.inputs,
+        "Leaves": outgoing or ["nothing"],
+        "Stays here": disclosure.kept,
+    }
+    lines = [f"Program {digest}"]
+    for title, entries in sections.items():
+        if entries:
+            lines.append(f"  {title}:")
+            lines += [f"    {entry}" for entry in entries]
+    # The server chooses the names, and could forge a whole line with a line break in one.
+    return "\n".join(line.replace("\n", "\\n") for line in lines)

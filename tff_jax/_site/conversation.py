@@ -1,16 +1,36 @@
-"""A site's side of one connection. All that leaves the site is sent from here."""
+"""A site's side of one connection. All that leaves the site is sent from here.
+
+The server speaks first, and the site answers each message. A program has one or more *steps* at the
+sites, and each step ends in sums over them. These are the server's messages, in order:
+
+1. `offer` names a program. The site says whether its operator has approved it.
+2. `make_deal_key` and `deal` give the sites a secret that the server lacks, unless just these sites
+   share one already. `peers.py` has that exchange.
+3. `compute` has the child run a step. The results stay here for now.
+4. `make_key` gets the site's signed half of a key exchange with each of the other sites.
+5. `collect` brings all the sites' halves, from which each pair derives masks that cancel in a sum.
+   The site answers with a small masked *status*. Its total tells the server how many sites failed,
+   and gives the key of a *gate* only if none did and enough people are behind the results.
+6. `upload` gets the results. The first site adds one more mask, the *lock*, which doesn't cancel.
+7. `unlock` gets the lock's key from the first site, encrypted with the gate's key. So the server
+   can read a total only once all of it has arrived, and only if the disclosure rules allow it.
+
+If a site drops out, the server begins again with fresh keys. Two kinds of error end a request. A
+`Refusal` is sent to the server, and the conversation goes on. `wire.Broken` means that the server
+broke the protocol, and it ends the connection.
+"""
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from tff_jax._site.approvals import Approvals, Policy
-from tff_jax._site.company import Company
-from tff_jax._site.journal import Journal
-from tff_jax._site.process import MAX_PROGRAMS, Child
+from tff_jax._site.approvals import Approvals
+from tff_jax._site.audit_log import AuditLog
+from tff_jax._site.peers import Peers
+from tff_jax._site.process import Child, remember_program
 from tff_jax_proto.schemas import sites_pb2
 from tff_jax_proto.schemas.sites_pb2 import Item, Message, Outcome
 from tff_jax_proto.sites import kits, masks, rings, rosters, status, wire
@@ -18,211 +38,272 @@ from tff_jax_proto.sites.circles import Circle
 from tff_jax_proto.sites.wire import EMPTY, Refusal
 
 _REQUESTS = "offer make_deal_key deal compute make_key collect upload unlock".split()
+_MAX_REASON = 2000  # The characters of a refusal.
 
 
 class Host(Protocol):
+    """What a conversation needs of the `daemon.Site` that it speaks for."""
+
     kit: kits.Kit
-    policy: Policy
     approvals: Approvals
-    journal: Journal
+    audit_log: AuditLog
     tell: Callable[[str], None]
 
 
 @dataclasses.dataclass
-class _Computed:
-    """A step's values, and how far their collection has got. Each key in it is used once."""
+class _Step:
+    """A step that the child has computed, and how far the server has got in collecting it.
+
+    Attributes:
+        request: The server's message that asked for it.
+        circle: The sites that computed it together, with their secret for this step.
+        outcome: Whether the child failed, and how many people's rows it read.
+        results: Each value that is to leave, with the `Item` that says in which way.
+        key_exchange: Set by `make_key`, and used up by `collect`.
+        mask_keys: Set by `collect`, and used up by `upload`, so that no mask is used twice.
+        gate_key: Set by `collect`.
+        sealed_lock: The lock's key under the gate's key. `upload` sets it at the first site.
+    """
 
     request: sites_pb2.Compute
     circle: Circle
     outcome: Outcome
-    values: list[tuple[Item, np.ndarray]]
-    attempt: masks.Attempt | None = None
-    agreement: masks.Agreement | None = None
+    results: list[tuple[Item, np.ndarray]]
+    key_exchange: masks.Attempt | None = None
+    mask_keys: masks.Agreement | None = None
     gate_key: bytes = b""
-    lock: bytes | None = None  # Sealed with the gate's key.
+    sealed_lock: bytes | None = None
 
-    def sums(self) -> Iterator[tuple[int, np.ndarray]]:
-        """The way and the numbers of each."""
-        return (
-            (item.way, rings.numbers_in(x)) for item, x in self.values if item.way in rings.SUMS
-        )
+    def sums(self) -> list[tuple[int, np.ndarray]]:
+        """Returns the `Item.Way` and the flat numbers of each result that goes into a sum."""
+        return [
+            (item.way, rings.numbers_in(array))
+            for item, array in self.results
+            if item.way in rings.SUMS
+        ]
 
-    def names(self, are_masked: bool) -> list[str]:
-        return [item.name for item, _ in self.values if (item.way in rings.MASKED) == are_masked]
+    def masked_names(self) -> list[str]:
+        return [item.name for item, _ in self.results if item.way in rings.MASKED]
+
+    def plain_names(self) -> list[str]:
+        return [item.name for item, _ in self.results if item.way not in rings.MASKED]
 
 
 class Conversation:
-    def __init__(self, site: Host, server: wire.Channel, child: Child, company: Company) -> None:
+    """Answers the server's messages on one connection."""
+
+    def __init__(self, site: Host, server: wire.Channel, child: Child, peers: Peers) -> None:
         self._site = site
         self._server = server
         self._child = child
-        self._company = company
-        self._computed: _Computed | None = None
-        self._history = b""  # A hash of all that the sites were to be sent alike in this call.
+        self._peers = peers
+        self._step: _Step | None = None
+        # A hash of all that the server must have sent alike to every site, so far in this call.
+        self._transcript = b""
+        # This makes the child forget the values that it held for the last connection.
         self._ask_child(Message(welcome=sites_pb2.Welcome()), "done")
 
     def answer(self) -> None:
-        """Answers the server's next message."""
+        """Waits for the server's next message, and answers it."""
         message = wire.receive(self._server, *_REQUESTS)
         try:
-            if wire.kind(message) == "offer":
-                return wire.send(self._server, self._offer(message))
-            if wire.kind(message) == "make_deal_key":
-                return wire.send(self._server, Message(key=self._company.deal_key()))
-            if wire.kind(message) == "deal":
-                dealt = sites_pb2.Dealt(sealed=self._company.deal(message.deal))
-                return wire.send(self._server, Message(dealt=dealt))
-            if wire.kind(message) == "compute":
-                return wire.send(self._server, self._compute(message))
-            if not self._computed:
-                raise wire.Broken("sent a message that is out of turn")
-            if wire.kind(message) == "make_key":
-                return wire.send(self._server, self._make_key(self._computed))
-            if wire.kind(message) == "collect":
-                return self._collect(self._computed, message.collect)
-            if wire.kind(message) == "upload":
-                return self._upload(self._computed, message.upload)
-            return wire.send(self._server, self._unlock(self._computed))
+            match wire.kind(message):
+                case "offer":
+                    self._offer(message)
+                case "make_deal_key":
+                    self._reply(Message(key=self._peers.begin_deal()))
+                case "deal":
+                    sealed_secrets = self._peers.finish_deal(message.deal)
+                    self._reply(Message(dealt=sites_pb2.Dealt(sealed=sealed_secrets)))
+                case "compute":
+                    self._compute(message)
+                case "make_key":
+                    self._make_key(self._computed_step())
+                case "collect":
+                    self._collect(self._computed_step(), message.collect)
+                case "upload":
+                    self._upload(self._computed_step(), message.upload)
+                case "unlock":
+                    self._unlock(self._computed_step())
         except Refusal as refusal:
-            reason = " ".join(str(refusal).split())[:2000]
-            self._site.journal.write("refused", reason=reason)
+            reason = _one_line(str(refusal))[:_MAX_REASON]
+            self._site.audit_log.write("refused", reason=reason)
             self._site.tell(f"Refused: {reason}")
-            wire.send(self._server, Message(refusal=sites_pb2.Refusal(reason=reason)))
+            self._reply(Message(refusal=sites_pb2.Refusal(reason=reason)))
 
-    def _offer(self, message: Message) -> Message:
-        digest, programs = message.offer, self._child.programs
-        arrays = wire.arrays(self._server, message)
+    def _offer(self, message: Message) -> None:
+        """Says whether a program is approved, or else that the server must send it first."""
+        digest = message.offer
+        terms_and_program = wire.arrays(self._server, message)
         if message.HasField("roster"):
-            self._company.hear(message.roster)
-        self._company.roster()
-        if arrays:
-            if len(arrays) != 2 or wire.digest(*(x.tobytes() for x in arrays)) != digest:
-                raise wire.Broken("sent a program under another's digest")
-            if digest not in programs:
-                answer, _ = self._ask_child(Message(offer=digest), "disclosure", arrays)
-                programs[digest] = answer.disclosure
-                if len(programs) > MAX_PROGRAMS:
-                    del programs[next(iter(programs))]
-        if digest not in programs:
-            return Message(unknown=EMPTY)
-        is_approved = self._site.approvals.is_approved(digest, programs[digest])
-        return Message(done=EMPTY) if is_approved else Message(unapproved=EMPTY)
+            self._peers.receive_roster(message.roster)
+        self._peers.checked_roster()
+        if terms_and_program:
+            self._load_program(digest, terms_and_program)
+        disclosure = self._child.programs.get(digest)
+        if disclosure is None:
+            self._reply(Message(unknown=EMPTY))
+        elif self._site.approvals.review(digest, disclosure):
+            self._reply(Message(done=EMPTY))
+        else:
+            self._reply(Message(unapproved=EMPTY))
 
-    def _compute(self, message: Message) -> Message:
-        self._computed, request = None, message.compute
-        disclosure = self._child.programs.get(request.digest)
-        if not (disclosure and self._is_approved(request.digest, disclosure)):
-            raise wire.Broken("asked to run a program that is not approved")
+    def _load_program(self, digest: str, terms_and_program: list[np.ndarray]) -> None:
+        """Has the child parse a program, and keeps its account of what the program discloses."""
+        contents = [array.tobytes() for array in terms_and_program]
+        if len(contents) != 2 or wire.digest(*contents) != digest:
+            raise wire.Broken("sent a program under another's digest")
+        if digest not in self._child.programs:
+            answer, _ = self._ask_child(Message(offer=digest), "disclosure", terms_and_program)
+            remember_program(self._child.programs, digest, answer.disclosure)
+
+    def _compute(self, message: Message) -> None:
+        """Has the child run a step, and keeps its results. The reply doesn't show if it failed."""
+        self._step = None
+        request = message.compute
+        disclosure = self._approved_disclosure(request.digest)
         if request.step >= len(disclosure.steps):
             raise wire.Broken("asked for a step that the program lacks")
         try:
-            circle = self._company.circle(request)
+            circle = self._peers.circle_for(request)
         except Refusal:
-            wire.arrays(self._server, message)
+            wire.arrays(self._server, message)  # Or its tensors would be taken for messages.
             raise
-        request.circle.CopyFrom(
+        outcome, arrays = self._run_in_child(message, circle)
+        if outcome.failure:
+            self._site.audit_log.write("failed", program=request.digest, step=request.step)
+            self._site.tell(f"Error: {_one_line(outcome.detail)}")
+        elif outcome.detail:
+            self._site.tell(outcome.detail)
+        earlier = self._transcript if request.step else b""
+        self._transcript = masks.purpose(earlier, request.run, *request.details, outcome.broadcast)
+        results = list(zip(disclosure.steps[request.step].items, arrays, strict=True))
+        self._step = _Step(request, circle, outcome, results)
+        self._reply(Message(done=EMPTY))
+
+    def _approved_disclosure(self, digest: str) -> sites_pb2.Disclosure:
+        """Checks the approval again, since the server may have ignored the answer to its offer."""
+        disclosure = self._child.programs.get(digest)
+        try:
+            if disclosure is not None and self._site.approvals.review(digest, disclosure):
+                return disclosure
+        except Refusal:
+            pass
+        raise wire.Broken("asked to run a program that is not approved")
+
+    def _run_in_child(self, message: Message, circle: Circle) -> tuple[Outcome, list[np.ndarray]]:
+        """Passes a `compute` on with the step's secret, and relays its tensors frame by frame."""
+        message.compute.circle.CopyFrom(
             sites_pb2.Circle(secret=circle.secret, sites=circle.sites, place=circle.place)
         )
         self._child.is_busy = True
         self._child.send(message.SerializeToString())
         for frame in wire.frames(self._server, message.tensors):
             self._child.send(frame)
-        answer, arrays = self._answer("outcome")
-        outcome = answer.outcome
-        if outcome.failure:
-            self._site.journal.write("failed", program=request.digest, step=request.step)
-            self._site.tell(f"Error: {' '.join(outcome.detail.split())}")
-        elif outcome.detail:
-            self._site.tell(outcome.detail)
-        earlier = self._history if request.step else b""
-        self._history = masks.purpose(earlier, request.run, *request.details, outcome.broadcast)
-        values = zip(disclosure.steps[request.step].items, arrays, strict=True)
-        self._computed = _Computed(request, circle, outcome, list(values))
-        return Message(done=EMPTY)
+        answer, arrays = self._child_answer("outcome")
+        return answer.outcome, arrays
 
-    def _is_approved(self, digest: str, disclosure: sites_pb2.Disclosure) -> bool:
-        try:
-            return self._site.approvals.is_approved(digest, disclosure)
-        except Refusal:
-            return False
+    def _make_key(self, step: _Step) -> None:
+        """Begins a key exchange that succeeds only among sites that were all asked the same."""
+        roster_digest = rosters.digest(self._peers.checked_roster())
+        # The circle's secret stands for the program, the step, the turn and the rules.
+        purpose = masks.purpose("mask", step.circle.secret, self._transcript, roster_digest)
+        step.key_exchange = masks.Attempt(self._site.kit, purpose)
+        step.mask_keys = None
+        step.sealed_lock = None
+        self._reply(Message(key=step.key_exchange.signed))
 
-    def _make_key(self, computed: _Computed) -> Message:
-        """The circle's secret stands for the program, the step, the turn and the rules."""
-        roster = rosters.digest(self._company.roster())
-        purpose = masks.purpose("mask", computed.circle.secret, self._history, roster)
-        computed.attempt = masks.Attempt(self._site.kit, purpose)
-        computed.agreement = None
-        computed.lock = None
-        return Message(key=computed.attempt.signed)
-
-    def _collect(self, computed: _Computed, request: sites_pb2.Collect) -> None:
-        attempt = computed.attempt
-        computed.attempt = None
-        if not attempt:
+    def _collect(self, step: _Step, request: sites_pb2.Collect) -> None:
+        """Finishes the key exchange, and sends the site's part of the status."""
+        key_exchange = step.key_exchange
+        step.key_exchange = None
+        if not key_exchange:
             raise wire.Broken("asked for masked values without a fresh key")
-        agreement = attempt.agree(request.keys, self._company.roster())
-        if computed.names(are_masked=True):
-            self._company.check_enough(agreement.sites)
-        if agreement.sites != computed.circle.sites:
+        roster = self._peers.checked_roster()
+        mask_keys = key_exchange.agree(request.keys, roster)
+        if step.masked_names():
+            self._peers.check_enough_to_mask(mask_keys.sites, roster)
+        if mask_keys.sites != step.circle.sites:
             raise Refusal("The mask keys are not those of the sites that computed together.")
-        scaled = [numbers for way, numbers in computed.sums() if rings.is_scaled(numbers, way)]
-        own, computed.gate_key = status.part(
-            computed.outcome, scaled, computed.circle, agreement.name
+        scaled_sums = [numbers for way, numbers in step.sums() if rings.is_scaled(numbers, way)]
+        part, step.gate_key = status.part(step.outcome, scaled_sums, step.circle, mask_keys.name)
+        step.mask_keys = mask_keys
+        self._reply(Message(status=EMPTY))
+        self._send_sum(part, rings.of(part, Item.MASKED_SUM), mask_keys.masks(b"status"))
+
+    def _upload(self, step: _Step, request: sites_pb2.Upload) -> None:
+        """Logs the step's results, and sends them: first those in no sum, and then each sum."""
+        mask_keys = step.mask_keys
+        step.mask_keys = None
+        if not mask_keys:
+            raise wire.Broken("asked for masked values without a fresh key")
+        sums = step.sums()
+        sum_rings = rings.of_each(sums, request.scales)
+        # The masks cancel only among sites that were given the same scales. On another scale than
+        # the others', one site's numbers would stand out of the total.
+        use = masks.purpose(*(scale.SerializeToString() for scale in request.scales))
+        own_masks = mask_keys.masks(use)
+        masked_names = step.masked_names()
+        lock = None
+        if masked_names and step.circle.place == 0:
+            lock = os.urandom(masks.KEY_BYTES)
+            own_masks.append(masks.Mask(lock, np.add))
+        self._site.audit_log.write(
+            "sent",
+            program=step.request.digest,
+            step=step.request.step,
+            masked=masked_names,
+            among=mask_keys.sites if masked_names else [],
+            plain=step.plain_names(),
         )
-        computed.agreement = agreement
-        wire.send(self._server, Message(status=EMPTY))
-        for frame in masks.frames(own, rings.of(own, Item.MASKED_SUM), agreement.masks(b"status")):
+        unsummed = [array for item, array in step.results if item.way not in rings.SUMS]
+        self._reply(Message(values=EMPTY), unsummed)
+        for (way, numbers), ring in zip(sums, sum_rings):
+            self._send_sum(numbers, ring, own_masks if way in rings.MASKED else ())
+        if lock:
+            step.sealed_lock = masks.xor(lock, step.gate_key)
+
+    def _unlock(self, step: _Step) -> None:
+        """Gives up the lock's key, which the server can decrypt only if the gate has opened."""
+        if not step.sealed_lock:
+            raise wire.Broken("asked for a lock that this site doesn't hold")
+        self._site.audit_log.write("unlocked", program=step.request.digest, step=step.request.step)
+        self._step = None  # Its results are in a total now, and must go into no other.
+        self._reply(Message(lock=step.sealed_lock))
+
+    def _computed_step(self) -> _Step:
+        if self._step is None:
+            raise wire.Broken("sent a message that is out of turn")
+        return self._step
+
+    def _reply(self, message: Message, arrays: Sequence[np.ndarray] = ()) -> None:
+        wire.send(self._server, message, arrays)
+
+    def _send_sum(
+        self, numbers: np.ndarray, ring: rings.Ring, own_masks: Sequence[masks.Mask]
+    ) -> None:
+        """Sends the site's part of a sum, as integers of the ring with the masks added."""
+        for frame in masks.frames(numbers, ring, own_masks):
             self._server.send(frame)
 
-    def _upload(self, computed: _Computed, request: sites_pb2.Upload) -> None:
-        agreement = computed.agreement
-        computed.agreement = None
-        if not agreement:
-            raise wire.Broken("asked for masked values without a fresh key")
-        sums = list(computed.sums())
-        own_rings = rings.of_each(sums, request.scales)
-        # On other scales than the others', one site's numbers would stand out of the total.
-        own = agreement.masks(masks.purpose(*(x.SerializeToString() for x in request.scales)))
-        masked = computed.names(are_masked=True)
-        lock = os.urandom(masks.KEY_BYTES) if masked and computed.circle.place == 0 else None
-        if lock:
-            own.append(masks.Mask(lock, np.add))
-        self._site.journal.write(
-            "sent",
-            program=computed.request.digest,
-            step=computed.request.step,
-            masked=masked,
-            among=agreement.sites if masked else [],
-            plain=computed.names(are_masked=False),
-        )
-        plain = [array for item, array in computed.values if item.way not in rings.SUMS]
-        wire.send(self._server, Message(values=EMPTY), plain)
-        for (way, numbers), ring in zip(sums, own_rings):
-            for frame in masks.frames(numbers, ring, own if way in rings.MASKED else ()):
-                self._server.send(frame)
-        computed.lock = lock and masks.xor(lock, computed.gate_key)
-
-    def _unlock(self, computed: _Computed) -> Message:
-        if not computed.lock:
-            raise wire.Broken("asked for a lock that this site doesn't hold")
-        request = computed.request
-        self._site.journal.write("unlocked", program=request.digest, step=request.step)
-        self._computed = None  # These values are in a total now, and go into no other.
-        return Message(lock=computed.lock)
-
     def _ask_child(
-        self, message: Message, kind: str, arrays: list[np.ndarray] | None = None
+        self, message: Message, answer_kind: str, arrays: Sequence[np.ndarray] = ()
     ) -> tuple[Message, list[np.ndarray]]:
         self._child.is_busy = True
-        wire.send(self._child, message, arrays or ())
-        return self._answer(kind)
+        wire.send(self._child, message, arrays)
+        return self._child_answer(answer_kind)
 
-    def _answer(self, kind: str) -> tuple[Message, list[np.ndarray]]:
+    def _child_answer(self, kind: str) -> tuple[Message, list[np.ndarray]]:
+        """Waits for the child's answer. A refusal is raised, and its detail goes no further."""
         answer = wire.receive(self._child, kind, "refusal")
         arrays = wire.arrays(self._child, answer)
         self._child.is_busy = False
         if wire.kind(answer) == "refusal":
             if answer.refusal.detail:
-                self._site.tell(f"Error: {' '.join(answer.refusal.detail.split())}")
+                self._site.tell(f"Error: {_one_line(answer.refusal.detail)}")
             raise Refusal(answer.refusal.reason)
         return answer, arrays
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

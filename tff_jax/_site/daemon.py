@@ -1,6 +1,5 @@
 """Keeps a site connected to its server, until it is stopped or turned away."""
 
-import contextlib
 import os
 import re
 import threading
@@ -11,23 +10,27 @@ import filelock
 import grpc
 
 from tff_jax._site.approvals import Approvals, Policy
-from tff_jax._site.company import Company
+from tff_jax._site.audit_log import AuditLog
 from tff_jax._site.conversation import Conversation
-from tff_jax._site.journal import Journal
-from tff_jax._site.process import Child, Ended
+from tff_jax._site.peers import Peers
+from tff_jax._site.process import Child, ProcessEnded
 from tff_jax_proto.schemas.sites_pb2 import Welcome
 from tff_jax_proto.sites import authority, greeting, kits, streams, wire
 
 _RETRY_SECONDS = 0.5
-_DIALLING = [
+_DIALLING_OPTIONS = [
     # With the shared pool, gRPC would wait ever longer between attempts.
     ("grpc.use_local_subchannel_pool", 1),
     # With its own retries, a call that is refused at once sometimes never ends.
     ("grpc.enable_retries", 0),
 ]
 _LOOPBACK = "localhost", "127.0.0.1", "::1"
+_MAX_DETAILS = 500  # Of the characters in which gRPC or the server says why a call has ended.
+
+# What gRPC says when the other end's certificate is not that of the kit's server.
 _UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|Hostname Verification|not in peer certificate")
 _OTHER_PROTOCOL = "It speaks another protocol. Install the same version of tff-jax on both."
+# The codes with which a server turns a site away for good, and what the operator is then told.
 _TURNED_AWAY = {
     grpc.StatusCode.PERMISSION_DENIED: "{} Ask for a new kit, or have the server get the newest.",
     grpc.StatusCode.ABORTED: "{} Use a kit in one place at a time.",
@@ -36,113 +39,161 @@ _TURNED_AWAY = {
 
 
 class Site:
+    """A site's first process. Its child and its approvals outlast each connection.
+
+    Args:
+        kit: The site's key and certificate, with the server's address and the roster.
+        files: Where the data is and how to read it, as the arguments of the child's `SiteFiles`.
+        policy: What the operator allows to run and to leave.
+        tell: Shows a message to the operator.
+    """
+
     def __init__(
         self, kit: kits.Kit, files: dict[str, Any], policy: Policy, tell: Callable[[str], None]
     ) -> None:
-        """`files` say where the data is, and how to read it."""
-        self.kit, self.policy, self.tell, self.journal = kit, policy, tell, Journal(kit.folder)
-        self.approvals = Approvals(kit.folder, policy, self.journal, tell)
-        self._settings = files | {"name": kit.name, "runs": os.fspath(kit.folder / "runs")}
-        self._stopped, self._call = threading.Event(), None
+        self.kit = kit
+        self.policy = policy
+        self.tell = tell
+        self.audit_log = AuditLog(kit.folder)
+        self.approvals = Approvals(kit.folder, policy, self.audit_log, tell)
+        self._child_settings = files | {"name": kit.name, "runs": os.fspath(kit.folder / "runs")}
         self._child: Child | None = None
-        self._obstacles = set[str]()
+        self._call: Any = None  # gRPC's, for the latest connection.
+        self._stopped = threading.Event()
+        self._reported_obstacles = set[str]()
 
     def serve(self) -> None:
+        """Works for the server until `stop` is called.
+
+        Raises:
+            ConnectionRefusedError: If the site and the server can never work together.
+        """
         try:
             lock = filelock.FileLock(self.kit.folder / ".lock", timeout=0).acquire()
         except filelock.Timeout:
             raise RuntimeError(f"Another site is using {self.kit.folder}. Stop it first.") from None
-        with lock, contextlib.ExitStack() as stack:
-            stack.callback(lambda: self._child.stop() if self._child else None)
-            was_connected = True
-            while not self._stopped.is_set():
-                child = self._ready_child()
-                if was_connected:
-                    self.tell(f"Waiting for the server at {self.kit.address}")
-                was_connected = self._connect(child)
-                self._stopped.wait(_RETRY_SECONDS)
+        with lock:
+            try:
+                self._keep_connecting()
+            finally:
+                if self._child:
+                    self._child.stop()
 
     def stop(self) -> None:
-        """From another thread."""
+        """Makes `serve` return. Call it from another thread."""
         self._stopped.set()
         if self._call:
             self._call.cancel()
 
-    def _ready_child(self) -> Child:
-        old = self._child
-        if old and not old.is_busy:
-            return old
-        if old:
-            old.stop()
-        child = self._child = Child(self._settings)
+    def _keep_connecting(self) -> None:
+        begins_to_wait = True
+        while not self._stopped.is_set():
+            child = self._idle_child()
+            if begins_to_wait:
+                self.tell(f"Waiting for the server at {self.kit.address}")
+            begins_to_wait = self._connect(child)
+            self._stopped.wait(_RETRY_SECONDS)
+
+    def _idle_child(self) -> Child:
+        """Returns a child that has read the data and is waiting for a message.
+
+        A child that was busy when the last connection broke may still be computing, or may be in
+        the middle of a message, so it is replaced.
+        """
+        previous = self._child
+        if previous and not previous.is_busy:
+            return previous
+        if previous:
+            previous.stop()
+        self._child = child = Child(self._child_settings)
         try:
             answer = wire.receive(child, "disclosure", "refusal")
         except wire.Broken:
             raise RuntimeError("The process that reads the data has ended unexpectedly.") from None
         if wire.kind(answer) == "refusal":
             raise ValueError(answer.refusal.detail)
-        if not old:
-            self.tell("\n".join(answer.disclosure.inputs))
+        if not previous:
+            self.tell("\n".join(answer.disclosure.inputs))  # The child's summary of the data.
         child.is_busy = False
         return child
 
     def _connect(self, child: Child) -> bool:
-        """Returns whether it got through, once the connection has ended."""
-        pems, stream, is_welcome = self.kit.pems, streams.Stream(), False
-        parts = pems[kits.TRUSTED], pems[kits.KEY], pems[kits.CERTIFICATE]
-        options = [*streams.OPTIONS, *_DIALLING]
-        if authority.host_in(self.kit.address) in _LOOPBACK:
-            options.append(("grpc.enable_http_proxy", 0))
-        credentials = grpc.ssl_channel_credentials(*parts)
-        with grpc.secure_channel(self.kit.address, credentials, options) as channel:
+        """Serves one connection until it ends. Returns whether the server welcomed the site."""
+        stream = streams.Stream()
+        hello = greeting.Hello.of(self.policy.rules)
+        was_welcomed = False
+        with self._open_channel() as channel:
             join = channel.stream_stream(f"/{streams.SERVICE}/{streams.METHOD}")
-            hello = greeting.Hello.of(self.policy.rules)
-            call = self._call = stream.incoming = join(stream.outgoing(), metadata=hello.metadata())
+            call = join(stream.outgoing(), metadata=hello.metadata())
+            self._call = call
+            stream.incoming = call
             call.add_done_callback(lambda _: stream.closed.set())
             child.cancelled = stream.closed
             try:
                 welcome = wire.receive(stream, "welcome").welcome
-                is_welcome = True
-                company = self._company(welcome, hello)
+                was_welcomed = True
+                peers = self._accept(welcome, hello)
                 self.tell(f"Connected to {self.kit.address} as {self.kit.name}")
-                conversation = Conversation(self, stream, child, company)
+                conversation = Conversation(self, stream, child, peers)
                 while not self._stopped.is_set():
                     conversation.answer()
-            except Ended:
+            except ProcessEnded:
                 self.tell("The process that computes has ended, perhaps for lack of memory")
             except wire.Broken as problem:
-                if call.done():
-                    self._check_ending(call)
-                if is_welcome:
-                    is_large = call.done() and call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-                    self.tell(f"The server {'sent too large a frame' if is_large else problem}")
-                elif call.done():
-                    self._note_obstacle(str(call.details())[:500])
+                self._report_ending(call, problem, was_welcomed)
             finally:
                 call.cancel()
-        return is_welcome
+        return was_welcomed
 
-    def _company(self, welcome: Welcome, hello: greeting.Hello) -> Company:
+    def _open_channel(self) -> grpc.Channel:
+        """Returns a channel with mutual TLS, which trusts only the authority of the kit."""
+        credentials = grpc.ssl_channel_credentials(
+            root_certificates=self.kit.pems[kits.TRUSTED],
+            private_key=self.kit.pems[kits.KEY],
+            certificate_chain=self.kit.pems[kits.CERTIFICATE],
+        )
+        options = [*streams.OPTIONS, *_DIALLING_OPTIONS]
+        if authority.host_in(self.kit.address) in _LOOPBACK:
+            options.append(("grpc.enable_http_proxy", 0))
+        return grpc.secure_channel(self.kit.address, credentials, options)
+
+    def _accept(self, welcome: Welcome, hello: greeting.Hello) -> Peers:
+        """Checks the server's first message, and returns the parties of this connection."""
         if welcome.protocol != greeting.PROTOCOL:
             raise ConnectionRefusedError(f"This site can't work with the server. {_OTHER_PROTOCOL}")
-        server = greeting.server_in(welcome, self.kit.name, hello)
-        company = Company(self.kit, self.policy, self.journal, server)
-        company.hear(welcome.roster)
-        return company
+        server_fingerprint = greeting.server_in(welcome, self.kit.name, hello)
+        peers = Peers(self.kit, self.policy, self.audit_log, server_fingerprint)
+        peers.receive_roster(welcome.roster)
+        return peers
 
-    def _note_obstacle(self, details: str) -> None:
-        """Such as a name that doesn't resolve. A closed port is only a server that isn't up."""
-        if details not in self._obstacles and "Connection refused" not in details:
-            self._obstacles.add(details)
-            self.tell(f"Not connected yet: {details}")
+    def _report_ending(self, call: Any, problem: wire.Broken, was_welcomed: bool) -> None:
+        """Tells the operator why a connection ended, or raises if trying again would be useless."""
+        if not call.done():  # The site itself is hanging up, since the server broke the protocol.
+            if was_welcomed:
+                self.tell(f"The server {problem}")
+            return
+        details = str(call.details())[:_MAX_DETAILS]
+        self._raise_if_final(call.code(), details)
+        if not was_welcomed:
+            self._report_obstacle(details)
+        elif call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            self.tell("The server sent too large a frame")
+        else:
+            self.tell(f"The server {problem}")
 
-    def _check_ending(self, call: Any) -> None:
-        details = str(call.details())[:500]
-        if call.code() in _TURNED_AWAY:
-            reason = _TURNED_AWAY[call.code()].format(details)
+    def _raise_if_final(self, code: grpc.StatusCode, details: str) -> None:
+        if code in _TURNED_AWAY:
+            reason = _TURNED_AWAY[code].format(details)
             raise ConnectionRefusedError(f"The server refused this site. {reason}")
-        if call.code() == grpc.StatusCode.UNAVAILABLE and _UNTRUSTED.search(details):
+        if code == grpc.StatusCode.UNAVAILABLE and _UNTRUSTED.search(details):
             raise ConnectionRefusedError(
                 f"What answers at {self.kit.address} has no certificate of this kit's server. The "
                 "kit may be another authority's, or someone poses as the server. Check the kit."
             )
+
+    def _report_obstacle(self, details: str) -> None:
+        """Tells the operator once what keeps the site from connecting, such as an unknown host."""
+        is_just_not_up = "Connection refused" in details
+        if not is_just_not_up and details not in self._reported_obstacles:
+            self._reported_obstacles.add(details)
+            self.tell(f"Not connected yet: {details}")

@@ -14,7 +14,7 @@ from tff_jax.data.readers import files
 from tff_jax.data.readers.base import Column, Options
 from tff_jax.data.readers.files import Files, Readable
 from tff_jax.data.tasks import builtin, preparation
-from tff_jax.data.tasks.at_sites import rehearsal, survey
+from tff_jax.data.tasks.at_sites import simulated, survey
 from tff_jax.data.tasks.columns import people
 from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
 from tff_jax.data.tasks.findings import Report, TaskOptions
@@ -182,7 +182,7 @@ def task_of(
         if wishes.min_people is None:
             prepared = preparation.prepare(splits, options, wishes)
         else:
-            prepared = rehearsal.prepare(splits, options, wishes, wishes.min_people)
+            prepared = simulated.prepare(splits, options, wishes, wishes.min_people)
         train, held, chosen, report, leaks = prepared
         if _builtin_name(source):  # Its classes and its scales are public.
             leaks = []

@@ -1,12 +1,14 @@
-"""A site's part of each sum by which the server learns of the data, in `questions.py`.
+"""A site's answers to the survey's questions, with a function for each kind of question.
 
-The rules for what a site discloses are kept here, whatever program the answer then goes into.
+The disclosure rules are kept here, so they hold whatever program an answer then goes into. A text
+is sent only if enough of this site's people have it, and then sealed. A number goes behind a gate,
+which opens only if enough people at all the sites together are behind it.
 """
 
 import collections
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -16,256 +18,331 @@ from tff_jax.data._dataset import IGNORED, FederatedData, only, rows_of
 from tff_jax.data._remote import Json
 from tff_jax.data.readers import base
 from tff_jax.data.tasks.at_sites import questions, seals, sketches
-from tff_jax.data.tasks.at_sites.holdings import SiteDataset, aligned, is_empty, people_in, persons
-from tff_jax.data.tasks.at_sites.questions import Column, Marks
+from tff_jax.data.tasks.at_sites.questions import CategoryFlags, ColumnSchema
+from tff_jax.data.tasks.at_sites.site_dataset import (
+    SiteDataset,
+    aligned,
+    count_people,
+    count_rows,
+    is_empty,
+    person_ids,
+)
 from tff_jax.data.tasks.columns import inputs, labels, people, roles, spellings
 from tff_jax.data.tasks.findings import Study
 from tff_jax_proto.sites import circles
 from tff_jax_proto.sites.circles import Circle, Rules
 
-Arrays = dict[str, np.ndarray]
+Answer = dict[str, np.ndarray]
 
-MOST_CATEGORIES = 40  # Of an input whose categories nobody has declared.
-
-
-def answer(holdings: SiteDataset, about: Json, circle: Circle) -> Arrays:
-    """Integers that mean something only in the plain sum of all the sites' answers."""
-    found = KINDS[about["kind"]](holdings, about, circle)
-    return {name: circle.blinded(name, np.asarray(found[name], np.int64)) for name in sorted(found)}
+MAX_CATEGORIES = 40  # Of an input whose categories nobody has declared.
 
 
-def _columns(holdings: SiteDataset, about: Json, circle: Circle) -> Arrays:
-    reading = about["reading"]
-    (study, label, named, has_own_test), options, _ = holdings.divided(reading)
-    known = options.known
-    names = [name for name in study.train.features if name == label or name != named]
+def answer(dataset: SiteDataset, query: Json, circle: Circle) -> Answer:
+    """Returns the site's answer, as integers that mean something only in the sum of all sites'."""
+    arrays = KINDS[query["kind"]](dataset, query, circle)
+    return {
+        name: circle.blinded(name, np.asarray(arrays[name], np.int64)) for name in sorted(arrays)
+    }
+
+
+def _columns(dataset: SiteDataset, query: Json, circle: Circle) -> Answer:
+    """Lists the site's columns and how it reads them, as items of a heading and a value."""
+    reading = query["reading"]
+    divided = dataset.divided(reading)
+    division = divided.division
+    study = division.study
+    label = division.label
+    known = divided.options.known
+
+    # A label column that goes unused, as it may in k-means, is left out.
+    names = [name for name in study.train.features if name == label or name != division.named]
     are_distinct = len(set(map(base.key, names))) == len(names)
     keys = {name: base.key(name) if are_distinct else name for name in names}
+    items: list[tuple[str, Any]] = [
+        ("column", _schema(study, name, keys[name], name == label, circle.rules)) for name in names
+    ]
+    items.append(("label", [keys[label], _label_kind(study, label)] if label else [None, None]))
+    # Which of the columns that the server named are here, so that it can notice a misspelling.
+    named = [*reading["ignore"], *reading["text"]]
+    items += [("named", name) for name in named if dataset.own_names([name])]
+
+    # The rest lets the run's folder read new data as the sites read theirs.
+    items += [("missing", str(value)) for value in divided.options.missing]
     has_no_header = bool(known.order) and known.order == list(map(str, range(len(known.order))))
-    said: dict[str, list[Any]] = {
-        "column": [_column(study, name, keys[name], name == label, circle.rules) for name in names],
-        "label": [[keys[label], _nature(study, label)] if label else [None, None]],
-        "named": [x for x in [*reading["ignore"], *reading["text"]] if holdings.named([x])],
-        "missing": list(map(str, options.missing)),
-        # That would also name the columns which the site leaves unread.
-        "order": [known.order] * (has_no_header or set(known.order) <= set(names)),
-        "header": [False] * has_no_header,
-        "colours": [known.has_colours] * (known.has_colours is not None),
-        "table": [True] * study.is_table,
-        "own_test": [True] * has_own_test,
-    }
-    items = {json.dumps([heading, x]).encode() for heading, own in said.items() for x in own}
-    return {"lists": sketches.table(items, about["size"])}
+    if has_no_header:
+        items.append(("header", False))
+    if has_no_header or set(known.order) <= set(names):  # Or it would name unread columns.
+        items.append(("order", known.order))
+    if known.has_colours is not None:
+        items.append(("colours", known.has_colours))
+    if study.is_table:
+        items.append(("table", True))
+    if division.has_own_test:
+        items.append(("own_test", True))
+    return {"lists": sketches.table((json.dumps(item).encode() for item in items), query["size"])}
 
 
-def _column(study: Study, name: str, key: str, is_label: bool, rules: Rules) -> Column:
-    facts = study.facts
+def _schema(study: Study, name: str, key: str, is_label: bool, rules: Rules) -> ColumnSchema:
     dtype, shape = study.train.features[name]
     is_text = study.is_text(name)
-    is_plain = not (shape or is_label)
-    kind = "float64"
     if is_empty(study.train, name) and is_empty(study.test, name):
         kind = questions.EMPTY
     elif is_text:
         kind = questions.TEXT
     elif shape and dtype.kind in "iu" and not is_label:
         kind = "uint8" if dtype == np.uint8 else "int64"
-    role = _role(study, name, rules) if is_plain else None
-    doubt = facts.doubt(name) if is_plain and not is_text else None
-    bits = facts.bits(name) if kind == "int64" else 0
-    return Column(key, name, kind, shape, role, doubt, bits)
+    else:
+        kind = "float64"
+    is_scalar_input = not shape and not is_label
+    return ColumnSchema(
+        key=key,
+        name=name,
+        kind=kind,
+        shape=shape,
+        role=_role(study, name, rules) if is_scalar_input else None,
+        doubt=study.facts.doubt(name) if is_scalar_input and not is_text else None,
+        bits=study.facts.bits(name) if kind == "int64" else 0,
+    )
 
 
 def _role(study: Study, name: str, rules: Rules) -> str | None:
-    """Why a column is no input, and its values don't leave."""
+    """Returns why a column is no input, if it is none. No value of such a column leaves."""
     if name == people.column_of(study.train):
         return roles.THE_PERSON
     if role := study.facts.role(name):
         return role
     if study.is_text(name):
-        common = _common([study.train, study.test], name, rules)
-        return inputs.TOO_MANY if len(common) > MOST_CATEGORIES else None
+        common = _common_values([study.train, study.test], name, rules)
+        if len(common) > MAX_CATEGORIES:
+            return inputs.TOO_MANY
     return None
 
 
-def _nature(study: Study, label: str) -> str | None:
-    facts = study.facts
+def _label_kind(study: Study, label: str) -> str | None:
+    """Returns what the label is at this site, or `None` if it names or numbers classes."""
+    statistics = study.facts
     shape = study.train.features[label][1]
     if study.is_text(label):
         return None
-    if len(shape) == 1 and shape != (1,) and facts.is_one_hot(label):
+    if len(shape) == 1 and shape != (1,) and statistics.is_one_hot(label):
         return questions.ONE_HOT
-    if facts.is_continuous(label):
+    if statistics.is_continuous(label):
         return questions.CONTINUOUS
-    return questions.QUANTITY if labels.are_quantities(study, label, facts.counts(label)) else None
+    if labels.are_quantities(study, label, statistics.counts(label)):
+        return questions.QUANTITY
+    return None
+
+
+def _texts(dataset: SiteDataset, query: Json, circle: Circle) -> Answer:
+    """Lists the values that enough people have here, sealed so that it takes two sites to open one.
+
+    An item is the column's name, the value, and whether that is in its folded form.
+    """
+    division = dataset.divided(query["reading"]).division
+    study = division.study
+    sets = [study.train, study.test]
+    rules = circle.rules
+    items = []
+    for name in query["lists"]:
+        own_name = base.match(name, study.train.features)
+        if own_name is None:
+            continue
+        is_label = own_name == division.label
+        if not is_label and _role(study, own_name, rules):
+            continue
+        if study.is_text(own_name):
+            # Sites may spell a text in different ways, and then it is found by its folded form.
+            spelled = _common_values(sets, own_name, rules)
+            folded = _common_values(sets, own_name, rules, spellings.folded)
+            items += [[name, text, False] for text in spelled]
+            items += [[name, text, True] for text in folded]
+        elif is_label and _label_kind(study, own_name) is None:
+            items += [[name, int(value), False] for value in _common_values(sets, own_name, rules)]
+    sealed = (part for item in items for part in seals.sealed(json.dumps(item), circle))
+    return {"lists": sketches.table(sealed, query["size"])}
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _common_values(
+    sets: Sequence[FederatedData], name: str, rules: Rules, form: Callable[[Any], Any] = _unchanged
+) -> list[Any]:
+    """Returns the values of a column, or the `form`s of them, that enough people have here."""
+    counts = _people_by_value(sets, name, form)
+    return [value for value, count in counts.items() if count >= rules.people]
 
 
 def _people_by_value(
-    sets: Sequence[FederatedData], name: str, form: Callable[[Any], Any] = lambda value: value
+    sets: Sequence[FederatedData], name: str, form: Callable[[Any], Any] = _unchanged
 ) -> collections.Counter[Any]:
-    """How many people have each value of a column, or each `form` of one."""
+    """Counts the people who have each value of a column, or each `form` of one."""
     values = np.concatenate([rows_of(data).column(name) for data in sets])
     distinct, codes = spellings.coded(values, form)
-    owners = np.repeat(persons(*sets), math.prod(values.shape[1:]))
+    owners = np.repeat(person_ids(*sets), math.prod(values.shape[1:]))
+    # Each pair of a person and a value becomes one number, so that it counts once.
     pairs = np.unique(owners * len(distinct) + codes)
     counts = np.bincount(pairs % max(len(distinct), 1), minlength=len(distinct))
     return collections.Counter(dict(zip(distinct, counts.tolist())))
 
 
-def _common(sets: Sequence[FederatedData], name: str, rules: Rules, *form: Any) -> list[Any]:
-    counts = _people_by_value(sets, name, *form)
-    return [value for value, count in counts.items() if count >= rules.people]
+def _values(dataset: SiteDataset, query: Json, circle: Circle) -> Answer:
+    """Gives the counts of rows, the moments of the numbers, and the flags of the categories.
 
-
-def _texts(holdings: SiteDataset, about: Json, circle: Circle) -> Arrays:
-    """Each value that enough people have here, sealed so that it takes a second site to open."""
-    (study, label, _, _), _, _ = holdings.divided(about["reading"])
-    sets = [study.train, study.test]
-    items = []
-    for name in about["lists"]:
-        own = base.match(name, study.train.features)
-        if own is None or (own != label and _role(study, own, circle.rules)):
-            continue
-        if study.is_text(own):
-            # Sites may spell a text in different ways, and then it is found by its folded form.
-            spelled = _common(sets, own, circle.rules)
-            folded = _common(sets, own, circle.rules, spellings.folded)
-            items += [[name, text, False] for text in spelled]
-            items += [[name, text, True] for text in folded]
-        elif own == label and _nature(study, own) is None:
-            items += [[name, int(value), False] for value in _common(sets, own, circle.rules)]
-    sealed = (part for item in items for part in seals.sealed(json.dumps(item), circle))
-    return {"lists": sketches.table(sealed, about["size"])}
-
-
-def _values(holdings: SiteDataset, about: Json, circle: Circle) -> Arrays:
-    (study, *_), _, splits = holdings.divided(about["reading"])
-    labelled = [aligned(data, about["is_text"]) for data in (study.train, study.test)]
-    marks = [_marks(labelled, name, known, circle.rules) for name, known in about["known"]]
+    The query names the columns of `numbers`. It has the `known` categories of the other columns,
+    and as `classes` the label's column with the classes that are kept.
+    """
+    divided = dataset.divided(query["reading"])
+    study = divided.division.study
+    everything = [x for x in (divided.splits.train, divided.splits.test) if x is not None]
+    labelled = [aligned(data, query["is_text"]) for data in (study.train, study.test)]
     train, test = labelled
-    if about["classes"]:
-        train, test = (only(data, labels.are_known(data, *about["classes"])) for data in labelled)
-    everything = [data for data in (splits.train, splits.test) if data is not None]
+    if query["classes"]:
+        label, classes = query["classes"]
+        train, test = (only(data, labels.are_known(data, label, classes)) for data in labelled)
+
+    arrays = {}
     counts = {
-        "training_rows": _rows([train]),
-        "test_rows": _rows([test]),
-        "rows_without_a_label": _rows(everything, without=labelled),
-        "rows_with_a_rare_label": _rows(labelled, without=[train, test]),
+        "training_rows": _count_rows_and_people([train]),
+        "test_rows": _count_rows_and_people([test]),
+        "rows_without_a_label": _count_rows_and_people(everything, without=labelled),
+        "rows_with_a_rare_label": _count_rows_and_people(labelled, without=[train, test]),
     }
-    found = {}
-    for name, (rows, owners) in counts.items():
-        conditions = questions.of_rows(name, owners, circle.rules)
-        found[name] = circle.gated(name, np.array([rows]), conditions)
-    moments = [_moments(train, name, circle) for name in about["numbers"]]
-    found["moments"] = np.concatenate([np.zeros(0, np.int64), *moments])
-    gaps = [_gaps(test, name, circle) for name in about["numbers"]]
-    found["test_gaps"] = np.concatenate([np.zeros(0, np.int64), *gaps])
-    found["marks"] = np.array(marks).reshape(len(marks), len(Marks._fields))
-    return found
+    for name, (row_count, people_count) in counts.items():
+        conditions = questions.row_count_conditions(name, people_count, circle.rules)
+        arrays[name] = circle.gated(name, np.array([row_count]), conditions)
+    arrays["moments"] = _joined([_gated_moments(train, name, circle) for name in query["numbers"]])
+    arrays["test_gaps"] = _joined([_gated_gaps(test, name, circle) for name in query["numbers"]])
+    flags = [_flags(labelled, name, known, circle.rules) for name, known in query["known"]]
+    arrays["marks"] = np.array(flags).reshape(len(flags), len(CategoryFlags._fields))
+    return arrays
 
 
-def _rows(sets: Sequence[FederatedData], without: Sequence[FederatedData] = ()) -> tuple[int, int]:
-    """The rows of some sets, less those of their subsets; and the people who have those rows."""
-    rows = sum(int(x.sizes.sum()) for x in sets) - sum(int(x.sizes.sum()) for x in without)
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(arrays) if arrays else np.zeros(0, np.int64)
+
+
+def _count_rows_and_people(
+    sets: Sequence[FederatedData], without: Sequence[FederatedData] = ()
+) -> tuple[int, int]:
+    """Counts the rows of some sets that are not in their subsets, and the people who have those."""
+    all_rows = count_rows(*sets)
+    remaining_rows = all_rows - count_rows(*without)
     if rows_of(sets[0]).people is None:
-        return rows, rows
-    owners = persons(*sets, *without)
-    signs = np.where(np.arange(len(owners)) < sum(x.sizes.sum() for x in sets), 1, -1)
-    return rows, int(np.count_nonzero(np.bincount(owners, signs)))
+        return remaining_rows, remaining_rows
+    owners = person_ids(*sets, *without)
+    signs = np.where(np.arange(len(owners)) < all_rows, 1, -1)
+    remaining_by_person = np.bincount(owners, signs)
+    return remaining_rows, int(np.count_nonzero(remaining_by_person))
 
 
-def _marks(sets: Sequence[FederatedData], name: str, known: list[Any], rules: Rules) -> Marks:
+def _flags(
+    sets: Sequence[FederatedData], name: str, known: list[Any], rules: Rules
+) -> CategoryFlags:
+    """Says what a column has beside the `known` categories."""
     places = spellings.Places(known)
-    counts = _people_by_value(sets, name)
-    usual = {*spellings.GAPS, IGNORED}
-    others = [count for value, count in counts.items() if value not in usual and places[value] < 0]
+    people_by_value = _people_by_value(sets, name)
+    no_values = {*spellings.GAPS, IGNORED}
+    people_by_other = [
+        count
+        for value, count in people_by_value.items()
+        if value not in no_values and places[value] < 0
+    ]
 
     def is_mostly_others(data: FederatedData) -> bool:
-        is_other = ~labels.are_known(data, name, [*known, *spellings.GAPS[:1]])
-        return bool(
-            2 * is_other.sum() > len(is_other) and people_in(only(data, is_other)) >= rules.people
-        )
+        is_other = ~labels.are_known(data, name, [*known, ""])
+        if 2 * is_other.sum() <= len(is_other):
+            return False
+        return count_people(only(data, is_other)) >= rules.people
 
-    return Marks(
-        gaps=any(gap in counts for gap in spellings.GAPS),
-        others=bool(others),
-        common_others=max(others, default=0) >= rules.people,
+    return CategoryFlags(
+        gaps=any(gap in people_by_value for gap in spellings.GAPS),
+        others=bool(people_by_other),
+        common_others=max(people_by_other, default=0) >= rules.people,
         mostly_others=any(map(is_mostly_others, sets)),
     )
 
 
-def _gaps(data: FederatedData, name: str, circle: Circle) -> np.ndarray:
+def _gated_gaps(data: FederatedData, name: str, circle: Circle) -> np.ndarray:
     """Counts the empty cells of a column of numbers."""
-    is_gap = np.isnan(_numbers(data, name)).any(axis=1)
-    owners = np.unique(persons(data)[is_gap])
-    conditions = circles.enough(len(owners), circle.rules, may_be_none=True)
+    is_gap = np.isnan(_as_matrix(data, name)).any(axis=1)
+    people_count = len(np.unique(person_ids(data)[is_gap]))
+    conditions = circles.enough(people_count, circle.rules, may_be_none=True)
     return circle.gated(f"gaps {name}", np.array([is_gap.sum()]), conditions)
 
 
-def _moments(train: FederatedData, name: str, circle: Circle) -> np.ndarray:
-    """Counts the filled cells, and sums the numbers and their squares."""
-    table = _numbers(train, name)
-    is_filled = ~np.isnan(table).any(axis=1)
-    table = table[is_filled]
-    if np.isinf(table).any():
+def _gated_moments(train: FederatedData, name: str, circle: Circle) -> np.ndarray:
+    """Counts a column's filled cells, and sums their numbers and the squares of those."""
+    matrix = _as_matrix(train, name)
+    is_filled = ~np.isnan(matrix).any(axis=1)
+    matrix = matrix[is_filled]
+    if np.isinf(matrix).any():
         raise ValueError(f"The feature {name!r} has infinity. Correct those examples.")
-    owners = persons(train)[is_filled]
-    unusual = _unusual_people(table, owners, circle.rules)
-    conditions = questions.of_a_mean(len(np.unique(owners)), unusual, circle.rules)
-    digits = [digit for column in table.T for digit in _sums(column)]
-    numbers = [len(table), *digits]
-    return circle.gated(f"moments {name}", np.array(numbers, np.int64), conditions)
+    owners = person_ids(train)[is_filled]
+    unusual_people = _count_unusual_people(matrix, owners, circle.rules)
+    conditions = questions.mean_conditions(len(np.unique(owners)), unusual_people, circle.rules)
+    integers = [len(matrix)]
+    for values in matrix.T:
+        for total in _sum_and_sum_of_squares(values):
+            integers += sketches.digits(total)
+    return circle.gated(f"moments {name}", np.array(integers, np.int64), conditions)
 
 
-def _numbers(data: FederatedData, name: str) -> np.ndarray:
-    """A row for each example."""
+def _as_matrix(data: FederatedData, name: str) -> np.ndarray:
+    """Returns a column of numbers or of arrays, with a flat row for each example."""
     values = rows_of(data).column(name).astype(np.float64)
     return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
-def _unusual_people(table: np.ndarray, owners: np.ndarray, rules: Rules) -> int:
-    """Those whose value is neither zero nor the one that most of the site has.
+def _count_unusual_people(matrix: np.ndarray, owners: np.ndarray, rules: Rules) -> int:
+    """Counts the people whose value is not the usual one, which a server could guess.
 
-    Where everyone else has such a value, the mean would give theirs.
+    The usual value is the most frequent one if enough people have it, and otherwise zero. Where
+    everyone but a few has that value, the mean would give theirs.
     """
-    is_unusual = table.any(axis=1)
-    if table.shape[1] == 1 and len(table):
-        values, counts = np.unique(table, return_counts=True)
-        is_usual = table[:, 0] == values[counts.argmax()]
+    if matrix.shape[1] == 1 and len(matrix):
+        values, counts = np.unique(matrix, return_counts=True)
+        is_usual = matrix[:, 0] == values[counts.argmax()]
         if len(np.unique(owners[is_usual])) >= rules.people:
             return len(np.unique(owners[~is_usual]))
-    return len(np.unique(owners[is_unusual]))
+    is_nonzero = matrix.any(axis=1)
+    return len(np.unique(owners[is_nonzero]))
 
 
-def _sums(column: np.ndarray) -> Iterator[int]:
-    """The digits of the sum and of that of the squares, with none lost to the mean."""
-    origin = Fraction(column[0] if len(column) else 0)
-    rest = column - float(origin)
-    first = Fraction(math.fsum(rest))
-    second = Fraction(math.fsum(rest * rest))
-    yield from sketches.digits(first + len(column) * origin)
-    yield from sketches.digits(second + 2 * origin * first + len(column) * origin**2)
+def _sum_and_sum_of_squares(values: np.ndarray) -> tuple[Fraction, Fraction]:
+    """Sums around the first value, so that a large mean doesn't round a small deviation away."""
+    origin = Fraction(values[0] if len(values) else 0)
+    offsets = values - float(origin)
+    offset_sum = Fraction(math.fsum(offsets))
+    offset_squares = Fraction(math.fsum(offsets * offsets))
+    total = offset_sum + len(values) * origin
+    squares = offset_squares + 2 * origin * offset_sum + len(values) * origin**2
+    return total, squares
 
 
-def _steepness(holdings: SiteDataset, about: Json, circle: Circle) -> Arrays:
-    data = holdings.part(about)
-    examples, batches, curvature = questions.own_steepness(data, about["size"])
-    numbers = np.array([examples, batches, *sketches.digits(Fraction(curvature))])
-    conditions = circles.enough(people_in(data), circle.rules)
-    return {"steepness": circle.gated("steepness", numbers, conditions)}
+def _steepness(dataset: SiteDataset, query: Json, circle: Circle) -> Answer:
+    """Gives the numbers from which the server suggests a learning rate."""
+    data = dataset.examples(query)
+    examples, batches, curvature = questions.local_steepness(data, query["size"])
+    integers = np.array([examples, batches, *sketches.digits(Fraction(curvature))])
+    conditions = circles.enough(count_people(data), circle.rules)
+    return {"steepness": circle.gated("steepness", integers, conditions)}
 
 
-def _classes(holdings: SiteDataset, about: Json, circle: Circle) -> Arrays:
-    data = holdings.part(about)
-    count = len(about["encoding"]["classes"])
-    given = rows_of(data).column("y").ravel()
-    owners = _people_by_value([data], "y")
-    conditions = circles.enough(np.array([owners[n] for n in range(count)]), circle.rules, True)
-    examples = np.bincount(given[given != IGNORED], minlength=count)
+def _classes(dataset: SiteDataset, query: Json, circle: Circle) -> Answer:
+    """Counts the examples of each class. The gate opens if each has enough people, or none."""
+    data = dataset.examples(query)
+    class_count = len(query["encoding"]["classes"])
+    people_by_class = _people_by_value([data], "y")
+    people_counts = np.array([people_by_class[index] for index in range(class_count)])
+    conditions = circles.enough(people_counts, circle.rules, may_be_none=True)
+    y = rows_of(data).column("y").ravel()
+    examples = np.bincount(y[y != IGNORED], minlength=class_count)
     return {"examples": circle.gated("classes", examples, conditions)}
 
 
-KINDS: dict[str, Callable[[SiteDataset, Json, Circle], Arrays]] = {
+KINDS: dict[str, Callable[[SiteDataset, Json, Circle], Answer]] = {
     "columns": _columns,
     "texts": _texts,
     "values": _values,
@@ -274,22 +351,45 @@ KINDS: dict[str, Callable[[SiteDataset, Json, Circle], Arrays]] = {
 }
 
 
-def described(about: Json) -> str:
-    """What the answer to a question about the columns holds, for a site's operator."""
-    if about["kind"] == "columns":
-        return "the names and kinds of the columns, and what marks a missing value"
-    if about["kind"] == "texts":
-        return (
-            f"the values in {listed(about['lists'])} that enough people have here, sealed so that "
-            "the server can read one only if another site sends it too"
-        )
+def describe(query: Json) -> str:
+    """Returns what the answer to a question holds, in words for a site's operator."""
+    match query["kind"]:
+        case "columns":
+            return "the names and kinds of the columns, and what marks a missing value"
+        case "texts":
+            return (
+                f"the values in {listed(query['lists'])} that enough people have here, sealed so "
+                "that the server can read one only if another site sends it too"
+            )
+        case "steepness":
+            examples = describe_examples(query)
+            return f"a count, and one number for how steep the loss is, over {examples}"
+        case "classes":
+            return f"a count of each class, over {describe_examples(query)}"
+        case _:
+            return _describe_values(query)
+
+
+def _describe_values(query: Json) -> str:
     parts = ["the number of rows"]
-    if about["numbers"]:
-        parts.append(f"the sum, the sum of squares and the gaps in {listed(about['numbers'])}")
-    if about["known"]:
-        names = listed(name for name, _ in about["known"])
+    if query["numbers"]:
+        parts.append(f"the sum, the sum of squares and the gaps in {listed(query['numbers'])}")
+    if query["known"]:
+        names = listed(name for name, _ in query["known"])
         parts.append(f"whether {names} have gaps, or values that the server doesn't list")
     return "; ".join(parts)
+
+
+def describe_examples(recipe: Json) -> str:
+    """Returns which rows and columns a recipe uses, in words for a site's operator."""
+    encoding = recipe["encoding"]
+    columns = [entry["column"] for entry in [*encoding["inputs"], encoding["label"]] if entry]
+    if encoding["weight"]:
+        columns.append(encoding["weight"])
+    rows = {"train": "the training rows", "test": "the test rows"}[recipe["part"]]
+    if recipe["splits"]:
+        rows = f"a part of {rows}"
+    return f"{rows}, with {listed(columns)}"
 
 
 def listed(names: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
-"""What a server asks about the sites' data. Each is a federated sum, which they must approve.
+"""How the server asks the sites a question, and the forms that both sides use for the answers.
 
-`answers.py` has the other half of each.
+A question is a JSON *query*, whose `kind` names a function in `answers.py`. It is asked as a
+federated sum of the sites' answers, so the sites must approve it like any other program.
 """
 
 import math
@@ -20,70 +21,99 @@ from tff_jax_executor import api
 from tff_jax_proto.sites import circles
 from tff_jax_proto.sites.circles import Condition, Rules
 
-# Any other kind of column is a dtype.
+# Two kinds of column. Any other kind is the name of a dtype.
 TEXT = "text"
 EMPTY = "empty"
-# What a label of numbers may be, if it isn't classes.
-ONE_HOT = "one-hot"
-CONTINUOUS = "continuous"
-QUANTITY = "quantity"
 
+# What a label of numbers may be, if it doesn't number classes.
+ONE_HOT = "one-hot"
+CONTINUOUS = "continuous"  # It has fractions.
+QUANTITY = "quantity"  # It has whole numbers, which look like amounts.
+
+# The counts of rows that the sites give.
 _LEFT_OUT_ROWS = "rows_without_a_label", "rows_with_a_rare_label"
-ROWS = "training_rows", "test_rows", *_LEFT_OUT_ROWS  # Those that the sites count.
+ROW_COUNTS = "training_rows", "test_rows", *_LEFT_OUT_ROWS
 
 Shapes = Mapping[str, Sequence[int]]  # Of an answer's arrays, which are all of 64-bit integers.
 
 
-class Column(NamedTuple):
-    """As a site describes it."""
+class ColumnSchema(NamedTuple):
+    """A column, as one site describes it. It is sent as a list, so the order is fixed.
 
-    key: str  # Its name, without what may differ between two files.
+    Attributes:
+        key: Its name without the case and the spacing, which may differ between sites.
+        name: As the site spells it.
+        kind: `TEXT`, `EMPTY` or the name of a dtype.
+        shape: Of one example's value.
+        role: Why it is no input, such as that it is an id.
+        doubt: Why a column of numbers that stays an input may be an id all the same.
+        bits: How many the integers of an array need, from which their scale is chosen.
+    """
+
+    key: str
     name: str
     kind: str
     shape: Sequence[int]
-    role: str | None  # Why it is no input.
+    role: str | None
     doubt: str | None
     bits: int
 
 
-class Marks(NamedTuple):
-    """Whether a site's column has each of these, beside the values that the server knows of.
+class CategoryFlags(NamedTuple):
+    """What a column has beside the categories that the server knows of.
 
-    In a total, each is the number of sites that do.
+    A site answers 0 or 1 for each. In the total, each is the number of sites that have it.
+
+    Attributes:
+        gaps: It has empty cells.
+        others: It has other values.
+        common_others: One of those other values is not rare at the site.
+        mostly_others: Those values are most of the site's training rows or of its test rows.
     """
 
     gaps: int
     others: int
-    common_others: int  # One of them is not rare at the site.
-    mostly_others: int  # They are most of its training or its test rows.
+    common_others: int
+    mostly_others: int
 
 
-class Panel:
-    """The sites that a survey asks. Those that answer the first question must answer the rest."""
+class Respondents:
+    """The sites that a survey asks. Those that answer the first question must answer the rest.
+
+    Attributes:
+        sites: Their names. After the first question, only those that answered it.
+        rules: The strictest of their disclosure rules, which the first answer brings. A caller
+            that knows them from an earlier survey gives them, and then all the sites are needed.
+    """
 
     def __init__(self, sites: Sequence[str], rules: Rules | None = None) -> None:
         self.sites = sites
         self.rules = rules or Rules()
-        self._has_begun = rules is not None
+        self._are_settled = rules is not None
 
-    def ask(self, about: Json, shapes: Shapes) -> dict[str, np.ndarray]:
-        if self._has_begun:
-            about = about | {"sites": list(self.sites), "rules": list(self.rules)}
+    def ask(self, query: Json, shapes: Shapes) -> dict[str, np.ndarray]:
+        """Returns the sum of the sites' answers, which are arrays of these names and shapes."""
+        if self._are_settled:
+            query = query | {"sites": list(self.sites), "rules": list(self.rules)}
         types = {name: fl.TensorType(np.int64, shapes[name]) for name in sorted(shapes)}
-        member = api.to_type(types)
-        source = api.remote.Source(self.sites, about, needs_all=self._has_begun)
-        total = federated_computation(federated_sum, fl.FederatedType(member, fl.CLIENTS))
-        totals = total(api.at_sites(member, source))
+        answer_type = api.to_type(types)
+        source = api.remote.Source(self.sites, query, needs_all=self._are_settled)
+        add_up = federated_computation(federated_sum, fl.FederatedType(answer_type, fl.CLIENTS))
+        totals = add_up(api.at_sites(answer_type, source))
         self.sites = source.answered
         self.rules = source.rules
-        self._has_begun = True
+        self._are_settled = True
         return totals
 
-    def ask_for_lists(self, about: Json) -> dict[bytes, int]:
-        """Each item that a site has listed, and how many have. A full table is asked for larger."""
+    def ask_for_lists(self, query: Json) -> dict[bytes, int]:
+        """Returns each item that some site has listed, with the number of sites that have.
+
+        The lists come in a sketch of a fixed size. If that is too full to read, a larger is tried.
+        """
         for size in sketches.SIZES:
-            totals = self.ask(about | {"size": size}, {"lists": sketches.shape(size)})
-            if (items := sketches.union(totals["lists"])) is not None:
+            totals = self.ask(query | {"size": size}, {"lists": sketches.shape(size)})
+            items = sketches.union(totals["lists"])
+            if items is not None:
                 return items
         raise ValueError(
             "The sites' columns and categories are too many to list, or a site's answer is wrong. "
@@ -91,69 +121,81 @@ class Panel:
         )
 
     def too_few(self) -> str:
+        """Returns the words for what the rules withhold, to use in a message."""
         people, sites = self.rules
         return f"fewer than {people} people, or people from fewer than {sites} sites"
 
 
-def of_rows(name: str, people: int, rules: Rules) -> list[Condition]:
-    """The conditions for one of the `ROWS`. Of those that are left out, there may be none."""
+# A site puts each number behind a gate, which opens only if some conditions hold in the total. The
+# server builds the same conditions with counts of 0, to know the gate's size.
+
+
+def row_count_conditions(name: str, people: int, rules: Rules) -> list[Condition]:
+    """Returns the conditions for one of the `ROW_COUNTS`. A count of left-out rows may be 0."""
     return circles.enough(people, rules, may_be_none=name in _LEFT_OUT_ROWS)
 
 
-def of_a_mean(people: int, unusual: int, rules: Rules) -> list[Condition]:
-    """The conditions for a mean, from a site's people with a value and with an unusual one."""
-    return [*circles.enough(people, rules), Condition(unusual, range(1, rules.people))]
+def mean_conditions(people: int, unusual_people: int, rules: Rules) -> list[Condition]:
+    """Returns the conditions for a mean: enough people, and none or enough with unusual values."""
+    return [*circles.enough(people, rules), Condition(unusual_people, range(1, rules.people))]
 
 
-def own_steepness(data: FederatedData, batch_size: int) -> tuple[int, int, float]:
-    """One site's examples; and its batches and its curvature, each times its examples.
+def local_steepness(data: FederatedData, batch_size: int) -> tuple[int, int, float]:
+    """Returns one site's number of examples, and its batches and its curvature each times that.
 
     The curvature is the largest eigenvalue of the inputs' second moments. The moments themselves
     stay at the site, since whole records can be worked out from them.
     """
-    count = int(data.sizes.sum())
+    examples = int(data.sizes.sum())
     width = math.prod(data.features["x"][1])
     products = np.zeros((width + 1, width + 1))
     for piece in rows_of(data).pieces("x"):
-        x = np.column_stack([piece["x"].reshape(-1, width), np.ones(len(piece["x"]))])
+        bias = np.ones(len(piece["x"]))
+        x = np.column_stack([piece["x"].reshape(-1, width), bias])
         products += x.T @ x
-    return count, count * math.ceil(count / batch_size), float(np.linalg.eigvalsh(products)[-1])
+    batches = math.ceil(examples / batch_size)
+    return examples, examples * batches, float(np.linalg.eigvalsh(products)[-1])
 
 
 def steepness(data: FederatedData, batch_size: int) -> tuple[float, float]:
-    """The batches and the curvature of the mean example's site, or in a simulation, client.
+    """Returns the sites' batches and curvature, as means in which a site weighs by its examples.
 
-    That curvature is a bound on the one of all the examples together.
+    That curvature is a bound on the one of all the examples together. In a simulation the clients
+    stand for the sites.
     """
     if not isinstance(data, Remote):
-        each = [own_steepness(data.select([client]), batch_size) for client in data.ids]
-        examples, batches, curvature = np.sum(each, axis=0)
+        parts = [local_steepness(data.select([client]), batch_size) for client in data.ids]
+        examples, batches, curvature = np.sum(parts, axis=0)
         return batches / examples, curvature / examples
-    panel = _panel_of(data)
-    count = 2 + sketches.DIGITS
-    size = circles.gate_size(circles.enough(0, panel.rules)) + count
-    about = data.recipe | {"kind": "steepness", "size": batch_size}
-    totals = circles.opened(panel.ask(about, {"steepness": [size]})["steepness"], count)
-    if totals is None:
-        raise ValueError(f"The training set has {panel.too_few()}. Hold out fewer rows.")
-    return totals[1] / totals[0], float(sketches.number(totals[2:]) / int(totals[0]))
+    respondents = _respondents_of(data)
+    length = 2 + sketches.DIGITS  # The examples, the batches, and the curvature's digits.
+    gate_size = circles.gate_size(circles.enough(0, respondents.rules))
+    query = data.recipe | {"kind": "steepness", "size": batch_size}
+    total = respondents.ask(query, {"steepness": [gate_size + length]})["steepness"]
+    opened = circles.opened(total, length)
+    if opened is None:
+        raise ValueError(f"The training set has {respondents.too_few()}. Hold out fewer rows.")
+    examples, batches = opened[:2]
+    return batches / examples, float(sketches.number(opened[2:]) / int(examples))
 
 
 def class_counts(data: Remote) -> list[int]:
-    if not (classes := data.recipe["encoding"]["classes"]):
+    """Returns the number of examples of each class, at all the sites together."""
+    classes = data.recipe["encoding"]["classes"]
+    if not classes:
         raise checks.Unsuitable("Class weights need labels that number classes: 0, 1, ...")
-    panel = _panel_of(data)
-    conditions = circles.enough(np.zeros(len(classes)), panel.rules, may_be_none=True)
+    respondents = _respondents_of(data)
+    conditions = circles.enough(np.zeros(len(classes)), respondents.rules, may_be_none=True)
     shapes = {"examples": [circles.gate_size(conditions) + len(classes)]}
-    total = panel.ask(data.recipe | {"kind": "classes"}, shapes)["examples"]
+    total = respondents.ask(data.recipe | {"kind": "classes"}, shapes)["examples"]
     counts = circles.opened(total, len(classes))
     if counts is None:
         raise ValueError(
-            f"The sites withhold the classes' counts, because one has {panel.too_few()}. Give the "
-            "class weights as numbers, as in --class-weights 1,9."
+            f"The sites withhold the classes' counts, because one has {respondents.too_few()}. "
+            "Give the class weights as numbers, as in --class-weights 1,9."
         )
     return counts.tolist()
 
 
-def _panel_of(data: Remote) -> Panel:
-    return Panel(data.sites, Rules(*data.recipe.get("rules", ())))
+def _respondents_of(data: Remote) -> Respondents:
+    return Respondents(data.sites, Rules(*data.recipe.get("rules", ())))

@@ -1,8 +1,8 @@
-"""Texts that the server can read only if enough sites send the same one.
+"""Texts that the server can read only if two sites send the same one.
 
 The sites derive a key from each text and from a secret that the server lacks, so it can't try a
-guess. Each sends the text under that key, and one point of a line that passes through the key. Two
-points give the line, and one says nothing. This follows STAR (Davidson et al., 2022).
+guess. Each sends the text under that key, and one point of a line whose value at zero is the key.
+Two points give the line, and one says nothing. This follows STAR (Davidson et al., 2022).
 """
 
 import collections
@@ -12,51 +12,58 @@ from collections.abc import Iterable, Iterator
 from tff_jax_proto.sites.circles import Circle
 
 _PRIME = 2**127 - 1
-_TAG_BYTES = 8
-_X_BYTES = 7
 _KEY_BYTES = 16
-_SHORTEST = 64  # Texts are padded to this, or to the next power of two, to hide their lengths.
+_X_BYTES = 7
+_MIN_LENGTH = 64  # Texts are padded to this, or to the next power of two, to hide their lengths.
+
+# An item is one of these two bytes, a tag that tells which key it belongs to, and its content.
 _POINT = b"p"
-_TEXT = b"t"
+_CIPHERTEXT = b"t"
+_TAG_BYTES = 8
 
 
 def sealed(text: str, circle: Circle) -> list[bytes]:
-    """Two items for a sketch."""
+    """Returns the two items that a site lists for a text: its point, and the encrypted text.
 
-    def number(purpose: str, size: int) -> int:
+    The text must not end in a space, since it is padded with those.
+    """
+
+    def derive(purpose: str, size: int) -> int:
         return int.from_bytes(circle.derived(f"seal {purpose} {text}", size))
 
-    key = number("key", 2 * _KEY_BYTES) % _PRIME
-    slope = number("slope", 2 * _KEY_BYTES) % _PRIME if circle.rules.sites_of_a_text > 1 else 0
-    x = number(f"point {circle.place}", _X_BYTES) | 1  # The key itself is at zero.
+    key = derive("key", 2 * _KEY_BYTES) % _PRIME
+    slope = 0  # Where the rules ask for only one site, one point must give the key.
+    if circle.rules.sites_of_a_text > 1:
+        slope = derive("slope", 2 * _KEY_BYTES) % _PRIME
+    x = derive(f"point {circle.place}", _X_BYTES) | 1  # It is never zero, where the key is.
     y = (key + slope * x) % _PRIME
-    content = text.encode()
-    padded = content.ljust(max(_SHORTEST, 1 << len(content).bit_length()))
     point = x.to_bytes(_X_BYTES) + y.to_bytes(_KEY_BYTES)
-    return [_POINT + _tag(key) + point, _TEXT + _tag(key) + _crypted(padded, key)]
+    plaintext = text.encode()
+    padded = plaintext.ljust(max(_MIN_LENGTH, 1 << len(plaintext).bit_length()))
+    return [_POINT + _tag(key) + point, _CIPHERTEXT + _tag(key) + _xor_with_stream(padded, key)]
 
 
 def opened(items: Iterable[bytes]) -> Iterator[str]:
-    """The texts that can be read among all the sites' items. None may end in a space."""
-    points = collections.defaultdict(list)
-    texts = {}
+    """Yields the texts that can be read from all the sites' items together."""
+    points_by_tag = collections.defaultdict(list)
+    ciphertexts = {}
     for item in items:
         tag = item[1 : 1 + _TAG_BYTES]
         content = item[1 + _TAG_BYTES :]
         if item.startswith(_POINT):
             x = int.from_bytes(content[:_X_BYTES])
             y = int.from_bytes(content[_X_BYTES:])
-            points[tag].append((x, y))
+            points_by_tag[tag].append((x, y))
         else:
-            texts[tag] = content
-    for tag, own in points.items():
-        key = _at_zero(own)
-        if _tag(key) == tag:
-            yield _crypted(texts[tag], key).rstrip(b" ").decode()
+            ciphertexts[tag] = content
+    for tag, points in points_by_tag.items():
+        key = _intercept(points)
+        if _tag(key) == tag:  # Too few points give a wrong key.
+            yield _xor_with_stream(ciphertexts[tag], key).rstrip(b" ").decode()
 
 
-def _at_zero(points: list[tuple[int, int]]) -> int:
-    """Where the line through the points begins. That through one point is taken to be level."""
+def _intercept(points: list[tuple[int, int]]) -> int:
+    """Returns the value at zero of the line through the points. With one point it is level."""
     (x, y), *others = points
     if not others:
         return y
@@ -69,6 +76,7 @@ def _tag(key: int) -> bytes:
     return hashlib.sha256(b"tag" + key.to_bytes(_KEY_BYTES)).digest()[:_TAG_BYTES]
 
 
-def _crypted(content: bytes, key: int) -> bytes:
+def _xor_with_stream(content: bytes, key: int) -> bytes:
+    """Encrypts or decrypts. A key serves only one text, so its stream needs no nonce."""
     stream = hashlib.shake_256(b"stream" + key.to_bytes(_KEY_BYTES)).digest(len(content))
     return bytes(a ^ b for a, b in zip(content, stream))

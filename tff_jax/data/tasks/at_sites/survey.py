@@ -1,4 +1,4 @@
-"""A task from sites' data, which the server never sees: the same choices, made from sums."""
+"""Makes a task of the sites' data, with the choices of a simulation but from sums alone."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,12 +8,11 @@ import numpy as np
 
 from tff_jax.data._dataset import from_arrays
 from tff_jax.data._remote import Forms, Json, Remote
-from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Options
 from tff_jax.data.tasks import preparation, summary
-from tff_jax.data.tasks.at_sites.pooled import FederatedStatistics
-from tff_jax.data.tasks.at_sites.questions import Panel
+from tff_jax.data.tasks.at_sites.federated_statistics import FederatedStatistics
+from tff_jax.data.tasks.at_sites.questions import Respondents
 from tff_jax.data.tasks.columns import inputs, labels, people, roles, spellings
 from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
 from tff_jax.data.tasks.findings import SOME, Holdout, Report, Study, TaskOptions
@@ -22,56 +21,56 @@ from tff_jax.data.tasks.preparation import Prepared
 OTHER = "other"  # The category of all the rare texts.
 WITHHELD = "too few people or sites"  # Why a column is left out.
 
-_SITES_OWN = "client_column encoding decimal delimiter header missing".split()
+# The reading options that only a site's operator may give.
+_SITE_OPTIONS = "client_column encoding decimal delimiter header missing".split()
 
 
 def prepare(
-    sites: Sequence[str], options: Options, wishes: TaskOptions, split: str | None, test: Any
+    sites: Sequence[str], options: Options, task_options: TaskOptions, split: str | None, test: Any
 ) -> tuple[Prepared, Options]:
-    """The options get what the sites' own show, for reading new data in their way."""
-    given = {name: getattr(options, name) for name in _SITES_OWN} | {"split": split}
-    for name, value in (given | {"test_source": None if test is None else True}).items():
-        if value not in (None, (), []):
-            raise ValueError(f"Each site says how its own files are read. Leave {name}= out.")
-    if wishes.min_people is not None:
-        raise ValueError("Each site sets its own --min-people. Leave that out at the server.")
-    if wishes.version != VERSION:
-        raise ValueError(
-            "No run of version 1 had sites. Use another folder, or leave version= out."
-        )
-    reading = reading_of(options, wishes)
-    panel = Panel(sites)
-    facts = FederatedStatistics(panel, reading)
+    """Surveys the sites, and chooses the encoding.
+
+    Returns:
+        The training and the test set, as `Remote` datasets, with their encoding; and the options
+        with what the sites told of theirs, by which new data can later be read in their way.
+    """
+    _refuse_site_options(options, task_options, split, test)
+    reading = reading_of(options, task_options)
+    respondents = Respondents(sites)
+    statistics = FederatedStatistics(respondents, reading)
     try:
-        options = _as_at_sites(options, facts)
-        study, encoding = studied(facts, options, wishes)
+        options = _with_sites_options(options, statistics)
+        study, encoding = choose_encoding(statistics, options, task_options)
     except ValueError as error:
         raise ValueError(f"Can't train on the sites' data. {error}") from None
-    with_own_test = sum(holders for _, holders in facts.said["own_test"])
-    if with_own_test < len(panel.sites):
-        study.report.holdout = Holdout(wishes.seed, wishes.test_fraction)
+    sites_with_own_test = sum(reply.sites for reply in statistics.replies["own_test"])
+    if sites_with_own_test < len(respondents.sites):
+        study.report.holdout = Holdout(task_options.seed, task_options.test_fraction)
     recipe = {
         "reading": reading,
-        "encoding": _to_send(encoding, study),
-        "rules": list(panel.rules),
+        "encoding": _encoding_for_sites(encoding, study),
+        "rules": list(respondents.rules),
         "splits": [],
         "part": "train",
     }
-    train = Remote(panel.sites, _features(encoding, facts.train.features), recipe, study.leaks)
-    held = test_set(train, facts.sizes[1] > 0)
-    return Prepared(train, held, encoding, study.report, study.leaks), options
+    features = _encoded_features(encoding, statistics.train.features)
+    train = Remote(respondents.sites, features, recipe, study.leaks)
+    _, test_rows = statistics.sizes
+    held_out = test_set(train, has_examples=test_rows > 0)
+    return Prepared(train, held_out, encoding, study.report, study.leaks), options
 
 
-def reading_of(options: Options, wishes: TaskOptions) -> Json:
-    """How each site is to choose its columns and to divide its rows."""
+def reading_of(options: Options, task_options: TaskOptions) -> Json:
+    """Returns the JSON that tells each site how to choose its columns and to split its rows."""
+    categories = task_options.categories or {}
     reading = {
         "label": None if options.label_column is None else str(options.label_column),
         "ignore": list(map(str, options.ignore_columns)),
         "text": list(map(str, options.text_columns)),
-        "categories": {str(n): list(map(str, x)) for n, x in (wishes.categories or {}).items()},
-        "test_fraction": float(wishes.test_fraction),
-        "seed": wishes.seed,
-        "needs_label": bool(wishes.needs_label),
+        "categories": {str(name): list(map(str, values)) for name, values in categories.items()},
+        "test_fraction": float(task_options.test_fraction),
+        "seed": task_options.seed,
+        "needs_label": bool(task_options.needs_label),
     }
     if options.person_column is not None and not people.is_none(options.person_column, options):
         reading["person"] = str(options.person_column)
@@ -79,111 +78,146 @@ def reading_of(options: Options, wishes: TaskOptions) -> Json:
 
 
 def test_set(train: Remote, has_examples: bool) -> Remote:
-    held = train.changed(recipe=train.recipe | {"part": "test"})
-    return held if has_examples else held.select(())
+    """Returns the test set that goes with the sites' training set. An empty one has no clients."""
+    test = train.changed(recipe=train.recipe | {"part": "test"})
+    return test if has_examples else test.select(())
 
 
-def _as_at_sites(options: Options, facts: FederatedStatistics) -> Options:
-    known = options.known
-    said = facts.said
-    everyone = len(facts.panel.sites)
-    named = [name for name, _ in said["named"]]
+def choose_encoding(
+    statistics: FederatedStatistics, options: Options, task_options: TaskOptions
+) -> tuple[Study, Encoding]:
+    """Chooses among the sites' columns, asks for their statistics, and makes the encoding."""
+    report = Report(fewest=statistics.respondents.rules.people)
+    study = Study(statistics, task_options, options.known, report)
+    label = statistics.label()
+    weight = preparation.weight_column(study, options.known)
+    person_columns = options.among([options.person_column], study.train.features)
+    report.left_out |= dict.fromkeys(person_columns, roles.THE_PERSON)
+    names = inputs.names(study, [label, weight, *person_columns])
+    declared = set(study.categories)  # The study forgets each once it is used.
+
+    statistics.measure(study, names, label)
+    _check_declared_categories(study, statistics, declared)
+    if label:
+        _check_label(study, statistics, label)
+    _report_row_counts(study, statistics)
+    report.left_out |= {name: WITHHELD for name in names if name in statistics.withheld}
+    names = [name for name in names if name not in statistics.withheld]
+    for name in names:
+        if lacking := statistics.lacking[name]:
+            study.note(f"{lacking} of the sites lack {name!r}, so its cells count as empty.")
+
+    entries = inputs.entries(study, names)
+    preparation.check_some_left(entries, report)
+    for entry in entries:
+        flags = statistics.flags.get(entry["column"])
+        if flags and flags.others and entry["column"] not in declared:
+            _add_other_category(entry)
+    label_entry, classes = labels.learn(study, label, False) if label else (None, None)
+    study.check_all_used()
+    preparation.note_left_out(report, options.known)
+    return study, Encoding(entries, label_entry, classes, weight=weight)
+
+
+def _refuse_site_options(
+    options: Options, task_options: TaskOptions, split: str | None, test: Any
+) -> None:
+    """Raises if the server was given an option that is for the sites to choose."""
+    values = {name: getattr(options, name) for name in _SITE_OPTIONS} | {"split": split}
+    given = [name for name, value in values.items() if value not in (None, (), [])]
+    if test is not None:
+        given.append("test_source")
+    if given:
+        raise ValueError(f"Each site says how its own files are read. Leave {given[0]}= out.")
+    if task_options.min_people is not None:
+        raise ValueError("Each site sets its own --min-people. Leave that out at the server.")
+
+
+def _with_sites_options(options: Options, statistics: FederatedStatistics) -> Options:
+    """Fills `options.known` in as reading the files would have, and takes the sites' options."""
+    replies = statistics.replies
+    features = statistics.train.features
+
+    def values(heading: str) -> list[Any]:
+        return [reply.value for reply in replies[heading]]
+
+    def unanimous(heading: str, default: Any) -> Any:
+        everyone = len(statistics.respondents.sites)
+        return next((reply.value for reply in replies[heading] if reply.sites == everyone), default)
+
+    named = values("named")
     for name in map(str, [*options.ignore_columns, *options.text_columns]):
         if name not in named:
-            base.find(name, facts.train.features)
-    known.names |= {base.key(name): name for name in [*named, *facts.train.features]}
-    known.features |= dict.fromkeys(facts.train.features if said["table"] else ())
-    known.order = next((order for order, holders in said["order"] if holders == everyone), [])
-    known.has_colours = max((has for has, _ in said["colours"]), default=None)
-    header = next((has for has, holders in said["header"] if holders == everyone), None)
-    return dataclasses.replace(options, header=header, missing=[x for x, _ in said["missing"]])
+            base.find(name, features)  # It raises the error for a column that no site has.
+    known = options.known
+    known.names |= {base.key(name): name for name in [*named, *features]}
+    if replies["table"]:
+        known.features |= dict.fromkeys(features)
+    known.order = unanimous("order", [])
+    known.has_colours = max(values("colours"), default=None)
+    return dataclasses.replace(options, header=unanimous("header", None), missing=values("missing"))
 
 
-def studied(
-    facts: FederatedStatistics, options: Options, wishes: TaskOptions
-) -> tuple[Study, Encoding]:
-    """Asks the sites the rest, and chooses the encoding."""
-    study = Study(facts, wishes, options.known, Report(fewest=facts.panel.rules.people))
-    label = facts.label()
-    weight = preparation.weight_column(study, options.known)
-    named = options.among([options.person_column], study.train.features)
-    study.report.left_out |= dict.fromkeys(named, roles.THE_PERSON)
-    names = inputs.names(study, [label, weight, *named])
-    declared = set(study.categories)
-    facts.measure(study, names, label)
-    _check_declared(study, facts, declared)
-    if label:
-        _check_label(study, facts, label)
-    _count_rows(study, facts)
-    study.report.left_out |= {name: WITHHELD for name in names if name in facts.withheld}
-    names = [name for name in names if name not in facts.withheld]
-    for name in filter(facts.lacking.get, names):
-        study.note(
-            f"{facts.lacking[name]} of the sites lack {name!r}, so its cells count as empty."
-        )
-    entries = inputs.entries(study, names)
-    preparation.check_some_left(entries, study.report)
-    for entry in entries:
-        name = entry["column"]
-        if name in facts.marks and name not in declared and facts.marks[name].others:
-            _add_other(entry)
-    meaning, classes = labels.learn(study, label, False) if label else (None, None)
-    study.check_all_used()
-    preparation.note_left_out(study.report, options.known)
-    return study, Encoding(entries, meaning, classes, weight=weight)
-
-
-def _check_declared(study: Study, facts: FederatedStatistics, declared: set[str]) -> None:
-    """A rare value may be missing from the user's list, since they can't know of it."""
-    for name, marks in facts.marks.items():
-        if name in declared and marks.common_others:
+def _check_declared_categories(
+    study: Study, statistics: FederatedStatistics, declared: set[str]
+) -> None:
+    """Refuses a list that lacks a common value. The user can't know of a rare one."""
+    for name, flags in statistics.flags.items():
+        if name not in declared:
+            continue
+        if flags.common_others:
             raise ValueError(
-                f"At {marks.common_others} of the sites, the column {name!r} has a value that is "
+                f"At {flags.common_others} of the sites, the column {name!r} has a value that is "
                 "none of its categories. Add it to those."
             )
-        if name in declared and marks.others and name != facts.label():
+        if flags.others and name != statistics.label():
             study.note(
                 f"Rare values in {name!r} that aren't listed count as none of its categories."
             )
 
 
-def _check_label(study: Study, facts: FederatedStatistics, label: str) -> None:
-    rules = facts.panel.rules
-    if label in facts.marks:
-        is_too_few = label not in study.categories and len(facts.counts(label)) < 2
-        if is_too_few or facts.marks[label].mostly_others:
+def _check_label(study: Study, statistics: FederatedStatistics, label: str) -> None:
+    """Refuses a label of which the sites disclose too little to train on."""
+    respondents = statistics.respondents
+    rules = respondents.rules
+    training_rows, _ = statistics.sizes
+    if label in statistics.flags:  # It has classes.
+        has_too_few = label not in study.categories and len(statistics.counts(label)) < 2
+        if has_too_few or statistics.flags[label].mostly_others:
             raise ValueError(
                 f"Too many labels in {label!r} are rare: a label needs {rules.people} people at "
                 f"each of {rules.sites_of_a_text} sites, spelled alike. List all the classes in "
                 "--categories; or if the label is a quantity, say so with --regression."
-                + _how_people_count(study)
+                + _person_column_hint(study)
             )
-    elif label in facts.withheld and study.wishes.standardize and facts.sizes[0]:
+    elif label in statistics.withheld and study.wishes.standardize and training_rows:
         raise ValueError(
-            f"The sites withhold the mean of {label!r}, which has {facts.panel.too_few()}. Give "
+            f"The sites withhold the mean of {label!r}, which has {respondents.too_few()}. Give "
             "it a --range."
         )
-    elif facts.is_quantity and not (study.wishes.regression or label in study.ranges):
+    elif statistics.is_quantity and not (study.wishes.regression or label in study.ranges):
         labels.note_quantity(study, label)
 
 
-def _count_rows(study: Study, facts: FederatedStatistics) -> None:
-    """A count that the sites withhold is known only not to be zero."""
+def _report_row_counts(study: Study, statistics: FederatedStatistics) -> None:
+    """Puts the counts of rows in the report, and refuses a training set that is too small."""
     report = study.report
-    rows = facts.rows
-    if rows["training_rows"] is None:
+    counts = statistics.row_counts
+    respondents = statistics.respondents
+    if counts["training_rows"] is None:
         raise ValueError(
-            f"The training rows have {facts.panel.too_few()}. Add sites, or lower --min-people or "
-            f"--min-sites at each site.{_how_people_count(study)}"
+            f"The training rows have {respondents.too_few()}. Add sites, or lower --min-people or "
+            f"--min-sites at each site.{_person_column_hint(study)}"
         )
-    if rows["test_rows"] is None and study.wishes.test_fraction:
-        study.note(f"There is no test set, since it would have {facts.panel.too_few()}.")
-    report.sizes = facts.sizes
-    counts = {name: SOME if count is None else count for name, count in rows.items()}
-    report.unlabelled = counts["rows_without_a_label"]
-    report.rare = counts["rows_with_a_rare_label"]
+    if counts["test_rows"] is None and study.wishes.test_fraction:
+        study.note(f"There is no test set, since it would have {respondents.too_few()}.")
+    report.sizes = statistics.sizes
+    # The sites do disclose a count of left-out rows that is 0, so one that they withhold isn't.
+    shown = {name: SOME if count is None else count for name, count in counts.items()}
+    report.unlabelled = shown["rows_without_a_label"]
+    report.rare = shown["rows_with_a_rare_label"]
     if report.rare:
-        rules = facts.panel.rules
+        rules = respondents.rules
         study.note(
             f"Rows with a rare label are left out: {summary.count(report.rare, report)}. A label "
             f"needs {rules.people} people at each of {rules.sites_of_a_text} sites, or a place in "
@@ -191,38 +225,44 @@ def _count_rows(study: Study, facts: FederatedStatistics) -> None:
         )
 
 
-def _how_people_count(study: Study) -> str:
-    """For an error, since a column that was wrongly taken for the person leaves too few people."""
+def _person_column_hint(study: Study) -> str:
+    """Returns an error's last sentence: a column wrongly taken for the person leaves few people."""
     names = [name for name, why in study.report.left_out.items() if why == roles.THE_PERSON]
     if not names:
         return ""
     return f" People are told apart by {names[0]!r}; if that is wrong, give --person-column."
 
 
-def _add_other(entry: Entry) -> None:
-    """A column may have such a category already."""
+def _add_other_category(entry: Entry) -> None:
+    """Makes rare texts count as `other`, or as the column's own spelling of that, if it has one."""
     if spellings.Places(entry["categories"])[OTHER] < 0:
         entry["categories"] = sorted([*entry["categories"], OTHER])
-    entry["other"] = entry["categories"][spellings.Places(entry["categories"])[OTHER]]
+    place = spellings.Places(entry["categories"])[OTHER]
+    entry["other"] = entry["categories"][place]
 
 
-def _to_send(encoding: Encoding, study: Study) -> Json:
-    """Without the means that fill no cell, which a private run must keep from the sites."""
-    filled = study.report.filled
-    entries = [
-        {key: x for key, x in entry.items() if key != "fill" or entry["column"] in filled}
-        for entry in encoding.inputs
-    ]
-    for entry in entries:
-        if "fill" in entry and not entry.get("indicator"):  # Only test rows have gaps.
+def _encoding_for_sites(encoding: Encoding, study: Study) -> Json:
+    """Returns the encoding as JSON, without the means that fill no cell at any site.
+
+    A private run must keep those from the sites. Any that is sent is added to the study's leaks.
+    """
+    entries = []
+    for entry in map(dict, encoding.inputs):
+        if entry["column"] not in study.report.filled:
+            entry.pop("fill", None)
+        # With an indicator the leak is listed already. Without one, only test rows have gaps.
+        if "fill" in entry and not entry.get("indicator"):
             study.leaks.append(inputs.filling_leak(entry["column"]))
-    same = {name: getattr(encoding, name) for name in ("label", "classes", "weight")}
-    return {"inputs": entries, **same}
+        entries.append(entry)
+    return {
+        "inputs": entries,
+        "label": encoding.label,
+        "classes": encoding.classes,
+        "weight": encoding.weight,
+    }
 
 
-def _features(encoding: Encoding, raw: Forms) -> Forms:
-    """Those of the encoded examples, found by encoding none."""
-    nothing = from_arrays(
-        {name: np.zeros((0, *shape), dtype) for name, (dtype, shape) in raw.items()}
-    )
-    return Encoder(encoding, lambda note: None).apply(nothing).features
+def _encoded_features(encoding: Encoding, columns: Forms) -> Forms:
+    """Returns the dtypes and shapes of the encoded examples, which it finds by encoding none."""
+    empty = {name: np.zeros((0, *shape), dtype) for name, (dtype, shape) in columns.items()}
+    return Encoder(encoding, lambda note: None).apply(from_arrays(empty)).features

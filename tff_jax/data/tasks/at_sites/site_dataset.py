@@ -1,0 +1,262 @@
+"""A site's data as one client: read in the site's way, then split and encoded in the server's.
+
+The server says how in two JSON objects. A *reading*, from `survey.reading_of`, chooses the columns
+and the test set. A *recipe* has a reading, the encoding, and which part of the rows is meant.
+"""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tff_jax.data import _dataset
+from tff_jax.data._dataset import FederatedData, rows_of
+from tff_jax.data._remote import Json
+from tff_jax.data._table import People, Table
+from tff_jax.data.readers import base
+from tff_jax.data.readers.base import Known, Options
+from tff_jax.data.tasks import preparation
+from tff_jax.data.tasks.columns import labels
+from tff_jax.data.tasks.encoding import Encoder, Encoding
+from tff_jax.data.tasks.findings import TaskOptions
+from tff_jax.data.tasks.preparation import Division, Splits
+from tff_jax_executor import api
+from tff_jax_proto.sites.wire import Refusal
+
+
+class Divided(NamedTuple):
+    """A site's rows under one reading."""
+
+    division: Division  # The labelled rows, in a training and a test set.
+    options: Options  # The site's own, with the server's choice of columns.
+    splits: Splits  # All the rows that were read, also those without a label.
+
+
+class Encoded(NamedTuple):
+    """A site's examples under one reading and one encoding."""
+
+    parts: dict[str, FederatedData]  # "train" and "test".
+    digest: str  # Of both.
+
+
+class SiteDataset:
+    """One site's rows. It keeps the last results, since each round asks for the same.
+
+    Args:
+        read: Reads the site's files with some options.
+        options: Those that the site's operator gave.
+        tell: Shows the operator the notes that were made about the data.
+    """
+
+    def __init__(
+        self, read: Callable[[Options], Splits], options: Options, tell: Callable[[Known], None]
+    ) -> None:
+        self._read = read
+        self._tell = tell
+        # Both take their JSON as text, which can be a key.
+        self._cached_divide = functools.lru_cache(2)(self._divide)
+        self._cached_encode = functools.lru_cache(2)(self._encode)
+        self.options = options
+        self.splits = _with_people_by_column_only(read(options))
+        given = options.label_column
+        named = None if given is None else options.known.named(given)
+        self.label = base.label_column(named, self.splits.train.features)
+        tell(options.known)
+
+    def own_names(self, columns: Sequence[str]) -> list[str]:
+        """Returns the site's names for those of the server's columns that it has read."""
+        return self.options.among(columns, self.splits.train.features)
+
+    def train_and_test(self) -> list[FederatedData]:
+        """Returns the rows as they were read: the training set, and any test set of its own."""
+        return [data for data in (self.splits.train, self.splits.test) if data is not None]
+
+    def check(self, reading: Json, encoding: Json | None) -> None:
+        """Refuses what doesn't fit the site's columns. It looks at no row."""
+        label = self._label_for(reading)
+        person = reading.get("person")
+        if person and not self.options.among([person], self.options.known.names.values()):
+            raise Refusal(f"It has no column {person!r} to tell its people apart by.")
+        if encoding is None:
+            return
+        for entry in encoding["inputs"]:
+            allows_gaps = entry.get("indicator") or "" in entry.get("categories", ())
+            if not allows_gaps and not self.own_names([entry["column"]]):
+                raise Refusal(f"It has no column {entry['column']!r}, which the model needs.")
+        if encoding["label"] and self.own_names([encoding["label"]["column"]]) != [label]:
+            raise Refusal(f"Its label column is not {encoding['label']['column']!r}.")
+
+    def divided(self, reading: Json) -> Divided:
+        """Returns the rows in a training and a test set, before they are encoded."""
+        return self._cached_divide(json.dumps(reading, sort_keys=True))
+
+    def encoded(self, recipe: Json) -> Encoded:
+        """Returns both sets as examples of `x` and `y`."""
+        key = json.dumps([recipe["reading"], recipe["encoding"]], sort_keys=True)
+        return self._cached_encode(key)
+
+    def examples(self, recipe: Json) -> FederatedData:
+        """Returns the encoded set that a recipe names, after any further splits, as to validate."""
+        data = self.encoded(recipe).parts[recipe["part"]]
+        for fraction, seed, side in recipe["splits"]:
+            data = data.split_examples(fraction, seed)[side]
+        return data
+
+    def _label_for(self, reading: Json) -> str | None:
+        """Returns the label's column. The server may choose it only if the operator hasn't."""
+        label = self.label
+        if reading["label"] is not None:
+            asked = self.own_names([reading["label"]])
+            is_operators_choice = self.options.label_column is not None
+            if not asked or (is_operators_choice and asked != [label]):
+                raise Refusal(f"Its label column is not {reading['label']!r}.")
+            label = asked[0]
+        if label is None and reading["needs_label"]:
+            raise Refusal("It has no label column. Name one with --label-column.")
+        return label
+
+    def _divide(self, key: str) -> Divided:
+        reading = json.loads(key)
+        label = self._label_for(reading)
+        splits = self.splits
+        options = dataclasses.replace(self.options, label_column=label)
+        ignored = self.own_names(reading["ignore"])
+        texts = self.own_names(reading["text"])
+        if ignored or texts or reading.get("person"):  # These change how the files are read.
+            options = dataclasses.replace(
+                options,
+                ignore_columns=[*options.ignore_columns, *ignored],
+                text_columns=[*options.text_columns, *texts],
+                person_column=reading.get("person") or options.person_column,
+                known=Known(),
+            )
+            splits = _with_fewest_people(self._read(options), self.splits)
+        # Declared classes decide whether a label such as NA is a class or a gap.
+        declared_classes = {
+            name: values
+            for name, values in reading["categories"].items()
+            if self.own_names([name]) == [label]
+        }
+        task_options = TaskOptions(
+            test_fraction=reading["test_fraction"],
+            seed=reading["seed"],
+            needs_label=reading["needs_label"],
+            categories=declared_classes,
+        )
+        division = preparation.divide(splits, options, task_options)
+        self._tell(options.known)
+        return Divided(division, options, splits)
+
+    def _encode(self, key: str) -> Encoded:
+        reading, sent = json.loads(key)
+        divided = self.divided(reading)
+        study = divided.division.study
+        known = divided.options.known
+        encoding = Encoding(sent["inputs"], sent["label"], sent["classes"], weight=sent["weight"])
+        sets = [aligned(data, _text_flags(encoding)) for data in (study.train, study.test)]
+        kept = [labels.without_rare(data, encoding) for data in sets]
+        if lost := count_rows(*sets) - count_rows(*kept):
+            known.note(f"Rows with a rare label are left out: {lost:,}.")
+        train, test = map(Encoder(encoding, known.note).apply, kept)
+        self._tell(known)
+        digest = _dataset.digest(train) + _dataset.digest(test)
+        return Encoded({"train": train, "test": test}, digest)
+
+
+def count_rows(*sets: FederatedData) -> int:
+    return sum(int(data.sizes.sum()) for data in sets)
+
+
+def count_people(*sets: FederatedData) -> int:
+    return len(np.unique(person_ids(*sets)))
+
+
+def person_ids(*sets: FederatedData) -> np.ndarray:
+    """Returns a number for each example of the sets, which is the same for the same person.
+
+    Without a column of people, each example is another person's.
+    """
+    all_rows = [rows_of(data) for data in sets]
+    all_people = [rows.people for rows in all_rows if rows.people]
+    if len(all_people) < len(sets):
+        return np.arange(sum(len(rows.numbers) for rows in all_rows))
+    if all(people is all_people[0] for people in all_people):  # They are parts of one table.
+        row_numbers = np.concatenate([rows.numbers for rows in all_rows])
+        return all_people[0].codes[row_numbers].astype(np.int64)
+    keys = [each for each in map(_dataset.people, sets) if each is not None]
+    return np.unique(np.concatenate(keys), return_inverse=True)[1]
+
+
+def is_empty(data: FederatedData, name: str) -> bool:
+    """Whether a column has no value at all. Such a column is read as numbers."""
+    dtype, shape = data.features[name]
+    return dtype.kind == "f" and not shape and bool(np.isnan(rows_of(data).column(name)).all())
+
+
+def aligned(data: FederatedData, is_text: Mapping[str, bool]) -> FederatedData:
+    """Returns just the server's columns, under its names. One that the site lacks is all gaps.
+
+    `is_text` has each of those columns, and whether the server expects text in it.
+    """
+    rows = rows_of(data)
+    count = next(iter(rows.table.columns.values())).shape[0]
+    columns = {}
+    for name, wants_text in is_text.items():
+        own_name = base.match(name, data.features)
+        if own_name and (data.features[own_name][0] == object) == wants_text:
+            columns[name] = rows.table.columns[own_name]
+        elif own_name and not is_empty(data, own_name):
+            raise ValueError(f"The column {name!r} is not {'text' if wants_text else 'numbers'}.")
+        else:
+            gaps = np.full(count, "", object) if wants_text else np.full(count, np.nan)
+            columns[name] = api.InMemory.of(gaps)
+    return FederatedData(data.ids, data.sizes, rows._replace(table=Table(columns)))
+
+
+def _text_flags(encoding: Encoding) -> dict[str, bool]:
+    """Returns each column that an encoding uses, and whether it is text."""
+    is_text = {entry["column"]: "categories" in entry for entry in encoding.inputs}
+    if encoding.label:
+        classes = encoding.classes or []
+        is_text[encoding.label["column"]] = bool(classes) and isinstance(classes[0], str)
+    if encoding.weight:
+        is_text[encoding.weight] = False
+    return is_text
+
+
+def _with_people(data: FederatedData, people: People | None) -> FederatedData:
+    return FederatedData(data.ids, data.sizes, rows_of(data)._replace(people=people))
+
+
+def _with_people_by_column_only(splits: Splits) -> Splits:
+    """Forgets that a client was taken for a person. Here it is the site, or one of its files."""
+
+    def corrected(data: FederatedData) -> FederatedData:
+        people = rows_of(data).people
+        return _with_people(data, people if people and people.column else None)
+
+    test = None if splits.test is None else corrected(splits.test)
+    return splits._replace(train=corrected(splits.train), test=test)
+
+
+def _with_fewest_people(as_asked: Splits, as_own: Splits) -> Splits:
+    """Returns the rows as the server had them read, with whichever grouping has fewer people.
+
+    The server may say that more rows belong together than the site knew. It must not be able to
+    make one person look like several.
+    """
+
+    def chosen(asked: FederatedData, own: FederatedData) -> FederatedData:
+        are_same_rows = np.array_equal(rows_of(asked).numbers, rows_of(own).numbers)
+        if are_same_rows and count_people(asked) >= count_people(own):
+            return _with_people(asked, rows_of(own).people)
+        return asked
+
+    as_asked = _with_people_by_column_only(as_asked)
+    test = None
+    if as_asked.test is not None and as_own.test is not None:
+        test = chosen(as_asked.test, as_own.test)
+    return as_asked._replace(train=chosen(as_asked.train, as_own.train), test=test)
