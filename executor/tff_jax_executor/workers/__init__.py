@@ -1,1 +1,5 @@
-"""Whatever runs a cohort's shares. `interface` says what a kind of worker must do."""
+"""Whatever runs the clients' stages: threads, a Dask cluster or real sites.
+
+Each divides a cohort into *shards*, which are groups of clients that run side by side.
+`interface.py` says what a kind of worker must do.
+"""

@@ -1,4 +1,4 @@
-"""The one interface to whatever runs a cohort's shares: threads, a cluster or sites."""
+"""The one interface to whatever runs a cohort's shards: threads, a cluster or sites."""
 
 from types import ModuleType
 from typing import Protocol
@@ -13,21 +13,33 @@ from tff_jax_executor.values.devices import Target
 from tff_jax_executor.workers.report import StageRecord
 
 
-class Shares(Protocol):
-    """One call's cohort, divided. What a stage stores stays with its share, for the next."""
+class Shards(Protocol):
+    """One call's cohort, divided. What a stage stores stays with its shard, for the next stage."""
 
     def run(self, stage: Stage, record: StageRecord | None) -> list[Partial]:
-        """Runs a client stage, and returns partial aggregates in a fixed order."""
+        """Runs a client stage, and returns its partial aggregates in a fixed order.
+
+        If a `record` is given, it also writes there what the run did, for `tff.profile`.
+        """
 
     def column(self, var: Var, xp: ModuleType) -> Column:
-        """Gathers what a stage stored, with NumPy or `jax.numpy`."""
+        """Gathers each client's value of `var`, which a stage stored.
+
+        `xp` is NumPy or `jax.numpy`, whichever is to join the shards' arrays.
+        """
+
+
+Shares = Shards
 
 
 class Workers(Protocol):
-    are_sites: bool  # Then no client's work may be done here instead.
+    """Where a context runs its clients."""
+
+    are_sites: bool  # If so, no client's work may be done in this process instead.
 
     @property
     def target(self) -> Target | None:
-        """Where the server's stages run. `None` under a trace."""
+        """The device on which the server's stages run, or `None` under a JAX trace."""
 
-    def divide(self, plan: Plan, values: Values) -> Shares: ...
+    def divide(self, plan: Plan, values: Values) -> Shards:
+        """Divides the cohort of one call, whose arguments are in `values`."""

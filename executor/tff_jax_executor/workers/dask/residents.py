@@ -3,52 +3,69 @@
 import threading
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from tff_jax_executor.workers.dask import tasks
 from tff_jax_executor.workers.dask.connection import Connection, Future
 from tff_jax_executor.workers.dask.wire import Parcel
 
 
+class _Entry(NamedTuple):
+    original: Future | None  # What the driver sent. `None` if the value can't be resident.
+    copies: dict[str, Future]  # By worker.
+
+    @property
+    def is_lost(self) -> bool:
+        return self.original is not None and self.original.status in ("cancelled", "error")
+
+
 class Residents:
-    """The driver sends each thing once, and workers pass it among themselves.
+    """The values that stay on the workers. The driver sends each once, and workers pass it on.
 
     Every worker then holds it under a key of its own, because Dask drops the extra copies of a key
-    a few seconds after their last use. A task gets only its name and finds the copy where it runs;
-    as a dependency, another copy would follow a task that moves.
+    a few seconds after their last use. A task gets only the value's name, and finds the copy where
+    it runs. If the value were a dependency, another copy would follow each task that moves.
+
+    Each value has an *owner*, an object in this process. When the owner is garbage collected, so
+    are the futures, and Dask then frees the copies.
     """
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._lock = connection, threading.Lock()
-        # For each owner, the future that was sent and each worker's own.
-        self._held: weakref.WeakKeyDictionary[Any, tuple[Future, dict[str, Future]]]
-        self._held = weakref.WeakKeyDictionary()
+        self._connection = connection
+        self._lock = threading.Lock()
+        self._entries = weakref.WeakKeyDictionary[Any, _Entry]()
 
     def name(self, owner: Any, content: Callable[[], Any], workers: Collection[str]) -> str | None:
-        """Puts `content()` at `workers` for as long as `owner` lives here, unless it is `None`."""
+        """Makes sure that the workers have `content()`, and returns the name that tasks find it by.
+
+        If `content()` is `None`, nothing is sent and the name is `None`.
+        """
         with self._lock:
-            sent, _ = self._held.get(owner, (None, {}))
-            if owner not in self._held or (sent and sent.status in ("cancelled", "error")):
-                made = content()
-                sent = made and self._connection.submit(tasks.hold, Parcel(made))
-                self._held[owner] = sent, {}
+            entry = self._entries.get(owner)
+            if entry is None or entry.is_lost:
+                value = content()
+                original = self._connection.submit(tasks.hold, Parcel(value)) if value else None
+                entry = _Entry(original, copies={})
+                self._entries[owner] = entry
         self.spread(owner, workers)
-        return sent and sent.key
+        return entry.original.key if entry.original else None
 
     def spread(self, owner: Any, workers: Collection[str]) -> None:
-        """Waits until every live worker has a copy. `workers` are those last known."""
+        """Waits until every live worker has a copy. `workers` are those last known to be alive."""
         with self._lock:
-            sent, copies = self._held[owner]
-            while sent:
+            original, copies = self._entries[owner]
+            if original is None:
+                return
+            while True:
                 for gone in copies.keys() - workers:
                     del copies[gone]
                 for worker in workers:
                     if worker not in copies or copies[worker].status == "cancelled":
-                        copies[worker] = self._connection.copy(sent, worker)
+                        copies[worker] = self._connection.copy(original, worker)
                     elif copies[worker].status == "error":
-                        self._connection.results([copies.pop(worker)])  # Raises that error.
-                coming = [copy for copy in copies.values() if copy.status != "finished"]
-                if not coming:
+                        self._connection.results([copies.pop(worker)])  # It raises that error.
+                pending = [copy for copy in copies.values() if copy.status != "finished"]
+                if not pending:
                     return
-                self._connection.is_done(coming[0])
+                self._connection.wait_briefly(pending[0])
                 workers = self._connection.threads()

@@ -1,1 +1,21 @@
-"""Real sites as workers. Each is one client, with data that the server never has."""
+"""Real sites as workers. Each site is one client, with data that the server never has.
+
+Sites dial the server and keep the connection open. From then on the server asks and they answer.
+For each stage at clients, which the protocol calls a *step*, the server sends these messages:
+
+    Message              Sent from      A site then
+    offer                attendance.py  says whether it has approved the program
+    make_deal_key, deal  collection.py  gets a secret that all the sites share, unless it has one
+    compute              driver.py      runs the step on its data, and keeps the results
+    make_key             collection.py  makes a fresh key for masks
+    collect              collection.py  sends its masked status: whether it failed, and its scales
+    upload               collection.py  sends its results, with the sums masked
+    unlock               collection.py  gives up the last mask, if it is the first site
+
+If a site drops out, the server starts the step again from `offer`, with those that are left.
+
+Start reading at `driver.py`, which has that loop. `hub.py` is the gRPC server that carries the
+messages, and `requests.py` builds the offer and the `compute` messages. Both ends use `outline.py`,
+which works out what a program takes to a site and brings back, and `codec.py`. `job.py` runs at
+the site, whose side of the conversation is in `tff_jax/_site/conversation.py`.
+"""

@@ -1,7 +1,8 @@
-"""Decides which sites take part in a call, and waits for those that are needed."""
+"""Decides which sites take part in a step, and waits for those that are needed."""
 
 import functools
 import logging
+import math
 import time
 import warnings
 from collections.abc import Sequence
@@ -14,40 +15,47 @@ from tff_jax_proto.schemas.sites_pb2 import Message, Roster
 from tff_jax_proto.sites import streams, wire
 
 _log = logging.getLogger("tff_jax")
-_QUIET_SECONDS = 10  # Of waiting, before the user is told for whom.
+_QUIET_SECONDS = 10  # After waiting this long, the server tells the user whom it is waiting for.
 
 
 class Offer(NamedTuple):
-    digest: str
-    terms: bytes
-    program: bytes
+    """A program as a site approves it."""
+
+    digest: str  # Of the terms and the program together.
+    terms: bytes  # A serialized `Terms`.
+    program: bytes  # A serialized `Computation`.
 
 
 class Attendance:
+    """Keeps track of which sites are missing and why, for as long as the server runs."""
+
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._excused: set[tuple[str, str]] = set()  # Who wasn't waited for again, and why not.
-        self._left_out: set[str] = set()
-        self._unapproved: dict[str, str] = {}
+        # The sites that were once waited for in vain, each with the reason why it was missing.
+        self._excused: set[tuple[str, str]] = set()
+        self._reported: set[str] = set()  # The absent sites of which the user has been warned.
+        self._unapproved: dict[str, str] = {}  # By site, the digest that it has yet to approve.
 
     def gather(
         self, offer: Offer, names: Sequence[str], needed: int, deadline: float
     ) -> list[Connection]:
-        """Those that are ready to run the program.
+        """Offers the program to the named sites, and returns those that are ready to run it.
 
-        It waits for any that are needed; and once, for each that has yet to connect or approve.
+        It waits until `needed` of them are. Beyond that, it waits for a site that has yet to
+        connect or to approve, but in only one call, so that an absent site doesn't slow every
+        round. It doesn't wait for a spare site that has left.
+
+        Raises:
+            ConnectionError: Too few are ready at the `deadline`, which is in monotonic time.
         """
-        hub, ready, tell_at = self._hub, set[Connection](), time.monotonic() + _QUIET_SECONDS
+        approving: set[Connection] = set()
+        tell_at = time.monotonic() + _QUIET_SECONDS
         while True:
-            connected = hub.connected(names)
-            unasked = [each for each in connected if each not in ready]
-            answers = hub.each(unasked, functools.partial(_offer, offer, hub.roster()))
-            ready.update(connection for connection, agrees in answers.items() if agrees)
-            present = [c for c in connected if c in ready and not c.closed.is_set()]
-            self._unapproved = {c.name: offer.digest for c, agrees in answers.items() if not agrees}
-            missing = [name for name in names if name not in {c.name for c in present}]
-            fresh = (n for n in missing if n in self._unapproved or not hub.absence(n))
-            awaited = {(name, self._why(name)) for name in fresh} - self._excused
+            present = self._ready_now(offer, names, approving)
+            missing = _missing(names, present)
+            awaited = {(name, self._why(name)) for name in missing if self._may_yet_come(name)}
+            awaited -= self._excused
+
             is_late = time.monotonic() > deadline
             if len(present) >= needed and (is_late or not awaited):
                 self._excused |= awaited
@@ -55,53 +63,84 @@ class Attendance:
             if is_late:
                 raise self.too_few(names, present, needed)
             if time.monotonic() > tell_at:
-                tell_at, left = np.inf, deadline - time.monotonic()
-                _log.warning("Waiting up to %.0f s: %s.", left, self._reasons(missing))
+                tell_at = math.inf
+                seconds_left = deadline - time.monotonic()
+                _log.warning("Waiting up to %.0f s: %s.", seconds_left, self._reasons(missing))
             time.sleep(streams.POLL_SECONDS)
 
     def too_few(self, names: Sequence[str], present: list[Connection], needed: int) -> OSError:
-        missing = [name for name in names if name not in {c.name for c in present}]
+        """The error for a step that can't go on, with the reason why each site is missing."""
+        reasons = self._reasons(_missing(names, present))
         return ConnectionError(
-            f"This needs {needed} of the sites, and {self._reasons(missing)}. See to those, or "
+            f"This needs {needed} of the sites, and {reasons}. See to those, or "
             "raise the timeout, and try again. A run goes on from its last round. To do without a "
             "site, give --min-sites to the server and to each of the others."
         )
 
-    def note(self, names: Sequence[str], present: Sequence[str]) -> None:
-        """Warns of each absence once."""
-        self._left_out.difference_update(present)
-        for name in sorted(set(names) - set(present) - self._left_out):
-            self._left_out.add(name)
+    def warn_of_absences(self, names: Sequence[str], present: Sequence[str]) -> None:
+        """Warns once of each site that a step went without, and again only if it leaves again."""
+        self._reported.difference_update(present)
+        for name in sorted(set(names) - set(present) - self._reported):
+            self._reported.add(name)
             warnings.warn(
                 f"Going on without the site {name}, which {self._why(name)}.", stacklevel=2
             )
 
+    def _ready_now(
+        self, offer: Offer, names: Sequence[str], approving: set[Connection]
+    ) -> list[Connection]:
+        """Returns the sites that are connected and have approved the program.
+
+        It asks those that are not yet in `approving`, and adds them if they say yes.
+        """
+        connected = self._hub.connected(names)
+        undecided = [site for site in connected if site not in approving]
+        ask = functools.partial(_has_approved, offer, self._hub.roster())
+        answers = self._hub.talk_to_each(undecided, ask)
+        approving.update(site for site, approves in answers.items() if approves)
+        self._unapproved = {
+            site.name: offer.digest for site, approves in answers.items() if not approves
+        }
+        return [site for site in connected if site in approving and not site.closed.is_set()]
+
+    def _may_yet_come(self, name: str) -> bool:
+        """Whether a missing site is still to connect or to approve, rather than gone."""
+        return name in self._unapproved or not self._hub.absence(name)
+
     def _why(self, name: str) -> str:
+        """Why a site is missing, as words that follow its name."""
         if name in self._unapproved:
             return f"has not approved the program {self._unapproved[name]}"
         return self._hub.absence(name) or f"has not connected to {self._hub.kit.address}"
 
     def _reasons(self, names: Sequence[str]) -> str:
-        alike: dict[str, list[str]] = {}
+        """Why these sites are missing, with those that have the same reason listed together."""
+        by_reason: dict[str, list[str]] = {}
         for name in names:
-            alike.setdefault(self._why(name), []).append(name)
+            by_reason.setdefault(self._why(name), []).append(name)
         return "; ".join(
-            f"{', '.join(own)} {_plural(why) if len(own) > 1 else why}"
-            for why, own in alike.items()
+            f"{', '.join(sites)} {_plural(why) if len(sites) > 1 else why}"
+            for why, sites in by_reason.items()
         )
+
+
+def _missing(names: Sequence[str], present: list[Connection]) -> list[str]:
+    present_names = {site.name for site in present}
+    return [name for name in names if name not in present_names]
 
 
 def _plural(why: str) -> str:
     verb, _, rest = why.partition(" ")
-    return f"{ {'has': 'have', 'was': 'were'}.get(verb, verb) } {rest}"
+    verb = {"has": "have", "was": "were"}.get(verb, verb)
+    return f"{verb} {rest}"
 
 
-def _offer(offer: Offer, roster: Roster, connection: Connection) -> bool:
-    """Whether the site has approved it."""
-    message = Message(offer=offer.digest, roster=None if roster == connection.roster else roster)
-    connection.roster = roster
-    answer = connection.ask(message, "done", "unapproved", "unknown")
+def _has_approved(offer: Offer, roster: Roster, site: Connection) -> bool:
+    """Offers the program by its digest, and sends the program itself if the site lacks it."""
+    message = Message(offer=offer.digest, roster=None if roster == site.roster else roster)
+    site.roster = roster
+    answer = site.ask(message, "done", "unapproved", "unknown")
     if wire.kind(answer) == "unknown":
         arrays = [np.frombuffer(content, np.uint8) for content in (offer.terms, offer.program)]
-        answer = connection.ask(message, "done", "unapproved", arrays=arrays)
+        answer = site.ask(message, "done", "unapproved", arrays=arrays)
     return wire.kind(answer) == "done"

@@ -1,4 +1,9 @@
-"""A tensor or a sequence from the server, as the arrays of a message and back."""
+"""Turns a tensor or a sequence from the server into the arrays of a message, and back.
+
+A tensor is one array. A sequence is cut into *runs* of elements that have the same shapes. Each run
+is an array with a zero byte for each element, which gives the count even if elements are empty,
+and then the elements' tensors, stacked.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -15,45 +20,51 @@ MISFIT = "The server's request doesn't fit the program."
 
 
 def encoded(value: Value, type_spec: fl.Type) -> list[np.ndarray]:
-    """A sequence is a list of its elements."""
+    """The arrays for a tensor, or for a sequence that is given as a list of its elements."""
     if isinstance(type_spec, fl.TensorType):
         return [_numeric(value)]
     elements = ([_numeric(x) for x in structs.flatten(element)] for element in value)
     arrays = []
     for _, alike in itertools.groupby(elements, lambda leaves: [x.shape for x in leaves]):
-        rows = list(alike)
-        arrays += [np.zeros(len(rows), np.uint8), *map(np.stack, zip(*rows))]
+        run = list(alike)
+        arrays.append(np.zeros(len(run), np.uint8))
+        arrays += [np.stack(leaves) for leaves in zip(*run)]
     return arrays
 
 
+def decoded(arrays: Sequence[np.ndarray], type_spec: fl.Type) -> np.ndarray | Column:
+    """The value that the arrays stand for. It raises `Refusal` if they don't fit the type."""
+    if isinstance(type_spec, fl.TensorType):
+        _require(len(arrays) == 1)
+        return _checked(arrays[0], type_spec, leading=())
+
+    leaf_types = structs.leaf_types(type_spec.element)
+    arrays_in_a_run = 1 + len(leaf_types)
+    _require(len(arrays) % arrays_in_a_run == 0)
+    rows_by_leaf: list[list[np.ndarray]] = [[] for _ in leaf_types]
+    length = 0
+    for start in range(0, len(arrays), arrays_in_a_run):
+        counter, *stacks = arrays[start : start + arrays_in_a_run]
+        length += counter.size
+        for rows, stack, leaf_type in zip(rows_by_leaf, stacks, leaf_types):
+            checked = _checked(stack, leaf_type, leading=(counter.size,))
+            rows += [checked[row, ...] for row in range(counter.size)]
+    return Column.of_sequences(type_spec, list(rows_by_leaf), [length])
+
+
 def _numeric(value: Value) -> np.ndarray:
-    """No stage can read a string, so only its shape goes."""
+    """Replaces strings by zeros. No stage can read a string, so only its shape need travel."""
     array = np.asarray(value)
     return np.zeros(array.shape, np.uint8) if array.dtype == object else array
 
 
-def decoded(arrays: Sequence[np.ndarray], type_spec: fl.Type) -> np.ndarray | Column:
-    if isinstance(type_spec, fl.TensorType):
-        _require(len(arrays) == 1)
-        return _checked(arrays[0], type_spec, ())
-    types = structs.leaf_types(type_spec.element)
-    leaves, count, step = [list[np.ndarray]() for _ in types], 0, len(types) + 1
-    _require(len(arrays) % step == 0)
-    for start in range(0, len(arrays), step):
-        marks, *stacked = arrays[start : start + step]
-        count += marks.size
-        for rows, array, leaf in zip(leaves, stacked, types):
-            checked = _checked(array, leaf, (marks.size,))
-            rows += [checked[row, ...] for row in range(marks.size)]
-    return Column.of_sequences(type_spec, list(leaves), [count])
-
-
-def _checked(array: np.ndarray, leaf: fl.TensorType, first: tuple[int, ...]) -> np.ndarray:
-    outer, inner = array.shape[: len(first)], array.shape[len(first) :]
-    _require(outer == first and tensors.fits_shape(inner, leaf.shape))
-    if structs.is_string(leaf):
+def _checked(array: np.ndarray, leaf_type: fl.TensorType, leading: tuple[int, ...]) -> np.ndarray:
+    """Returns `array` if it fits the type, after first axes of the sizes in `leading`."""
+    _require(array.shape[: len(leading)] == leading)
+    _require(tensors.fits_shape(array.shape[len(leading) :], leaf_type.shape))
+    if structs.is_string(leaf_type):
         return np.full(array.shape, "", object)
-    _require(array.dtype == leaf.dtype)
+    _require(array.dtype == leaf_type.dtype)
     return array
 
 

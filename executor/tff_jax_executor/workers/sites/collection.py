@@ -1,5 +1,13 @@
-"""One attempt to collect what the sites have computed. Sums are added up as they arrive."""
+"""Collects what the sites have computed in a step, and adds up their sums as they arrive.
 
+Each pair of sites agrees on random numbers, the *masks*, which one adds to its part of a sum and
+the other subtracts. So the server can read the total, but no site's part. The first site adds one
+more mask, the *lock*, and gives up its key only when all parts have arrived. An attempt that breaks
+off therefore shows the server nothing. `masks.py` and `status.py` in `tff_jax_proto/sites` have
+the details.
+"""
+
+import functools
 import threading
 import warnings
 from collections.abc import Sequence
@@ -17,7 +25,9 @@ from tff_jax_proto.schemas.sites_pb2 import (
     Item,
     Message,
     Outcome,
+    Scale,
     SignedKey,
+    Tensor,
     Upload,
 )
 from tff_jax_proto.sites import masks, rings, statistics, status, wire
@@ -35,170 +45,240 @@ _FAILURES = {
 
 
 class Collected(NamedTuple):
-    totals: dict[Var, np.ndarray]
-    plain: dict[str, dict[Var, np.ndarray]]  # By site, for all that took part.
+    """The results of one step."""
+
+    totals: dict[Var, np.ndarray]  # The sums over all sites.
+    # By site, its values that are not summed. Each site that took part has an entry.
+    plain: dict[str, dict[Var, np.ndarray]]
 
 
-class _Total:
-    def __init__(self, numbers: np.ndarray, way: int, ring: Ring) -> None:
-        """`numbers` are zeros, which become the result."""
-        self._numbers = numbers
-        self._ring = ring
-        self._is_masked = way in rings.MASKED
-        self._sum = np.zeros(numbers.size, ring.added) if self._is_masked else numbers
-        self._adding = threading.Lock()
+def share_secret(hub: Hub, present: list[Connection]) -> bool:
+    """Has these sites share a secret that the server doesn't learn. Returns whether all stayed.
 
-    def add(self, connection: Connection) -> None:
-        for place in self._ring.pieces(len(self._sum)):
-            piece, sent = self._sum[place], self._ring.sent
-            numbers = np.frombuffer(wire.frame(connection, len(piece) * sent.itemsize), sent)
-            with self._adding, np.errstate(all="ignore"):
-                piece += numbers
-
-    def finish(self, lock: masks.Mask | None) -> None:
-        if not self._is_masked:
-            return
-        for place in self._ring.pieces(len(self._sum)):
-            if lock:
-                lock.apply(self._sum[place], self._ring)
-            with np.errstate(over="ignore"):
-                self._numbers[place] = self._ring.decoded(self._sum[place])
-
-
-def deal(hub: Hub, present: list[Connection]) -> bool:
-    """Has these sites share a secret, unless just they have one. Returns whether all stayed."""
+    The first site draws the secret, and seals it for each of the others. The server only passes
+    the keys and the sealed copies on. Nothing is sent if exactly these sites already share one.
+    """
     members = frozenset(present)
-    if all(each.deal == members for each in present):
+    if all(site.shares_secret_with == members for site in present):
         return True
-    for each in present:
-        each.deal = None
-    keys = _keys(hub, present, Message(make_deal_key=wire.EMPTY))
+    for site in present:
+        site.shares_secret_with = None
+    keys = _fresh_keys(hub, present, Message(make_deal_key=wire.EMPTY))
     if keys is None:
         return False
     first, *others = present
-    sealed = {first: b""}
 
-    def ask(connection: Connection) -> None:
-        request = Deal(keys=keys, sealed=sealed[connection])
-        answer = connection.ask(Message(deal=request), "dealt").dealt.sealed
-        if connection is first:
-            if list(map(len, answer)) != [masks.KEY_BYTES] * len(others):
-                raise wire.Broken("sent a malformed key")
-            sealed.update(zip(others, answer))
+    def draw(site: Connection) -> dict[Connection, bytes]:
+        copies = site.ask(Message(deal=Deal(keys=keys)), "dealt").dealt.sealed
+        if [len(copy) for copy in copies] != [masks.KEY_BYTES] * len(others):
+            raise wire.Broken("sent a malformed key")
+        return dict(zip(others, copies))
 
-    if not hub.each([first], ask) or len(hub.each(others, ask)) < len(others):
+    drawn = hub.talk_to_all([first], draw)
+    if drawn is None:
         return False
-    for each in present:
-        each.deal = members
+
+    def pass_on(site: Connection) -> None:
+        site.ask(Message(deal=Deal(keys=keys, sealed=drawn[first][site])), "dealt")
+
+    if hub.talk_to_all(others, pass_on) is None:
+        return False
+    for site in present:
+        site.shares_secret_with = members
     return True
 
 
 def attempt(
     hub: Hub, present: list[Connection], outputs: Sequence[Output], rules: Rules
 ) -> Collected | None:
-    """`None` if a site was dropped. The server then can't read any of the masked sums."""
+    """Collects a step's `outputs` from sites that have all computed it.
+
+    Returns:
+        The results, or `None` if a site dropped out. The server then can't read any masked sum.
+
+    Raises:
+        Refusal: The step failed at a site, or too few people or sites are behind its sums.
+    """
     summed = [output for output in outputs if output.item.way in rings.SUMS]
     plain = [output.var for output in outputs if output.item.way not in rings.SUMS]
     is_masked = any(output.item.way in rings.MASKED for output in outputs)
     results = [buffers.aligned_zeros(*output.form(rules)) for output in summed]
+    # The way in which each sum travels, and a flat view of its result.
     sums = [(output.item.way, rings.numbers_in(x)) for output, x in zip(summed, results)]
 
-    found = _status(hub, present, sum(rings.is_scaled(x, way) for way, x in sums), rules)
-    if found is None:
+    # 1. The status says whether to go on, and on which scale each large sum is to be sent.
+    scaled_count = sum(rings.is_scaled(numbers, way) for way, numbers in sums)
+    joint_status = _collect_status(hub, present, scaled_count, rules)
+    if joint_status is None:
         return None
-    if is_masked and found.key is None:
+    if is_masked and joint_status.key is None:
         raise wire.Refusal(
             f"The sites withhold this sum, because it has fewer than {rules.people} people, or "
             f"people from fewer than {rules.sites} sites. For a test or a validation set, hold "
             "out more rows."
         )
-    own_rings = rings.of_each(sums, found.scales)
-    totals = [_Total(numbers, way, ring) for (way, numbers), ring in zip(sums, own_rings)]
 
-    def upload(connection: Connection) -> dict[Var, np.ndarray]:
-        answer = connection.ask(Message(upload=Upload(scales=found.scales)), "values")
-        fits = len(answer.tensors) == len(plain) and all(
-            wire.dtype(x) == var.type_signature.dtype
-            and tensors.fits_shape(tuple(x.shape), var.type_signature.shape)
-            for x, var in zip(answer.tensors, plain)
-        )
-        if not fits:
-            raise wire.Broken("sent values that don't fit the program")
-        arrays = wire.arrays(connection, answer, buffers.aligned_empty)
-        for total in totals:
-            total.add(connection)
-        return dict(zip(plain, arrays))
-
-    def unlock(connection: Connection) -> masks.Mask:
-        sealed = connection.ask(Message(unlock=wire.EMPTY), "lock").lock
-        return masks.Mask(masks.xor(sealed, found.key or b""), np.subtract)
-
-    if len(uploads := hub.each(present, upload)) < len(present):
+    # 2. All sites upload at once. Their masks cancel in the running totals, but for the lock.
+    totals = [
+        _RunningTotal(numbers, way, ring)
+        for (way, numbers), ring in zip(sums, rings.of_each(sums, joint_status.scales))
+    ]
+    upload = functools.partial(_upload, joint_status.scales, plain, totals)
+    uploads = hub.talk_to_all(present, upload)
+    if uploads is None:
         return None
-    lock = hub.each(present[:1], unlock).get(present[0]) if is_masked else None
-    if is_masked and not lock:
-        return None
+
+    # 3. The first site gives up the lock.
+    lock = None
+    if is_masked:
+        lock = _collect_lock(hub, present[0], gate_key=joint_status.key or b"")
+        if lock is None:
+            return None
     for total in totals:
         total.finish(lock)
-    values = {output.var: _restored(output, x, rules) for output, x in zip(summed, results)}
-    return Collected(values, {connection.name: own for connection, own in uploads.items()})
+
+    return Collected(
+        totals={output.var: _restored(output, x, rules) for output, x in zip(summed, results)},
+        plain={site.name: values for site, values in uploads.items()},
+    )
 
 
-def _keys(hub: Hub, present: list[Connection], request: Message) -> list[SignedKey] | None:
-    """A fresh key of each site, or `None` if one was dropped."""
+class _RunningTotal:
+    """One sum, to which several threads add the sites' parts piece by piece.
 
-    def ask(connection: Connection) -> SignedKey:
-        key = connection.ask(request, "key").key
-        try:  # Or the other sites would refuse the sum.
-            is_its_own = masks.signer(key, connection.roster) == connection.name
-        except wire.Refusal:
-            is_its_own = False
-        if not is_its_own:
+    So the server's memory doesn't grow with the number of sites.
+    """
+
+    def __init__(self, result: np.ndarray, way: int, ring: Ring) -> None:
+        """`result` is a flat array of zeros, which holds the sum after `finish`."""
+        self._result = result
+        self._ring = ring
+        self._is_masked = way in rings.MASKED
+        self._sum = np.zeros(result.size, ring.added) if self._is_masked else result
+        self._adding = threading.Lock()
+
+    def add_from(self, site: Connection) -> None:
+        """Receives one site's part, and adds it."""
+        sent_dtype = self._ring.sent
+        for place in self._ring.pieces(len(self._sum)):
+            piece = self._sum[place]
+            frame = wire.frame(site, len(piece) * sent_dtype.itemsize)
+            with self._adding, np.errstate(all="ignore"):
+                piece += np.frombuffer(frame, sent_dtype)
+
+    def finish(self, lock: masks.Mask | None) -> None:
+        """Takes the lock off a masked sum, and turns its integers back into numbers."""
+        if not self._is_masked:
+            return
+        for place in self._ring.pieces(len(self._sum)):
+            if lock:
+                lock.apply(self._sum[place], self._ring)
+            with np.errstate(over="ignore"):
+                self._result[place] = self._ring.decoded(self._sum[place])
+
+
+def _fresh_keys(hub: Hub, present: list[Connection], request: Message) -> list[SignedKey] | None:
+    """Asks each site for a new public key. Returns `None` if one dropped out."""
+
+    def ask(site: Connection) -> SignedKey:
+        key = site.ask(request, "key").key
+        # If a bad key were passed on, the honest sites would be the ones to refuse.
+        if not _is_signed_by(site, key):
             raise wire.Broken("sent a mask key that it has not signed")
         return key
 
-    keys = hub.each(present, ask)
-    return list(keys.values()) if len(keys) == len(present) else None
+    keys = hub.talk_to_all(present, ask)
+    return None if keys is None else list(keys.values())
 
 
-def _status(hub: Hub, present: list[Connection], scaled: int, rules: Rules) -> status.Status | None:
-    """`None` if a site was dropped. It raises an error if any has failed."""
-    keys = _keys(hub, present, Message(make_key=wire.EMPTY))
+def _is_signed_by(site: Connection, key: SignedKey) -> bool:
+    try:
+        return masks.signer(key, site.roster) == site.name
+    except wire.Refusal:
+        return False
+
+
+def _collect_status(
+    hub: Hub, present: list[Connection], scaled_count: int, rules: Rules
+) -> status.Status | None:
+    """Has the sites agree on masks, and adds up their masked statuses.
+
+    Returns `None` if a site dropped out, and raises `Refusal` if the step failed at any site.
+    """
+    keys = _fresh_keys(hub, present, Message(make_key=wire.EMPTY))
     if keys is None:
         return None
-    numbers = np.zeros(status.size(scaled, len(present), rules), np.int64)
-    total = _Total(numbers, Item.MASKED_SUM, rings.of(numbers, Item.MASKED_SUM))
+    numbers = np.zeros(status.size(scaled_count, len(present), rules), np.int64)
+    total = _RunningTotal(numbers, Item.MASKED_SUM, rings.of(numbers, Item.MASKED_SUM))
 
-    def ask(connection: Connection) -> None:
-        connection.ask(Message(collect=Collect(keys=keys)), "status")
-        total.add(connection)
+    def ask(site: Connection) -> None:
+        site.ask(Message(collect=Collect(keys=keys)), "status")
+        total.add_from(site)
 
-    if len(hub.each(present, ask)) < len(present):
+    if hub.talk_to_all(present, ask) is None:
         return None
-    total.finish(None)
-    found = status.read(numbers, scaled, len(present))
-    if min(found.outcomes) < 0 or sum(found.outcomes) != len(present):
+    total.finish(lock=None)
+    joint_status = status.read(numbers, scaled_count, len(present))
+
+    # Each site counts itself under exactly one outcome.
+    if min(joint_status.outcomes) < 0 or sum(joint_status.outcomes) != len(present):
         raise wire.Refusal(
             "The sites' masks don't cancel. Install the same version of tff-jax everywhere."
         )
     for failure, cause in _FAILURES.items():
-        if count := found.outcomes[failure]:
+        if count := joint_status.outcomes[failure]:
             raise wire.Refusal(
                 f"At {count} of the sites, {cause}. Only its operator is told which site it is, "
                 "and why, since that could give the data away."
             )
-    return found
+    return joint_status
+
+
+def _upload(
+    scales: list[Scale], plain: list[Var], totals: list[_RunningTotal], site: Connection
+) -> dict[Var, np.ndarray]:
+    """Returns one site's `plain` values, and adds its parts of the sums to the `totals`."""
+    answer = site.ask(Message(upload=Upload(scales=scales)), "values")
+    if len(answer.tensors) != len(plain) or not all(map(_fits, answer.tensors, plain)):
+        raise wire.Broken("sent values that don't fit the program")
+    arrays = wire.arrays(site, answer, buffers.aligned_empty)
+    for total in totals:
+        total.add_from(site)
+    return dict(zip(plain, arrays))
+
+
+def _fits(tensor: Tensor, var: Var) -> bool:
+    spec = var.type_signature
+    return wire.dtype(tensor) == spec.dtype and tensors.fits_shape(tuple(tensor.shape), spec.shape)
+
+
+def _collect_lock(hub: Hub, first: Connection, gate_key: bytes) -> masks.Mask | None:
+    """Returns the mask that takes the lock off, or `None` if the first site dropped out.
+
+    The site seals the lock's key with the `gate_key`. The status reveals that key only if no site
+    has failed, and if enough people and sites are behind the sums.
+    """
+
+    def ask(site: Connection) -> masks.Mask:
+        sealed = site.ask(Message(unlock=wire.EMPTY), "lock").lock
+        return masks.Mask(masks.xor(sealed, gate_key), np.subtract)
+
+    return hub.talk_to_each([first], ask).get(first)
 
 
 def _restored(output: Output, total: np.ndarray, rules: Rules) -> np.ndarray:
-    """The total of protected statistics in the program's type. Any other is that already."""
+    """Returns a total in the program's type.
+
+    A metric's protected statistics travel in another form, and are NaN if they were withheld.
+    """
     if output.item.protection not in statistics.PROTECTED:
         return total
     spec = output.var.type_signature
     values = statistics.decoded(output.item.protection, total, spec.shape)
     if values is None:
+        metric = output.var.name.split(".")[1]
         warnings.warn(
-            f"The metric {output.var.name.split('.')[1]} is NaN wherever one of its counts has "
+            f"The metric {metric} is NaN wherever one of its counts has "
             f"fewer than {rules.people} people, or people from fewer than {rules.sites} sites; "
             "or where the examples' weights are far from 1.",
             stacklevel=1,

@@ -1,4 +1,4 @@
-"""Runs a call's client stages at the sites, through their dropouts."""
+"""Runs a call's client stages at the sites, and starts a step again when a site drops out."""
 
 import functools
 import itertools
@@ -19,27 +19,29 @@ from tff_jax_executor.plan.stages import Stage
 from tff_jax_executor.values import arithmetic, devices, remote
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.values.devices import Target
-from tff_jax_executor.workers.report import StageRecord
+from tff_jax_executor.workers.report import ShardRecord, StageRecord
 from tff_jax_executor.workers.sites import collection
 from tff_jax_executor.workers.sites.attendance import Attendance
 from tff_jax_executor.workers.sites.collection import Collected
-from tff_jax_executor.workers.sites.hub import Connection, Hub
+from tff_jax_executor.workers.sites.hub import Connection, Hub, Progress
 from tff_jax_executor.workers.sites.requests import Requests
 from tff_jax_proto.sites import circles, rings
 from tff_jax_proto.sites.circles import Rules
 
 
 class Sites:
-    """The server's stages run in this process."""
+    """Workers that are real sites. The server's stages run in this process."""
 
     are_sites = True
 
     def __init__(self, hub: Hub, min_sites: int | None, masked: bool) -> None:
-        self.hub, self.names = hub, sorted(hub.kit.sites())
-        self.attendance, self.turn = Attendance(hub), threading.Lock()
+        self.hub = hub
+        self.names = sorted(hub.kit.sites())
         self.masked = masked and len(self.names) > 1
-        self.tries = itertools.count(1)
-        self._minimum = min_sites
+        self.attendance = Attendance(hub)
+        self.conversation_lock = threading.Lock()  # A site can be in only one step at a time.
+        self.turns = itertools.count(1)  # Numbers the attempts, so that no secret is used twice.
+        self._min_sites = min_sites
         if self.needed_of(self.names) < 2 and self.masked:
             raise ValueError(
                 "A site can't mask its values alone. Require two, or ask for plain sums, with "
@@ -47,119 +49,161 @@ class Sites:
             )
 
     def needed_of(self, names: Sequence[str]) -> int:
-        """By default all of them, but for any that the authority has removed."""
-        if self._minimum and self._minimum > len(names):
+        """How many of these sites must take part: `min_sites`, or all that are still admitted."""
+        if not self._min_sites:
+            return max(len(self.hub.kit.sites().keys() & names), 1)
+        if self._min_sites > len(names):
             raise ValueError(
-                f"{self._minimum} sites are to remain, of only {len(names)}. Require fewer."
+                f"{self._min_sites} sites are to remain, of only {len(names)}. Require fewer."
             )
-        return self._minimum or max(len(self.hub.kit.sites().keys() & names), 1)
+        return self._min_sites
 
     @functools.cached_property
     def target(self) -> Target:
         return devices.target(devices.resolve(None)[0])._replace(has_secret_noise=True)
 
-    def divide(self, plan: Plan, values: Values) -> "SiteShares":
+    def divide(self, plan: Plan, values: Values) -> "SiteShards":
         seeded_noise.refuse(plan.stages)
-        return SiteShares(self, values, Requests(plan, values, self.names, self.masked))
+        return SiteShards(self, values, Requests(plan, values, self.names, self.masked))
 
 
-class SiteShares:
+class SiteShards:
+    """One call at the sites, each of which is a shard of one client."""
+
     def __init__(self, sites: Sites, values: Values, requests: Requests) -> None:
-        self._sites, self._values, self._requests = sites, values, requests
-        self._steps, self._names = requests.outline.steps, requests.sites
-        self._id, self._last = object(), Collected({}, {})
-        outputs = [output for step in self._steps for output in step.outputs]
-        merged = {v for s in self._steps for each in s.stage.aggregates for v in each.outputs}
-        self._needed = sites.needed_of(self._names)
-        if any(x.item.way in rings.MASKED for x in outputs):
-            if len(self._names) < 2:
-                raise ValueError("A masked or a secure sum needs at least two sites.")
-            self._needed = max(self._needed, 2)
-        if any(x.var not in merged for x in outputs) or any(s.needs_all for s in requests.sources):
-            self._needed = len(self._names)
+        self._sites = sites
+        self._hub = sites.hub
+        self._values = values
+        self._requests = requests
+        self._steps = requests.outline.steps
+        self._call_id = object()
+        self._names = requests.sites  # Those that may take part in the next step.
+        self._needed = self._fewest_sites()  # How many of those must.
+        self._latest: Collected | None = None
 
     def run(self, stage: Stage, record: StageRecord | None) -> list[Partial]:
-        totals, plain = self._run([step.stage for step in self._steps].index(stage))
+        """Returns one partial aggregate with all the sums, and one for each site's other values."""
+        stages = [step.stage for step in self._steps]
+        totals, plain = self._run_step(stages.index(stage))
         if record:
-            record.shares, record.elsewhere = [(1, None)] * len(plain), "at the sites"
-        partials = [[self._total(each, totals) for each in stage.aggregates]]
-        for own in plain.values():
-            partial = [[own[v] for v in each.outputs if v in own] for each in stage.aggregates]
-            partials += [partial] if any(partial) else []
+            record.shards = [ShardRecord(clients=1) for _ in plain]
+            record.elsewhere = "at the sites"
+
+        partials = [[self._summed_state(aggregate, totals) for aggregate in stage.aggregates]]
+        for sent in plain.values():
+            partial = [
+                [sent[var] for var in aggregate.outputs if var in sent]
+                for aggregate in stage.aggregates
+            ]
+            if any(partial):
+                partials.append(partial)
         return partials
 
-    def _total(self, aggregate: Aggregate, totals: dict[Var, np.ndarray]) -> list[np.ndarray]:
-        if aggregate.label == CHECK:  # The status shows if a site has failed it.
-            return [np.asarray(arithmetic.NO_CLIENT)]
-        found = [totals[var] for var in aggregate.outputs if var in totals]
-        if not isinstance(aggregate, graph.ModularSum):
-            return found
-        moduli = [
-            np.asarray(self._values.shared[var]).astype(np.uint64) for var in aggregate.moduli
-        ]
-        dtypes = [var.type_signature.dtype for var in aggregate.outputs]
-        return [np.asarray(x % m, dtype) for x, m, dtype in zip(found, moduli, dtypes)]
-
     def column(self, var: Var, xp: ModuleType) -> Column:
-        plain = self._last.plain or self._run(0).plain  # The plan may have no stage at clients.
-        if self._requests.outline.kept:
-            place = [own for own, _ in self._requests.outline.kept].index(var)
-            return remote.column(var.type_signature, self._requests.renewed(list(plain)), place)
+        """A result for each site: the values that they sent, or a stand-in for those they kept."""
+        # A plan may have no stage at clients, and then nothing has run yet.
+        plain = (self._latest or self._run_step(0)).plain
+        kept = [kept_var for kept_var, _ in self._requests.outline.kept]
+        if kept:
+            client_state = self._requests.renewed_state(present=list(plain))
+            return remote.column(var.type_signature, client_state, kept.index(var))
         return Column.of_tensors(var.type_signature, [plain[name][var] for name in self._names])
 
-    def _run(self, step: int) -> Collected:
-        with self._sites.turn:
-            self._last = self._collected(step)
-        present = list(self._last.plain)
-        self._sites.attendance.note(self._names, present)
+    def _fewest_sites(self) -> int:
+        """How many sites this call needs."""
+        needed = self._sites.needed_of(self._names)
+        outputs = [output for step in self._steps for output in step.outputs]
+        if any(output.item.way in rings.MASKED for output in outputs):
+            if len(self._names) < 2:
+                raise ValueError("A masked or a secure sum needs at least two sites.")
+            needed = max(needed, 2)
+
+        aggregates = [aggregate for step in self._steps for aggregate in step.stage.aggregates]
+        aggregated = {var for aggregate in aggregates for var in aggregate.outputs}
+        returns_a_value_for_each = any(output.var not in aggregated for output in outputs)
+        if returns_a_value_for_each or any(source.needs_all for source in self._requests.sources):
+            return len(self._names)
+        return needed
+
+    def _run_step(self, step: int) -> Collected:
+        """Runs a step, and limits the rest of the call to the sites that took part in it."""
+        with self._sites.conversation_lock:
+            collected = self._attempt_until_done(step)
+        self._latest = collected
+        present = list(collected.plain)
+        self._sites.attendance.warn_of_absences(self._names, present)
         for source in self._requests.sources:
             source.answered = present
-        # Later stages need these very sites. With fewer they would not go with this one's totals,
-        # and to repeat this one would show the server what the missing site had added to them.
+        # Later steps need these very sites. With fewer, their results would not go with this
+        # step's totals. And to repeat this step without a site would show the server what that
+        # site had added.
         self._names = [name for name in self._names if name in present]
         self._needed = len(present)
-        return self._last
+        return collected
 
-    def _collected(self, step: int) -> Collected:
-        hub = self._sites.hub
+    def _attempt_until_done(self, step: int) -> Collected:
+        """Tries a step until no site drops out of it, or raises an error if too few remain."""
         attendance = self._sites.attendance
-        deadline = time.monotonic() + hub.timeout
+        deadline = time.monotonic() + self._hub.timeout
         has_failed = False
         while True:
             present = attendance.gather(self._requests.offer, self._names, self._needed, deadline)
-            if found := self._attempt(step, present):
-                return found
-            present = [each for each in present if not each.closed.is_set()]
-            if not has_failed:  # The others get one timeout to come back.
-                deadline = time.monotonic() + hub.timeout
+            collected = self._attempt(step, present)
+            if collected is not None:
+                return collected
+            remaining = [site for site in present if not site.closed.is_set()]
+            if not has_failed:  # From the first dropout, sites get one timeout to come back.
                 has_failed = True
-            elif len(present) < self._needed and time.monotonic() > deadline:
-                raise attendance.too_few(self._names, present, self._needed)
+                deadline = time.monotonic() + self._hub.timeout
+            elif len(remaining) < self._needed and time.monotonic() > deadline:
+                raise attendance.too_few(self._names, remaining, self._needed)
 
     def _attempt(self, step: int, present: list[Connection]) -> Collected | None:
-        """`None` if a site was dropped. What each computes depends on who else is there."""
-        hub = self._sites.hub
-        rules = circles.strictest([each.rules for each in present])
+        """Has the sites compute a step, and collects it. Returns `None` if one dropped out.
+
+        Each attempt computes anew, because what a site computes depends on who else takes part.
+        """
+        rules = circles.strictest([site.rules for site in present])
         for source in self._requests.sources:
             source.rules = rules
-        if not collection.deal(hub, present):
+        if not collection.share_secret(self._hub, present):
             return None
-        compute = functools.partial(self._compute, step, next(self._sites.tries), rules)
-        if len(hub.each(present, compute)) < len(present):
+        compute = functools.partial(self._compute, step, next(self._sites.turns), rules)
+        if self._hub.talk_to_all(present, compute) is None:
             return None
-        return collection.attempt(hub, present, self._steps[step].outputs, rules)
+        return collection.attempt(self._hub, present, self._steps[step].outputs, rules)
 
-    def _compute(self, step: int, turn: int, rules: Rules, connection: Connection) -> None:
-        """A site that has come back first repeats the earlier steps, of which it sends nothing."""
-        call, due = connection.progress
-        for each in range(step if (call, due) == (self._id, step) else 0, step + 1):
-            connection.progress = None, 0
-            message, arrays = self._requests.compute(connection.name, each, connection.held)
+    def _compute(self, step: int, turn: int, rules: Rules, site: Connection) -> None:
+        """Has one site compute a step. It keeps the results until they are collected.
+
+        A site that is not at that step, as after a restart or a failed attempt, first repeats the
+        call's earlier steps. It sends nothing of those.
+        """
+        is_at_this_step = site.progress == Progress(self._call_id, next_step=step)
+        for number in range(step if is_at_this_step else 0, step + 1):
+            site.progress = None  # It is unknown until the site answers.
+            message, arrays = self._requests.compute(site.name, number, site.held)
             message.compute.turn = turn
-            message.compute.rules.people, message.compute.rules.sites = rules
+            message.compute.rules.people = rules.people
+            message.compute.rules.sites = rules.sites
             try:
-                connection.ask(message, "done", arrays=arrays)
+                site.ask(message, "done", arrays=arrays)
             except ValueError:
-                connection.held.clear()  # It may have refused before it read them.
+                site.held.clear()  # It may have refused before it read the held values.
                 raise
-            connection.progress = self._id, each + 1
+            site.progress = Progress(self._call_id, next_step=number + 1)
+
+    def _summed_state(
+        self, aggregate: Aggregate, totals: dict[Var, np.ndarray]
+    ) -> list[np.ndarray]:
+        """An aggregate's state from the sites' totals. It is empty if that is not a sum."""
+        if aggregate.label == CHECK:  # Had a site failed the check, the status would have shown it.
+            return [np.asarray(arithmetic.NO_CLIENT)]
+        sums = [totals[var] for var in aggregate.outputs if var in totals]
+        if not isinstance(aggregate, graph.ModularSum):
+            return sums
+        residues = []
+        for total, modulus_var, output in zip(sums, aggregate.moduli, aggregate.outputs):
+            modulus = np.asarray(self._values.shared[modulus_var]).astype(np.uint64)
+            residues.append(np.asarray(total % modulus, output.type_signature.dtype))
+        return residues

@@ -1,11 +1,15 @@
-"""The gRPC server that sites dial, and the connections that they keep to it."""
+"""The gRPC server that sites dial, and the connections that they keep to it.
+
+A connection is one gRPC call that streams in both directions for as long as the site stays. So a
+site needs no open port, although it is the server that asks the questions.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Iterator
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 from cryptography import x509
@@ -15,48 +19,86 @@ from tff_jax_proto.sites import authority, greeting, kits, streams, wire
 from tff_jax_proto.sites.circles import MOST_SITES, Rules
 
 T = TypeVar("T")
-_GRACE_SECONDS = 1  # For the sites to see an orderly end, which their gRPC doesn't log.
+_GRACE_SECONDS = 1  # Long enough for the sites to see an orderly end, which gRPC doesn't log.
+_MAX_REASON_LENGTH = 800  # Of a site's refusal, as the server shows it.
+
+
+class Progress(NamedTuple):
+    """How far a site has got."""
+
+    call: object  # It identifies the call of a computation that the site is in.
+    next_step: int
 
 
 class Connection(streams.Stream):
+    """The server's end of one site's stream, with what the site has been told on it so far.
+
+    A site that reconnects gets a new one, and so is told everything again.
+    """
+
     def __init__(self, certificate: x509.Certificate, cancel: Callable[[], None]) -> None:
         super().__init__()
-        self.name, self.fingerprint = kits.name_in(certificate), kits.fingerprint(certificate)
-        self.cancel, self.is_replaced = cancel, False
-        self.ending = "closed the connection"  # What the site did, once it is closed.
-        self.held: set[str] = set()  # The values that it has been sent for good.
-        self.rules = Rules()  # Those that the site asks for.
-        self.roster = Roster()  # The last that it was told.
-        self.deal: frozenset[Connection] | None = None  # Those that share its secret.
-        self.progress: tuple[object, int] = None, 0  # The call that it is in, and its next step.
+        self.name = kits.name_in(certificate)
+        self.fingerprint = kits.fingerprint(certificate)
+        self.cancel = cancel  # Ends the gRPC call, which wakes a thread that waits on it.
+        self.is_replaced = False  # Whether a newer connection has come under the same name.
+        self.ending = "closed the connection"  # Why it is closed, as words that follow its name.
+
+        self.rules = Rules()  # The fewest people and sites that it wants behind a sum.
+        self.roster = Roster()  # The latest roster that it was sent.
+        self.held: set[str] = set()  # The names of the unchanging values that it was sent.
+        self.shares_secret_with: frozenset[Connection] | None = None  # With itself among them.
+        self.progress: Progress | None = None
 
     def ask(self, message: Message, *kinds: str, arrays: Any = ()) -> Message:
+        """Sends a message with its arrays, and returns the answer, which is of one of the `kinds`.
+
+        Raises:
+            Refusal: The site refused.
+            Broken: The connection closed, or the site answered with anything else.
+        """
         wire.send(self, message, arrays)
         answer = wire.receive(self, *kinds, "refusal")
         if wire.kind(answer) == "refusal":
-            reason = "".join(c if c.isprintable() else "?" for c in answer.refusal.reason[:800])
-            raise wire.Refusal(f"The site {self.name} refused. {reason}")
+            reason = answer.refusal.reason[:_MAX_REASON_LENGTH]
+            printable = "".join(c if c.isprintable() else "?" for c in reason)
+            raise wire.Refusal(f"The site {self.name} refused. {printable}")
         return answer
 
 
 class Hub:
+    """Admits the sites of the kit's roster, and talks to them side by side.
+
+    Args:
+        kit: The server's folder, from `tff-jax provision`.
+        listen: The address to listen at, if that is not the one in the kit.
+        timeout: The seconds that a site may take over one exchange.
+    """
+
     def __init__(self, kit: str, listen: str | None, timeout: float) -> None:
-        self.kit, self.timeout = kits.Kit(kit, kits.SERVER), timeout
+        self.kit = kits.Kit(kit, kits.SERVER)
+        self.timeout = timeout
         self.address = listen or self.kit.address
-        authority.host_in(self.address)
-        self._connections: dict[str, Connection] = {}
-        self._lock, self._server = threading.Lock(), None
+        authority.host_in(self.address)  # It raises an error if the address is malformed.
+        self._connections: dict[str, Connection] = {}  # Each site's latest, open or closed.
+        self._lock = threading.Lock()
+        self._server: grpc.Server | None = None
 
     def start(self) -> None:
-        # Without that option, a second server would share the port and get some of the sites.
-        options = [*streams.OPTIONS, ("grpc.so_reuseport", 0)]
-        method = grpc.stream_stream_rpc_method_handler(self._serve)
-        handler = grpc.method_handlers_generic_handler(streams.SERVICE, {streams.METHOD: method})
+        """Starts to listen, over TLS, for sites with a certificate from the kit's authority."""
+        # Each connection takes a thread, and a restarted site may briefly have two connections.
         self._serving = futures.ThreadPoolExecutor(2 * MOST_SITES, "tff-jax-hub")
         self._talking = futures.ThreadPoolExecutor(MOST_SITES, "tff-jax-site")
-        server, pems = grpc.server(self._serving, [handler], options=options), self.kit.pems
-        own = [(pems[kits.KEY], pems[kits.CERTIFICATE])]
-        credentials = grpc.ssl_server_credentials(own, pems[kits.TRUSTED], require_client_auth=True)
+        method = grpc.stream_stream_rpc_method_handler(self._serve)
+        handler = grpc.method_handlers_generic_handler(streams.SERVICE, {streams.METHOD: method})
+        # Without the last option, a second server would share the port and get some of the sites.
+        options = [*streams.OPTIONS, ("grpc.so_reuseport", 0)]
+        server = grpc.server(self._serving, [handler], options=options)
+
+        pems = self.kit.pems
+        credentials = grpc.ssl_server_credentials(
+            [(pems[kits.KEY], pems[kits.CERTIFICATE])], pems[kits.TRUSTED], require_client_auth=True
+        )
         try:
             server.add_secure_port(self.address, credentials)
         except RuntimeError:
@@ -68,93 +110,126 @@ class Hub:
         self._server = server
 
     def stop(self) -> None:
-        server, self._server = self._server, None
-        if server:
-            with self._lock:
-                for connection in self._connections.values():
-                    connection.closed.set()
-            server.stop(_GRACE_SECONDS).wait()
-            self._talking.shutdown()
-            self._serving.shutdown()
-            self._connections.clear()
-
-    def _serve(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        (pem,) = context.auth_context()["x509_pem_cert"]
-        connection = Connection(x509.load_pem_x509_certificate(pem), context.cancel)
-        connection.incoming, name = frames, connection.name
-        connection.roster = self.roster()
-        if connection.roster.sites.get(name) != connection.fingerprint:
-            reason = (
-                f"The site {name} was removed, or has a newer kit, or is unknown to the server."
-            )
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
-        hello = greeting.heard(context.invocation_metadata())
-        if hello is None:
-            connection.ending = "has another version of tff-jax, whose protocol differs"
-            connection.closed.set()
-            with self._lock:
-                self._connections.setdefault(name, connection)
-            context.abort(grpc.StatusCode.UNIMPLEMENTED, "The protocols differ.")
+        """Closes every connection, and stops listening. The sites then wait for the next server."""
+        server = self._server
+        self._server = None
+        if server is None:
             return
-        if not context.add_callback(connection.closed.set):
-            return
-        connection.rules = hello.rules
-        welcome = greeting.welcome(self.kit, connection.roster, name, hello)
-        yield Message(welcome=welcome).SerializeToString()
         with self._lock:
-            old, self._connections[name] = self._connections.get(name), connection
-        if old:  # A site that has restarted may be back before its old connection is seen to end.
-            old.is_replaced = True
-            old.closed.set()
-        yield from connection.outgoing()
-        if connection.is_replaced:
-            context.abort(grpc.StatusCode.ABORTED, f"Another process has connected as {name}.")
+            for connection in self._connections.values():
+                connection.closed.set()
+        server.stop(_GRACE_SECONDS).wait()
+        self._talking.shutdown()
+        self._serving.shutdown()
+        self._connections.clear()
 
     def roster(self) -> Roster:
-        """The one in the kit, which may change while the server runs."""
+        """The roster that is in the kit now. The authority may change it while the server runs."""
         return self.kit.roster() or Roster()
 
     def connected(self, names: Collection[str]) -> list[Connection]:
-        """In the order of their names."""
-        if not self._server:
+        """The open connections of these sites, by name. It drops any that the roster has lost."""
+        if self._server is None:
             raise RuntimeError("The sites' context is closed. Use it in a `with` statement.")
         admitted = self.kit.sites()
         with self._lock:
-            found = [self._connections[n] for n in sorted(names) if n in self._connections]
-        for connection in found:
+            known = [self._connections[name] for name in sorted(names) if name in self._connections]
+        for connection in known:
             if admitted.get(connection.name) != connection.fingerprint:
                 self._drop(connection, "was removed")
-        return [connection for connection in found if not connection.closed.is_set()]
+        return [connection for connection in known if not connection.closed.is_set()]
 
     def absence(self, name: str) -> str | None:
-        """Why a site is gone. `None` for one that is here, or has yet to come."""
+        """Why a site is gone, or `None` if it is here or has yet to come."""
         if name not in self.kit.sites():
             return "was removed"
         connection = self._connections.get(name)
         return connection.ending if connection and connection.closed.is_set() else None
 
-    def each(
-        self, connections: list[Connection], talk: Callable[[Connection], T]
+    def talk_to_each(
+        self, sites: list[Connection], talk: Callable[[Connection], T]
     ) -> dict[Connection, T]:
-        """Talks to all at once. One that breaks the protocol, or isn't done in time, is dropped."""
-        talks = {each: self._talking.submit(talk, each) for each in connections}
+        """Calls `talk` with each site at once, and returns the results of those that stayed.
+
+        A site that breaks the protocol, or isn't done within the timeout, is dropped. Any other
+        error, such as a site's refusal, is raised once all the talks are over.
+        """
+        talks = {site: self._talking.submit(talk, site) for site in sites}
         try:
             futures.wait(talks.values(), self.timeout)
-        finally:
-            late = [connection for connection, future in talks.items() if not future.done()]
-            for connection in late:
-                self._drop(connection, f"gave no answer in {self.timeout:g} s")
-        answers, errors = {}, []
-        for connection, future in talks.items():
-            if (error := future.exception()) is None and connection not in late:
-                answers[connection] = future.result()
-            elif isinstance(error, wire.Broken) and connection not in late:
-                self._drop(connection, str(error))
-            elif error and connection not in late:
+        finally:  # Also on Ctrl-C, since a site can't go on from the middle of an exchange.
+            late = [site for site, future in talks.items() if not future.done()]
+            for site in late:
+                self._drop(site, f"gave no answer in {self.timeout:g} s")
+
+        results = {}
+        errors = []
+        for site, future in talks.items():
+            error = future.exception()  # For a late site, this waits until its thread has ended.
+            if site in late:
+                continue
+            if error is None:
+                results[site] = future.result()
+            elif isinstance(error, wire.Broken):
+                self._drop(site, str(error))
+            else:
                 errors.append(error)
-        for error in errors:
-            raise error
-        return answers
+        if errors:
+            raise errors[0]
+        return results
+
+    def talk_to_all(
+        self, sites: list[Connection], talk: Callable[[Connection], T]
+    ) -> dict[Connection, T] | None:
+        """As `talk_to_each`, but returns `None` if any site was dropped."""
+        results = self.talk_to_each(sites, talk)
+        return results if len(results) == len(sites) else None
+
+    def _serve(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        """gRPC calls this for each site that dials, and sends the site all that it yields."""
+        (pem,) = context.auth_context()["x509_pem_cert"]
+        connection = Connection(x509.load_pem_x509_certificate(pem), context.cancel)
+        connection.incoming = frames
+        connection.roster = self.roster()
+        name = connection.name
+
+        # TLS has shown that the authority signed the certificate. It must be the current one, too.
+        if connection.roster.sites.get(name) != connection.fingerprint:
+            reason = (
+                f"The site {name} was removed, or has a newer kit, or is unknown to the server."
+            )
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)  # It raises an exception.
+
+        hello = greeting.heard(context.invocation_metadata())
+        if hello is None:
+            connection.ending = "has another version of tff-jax, whose protocol differs"
+            connection.closed.set()
+            with self._lock:  # It is kept so that `absence` can say why the site is missing.
+                self._connections.setdefault(name, connection)
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "The protocols differ.")
+            return
+        if not context.add_callback(connection.closed.set):  # The site has already hung up.
+            return
+        connection.rules = hello.rules
+        welcome = greeting.welcome(self.kit, connection.roster, name, hello)
+        yield Message(welcome=welcome).SerializeToString()
+
+        self._register(connection)
+        yield from connection.outgoing()  # Until the connection is closed.
+        if connection.is_replaced:
+            context.abort(grpc.StatusCode.ABORTED, f"Another process has connected as {name}.")
+
+    def _register(self, connection: Connection) -> None:
+        """Makes this the site's connection, and closes any earlier one.
+
+        A site that has restarted may be back before its old connection is seen to end.
+        """
+        with self._lock:
+            old = self._connections.get(connection.name)
+            self._connections[connection.name] = connection
+        if old:
+            old.is_replaced = True
+            old.closed.set()
 
     def _drop(self, connection: Connection, why: str) -> None:
         connection.ending = why

@@ -1,4 +1,4 @@
-"""A program at a site: what the site finds in it, and its stages, run on the site's own data."""
+"""A program at a site: the checks that it must pass, and its steps, run on the site's data."""
 
 import functools
 import hashlib
@@ -17,17 +17,19 @@ from tff_jax_executor.kernels.programs import Plan
 from tff_jax_executor.kernels.values import Values
 from tff_jax_executor.plan import graph
 from tff_jax_executor.plan.graph import Unfusable, Var
+from tff_jax_executor.plan.stages import Stage
 from tff_jax_executor.values import arithmetic, buffers, devices, held
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.workers.sites import codec
 from tff_jax_executor.workers.sites.outline import Outline, Output
-from tff_jax_executor.workers.threads import LocalShares, Threads
+from tff_jax_executor.workers.threads import LocalShards, Threads
 from tff_jax_proto import mlir_tools
 from tff_jax_proto.module import Module
 from tff_jax_proto.schemas import sites_pb2
 from tff_jax_proto.sites.wire import Refusal
 
-# A custom call runs any native code that has its name. These are JAX's arithmetic and its checks.
+# A custom call runs any native code that has its name. Only these, which are JAX's arithmetic and
+# its checks, are allowed.
 _CUSTOM_CALLS = re.compile(
     r"shape_assertion|Sharding|ApproxTopK|mhlo\.(erf|tan|topk)|(cu|hip)_threefry2x32_ffi"
     r"|stablehlo\.dynamic_(approx_top_k|reduce_window|rng_bit_generator|top_k)"
@@ -36,50 +38,63 @@ _CUSTOM_CALLS = re.compile(
 )
 _TO_THE_HOST = re.compile(r"stablehlo\.(infeed|outfeed|recv|send)")
 
-Own = Callable[[sites_pb2.Input], Column | None]  # `None` where the server sends a first memory.
+# Reads an input from the site's own data or client state. It returns `None` if the site has no
+# client state yet, and then the server sends the initial one.
+ReadOwn = Callable[[sites_pb2.Input], Column | None]
 Sent = dict[Var, np.ndarray | Column]
 
 
 class Received(NamedTuple):
+    """What the server sent for one step."""
+
     values: Sent
-    broadcast: bytes  # A hash of those that every site is to have been sent.
+    broadcast: bytes  # A hash of those values that every site should have been sent alike.
+
+
+class _Call(NamedTuple):
+    """A call that is under way."""
+
+    values: Values
+    shards: LocalShards
+    next_step: int
 
 
 class Job:
-    empty = staticmethod(buffers.aligned_empty)  # For arrays that XLA can then use in place.
+    """A program that a site has planned for itself.
+
+    Making one raises `Refusal` if the program can't be read, if the site's outline differs from
+    the server's, or if the program could reach outside XLA.
+    """
+
+    empty = staticmethod(buffers.aligned_empty)  # Makes arrays that XLA can use without a copy.
 
     def __init__(self, terms: sites_pb2.Terms, program: bytes) -> None:
-        try:
-            plan = programs.from_proto(pb.Computation.FromString(program)).plan
-        except (DecodeError, ValueError, NotImplementedError) as error:
-            raise Refusal(f"The program can't be read. {error}") from None
-        if not isinstance(plan, Plan):
-            raise Refusal(f"The program has no plan to check, because {plan}.")
-        self.terms, self._plan, self._variables = terms, plan, dict(enumerate(plan.numbers))
+        self.terms = terms
+        self._plan = _planned(program)
+        self._variables = dict(enumerate(self._plan.numbers))  # By number.
+        # The inputs that the site has itself. One that is not in the plan gets the key `None`.
         self._own = {self._variables.get(each.variable): each for each in terms.inputs}
-        self._outline = Outline(plan, set(filter(None, self._own)), terms.masked, terms.keeps)
+        own_vars = {var for var in self._own if var is not None}
+        self._outline = Outline(self._plan, own_vars, terms.masked, terms.keeps)
         if self._outline.digest != terms.outline or self._own.keys() - self._outline.per_client:
             raise Refusal("It plans the program in another way. Install the server's tff-jax.")
+
         stages = [step.stage for step in self._outline.steps]
-        for module in {m for s in stages for m in graph.modules([*s.ops, *s.aggregates])}:
-            for name in _unusual(module):
-                raise Refusal(f"The program has {name[:100]!r}, which a site doesn't run.")
-        self._call: tuple[Values, LocalShares, int] | None = None  # With its next step.
+        operations = [each for stage in stages for each in [*stage.ops, *stage.aggregates]]
+        for module in set(graph.modules(operations)):
+            if forbidden := _forbidden_operations(module):
+                raise Refusal(f"The program has {forbidden[0][:100]!r}, which a site doesn't run.")
+        self._call: _Call | None = None
 
     def disclosure(self, sources: Sequence[str]) -> sites_pb2.Disclosure:
-        """`sources` say in words what those of the terms are."""
+        """What the operator is shown for approval: the inputs, all that leaves, and what is kept.
+
+        `sources` has a description in words of each source in the terms.
+        """
         outline = self._outline
-
-        def line(var: Var, origin: str) -> str:
-            name = "position" if var is self._plan.graph.client_index else outline.names.get(var)
-            return f"{name or 'value'}: {var.type_signature}, {origin}"
-
+        broadcast = [var for step in outline.steps for var in step.shared]
         inputs = [f"Source {number} is {text}" for number, text in enumerate(sources, 1)]
-        for var in [*outline.per_client, *(var for step in outline.steps for var in step.shared)]:
-            own, origin = self._own.get(var), "from the server"
-            if own is not None:
-                origin = f"from source {own.source + 1}" if own.HasField("source") else "kept here"
-            inputs.append(line(var, origin))
+        inputs += [self._described_input(var) for var in [*outline.per_client, *broadcast]]
         return sites_pb2.Disclosure(
             inputs=inputs,
             steps=[sites_pb2.Step(items=[x.item for x in step.outputs]) for step in outline.steps],
@@ -92,81 +107,100 @@ class Job:
     def received(
         self, request: sites_pb2.Compute, arrays: list[np.ndarray], known: dict[str, np.ndarray]
     ) -> Received:
-        """The server's values for a step. `known` has the held values of this connection."""
-        given = []
-        start = 0
-        for value in request.values:
-            its = arrays[start : start + value.tensors]
-            start += value.tensors
-            if value.held and its:
-                known[value.held] = held.hold(its[0])
-            given.append([known[value.held]] if value.held in known else its)
+        """Decodes the server's values for a step.
+
+        `known` has the held values of this connection by name, and gains those that are new.
+        """
+        arrays_by_value = _split_by_value(request, arrays, known)
         shared = self._outline.steps[request.step].shared
         values: Sent = {}
         broadcast = hashlib.sha256()
-        for value, its in zip(request.values, given):
+        for value, own_arrays in zip(request.values, arrays_by_value):
             var = self._variables.get(value.variable)
             if var is None or var in values:
                 raise Refusal(codec.MISFIT)
-            values[var] = codec.decoded(its, var.type_signature)
+            values[var] = codec.decoded(own_arrays, var.type_signature)
             if var in shared:
-                forms = [(array.shape, held.digest(array)) for array in its]
-                broadcast.update(repr((value.variable, forms)).encode())
+                digests = [(array.shape, held.digest(array)) for array in own_arrays]
+                broadcast.update(repr((value.variable, digests)).encode())
         return Received(values, broadcast.digest())
 
-    def compute(self, step: int, sent: Sent, own: Own) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """What leaves and what is kept. A secure sum's check raises `OverflowError`."""
+    def compute(
+        self, step: int, sent: Sent, read_own: ReadOwn
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Runs a step. Returns the values that leave the site, and those that it keeps.
+
+        Step 0 begins a call, and the others must follow in order. Only the last keeps anything.
+
+        Raises:
+            Refusal: The request doesn't fit the program.
+            OverflowError: A value is out of a secure sum's range.
+        """
         call = self._call
-        self._call = None
+        self._call = None  # A step that fails ends its call.
         with jax.enable_x64(True):
-            values, shares, due = call if step and call else self._started(sent, own)
-            if step != due:
+            if step == 0 or call is None:
+                call = self._begin_call(sent, read_own)
+            if step != call.next_step:
                 raise Refusal(codec.MISFIT)
-            stage, shared, outputs = self._outline.steps[due]
+            stage, shared, outputs = self._outline.steps[step]
             if sent.keys() != set(shared):
                 raise Refusal(codec.MISFIT)
-            values.shared.update(sent)
-            try:
-                (partial,) = shares.run(stage, None) if stage.ops or stage.aggregates else [[]]
-            except Unfusable as reason:
-                raise Refusal(f"The program can't be compiled, because {reason}.") from None
-            parts = {
-                v: x for a, xs in zip(stage.aggregates, partial) for v, x in zip(a.outputs, xs)
-            }
-            self._check(parts)
+            call.values.shared.update(sent)
+            aggregated = _run_stage(call.shards, stage)
+            self._check_ranges(aggregated)
 
             def value(var: Var) -> np.ndarray:
-                if var in parts:
-                    return np.asarray(parts[var])
-                return np.asarray((values.columns.get(var) or shares.column(var, np)).item(0))
+                if var in aggregated:
+                    return np.asarray(aggregated[var])
+                column = call.values.columns.get(var) or call.shards.column(var, np)
+                return np.asarray(column.item(0))
 
-            is_last = due + 1 == len(self._outline.steps)
-            self._call = None if is_last else (values, shares, due + 1)
-            kept = [value(var) for var, _ in self._outline.kept if is_last]
+            kept = []
+            if step + 1 < len(self._outline.steps):
+                self._call = call._replace(next_step=step + 1)
+            else:
+                kept = [value(var) for var, _ in self._outline.kept]
             return [value(output.var) for output in outputs], kept
 
-    def _started(self, sent: Sent, own: Own) -> tuple[Values, LocalShares, int]:
-        """Takes what is for this site alone out of `sent`."""
-        columns: dict[Var, Column] = {}
-        for var in self._outline.per_client:
-            if var in self._own and (column := own(self._own[var])):
-                if not (fitting := column.as_type(var.type_signature)):
-                    raise Refusal(f"Its data doesn't have the type {var.type_signature}.")
-                columns[var] = fitting
-            elif (value := sent.pop(var, None)) is None:
-                raise Refusal(codec.MISFIT)
-            elif isinstance(value, Column):
-                columns[var] = value
-            else:
-                columns[var] = Column.of_tensors(var.type_signature, [value])
-        plan, target = self._plan, _target()
-        values = Values(1, dict(plan.graph.constants), columns, plan.placed_constants(target))
-        return values, LocalShares(Threads([target]), plan, values, np.arange(1)), 0
+    def _described_input(self, var: Var) -> str:
+        own = self._own.get(var)
+        if own is None:
+            origin = "from the server"
+        elif own.HasField("source"):
+            origin = f"from source {own.source + 1}"
+        else:
+            origin = "kept here"
+        name = "position" if var is self._plan.graph.client_index else self._outline.names.get(var)
+        return f"{name or 'value'}: {var.type_signature}, {origin}"
 
-    def _check(self, parts: dict[Var, jax.Array]) -> None:
+    def _begin_call(self, sent: Sent, read_own: ReadOwn) -> _Call:
+        """Gathers this client's inputs. It removes from `sent` those that are for it alone."""
+        columns = {var: self._input(var, sent, read_own) for var in self._outline.per_client}
+        plan = self._plan
+        target = _target()
+        values = Values(1, dict(plan.graph.constants), columns, plan.placed_constants(target))
+        shards = LocalShards(Threads([target]), plan, values, positions=np.arange(1))
+        return _Call(values, shards, next_step=0)
+
+    def _input(self, var: Var, sent: Sent, read_own: ReadOwn) -> Column:
+        """One of the client's inputs: the site's own if it has that, and else the server's."""
+        if var in self._own and (column := read_own(self._own[var])):
+            fitting = column.as_type(var.type_signature)
+            if not fitting:
+                raise Refusal(f"Its data doesn't have the type {var.type_signature}.")
+            return fitting
+        value = sent.pop(var, None)
+        if value is None:
+            raise Refusal(codec.MISFIT)
+        if isinstance(value, Column):
+            return value
+        return Column.of_tensors(var.type_signature, [value])
+
+    def _check_ranges(self, aggregated: dict[Var, jax.Array]) -> None:
         for name, offender in self._plan.graph.checks:
             try:
-                arithmetic.raise_for_offender(name, parts.get(offender, arithmetic.NO_CLIENT))
+                arithmetic.raise_for_offender(name, aggregated.get(offender, arithmetic.NO_CLIENT))
             except ValueError as error:
                 raise OverflowError(str(error)) from None
 
@@ -176,11 +210,52 @@ def _target() -> devices.Target:
     return devices.target(devices.resolve(None)[0])
 
 
-def _unusual(module: Module) -> list[str]:
+def _planned(program: bytes) -> Plan:
+    try:
+        plan = programs.from_proto(pb.Computation.FromString(program)).plan
+    except (DecodeError, ValueError, NotImplementedError) as error:
+        raise Refusal(f"The program can't be read. {error}") from None
+    if not isinstance(plan, Plan):
+        raise Refusal(f"The program has no plan to check, because {plan}.")
+    return plan
+
+
+def _forbidden_operations(module: Module) -> list[str]:
+    """The names of a module's operations that talk to the host or run unknown native code."""
     with mlir_tools.context():
         parsed = ir.Module.parse(module.bytecode)
         operations = list(mlir_tools.nested_operations(parsed.operation))
-        calls = [x for x in operations if x.name.endswith(".custom_call")]
-        targets = [x.attributes["call_target_name"].value for x in calls]
-        refused = [x.name for x in operations if _TO_THE_HOST.fullmatch(x.name)]
-    return refused + [target for target in targets if not _CUSTOM_CALLS.fullmatch(target)]
+        calls = [op for op in operations if op.name.endswith(".custom_call")]
+        targets = [call.attributes["call_target_name"].value for call in calls]
+        to_the_host = [op.name for op in operations if _TO_THE_HOST.fullmatch(op.name)]
+    return to_the_host + [target for target in targets if not _CUSTOM_CALLS.fullmatch(target)]
+
+
+def _split_by_value(
+    request: sites_pb2.Compute, arrays: list[np.ndarray], known: dict[str, np.ndarray]
+) -> list[list[np.ndarray]]:
+    """The arrays of each of the request's values. A held value is sent once, and then `known`."""
+    arrays_by_value = []
+    start = 0
+    for value in request.values:
+        own_arrays = arrays[start : start + value.tensors]
+        start += value.tensors
+        if value.held and own_arrays:
+            known[value.held] = held.hold(own_arrays[0])
+        arrays_by_value.append([known[value.held]] if value.held in known else own_arrays)
+    return arrays_by_value
+
+
+def _run_stage(shards: LocalShards, stage: Stage) -> dict[Var, jax.Array]:
+    """Runs a stage, and returns this site's part of each aggregate's outputs."""
+    if not (stage.ops or stage.aggregates):
+        return {}
+    try:
+        (partial,) = shards.run(stage, None)
+    except Unfusable as reason:
+        raise Refusal(f"The program can't be compiled, because {reason}.") from None
+    return {
+        var: array
+        for aggregate, state in zip(stage.aggregates, partial)
+        for var, array in zip(aggregate.outputs, state)
+    }

@@ -1,4 +1,8 @@
-"""What a plan takes to a site and what it brings back. Each side works it out for itself."""
+"""Works out what a plan takes to a site, and what it brings back.
+
+The server and each site do that for themselves. A site goes by its own outline, and refuses the
+program if the two differ.
+"""
 
 import hashlib
 from collections.abc import Collection, Iterator
@@ -19,101 +23,155 @@ from tff_jax_proto.sites import statistics
 from tff_jax_proto.sites.circles import Rules
 from tff_jax_proto.sites.wire import Refusal
 
-# A round and an evaluation both have a sum with this value. Its values with such names are tallies.
-_OF_TALLIES = "sums.examples"
-_TALLIES = "sums.", "metrics.", "counts.examples"
+# A *tally* is a sum that is only a metric or a count, and teaches the model nothing. A round and an
+# evaluation both have an aggregate with the marker among its values. In that aggregate, the values
+# whose names start with one of the prefixes are tallies.
+_TALLY_MARKER = "sums.examples"
+_TALLY_PREFIXES = "sums.", "metrics.", "counts.examples"
 
 
 class Output(NamedTuple):
-    """A site's part of an aggregate's result, or its own result."""
+    """A value that leaves a site: its part of an aggregate, or a result of its own."""
 
     var: Var
-    item: Item
-    is_tally: bool = False  # Whether it is only a metric or a count, and teaches the model nothing.
+    item: Item  # Its name for the operator, the way in which it leaves, and its protection.
+    is_tally: bool = False
 
     def form(self, rules: Rules) -> tuple[tuple[int, ...], np.dtype]:
         """The shape and the dtype in which a sum leaves a site."""
         spec = self.var.type_signature
         if self.item.protection in statistics.PROTECTED:
-            return (statistics.size(self.item.protection, spec.shape, rules),), np.dtype(np.int64)
-        is_residues = self.item.way == Item.MASKED_RESIDUES
-        return tuple(spec.shape), np.dtype(np.uint64 if is_residues else spec.dtype)
+            size = statistics.size(self.item.protection, spec.shape, rules)
+            return (size,), np.dtype(np.int64)
+        if self.item.way == Item.MASKED_RESIDUES:
+            return tuple(spec.shape), np.dtype(np.uint64)
+        return tuple(spec.shape), np.dtype(spec.dtype)
 
 
 class Step(NamedTuple):
+    """One stage at clients, with what passes between the server and a site for it."""
+
     stage: Stage
-    shared: list[Var]  # What the server sends first. Constants come with the program.
+    shared: list[Var]  # What the server broadcasts first. Constants come with the program.
     outputs: list[Output]
 
 
 class Outline:
+    """A plan as a site sees it.
+
+    Args:
+        plan: The program's plan.
+        own: The inputs that each site has itself, as its data or its client state.
+        masked: Whether ordinary sums are masked. A secure sum always is.
+        keeps: Whether the results for each client stay at the site, as its next client state.
+
+    Attributes:
+        names: The names of the program's inputs.
+        per_client: The inputs that differ by client and are needed.
+        steps: There is at least one, even if the plan has no stage at clients.
+        kept: The results that stay at the site, with their names.
+        digest: A hash of all that passes, by which the two sides compare their outlines.
+    """
+
     def __init__(self, plan: Plan, own: Collection[Var], masked: bool, keeps: bool) -> None:
-        """`own` are the inputs that each site has itself. If it `keeps` its results, they stay."""
         stages = [stage for stage in plan.stages if stage.at_clients] or [Stage(at_clients=True)]
-        made = {var for stage in stages for var in stage.outputs}
-        given, type_spec = plan.graph.per_client, plan.function.type_signature
-        results = list(_named(plan.graph.result, type_spec.result, "", only_per_client=True))
-        self.names = dict(_named(plan.graph.parameter, type_spec.parameter, ""))
-        self.kept = results if keeps else []
-        if any((v not in made and v not in given) or not is_fixed(v) for v, _ in self.kept):
-            raise Refusal(
-                "A memory at a site must be tensors of fixed shapes that it computes itself, and "
-                "none that the server broadcasts. Keep those in the server's state."
-            )
-        leaving = {} if keeps else {v: name for v, name in results if v in made or v in own}
-        needed = {*plan.client_inputs, *leaving, *dict(self.kept)}
+        computed = {var for stage in stages for var in stage.outputs}
+        given = plan.graph.per_client
+        signature = plan.function.type_signature
+        self.names = dict(_named(plan.graph.parameter, signature.parameter))
+
+        results = list(_named(plan.graph.result, signature.result, only_per_client=True))
+        self.kept: list[tuple[Var, str]] = []
+        returned: dict[Var, str] = {}
+        if keeps:
+            self.kept = results
+            _check_keepable([var for var, _ in results], available={*computed, *given})
+        else:  # The server already has any other result.
+            returned = {var: name for var, name in results if var in computed or var in own}
+
+        needed = {*plan.client_inputs, *returned, *dict(self.kept)}
         needed.update(var for stage in stages for var in stage.lengths)
         self.per_client = [var for var in given if var in needed]
 
-        self.steps, known = list[Step](), {*plan.graph.constants, *given, *made}
-        for stage in stages:
-            shared = [v for v in dict.fromkeys([*stage.shared, *stage.lengths]) if v not in known]
-            known.update(shared)
-            outputs = [x for each in stage.aggregates for x in _aggregated(each, masked)]
-            self.steps.append(Step(stage, shared, outputs))
-        for var, name in leaving.items():
+        self.steps = _steps(stages, {*plan.graph.constants, *given, *computed}, masked)
+        for var, name in returned.items():
             way = Item.PLAIN if isinstance(var.type_signature, fl.TensorType) else Item.ROWS
-            self.steps[-1].outputs.append(_output(var, "the result", name, way))
+            self.steps[-1].outputs.append(Output(var, _item(var, name, "the result", way)))
+        self.digest = self._digest(plan)
 
-        passing = [self.per_client, *(step.shared for step in self.steps)]
-        form = [[(plan.numbers[v], str(v.type_signature)) for v in each] for each in passing]
-        items = [[x.item.SerializeToString() for x in step.outputs] for step in self.steps]
-        self.digest = hashlib.sha256(repr((form, items)).encode()).hexdigest()
+    def _digest(self, plan: Plan) -> str:
+        inputs = [
+            [(plan.numbers[var], str(var.type_signature)) for var in variables]
+            for variables in [self.per_client, *(step.shared for step in self.steps)]
+        ]
+        outputs = [[x.item.SerializeToString() for x in step.outputs] for step in self.steps]
+        return hashlib.sha256(repr((inputs, outputs)).encode()).hexdigest()
 
 
-def _named(
-    variables: Vars, type_spec: fl.Type | None, within: str, only_per_client: bool = False
-) -> Iterator[tuple[Var, str]]:
-    if isinstance(type_spec, fl.StructType):
-        for place, (own, (name, child)) in enumerate(zip(variables, type_spec.items())):
-            path = f"{within}.{name or place}".removeprefix(".")
-            yield from _named(own, child, path, only_per_client)
-    elif type_spec is not None and (structs.is_per_client(type_spec) or not only_per_client):
-        yield from zip(
-            structs.flatten(variables), structs.leaf_names(structs.member(type_spec), within)
+def _check_keepable(results: list[Var], available: set[Var]) -> None:
+    if not all(var in available and is_fixed(var) for var in results):
+        raise Refusal(
+            "A memory at a site must be tensors of fixed shapes that it computes itself, and "
+            "none that the server broadcasts. Keep those in the server's state."
         )
 
 
-def _aggregated(aggregate: Aggregate, masked: bool) -> Iterator[Output]:
-    """A check is made at the site, and gives nothing."""
-    is_sum = isinstance(aggregate, graph.Fold) and aggregate.ufunc is jnp.add
-    has_tallies = is_sum and any(var.name == _OF_TALLIES for var in aggregate.outputs)
-    for var in aggregate.outputs if aggregate.label != CHECK else ():
-        has_shapes = all(map(is_fixed, aggregate.outputs))
-        if isinstance(aggregate, graph.ModularSum):
-            way = Item.MASKED_RESIDUES
-        elif is_sum and has_shapes:
-            way = Item.MASKED_SUM if masked or aggregate.label == SECURE_SUM else Item.PLAIN_SUM
-        elif aggregate.label == SECURE_SUM:
-            raise Refusal("A secure sum at sites needs tensors of fixed shapes. Give it those.")
-        else:
-            way = Item.PLAIN
-        output = _output(var, f"for a federated {aggregate.label.replace('_', ' ')}", var.name, way)
-        is_tally = has_tallies and var.name.startswith(_TALLIES)
+def _steps(stages: list[Stage], at_the_site: set[Var], masked: bool) -> list[Step]:
+    """A step for each stage. A value is broadcast once, for the first stage that reads it."""
+    steps = []
+    known = set(at_the_site)
+    for stage in stages:
+        read = dict.fromkeys([*stage.shared, *stage.lengths])
+        shared = [var for var in read if var not in known]
+        known.update(shared)
+        outputs = [x for aggregate in stage.aggregates for x in _outputs_of(aggregate, masked)]
+        steps.append(Step(stage, shared, outputs))
+    return steps
+
+
+def _named(
+    variables: Vars, type_spec: fl.Type | None, path: str = "", only_per_client: bool = False
+) -> Iterator[tuple[Var, str]]:
+    """Each variable of a parameter or a result with its path, such as `state.weights`."""
+    if isinstance(type_spec, fl.StructType):
+        for place, (own, (name, child)) in enumerate(zip(variables, type_spec.items())):
+            child_path = f"{path}.{name or place}".removeprefix(".")
+            yield from _named(own, child, child_path, only_per_client)
+    elif type_spec is not None and (structs.is_per_client(type_spec) or not only_per_client):
+        names = structs.leaf_names(structs.member(type_spec), path)
+        yield from zip(structs.flatten(variables), names)
+
+
+def _outputs_of(aggregate: Aggregate, masked: bool) -> Iterator[Output]:
+    """What a site sends for an aggregate. It makes a check by itself, and sends nothing for it."""
+    if aggregate.label == CHECK or not aggregate.outputs:
+        return
+    way = _way_of(aggregate, masked)
+    purpose = f"for a federated {aggregate.label.replace('_', ' ')}"
+    has_tallies = _is_sum(aggregate) and any(var.name == _TALLY_MARKER for var in aggregate.outputs)
+    for var in aggregate.outputs:
+        item = _item(var, var.name, purpose, way)
+        is_tally = has_tallies and var.name.startswith(_TALLY_PREFIXES)
         if is_tally and way == Item.MASKED_SUM:
-            output.item.protection = statistics.protection_of(var.name, var.type_signature.shape)
-        yield output._replace(is_tally=is_tally)
+            item.protection = statistics.protection_of(var.name, var.type_signature.shape)
+        yield Output(var, item, is_tally)
 
 
-def _output(var: Var, purpose: str, name: str, way: Item.Way) -> Output:
-    return Output(var, Item(name=f"{name or 'value'}: {var.type_signature}, {purpose}", way=way))
+def _way_of(aggregate: Aggregate, masked: bool) -> Item.Way:
+    """How a site's part of an aggregate travels. Only sums of fixed shapes can be masked."""
+    if isinstance(aggregate, graph.ModularSum):
+        return Item.MASKED_RESIDUES
+    is_secure = aggregate.label == SECURE_SUM
+    if _is_sum(aggregate) and all(map(is_fixed, aggregate.outputs)):
+        return Item.MASKED_SUM if masked or is_secure else Item.PLAIN_SUM
+    if is_secure:
+        raise Refusal("A secure sum at sites needs tensors of fixed shapes. Give it those.")
+    return Item.PLAIN
+
+
+def _is_sum(aggregate: Aggregate) -> bool:
+    return isinstance(aggregate, graph.Fold) and aggregate.ufunc is jnp.add
+
+
+def _item(var: Var, name: str, purpose: str, way: Item.Way) -> Item:
+    return Item(name=f"{name or 'value'}: {var.type_signature}, {purpose}", way=way)

@@ -1,4 +1,12 @@
-"""What the server asks of the sites in one call: the terms, and each step's values."""
+"""Builds what the server sends the sites in one call: the offer, and each step's values.
+
+An argument whose values are at the sites is only a stand-in here, with a `remote.Source` that
+describes it. The terms of the offer tell a site which source fills which input.
+
+One kind of source is the client state, which the protocol calls a site's *memory*. A site keeps
+each version of it under a *token*. The server says which token to read and which to write, so a
+round that fails leaves the old version in force.
+"""
 
 import dataclasses
 import json
@@ -18,35 +26,93 @@ from tff_jax_executor.workers.sites.outline import Outline
 from tff_jax_proto.schemas.sites_pb2 import Compute, Input, Message, Terms, Value
 from tff_jax_proto.sites import wire
 
-_offers = weakref.WeakKeyDictionary[Plan, Offer]()  # The last of each.
+_latest_offers = weakref.WeakKeyDictionary[Plan, Offer]()  # So that a plan is serialized once.
 
 
 class Requests:
+    """The messages of one call.
+
+    Attributes:
+        sources: Those behind the call's arguments that are at the sites.
+        sites: The names of the call's sites, in the order of its clients.
+        outline: What passes between the server and a site.
+        offer: The program and its terms.
+    """
+
     def __init__(self, plan: Plan, values: Values, everyone: Sequence[str], masked: bool) -> None:
-        self._plan, self._values = plan, values
-        self._own = {
-            v: s for v, column in values.columns.items() if (s := remote.source_of(column))
+        self._plan = plan
+        self._values = values
+        self._source_of = {
+            var: source
+            for var, column in values.columns.items()
+            if (source := remote.source_of(column))
         }
-        self.sources = list(dict.fromkeys(self._own.values()))
+        self.sources = list(dict.fromkeys(self._source_of.values()))
         self.sites = list(self.sources[0].sites if self.sources else everyone)
         self._check_sites()
-        self.memory = next((s for s in self.sources if isinstance(s, remote.Memory)), None)
-        keeps = bool(self.memory and self.memory.is_renewed)
-        self.outline = Outline(plan, self._own, masked, keeps)
-        read = {var: self._own[var] for var in self.outline.per_client if var in self._own}
-        self._data = [s for s in dict.fromkeys(read.values()) if s is not self.memory]
-        abouts = [json.dumps(source.about, sort_keys=True) for source in self._data]
-        terms = Terms(masked=masked, keeps=keeps, outline=self.outline.digest, sources=abouts)
-        terms.inputs.extend(self._input(var, source) for var, source in read.items())
+
+        self._client_state = next((s for s in self.sources if isinstance(s, remote.Memory)), None)
+        keeps = bool(self._client_state and self._client_state.is_renewed)
+        self.outline = Outline(plan, self._source_of, masked, keeps)
+
+        read = [var for var in self.outline.per_client if var in self._source_of]
+        read_sources = dict.fromkeys(self._source_of[var] for var in read)
+        self._data_sources = [source for source in read_sources if source is not self._client_state]
+        terms = Terms(
+            masked=masked,
+            keeps=keeps,
+            outline=self.outline.digest,
+            sources=[json.dumps(source.about, sort_keys=True) for source in self._data_sources],
+            inputs=[self._input(var) for var in read],
+        )
         self.offer = _offer(plan, terms.SerializeToString(deterministic=True))
-        self._salt = secrets.randbits(wire.TOKEN_BITS)
+        self._token_salt = secrets.randbits(wire.TOKEN_BITS)
+
+    def compute(self, site: str, step: int, known: set[str]) -> tuple[Message, list[np.ndarray]]:
+        """The message that has a site run a step, and the arrays that go with it.
+
+        `known` names the held values that the site has, and gains those that this message sends.
+        """
+        request = Compute(
+            digest=self.offer.digest,
+            step=step,
+            details=[json.dumps(source.details) for source in self._data_sources],
+            run=max((source.run for source in self.sources), default=""),
+            memory=self._token(site),
+            next_memory=self._next_token(site),
+        )
+        values = self._values_for_one_site(site) if step == 0 else {}
+        for var in self.outline.steps[step].shared:
+            values[var] = columns.to_rows(self._values.shared[var])
+
+        arrays = []
+        for var, value in values.items():
+            held_name = f"{value.dtype}{value.shape}{held.digest(value)}" if held.of(value) else ""
+            own_arrays = [] if held_name in known else codec.encoded(value, var.type_signature)
+            if held_name:
+                known.add(held_name)
+            number = self._plan.numbers[var]
+            request.values.append(Value(variable=number, tensors=len(own_arrays), held=held_name))
+            arrays += own_arrays
+        return Message(compute=request), arrays
+
+    def renewed_state(self, present: Sequence[str]) -> remote.Memory:
+        """The client state after this call. A site that was absent keeps its old one."""
+        assert self._client_state
+        tokens = [
+            self._next_token(site) if site in present else self._token(site) for site in self.sites
+        ]
+        return dataclasses.replace(self._client_state, tokens=tokens)
 
     def _check_sites(self) -> None:
+        """Raises an error unless each argument has exactly one value for each site, in order."""
         if len(set(self.sites)) < len(self.sites):
             raise ValueError("A site can be in a cohort only once. Leave the repeats out.")
-        everyone = np.arange(len(self.sites))
-        are_whole = (np.array_equal(self._values.columns[v].starts, everyone) for v in self._own)
-        if not all(are_whole) or any(list(s.sites) != self.sites for s in self.sources):
+        in_order = np.arange(len(self.sites))
+        are_whole = all(
+            np.array_equal(self._values.columns[var].starts, in_order) for var in self._source_of
+        )
+        if not are_whole or any(list(source.sites) != self.sites for source in self.sources):
             raise ValueError("A call at sites takes the values of all of them. Don't index those.")
         if self._values.count != len(self.sites):
             raise ValueError(
@@ -55,62 +121,49 @@ class Requests:
                 "is here, leave the sites' context."
             )
 
-    def _input(self, var: Var, source: remote.Source) -> Input:
-        number = None if source is self.memory else self._data.index(source)
-        place = remote.place_of(self._values.columns[var])
-        return Input(variable=self._plan.numbers[var], source=number, column=place)
+    def _input(self, var: Var) -> Input:
+        """Tells a site where to find an input. One without a source is in the client state."""
+        source = self._source_of[var]
+        return Input(
+            variable=self._plan.numbers[var],
+            source=None if source is self._client_state else self._data_sources.index(source),
+            column=remote.place_of(self._values.columns[var]),
+        )
 
     def _token(self, site: str) -> int:
-        return self.memory.tokens[self.sites.index(site)] if self.memory else 0
+        """The token of the site's current client state, or 0 if it has none yet."""
+        if not self._client_state:
+            return 0
+        return self._client_state.tokens[self.sites.index(site)]
 
     def _next_token(self, site: str) -> int:
-        return ((self._token(site) >> wire.TOKEN_BITS) + 1) << wire.TOKEN_BITS | self._salt
+        """The token for the state after this call: a count of rounds, above some random bits."""
+        rounds = self._token(site) >> wire.TOKEN_BITS
+        return ((rounds + 1) << wire.TOKEN_BITS) | self._token_salt
 
-    def renewed(self, present: Sequence[str]) -> remote.Memory:
-        assert self.memory
-        tokens = [self._next_token(n) if n in present else self._token(n) for n in self.sites]
-        return dataclasses.replace(self.memory, tokens=tokens)
-
-    def compute(self, site: str, step: int, known: set[str]) -> tuple[Message, list[np.ndarray]]:
-        """`known` has the held values that the site has, and gets those that this sends it."""
-        request = Compute(digest=self.offer.digest, step=step)
-        request.details.extend(json.dumps(source.details) for source in self._data)
-        request.run = max((source.run for source in self.sources), default="")
-        request.memory, request.next_memory = self._token(site), self._next_token(site)
-        given = {} if step else self._for_one(site)
-        given |= {
-            v: columns.to_rows(self._values.shared[v]) for v in self.outline.steps[step].shared
-        }
-        arrays = []
-        for var, value in given.items():
-            name = f"{value.dtype}{value.shape}{held.digest(value)}" if held.of(value) else ""
-            own = [] if name in known else codec.encoded(value, var.type_signature)
-            known.update([name] if name else [])
-            request.values.append(
-                Value(variable=self._plan.numbers[var], tensors=len(own), held=name)
-            )
-            arrays += own
-        return Message(compute=request), arrays
-
-    def _for_one(self, site: str) -> dict[Var, columns.Value]:
-        given = {}
+    def _values_for_one_site(self, site: str) -> dict[Var, columns.Value]:
+        """The site's items of the arguments that are here, and its first client state if due."""
+        state = self._client_state
+        values = {}
         for var in self.outline.per_client:
             column = self._values.columns[var]
-            if var not in self._own:
-                given[var] = column.item(self.sites.index(site))
-            elif self.memory and self._own[var] is self.memory and not self._token(site):
-                given[var] = self.memory.first[remote.place_of(column)]
-        return given
+            if var not in self._source_of:
+                values[var] = column.item(self.sites.index(site))
+            elif state and self._source_of[var] is state and not self._token(site):
+                values[var] = state.first[remote.place_of(column)]
+        return values
 
 
 def _offer(plan: Plan, terms: bytes) -> Offer:
-    last = _offers.get(plan)
-    if not (last and last.terms == terms):
-        program = plan.function.to_proto().SerializeToString(deterministic=True)
-        if len(terms) + len(program) > wire.MAX_OFFER_BYTES:
-            raise ValueError(
-                f"The program has {len(program):,} bytes, and sites take {wire.MAX_OFFER_BYTES:,}. "
-                "Pass its large constants as arguments."
-            )
-        last = _offers[plan] = Offer(wire.digest(terms, program), terms, program)
-    return last
+    latest = _latest_offers.get(plan)
+    if latest and latest.terms == terms:
+        return latest
+    program = plan.function.to_proto().SerializeToString(deterministic=True)
+    if len(terms) + len(program) > wire.MAX_OFFER_BYTES:
+        raise ValueError(
+            f"The program has {len(program):,} bytes, and sites take {wire.MAX_OFFER_BYTES:,}. "
+            "Pass its large constants as arguments."
+        )
+    offer = Offer(wire.digest(terms, program), terms, program)
+    _latest_offers[plan] = offer
+    return offer
