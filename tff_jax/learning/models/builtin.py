@@ -1,4 +1,4 @@
-"""The models that have a name."""
+"""The built-in models: linear, mlp, cnn and lstm."""
 
 import dataclasses
 import math
@@ -13,13 +13,20 @@ import optax
 from tff_jax._support import checks
 from tff_jax._support.aliases import Params, Tree
 from tff_jax.data import Task
+from tff_jax.data._streams import Stream
 from tff_jax.data.tasks.loading import details_of, is_table
 from tff_jax.learning.models.adapters.jax_adapter import from_jax
 from tff_jax.learning.models.model import Model, amended, network_of
 from tff_jax.learning.models.objectives.objective import Target
 
 Shape = tuple[int, ...]
+# A function `apply(params, x)`, and its first parameters.
 Layers = tuple[Callable[[Params, jax.Array], jax.Array], Params]
+# Makes the layers for a task, given a random generator and the shape of one example's outputs.
+Architecture = Callable[[np.random.Generator, Task, Shape], Layers]
+
+_LSTM_UNITS = 128
+_EMBEDDING_SIZE = 16
 
 
 def builtin_model(name: str, task: Task, *, seed: int = 0, **options: Any) -> Model:
@@ -49,6 +56,28 @@ def builtin_model(name: str, task: Task, *, seed: int = 0, **options: Any) -> Mo
         >>> learning.evaluate(model, None, task.test)["accuracy"] < 0.3  # It is untrained.
         True
     """
+    _check_suits(name, task)
+    name = name.lower()
+    has_own_loss = "loss" in options
+    target = None if has_own_loss else _standardized_target(name, task)
+    output_shape = _example_shape(task, "y")
+    if task.classes is None:
+        options.setdefault("loss", optax.squared_error)
+    else:
+        output_shape = (*output_shape, len(task.classes))
+
+    rng = np.random.default_rng([checks.seed(seed), Stream.FIRST_WEIGHTS])
+    layers, params = BUILTIN[name](rng, task, output_shape)
+
+    def apply(params: Params, x: jax.Array) -> jax.Array:
+        return layers(params, x).reshape(len(x), *output_shape)
+
+    network = network_of(from_jax(apply, params, **options))
+    network = amended(network, is_regression=task.classes is None, target=target)
+    return Model(dataclasses.replace(network, builtin=None if has_own_loss else name))
+
+
+def _check_suits(name: str, task: Task) -> None:
     if name.lower() not in BUILTIN:
         raise checks.Unsuitable(f"The built-in models are {', '.join(BUILTIN)}; got {name!r}.")
     if task.vocabulary and name.lower() != "lstm":
@@ -57,29 +86,33 @@ def builtin_model(name: str, task: Task, *, seed: int = 0, **options: Any) -> Mo
         raise checks.Unsuitable(
             "The task has no labels for a model to learn. Name its label column."
         )
-    shape, label, target = task.train.features["y"][1], details_of(task).encoding.label, None
-    is_plain = "loss" not in options
-    if label and "scale" in label and is_plain and not _is_for_each_step(name, task):
-        target = Target(np.array(label["mean"], np.float32), label["scale"])
-    if task.classes is None:
-        options.setdefault("loss", optax.squared_error)
-    else:
-        shape = (*shape, len(task.classes))
-    rng = np.random.default_rng([checks.seed(seed), 5])
-    apply, params = BUILTIN[name.lower()](rng, task, shape)
-    model = from_jax(lambda params, x: apply(params, x).reshape(len(x), *shape), params, **options)
-    network = amended(network_of(model), is_regression=task.classes is None, target=target)
-    return Model(dataclasses.replace(network, builtin=name.lower() if is_plain else None))
 
 
-def _is_for_each_step(name: str, task: Task) -> bool:
-    """Then one layer gives all the steps' outputs, so they can't have their own means."""
-    x, y = (task.train.features[each][1] for each in "xy")
-    return name.lower() == "lstm" and len(y) > 1 and y[0] == x[0]
+def _example_shape(task: Task, feature: str) -> Shape:
+    _, shape = task.train.features[feature]
+    return shape
 
 
-def _layer(rng: np.random.Generator, *shape: int, gain: float = 2.0) -> Params:
-    kernel = rng.normal(0, math.sqrt(gain / math.prod(shape[:-1])), shape)
+def _standardized_target(name: str, task: Task) -> Target | None:
+    """The mean and the scale of a regression's labels, if they are to be standardized."""
+    label = details_of(task).encoding.label
+    if not label or "scale" not in label:
+        return None
+    # One layer gives the outputs of all steps, so its bias can't hold a mean for each.
+    if name == "lstm" and _has_outputs_at_each_step(task, _example_shape(task, "y")):
+        return None
+    return Target(np.array(label["mean"], np.float32), label["scale"])
+
+
+def _has_outputs_at_each_step(task: Task, outputs: Shape) -> bool:
+    """Whether a recurrent model's outputs run along the same first axis as its inputs."""
+    return len(outputs) > 1 and outputs[0] == _example_shape(task, "x")[0]
+
+
+def _layer(rng: np.random.Generator, *shape: int, gain: float) -> Params:
+    """A zero bias, and a normal kernel whose variance is `gain` over the number of inputs."""
+    fan_in = math.prod(shape[:-1])
+    kernel = rng.normal(0, math.sqrt(gain / fan_in), shape)
     return {"kernel": kernel.astype(np.float32), "bias": np.zeros(shape[-1], np.float32)}
 
 
@@ -87,46 +120,66 @@ def _dense(layer: Params, x: jax.Array) -> jax.Array:
     return x @ layer["kernel"] + layer["bias"]
 
 
-def _perceptron(hidden: list[int], on_tables: list[float]) -> Callable[..., Layers]:
-    """`on_tables` are each layer's gain there. With small first weights the network starts with
-    little noise to unlearn, which few rows couldn't, and it is about as steep as a linear model."""
+def _perceptron(hidden: list[int], table_gains: list[float]) -> Architecture:
+    """Dense layers of the sizes in `hidden`, each with a ReLU, and then the output layer.
 
-    def network(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
-        sizes = [math.prod(task.train.features["x"][1]), *hidden]
-        *gains, last = on_tables if is_table(task) else [*[2.0] * len(hidden), 0.1]
-        params = {f"dense_{i}": _layer(rng, *sizes[i : i + 2], gain=x) for i, x in enumerate(gains)}
-        params["output"] = _layer(rng, sizes[-1], math.prod(outputs), gain=last)
+    `table_gains` has the gain of each layer for a table. With a small first one, the network starts
+    with little noise to unlearn, which a table of few rows couldn't, and it is about as steep as a
+    linear model.
+    """
+    usual_gains = [2.0] * len(hidden) + [0.1]
+    hidden_names = [f"dense_{index}" for index in range(len(hidden))]
+
+    def architecture(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
+        sizes = [math.prod(_example_shape(task, "x")), *hidden, math.prod(outputs)]
+        gains = table_gains if is_table(task) else usual_gains
+        params = {
+            name: _layer(rng, sizes[index], sizes[index + 1], gain=gains[index])
+            for index, name in enumerate([*hidden_names, "output"])
+        }
 
         def apply(params: Params, x: jax.Array) -> jax.Array:
             x = x.reshape(len(x), -1)
-            for index in range(len(hidden)):
-                x = jax.nn.relu(_dense(params[f"dense_{index}"], x))
+            for name in hidden_names:
+                x = jax.nn.relu(_dense(params[name], x))
             return _dense(params["output"], x)
 
         return apply, params
 
-    return network
+    return architecture
 
 
 def _image_shape(shape: Shape) -> tuple[Shape, bool]:
-    """Three axes, and whether the channels come first. A flat square counts as an image."""
+    """An example's shape as three axes, and whether its channels come first.
+
+    A flat example counts as an image if it can be a square with one or three channels.
+    """
     if len(shape) == 1:
+        (size,) = shape
         for channels in (1, 3):
-            side = math.isqrt(shape[0] // channels)
-            shape = (side, side, channels) if (side * side * channels,) == shape else shape
-    shape = (*shape, 1) if len(shape) == 2 else shape
-    is_first = len(shape) == 3 and shape[0] <= 4 < shape[2]
-    if len(shape) != 3 or min(shape[is_first : 2 + is_first]) < 4:
+            side = math.isqrt(size // channels)
+            if side * side * channels == size:
+                shape = (side, side, channels)
+                break
+    if len(shape) == 2:
+        shape = (*shape, 1)
+    channels_first = len(shape) == 3 and shape[0] <= 4 < shape[2]
+    sides = shape[1:] if channels_first else shape[:2]
+    if len(shape) != 3 or min(sides) < 4:
         raise checks.Unsuitable(
             f"cnn needs images of at least 4 by 4, but an example has the shape {list(shape)}. Use "
             "the model mlp."
         )
-    return shape, is_first
+    return shape, channels_first
 
 
 def _cnn(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
-    shape, is_first = _image_shape(task.train.features["x"][1])
-    height, width, channels = (*shape[1:], shape[0]) if is_first else shape
+    """Two convolutions, each followed by a ReLU and a max pool, and two dense layers."""
+    shape, channels_first = _image_shape(_example_shape(task, "x"))
+    if channels_first:
+        channels, height, width = shape
+    else:
+        height, width, channels = shape
     params = {
         "conv_0": _layer(rng, 5, 5, channels, 16, gain=1),
         "conv_1": _layer(rng, 5, 5, 16, 32, gain=1),
@@ -134,14 +187,20 @@ def _cnn(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
         "output": _layer(rng, 128, math.prod(outputs), gain=1),
     }
 
+    def convolve_and_pool(layer: Params, x: jax.Array) -> jax.Array:
+        x = jax.lax.conv_general_dilated(
+            x, layer["kernel"], (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        x = jax.nn.relu(x + layer["bias"])
+        window = (1, 2, 2, 1)
+        return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, window, "VALID")
+
     def apply(params: Params, x: jax.Array) -> jax.Array:
-        x, window = x.reshape(len(x), *shape), (1, 2, 2, 1)
-        x = jnp.moveaxis(x, 1, 3) if is_first else x
-        for layer in params["conv_0"], params["conv_1"]:
-            axes = "NHWC", "HWIO", "NHWC"
-            x = jax.lax.conv_general_dilated(x, layer["kernel"], (1, 1), "SAME", None, None, axes)
-            x = jax.nn.relu(x + layer["bias"])
-            x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, window, "VALID")
+        x = x.reshape(len(x), *shape)
+        if channels_first:
+            x = jnp.moveaxis(x, 1, 3)
+        x = convolve_and_pool(params["conv_0"], x)
+        x = convolve_and_pool(params["conv_1"], x)
         hidden = jax.nn.relu(_dense(params["dense_0"], x.reshape(len(x), -1)))
         return _dense(params["output"], hidden)
 
@@ -149,35 +208,38 @@ def _cnn(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
 
 
 def _lstm(rng: np.random.Generator, task: Task, outputs: Shape) -> Layers:
-    shape, units = task.train.features["x"][1], 128
-    width = 16 if task.vocabulary else math.prod(shape[1:])
-    each_step = len(outputs) > 1 and outputs[0] == shape[0]
+    """An LSTM along an example's first axis. A dense layer reads its last step, or each step."""
+    step_size = _EMBEDDING_SIZE if task.vocabulary else math.prod(_example_shape(task, "x")[1:])
+    at_each_step = _has_outputs_at_each_step(task, outputs)
+    output_size = math.prod(outputs[1:] if at_each_step else outputs)
     params = {
-        "lstm": _layer(rng, width + units, 4 * units, gain=1),
-        "output": _layer(rng, units, math.prod(outputs[each_step:]), gain=1),
+        "lstm": _layer(rng, step_size + _LSTM_UNITS, 4 * _LSTM_UNITS, gain=1),
+        "output": _layer(rng, _LSTM_UNITS, output_size, gain=1),
     }
     if task.vocabulary:
-        params["embedding"] = {"table": rng.normal(size=(len(task.vocabulary), width))}
+        params["embedding"] = {"table": rng.normal(size=(len(task.vocabulary), step_size))}
 
     def apply(params: Params, x: jax.Array) -> jax.Array:
-        def cell(state: Tree, inputs: jax.Array) -> tuple[Tree, jax.Array]:
-            gates = _dense(params["lstm"], jnp.concatenate([inputs, state[0]], axis=1))
-            enter, forget, content, leave = jnp.split(gates, 4, axis=1)
-            kept = jax.nn.sigmoid(forget + 1) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(content)
-            hidden = jax.nn.sigmoid(leave) * jnp.tanh(kept)
-            return (hidden, kept), hidden
+        def step(state: Tree, inputs: jax.Array) -> tuple[Tree, jax.Array]:
+            hidden, cell = state
+            gates = _dense(params["lstm"], jnp.concatenate([inputs, hidden], axis=1))
+            input_gate, forget_gate, candidate, output_gate = jnp.split(gates, 4, axis=1)
+            remembered = jax.nn.sigmoid(forget_gate + 1) * cell  # At first, most is remembered.
+            cell = remembered + jax.nn.sigmoid(input_gate) * jnp.tanh(candidate)
+            hidden = jax.nn.sigmoid(output_gate) * jnp.tanh(cell)
+            return (hidden, cell), hidden
 
         x = params["embedding"]["table"][x] if task.vocabulary else x.reshape(*x.shape[:2], -1)
-        zeros = jnp.zeros((len(x), units), params["lstm"]["kernel"].dtype)
-        (last, _), hidden = jax.lax.scan(cell, (zeros, zeros), x.swapaxes(0, 1))
-        return _dense(params["output"], hidden.swapaxes(0, 1) if each_step else last)
+        zeros = jnp.zeros((len(x), _LSTM_UNITS), params["lstm"]["kernel"].dtype)
+        (last, _), every_step = jax.lax.scan(step, (zeros, zeros), x.swapaxes(0, 1))
+        return _dense(params["output"], every_step.swapaxes(0, 1) if at_each_step else last)
 
     return apply, params
 
 
-BUILTIN = {
-    "linear": _perceptron([], [0.001]),
-    "mlp": _perceptron([200, 200], [0.001, 2, 2]),
+BUILTIN: dict[str, Architecture] = {
+    "linear": _perceptron(hidden=[], table_gains=[0.001]),
+    "mlp": _perceptron(hidden=[200, 200], table_gains=[0.001, 2, 2]),
     "cnn": _cnn,
     "lstm": _lstm,
 }

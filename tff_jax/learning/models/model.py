@@ -22,74 +22,98 @@ class Call(NamedTuple):
     """What a forward pass gets beside the weights."""
 
     x: Tree
-    mask: jax.Array  # False for padding.
+    mask: jax.Array  # It is false for the examples that only pad a short batch.
     key: jax.Array
     training: bool
-    frozen: frozenset[str]  # The layers whose statistics are fixed, and used in training too.
+    frozen: frozenset[str]  # The layers that use their running statistics even in training.
 
 
-Forward = Callable[[Params, ModelState, Call], tuple[Tree, ModelState]]  # Gives the outputs first.
+# A forward pass returns the outputs, and the model's new state.
+Forward = Callable[[Params, ModelState, Call], tuple[Tree, ModelState]]
+# Puts parameters and state back in the framework's own form.
+Export = Callable[[Params, ModelState], Native]
 
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """The inside of a `Model`."""
+    """The inside of a `Model`, which algorithms use and users don't see.
 
-    shared: Weights  # The server's first weights.
-    local: Weights  # Those of a client that is new.
+    Attributes:
+        shared: The first values of the weights that the server has.
+        local: The first values of the weights that each client keeps to itself.
+        forward: The forward pass.
+        export: Gives what `Model.weights` returns.
+        objective: The loss and the metrics.
+        frozen_state: For each array of the state that never changes, the name of its layer.
+        compute_dtype: The dtype of mixed precision, or `None` to compute as the model was written.
+        builtin: The name of a built-in model, unless the user gave it another loss.
+        gives_probabilities: By the value of `training`, whether the outputs are probabilities. It
+            is filled in on first use, since finding out takes a trace.
+        original: A network that differs from this one only in its first weights. What was traced
+            for that one serves this one too.
+    """
+
+    shared: Weights
+    local: Weights
     forward: Forward
-    export: Callable[[Params, ModelState], Native]
+    export: Export
     objective: Objective
-    frozen_state: dict[str, str]  # The names of the state that never changes, with their layers'.
+    frozen_state: dict[str, str]
     compute_dtype: np.dtype | None = None
-    builtin: str | None = None  # Its name, if it is a built-in model with its own loss.
-    # Whether it does when training, and when not. Each takes a trace to find out.
+    builtin: str | None = None
     gives_probabilities: dict[bool, bool] = field(default_factory=dict)
-    # One that differs only in its first weights, so that what was traced for it serves here too.
     original: "Network | None" = field(default=None, init=False)
 
     def run(
         self, shared: Weights, local: Weights, batch: Batch, key: jax.Array, training: bool
     ) -> tuple[Sums, ModelState]:
-        """The sums of the loss and the metrics over a batch, and the whole new state."""
+        """Runs a batch. Returns the sums of the loss and the metrics, and the whole new state."""
         params, state = weights.joined(shared, local)
-        frozen = frozenset(self.frozen_state.values())
+        frozen_layers = frozenset(self.frozen_state.values())
 
         def forward(params: Params, x: Tree) -> tuple[Tree, ModelState]:
-            return self.forward(params, state, Call(x, batch["mask"], key, training, frozen))
+            call = Call(x, batch["mask"], key, training, frozen_layers)
+            return self.forward(params, state, call)
 
-        def computed() -> tuple[Tree, ModelState]:
+        def forward_in_precision() -> tuple[Tree, ModelState]:
             return precision.computed_in(self.compute_dtype, forward, params, batch["x"])
 
-        outputs, new_state = computed()
+        outputs, new_state = forward_in_precision()
         if self.objective.expects_logits and training not in self.gives_probabilities:
-            self.gives_probabilities[training] = endings.are_probabilities(lambda: computed()[0])
+            found = endings.are_probabilities(lambda: forward_in_precision()[0])
+            self.gives_probabilities[training] = found
         if training:
             state = weights.updated(state, self.moving(trees.cast_like(new_state, state)))
         are_probabilities = self.gives_probabilities.get(training, False)
         return self.objective.sums(outputs, batch, training, are_probabilities), state
 
     def published(self, shared: Weights, local: Weights) -> tuple[Params, ModelState]:
-        """The whole weights, for use outside. They give a regression's outputs in its own units."""
+        """The whole parameters and state, for use outside training.
+
+        A built-in model may have learned a standardized target. Its last layer is then rescaled,
+        so that it gives outputs in the target's own units.
+        """
         params, state = weights.joined(shared, local)
-        if self.objective.target is None:
+        target = self.objective.target
+        if target is None:
             return params, state
-        (mean, scale), last = self.objective.target, params["output"]  # Of a built-in model.
-        last = {"kernel": last["kernel"] * scale, "bias": last["bias"] * scale + mean.ravel()}
-        return params | {"output": last}, state
+        kernel = params["output"]["kernel"] * target.scale
+        bias = params["output"]["bias"] * target.scale + target.mean.ravel()
+        return params | {"output": {"kernel": kernel, "bias": bias}}, state
 
     @property
     def is_personal(self) -> bool:
-        """Whether clients keep any weights of their own."""
+        """Whether clients keep any weights of their own. A random key doesn't count."""
         return not all(map(api.is_prng_key, jax.tree.leaves(self.local)))
 
     def without_metrics(self) -> "Network":
-        """For training whose metrics nobody reads."""
+        """A copy that computes only the loss, for training whose metrics nobody reads."""
         return replace(self, objective=replace(self.objective, metrics={"accuracy": None}))
 
     def moving(self, state: ModelState) -> ModelState:
-        """`state` without what is frozen."""
-        return weights.partition(state, lambda name, _: name in self.frozen_state)[1]
+        """The part of `state` that is not frozen."""
+        _, rest = weights.partition(state, lambda name, _: name in self.frozen_state)
+        return rest
 
 
 class Model:
@@ -114,15 +138,17 @@ class Model:
             The model in its framework's own form, which its `from_*` function describes.
             Frozen weights of over 1 MiB in all aren't copied, so NumPy's are read-only.
         """
-        shared, local = _found_in(state, self._network.shared), self._network.local
-        if memory is not None:
-            local = _found_in(memory, local)
-        if (own := weights.personal_in(memory)) is not None:
-            shared = shared._replace(params=own)
-        return self._network.export(*self._network.published(shared, local))
+        network = self._network
+        shared = _weights_in(state, like=network.shared)
+        local = network.local if memory is None else _weights_in(memory, like=network.local)
+        personal = weights.personal_in(memory)
+        if personal is not None:
+            shared = shared._replace(params=personal)
+        return network.export(*network.published(shared, local))
 
 
 def network_of(model: Model) -> Network:
+    """The inside of a model. It raises a helpful error if it is given anything else."""
     if not isinstance(model, Model):
         raise TypeError(
             f"Expected a Model, got a {type(model).__name__}. Wrap it with learning.from_jax, "
@@ -135,8 +161,8 @@ def make_model(
     params: Params,
     state: ModelState,
     forward: Forward,
-    export: Callable[[Params, ModelState], Native],
-    in_layer: Callable[[str], str] = str,
+    export: Export,
+    path_in_layer: Callable[[str], str] = str,
     /,
     *,
     loss: Function | None = None,
@@ -148,34 +174,84 @@ def make_model(
     local_state: bool = False,
     compute_dtype: DTypeLike | None = None,
 ) -> Model:
-    """What each framework's adapter ends in. `from_jax` documents the options.
+    """Makes a `Model` from an adapter's parts. `from_jax` documents the keyword options.
 
-    `in_layer` renames an array of the state as if it were a parameter of its layer.
+    Some frameworks keep the state apart from the layers. So `path_in_layer` gives, for the name of
+    an array of the state, the name that it would have as a parameter of its layer.
     """
-    forward = forward if loss else _giving_logits(forward)
-    loss, class_weights = loss or losses.cross_entropy, weighting.checked(class_weights)
+    if not loss:
+        loss = losses.cross_entropy
+        forward = _giving_logits(forward)
+    class_weights = weighting.checked(class_weights)
     objective = Objective(loss, by_name(metrics), class_weights, ignore_label)
+
     params, state = jax.tree.map(_as_array, (params, state))
     names = [*weights.named_leaves(params), *weights.named_leaves(state)]
-    arrays = weights.named_leaves(state).items()
-    statistics = {name: in_layer(name) for name, x in arrays if not api.is_prng_key(x)}
+    statistics = {
+        name: path_in_layer(name)
+        for name, leaf in weights.named_leaves(state).items()
+        if not api.is_prng_key(leaf)
+    }
     is_frozen = weights.predicate("frozen", frozen, [*names, *statistics.values()])
-    frozen_state = weights.frozen_state(params, statistics, is_frozen, not callable(frozen))
+    frozen_state = weights.frozen_state(params, statistics, is_frozen, by_name=not callable(frozen))
     is_local = weights.predicate("local", local, names)
-    fixed, trained = weights.partition(params, lambda n, x: is_frozen(n) or not api.is_inexact(x))
-    own_params, shared_params = weights.partition(trained, lambda name, _: is_local(name))
-    own_state, shared_state = weights.partition(
-        state, lambda name, x: local_state or is_local(name) or api.is_prng_key(x)
+
+    # Integers have no gradient, so they are frozen. Random keys always stay with each client.
+    frozen_params, trained = weights.partition(
+        params, lambda name, leaf: is_frozen(name) or not api.is_inexact(leaf)
     )
-    shared, own = Weights(shared_params, fixed, shared_state), Weights(own_params, None, own_state)
+    client_params, server_params = weights.partition(trained, lambda name, _: is_local(name))
+    client_state, server_state = weights.partition(
+        state, lambda name, leaf: local_state or is_local(name) or api.is_prng_key(leaf)
+    )
     network = Network(
-        weights.owned(shared), weights.owned(own), forward, export, objective, frozen_state
+        shared=weights.owned(Weights(server_params, frozen_params, server_state)),
+        local=weights.owned(Weights(params=client_params, state=client_state)),
+        forward=forward,
+        export=export,
+        objective=objective,
+        frozen_state=frozen_state,
     )
     return in_precision(Model(network), compute_dtype)
 
 
+def in_precision(model: Model, compute_dtype: DTypeLike | None) -> Model:
+    """The model in mixed precision, with whatever is trained or averaged held in float32.
+
+    If `compute_dtype` is `None` or float32, it returns the model itself.
+    """
+    network = network_of(model)
+    dtype = precision.checked(compute_dtype)
+    if dtype is None:
+        return model
+    shared = precision.cast(network.shared._replace(frozen=None), np.float32)
+    shared = shared._replace(frozen=network.shared.frozen)
+    local = precision.cast(network.local, np.float32)
+    return Model(replace(network, shared=shared, local=local, compute_dtype=dtype))
+
+
+def with_first(network: Network, other: Network) -> Network:
+    """A copy of `network` that has the first weights of `other`."""
+    own_type = api.infer_type((network.shared, network.local))
+    if own_type != api.infer_type((other.shared, other.local)):
+        raise ValueError(
+            "The two models' weights differ in their names, shapes, dtypes or roles. Make an "
+            "algorithm for each."
+        )
+    changed = replace(network, shared=other.shared, local=other.local)
+    # The field is no argument of `replace`, so that a copy with other changes doesn't inherit it.
+    object.__setattr__(changed, "original", network.original or network)
+    return changed
+
+
+def amended(network: Network, metrics: Given = None, **changes: Any) -> Network:
+    """A copy of `network` with more metrics, and with `changes` to its `Objective`'s fields."""
+    merged = network.objective.metrics | by_name(metrics)
+    return replace(network, objective=replace(network.objective, metrics=merged, **changes))
+
+
 def _giving_logits(forward: Forward) -> Forward:
-    """For the default loss, of outputs that have more than those."""
+    """Wraps a forward pass so that, if its outputs have a field `logits`, it returns only that."""
 
     def logits(params: Params, state: ModelState, call: Call) -> tuple[Tree, ModelState]:
         outputs, state = forward(params, state, call)
@@ -184,43 +260,17 @@ def _giving_logits(forward: Forward) -> Forward:
     return logits
 
 
-def in_precision(model: Model, compute_dtype: DTypeLike | None) -> Model:
-    """In mixed precision, whatever is trained or averaged is held in float32."""
-    network, dtype = network_of(model), precision.checked(compute_dtype)
-    if dtype is None:
-        return model
-    trained = network.shared._replace(frozen=None)
-    shared, local = precision.cast((trained, network.local), np.float32)
-    shared = shared._replace(frozen=network.shared.frozen)
-    return Model(replace(network, shared=shared, local=local, compute_dtype=dtype))
-
-
-def with_first(network: Network, other: Network) -> Network:
-    """`network` with the first weights of `other`."""
-    if len({api.infer_type((each.shared, each.local)) for each in (network, other)}) > 1:
-        raise ValueError(
-            "The two models' weights differ in their names, shapes, dtypes or roles. Make an "
-            "algorithm for each."
-        )
-    changed = replace(network, shared=other.shared, local=other.local)
-    object.__setattr__(changed, "original", network.original or network)  # No copy inherits it.
-    return changed
-
-
-def amended(network: Network, metrics: Given = None, **changes: Any) -> Network:
-    """With more metrics, and other fields of its `Objective`."""
-    merged = network.objective.metrics | by_name(metrics)
-    return replace(network, objective=replace(network.objective, metrics=merged, **changes))
-
-
 def _as_array(leaf: Tree) -> Tree:
-    """NumPy's 64-bit values narrow, as they do in JAX."""
+    """A user's weight as an array. NumPy's 64-bit values become 32-bit, as they do in JAX."""
     if api.is_prng_key(leaf):
         return leaf
     return api.ingest(leaf, api.infer_type(leaf), "the model's weights")
 
 
-def _found_in(holder: Tree, like: Weights) -> Weights:
-    """In the containers of `like`, since a loaded computation gives plain dicts and tuples."""
+def _weights_in(holder: Tree, like: Weights) -> Weights:
+    """The weights of a server's or a client's state, in the containers that `like` has.
+
+    They may have come from a loaded computation, which gives plain dicts and tuples.
+    """
     type_spec = api.infer_type(like)
     return api.converter(type_spec)(api.ingest(weights.weights_in(holder), type_spec, "weights"))

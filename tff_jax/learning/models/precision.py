@@ -16,33 +16,33 @@ _PRODUCTS = lax.dot_general_p, lax.conv_general_dilated_p
 
 
 def checked(compute_dtype: DTypeLike | None) -> np.dtype | None:
-    """bfloat16, or `None` for a model that computes as it was written."""
+    """Returns bfloat16, or `None` for a model that computes as it was written.
+
+    The dtype may be given by its name, or as JAX's, NumPy's or PyTorch's.
+    """
     name = getattr(compute_dtype, "__name__", str(compute_dtype)).removeprefix("torch.")
     if name in ("None", "float32"):
         return None
-    if name != "bfloat16":
-        reason = " In float16, small gradients would vanish unnoticed." * (name == "float16")
-        raise ValueError(f"compute_dtype must be bfloat16 or float32, got {name}.{reason}")
-    return np.dtype(jnp.bfloat16)
+    if name == "bfloat16":
+        return np.dtype(jnp.bfloat16)
+    message = f"compute_dtype must be bfloat16 or float32, got {name}."
+    if name == "float16":
+        message += " In float16, small gradients would vanish unnoticed."
+    raise ValueError(message)
 
 
 def cast(tree: Tree, dtype: DTypeLike) -> Tree:
-    """Only what is floating point changes."""
+    """Casts the floating-point leaves of a tree, and leaves the others alone."""
     return jax.tree.map(lambda x: x.astype(dtype) if _is_float(x) else x, tree)
-
-
-def _is_float(x: object) -> bool:
-    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def computed_in(
     dtype: np.dtype | None, forward: Callable[[Tree, Tree], Tree], params: Tree, x: Tree
 ) -> tuple[Tree, Tree]:
-    """The outputs, in float32, and the state of `forward` on `params` and `x` in `dtype`.
+    """Runs `forward(params, x)` in `dtype`. Returns its outputs, in float32, and its state.
 
-    A float32 constant in a model would widen all that follows it, so the model's products and
-    convolutions are narrowed too. If such a constant keeps it from being traced in `dtype`, only
-    those are.
+    Casting the arguments is not enough, because a float32 constant in the model would widen all
+    that follows it. So the model's matrix products and convolutions are narrowed too.
     """
     if dtype is None:
         return forward(params, x)
@@ -53,17 +53,27 @@ def computed_in(
     try:
         outputs, state = run(*cast((params, x), dtype))
     except (TypeError, ValueError):
+        # Some operations refuse to mix such a constant with narrow values. The arguments then
+        # stay wide, and only the products are narrowed.
         outputs, state = run(*cast((params, x), np.float32))
     return cast(outputs, np.float32), state
 
 
+def _is_float(x: object) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+
+
 def _with_narrow_products(function: Callable[[Tree], Tree], params: Tree, dtype: np.dtype) -> Tree:
-    """Products that don't depend on `params`, such as a table of positions, stay as they are."""
+    """Calls `function(params)`, with each product that depends on `params` computed in `dtype`.
+
+    Other products, such as those that make a table of positions, keep their precision.
+    """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(params)
-    learned, equations = set(traced.jaxpr.invars), []
+    from_params = set(traced.jaxpr.invars)
+    equations = []
     for equation in traced.jaxpr.eqns:
-        if any(isinstance(var, core.Var) and var in learned for var in equation.invars):
-            learned.update(equation.outvars)
+        if any(isinstance(var, core.Var) and var in from_params for var in equation.invars):
+            from_params.update(equation.outvars)
             equation = _narrow_equation(equation, dtype)
         equations.append(equation)
     narrow = core.ClosedJaxpr(traced.jaxpr.replace(eqns=equations), traced.consts)
@@ -72,25 +82,31 @@ def _with_narrow_products(function: Callable[[Tree], Tree], params: Tree, dtype:
 
 
 def _narrow_equation(equation: core.JaxprEqn, dtype: np.dtype) -> core.JaxprEqn:
-    """The same types go in and come out, so XLA fuses the casts into their neighbours."""
+    """Rewrites a product, or the products inside an equation, to compute in `dtype`.
+
+    The same types go in and come out as before. XLA fuses the casts into their neighbours.
+    """
     if equation.primitive not in _PRODUCTS:
         params = {name: _narrow_inside(value, dtype) for name, value in equation.params.items()}
         return equation.replace(params=params)
-    avals: list[Any] = [var.aval for var in (*equation.invars, *equation.outvars)]
-    if not all(map(_is_float, avals)) or avals[0].dtype == avals[1].dtype == dtype:
+
+    types: list[Any] = [var.aval for var in (*equation.invars, *equation.outvars)]
+    left, right, result = types
+    if not all(map(_is_float, types)) or left.dtype == right.dtype == dtype:
         return equation
 
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
         options = equation.params | {"precision": None, "preferred_element_type": dtype}
-        result = equation.primitive.bind(a.astype(dtype), b.astype(dtype), **options)
-        return result.astype(avals[2].dtype)
+        narrow = equation.primitive.bind(a.astype(dtype), b.astype(dtype), **options)
+        return narrow.astype(result.dtype)
 
-    (call,) = jax.make_jaxpr(jax.jit(product))(*avals[:2]).eqns
+    # Under `jit`, the casts and the product are one equation, which can take the old one's place.
+    (call,) = jax.make_jaxpr(jax.jit(product))(left, right).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
 def _narrow_inside(value: Any, dtype: np.dtype) -> Any:
-    """A parameter of an equation, which may be the body of a loop, a branch or a call."""
+    """Narrows an equation's parameter if it is the body of a loop, a branch or a call."""
     if type(value) is tuple:
         return tuple(_narrow_inside(each, dtype) for each in value)
     if isinstance(value, core.Jaxpr):

@@ -6,7 +6,7 @@ from tff_jax.learning.models.model import Model, Network
 
 
 class WarmStart(Model):
-    """`earlier` describes that run, as the training's `Earlier` does."""
+    """A model that starts from a stored run's weights. `earlier` describes that run."""
 
     def __init__(self, network: Network, earlier: Any) -> None:
         super().__init__(network)
@@ -14,7 +14,7 @@ class WarmStart(Model):
 
 
 def started_like(model: Model, network: Network) -> Model:
-    """A model of `network`, whose first weights came from where those of `model` did."""
+    """Wraps `network` as a model, which is a warm start from the same run if `model` is one."""
     if isinstance(model, WarmStart):
         return WarmStart(network, model.earlier)
     return Model(network)

@@ -1,4 +1,7 @@
-"""A model's weights by their roles, and how its trees are taken apart by name and put together."""
+"""Sorts a model's arrays by role, and puts them together again.
+
+A *part* of a tree has the tree's structure, with `None` in place of the leaves that it lacks.
+"""
 
 import fnmatch
 from collections.abc import Callable, Iterable, Mapping
@@ -12,36 +15,46 @@ from tff_jax._support.aliases import ModelState, Params, Tree
 from tff_jax_executor import api
 from tff_jax_executor.api import held
 
+# What `frozen=` and `local=` take: patterns of names, or a function of a name.
 Selector = str | Iterable[str] | Callable[[str], bool] | None
 
 
 class Weights(NamedTuple):
-    """Each field has the shape of the model's parameters or state, with `None` for the rest."""
+    """The arrays that the server has, or that a client has. Each field is a part of a tree."""
 
-    params: Params = None  # Those that are trained.
-    frozen: Params = None
-    state: ModelState = None
+    params: Params = None  # The parameters that are trained.
+    frozen: Params = None  # The other parameters.
+    state: ModelState = None  # Such as batch statistics.
 
 
 class Personal(NamedTuple):
-    """As an algorithm's part of a client's memory, parameters that stand for the server's."""
+    """An algorithm's client state that is a personal model, to be used in place of the server's."""
 
     personal: Params
 
 
 def personal_in(memory: Tree) -> Params:
-    """`None` if it has none."""
+    """The parameters of the personal model in a client's state, or `None` if it has none."""
     own = getattr(memory, "client", None)
     return own.personal if isinstance(own, Personal) else None
 
 
+def weights_in(holder: Tree) -> Weights:
+    """The weights in a server's or a client's state. A loaded computation gives that as a dict."""
+    return holder["weights"] if isinstance(holder, Mapping) else holder.weights
+
+
 def joined(shared: Weights, local: Weights) -> tuple[Params, ModelState]:
-    """The parameters and the state, whole, as the model takes them."""
+    """The whole parameters and the whole state, as the model takes them."""
     return _merge(shared.params, shared.frozen, local.params), _merge(shared.state, local.state)
 
 
 def owned(weights: Weights) -> Weights:
-    """Copies of the caller's arrays. Frozen ones are held, if they are large together."""
+    """Copies the user's arrays, so that later changes to them have no effect.
+
+    If the frozen ones are large together, their copies are *held*: read-only, and known to the
+    executor, which then never copies or sends them again.
+    """
 
     def copy(x: Tree) -> Tree:
         return x if api.is_prng_key(x) else np.array(x)
@@ -49,26 +62,27 @@ def owned(weights: Weights) -> Weights:
     def hold(x: Tree) -> Tree:
         return x if api.is_prng_key(x) else held.hold(x)
 
-    size = trees.size_in_bytes(weights.frozen)
-    frozen = jax.tree.map(hold if size >= held.LEAST_BYTES else copy, weights.frozen)
-    return jax.tree.map(copy, weights._replace(frozen=None))._replace(frozen=frozen)
+    is_large = trees.size_in_bytes(weights.frozen) >= held.LEAST_BYTES
+    return Weights(
+        params=jax.tree.map(copy, weights.params),
+        frozen=jax.tree.map(hold if is_large else copy, weights.frozen),
+        state=jax.tree.map(copy, weights.state),
+    )
 
 
 def held_like(first: Weights, given: Weights) -> Weights:
-    """`given`, whose frozen weights are held again if they were copied, as by storing them."""
+    """Returns `given`, with each frozen array held if it is held in `first`.
 
-    def again(known: Tree, x: Tree) -> Tree:
+    An array stops being held when it is copied, as by storing and loading it.
+    """
+
+    def hold_again(known: Tree, x: Tree) -> Tree:
         return held.reusing(known, x) if held.of(known) and isinstance(x, np.ndarray) else x
 
-    is_alike = len({jax.tree.structure(each.frozen) for each in (first, given)}) == 1
-    if not (is_alike and any(map(held.of, jax.tree.leaves(first.frozen)))):
+    is_alike = jax.tree.structure(first.frozen) == jax.tree.structure(given.frozen)
+    if not is_alike or not any(map(held.of, jax.tree.leaves(first.frozen))):
         return given
-    return given._replace(frozen=jax.tree.map(again, first.frozen, given.frozen))
-
-
-def weights_in(holder: Tree) -> Weights:
-    """Those of a state or a memory, which is a dict if a loaded computation gave it."""
-    return holder["weights"] if isinstance(holder, Mapping) else holder.weights
+    return given._replace(frozen=jax.tree.map(hold_again, first.frozen, given.frozen))
 
 
 def named_leaves(tree: Tree) -> dict[str, Any]:
@@ -81,68 +95,102 @@ def name_of(path: jax.tree_util.KeyPath) -> str:
 
 
 def predicate(option: str, selector: Selector, names: list[str]) -> Callable[[str], bool]:
+    """Turns the value of `frozen=` or `local=` into a function that says if a name is chosen.
+
+    A pattern that matches none of the `names` is an error.
+    """
     if callable(selector):
         return selector
     chosen: set[str] = set()
-    for pattern in [selector] if isinstance(selector, str) else selector or ():
-        forms = pattern, f"{pattern}/*", f"{pattern}.*"  # A layer's name takes all that it holds.
-        found = [n for n in names if any(fnmatch.fnmatchcase(n, form) for form in forms)]
-        if not found:
+    for pattern in patterns(selector):
+        forms = pattern, f"{pattern}/*", f"{pattern}.*"  # A layer's name chooses all that it holds.
+        matches = [name for name in names if any(fnmatch.fnmatchcase(name, x) for x in forms)]
+        if not matches:
             raise ValueError(
                 f"{option}={pattern!r} matches no weight of the model. "
                 + checks.choices(pattern, names)
             )
-        chosen.update(found)
+        chosen.update(matches)
     return chosen.__contains__
+
+
+def patterns(selector: str | Iterable[str] | None) -> list[str]:
+    """The patterns of a selector that is not a function."""
+    return [selector] if isinstance(selector, str) else list(selector or ())
 
 
 def frozen_state(
     params: Params, statistics: dict[str, str], is_frozen: Callable[[str], bool], by_name: bool
 ) -> dict[str, str]:
-    """Those of `statistics` whose layer is frozen, each with that layer's name.
+    """Finds the arrays of the state that must not change, such as a frozen batch norm's means.
 
-    A layer is frozen if all its parameters are; one without any goes by the layer around it. With
-    `by_name`, a statistic that `is_frozen` chooses counts too.
+    A layer is frozen if all its parameters are. A layer without parameters goes by the layer around
+    it.
+
+    Args:
+        params: The model's parameters.
+        statistics: For the name of each array of the state, its path inside its layer.
+        is_frozen: Whether the user has chosen a name.
+        by_name: Whether an array is also frozen if `is_frozen` chooses it directly.
+
+    Returns:
+        For the name of each frozen array, the name of its layer.
     """
-    is_whole: dict[str, bool] = {}
-    for name in named_leaves(params) if statistics else ():
-        for layer in _layers(name):
-            is_whole[layer] = is_whole.get(layer, True) and is_frozen(name)
+    if not statistics:
+        return {}
+    is_layer_frozen: dict[str, bool] = {}
+    for name in named_leaves(params):
+        for layer in _layers_around(name):
+            is_layer_frozen[layer] = is_layer_frozen.get(layer, True) and is_frozen(name)
 
-    def stays(name: str, alias: str) -> bool:
-        nearest = next((is_whole[layer] for layer in _layers(alias) if layer in is_whole), False)
-        return nearest or (by_name and (is_frozen(name) or is_frozen(alias)))
+    frozen = {}
+    for name, path in statistics.items():
+        layers = _layers_around(path)
+        with_params = [layer for layer in layers if layer in is_layer_frozen]
+        is_in_frozen_layer = bool(with_params) and is_layer_frozen[with_params[0]]
+        if is_in_frozen_layer or (by_name and (is_frozen(name) or is_frozen(path))):
+            frozen[name] = layers[0]
+    return frozen
 
-    return {name: _layers(alias)[0] for name, alias in statistics.items() if stays(name, alias)}
 
+def partition(tree: Tree, is_chosen: Callable[[str, jax.Array], bool]) -> tuple[Tree, Tree]:
+    """Splits a tree into the part that is chosen, and the rest. An empty part is `None`."""
 
-def _layers(name: str) -> list[str]:
-    """Those that hold it, from the innermost to the whole model, which has no name."""
-    return [name[:end] for end in reversed(range(len(name))) if name[end] in "/."] + [""]
+    def part(wanted: bool) -> Tree:
+        def keep(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array | None:
+            return leaf if bool(is_chosen(name_of(path), leaf)) == wanted else None
+
+        kept = jax.tree.map_with_path(keep, tree)
+        return kept if jax.tree.leaves(kept) else None
+
+    return part(True), part(False)
 
 
 def updated(whole: Tree, part: Tree) -> Tree:
-    """`whole`, with the leaves that `part` has in place of its own."""
+    """A copy of `whole`, with the leaves of `part` in place of its own."""
     return _merge(part, whole)
 
 
-def partition(tree: Tree, chosen: Callable[[str, jax.Array], bool]) -> tuple[Tree, Tree]:
-    """The leaves that are chosen, and the others. A part with no leaves is `None`."""
-    taken = jax.tree.map_with_path(lambda path, x: x if chosen(name_of(path), x) else None, tree)
-    left = jax.tree.map_with_path(lambda path, x: None if chosen(name_of(path), x) else x, tree)
-    return taken if jax.tree.leaves(taken) else None, left if jax.tree.leaves(left) else None
-
-
 def like(part: Tree, whole: Tree) -> Tree:
-    """The leaves of `whole` that `part` has."""
+    """The part of `whole` that has leaves where `part` has them."""
     return jax.tree.map(lambda x, y: None if x is None else y, part, whole, is_leaf=_is_none)
 
 
+def _layers_around(name: str) -> list[str]:
+    """The layers that hold a weight, from the innermost out: "a/b/w" gives "a/b", "a" and ""."""
+    separators = [index for index, character in enumerate(name) if character in "/."]
+    return [name[:end] for end in reversed(separators)] + [""]
+
+
 def _merge(*parts: Tree) -> Tree:
+    """Joins parts of one tree. Where several have a leaf, the first one's is taken."""
+
     def first(*leaves: Tree) -> Tree:
         return next((x for x in leaves if x is not None), None)
 
-    given = [part for part in parts if part is not None] or [None]
+    given = [part for part in parts if part is not None]
+    if not given:
+        return None
     return jax.tree.map(first, *given, is_leaf=_is_none)
 
 

@@ -12,7 +12,6 @@ from tff_jax._support import checks
 from tff_jax._support.aliases import ModelState, Native, Params, Tree
 from tff_jax.learning.models import weights
 from tff_jax.learning.models.adapters import arguments
-from tff_jax.learning.models.adapters.jax_adapter import accepted
 from tff_jax.learning.models.model import Call, Model, make_model
 
 
@@ -36,70 +35,89 @@ def from_equinox(module: Native, state: ModelState = None, **options: Any) -> Mo
     """
     eqx = checks.extra("equinox", "equinox", "from_equinox")
     params, static = eqx.partition(module, eqx.is_array)
-    leaves, structure = jax.tree.flatten(state)
-
-    def is_norm(layer: Tree) -> bool:
-        return isinstance(layer, eqx.nn.BatchNorm)
+    # Equinox's state has no usable names, so the model's state is the list of its arrays.
+    first_leaves, structure = jax.tree.flatten(state)
 
     def export(params: Params, leaves: ModelState) -> Native:
         whole = eqx.combine(params, static)
         return whole if state is None else (whole, jax.tree.unflatten(structure, leaves))
 
-    def forward(params: Params, old: ModelState, call: Call) -> tuple[Tree, ModelState]:
-        whole = eqx.nn.inference_mode(eqx.combine(params, static), not call.training)
+    def forward(params: Params, leaves: ModelState, call: Call) -> tuple[Tree, ModelState]:
+        whole = _in_mode(eqx, eqx.combine(params, static), call)
 
-        def freeze(path: jax.tree_util.KeyPath, layer: Tree) -> Tree:
-            is_frozen = is_norm(layer) and weights.name_of(path) in call.frozen
-            return eqx.nn.inference_mode(layer) if is_frozen else layer
-
-        whole = jax.tree.map_with_path(freeze, whole, is_leaf=is_norm) if call.frozen else whole
-
-        def one(x: Tree, key: jax.Array) -> tuple[Tree, ModelState]:
-            function = functools.partial(whole, **accepted(whole.__call__, key=key))
+        def one_example(x: Tree, key: jax.Array) -> tuple[Tree, ModelState]:
+            function = functools.partial(whole, **arguments.accepted(whole.__call__, key=key))
             if state is None:
                 return arguments.call(function, x, whole.__call__), None
 
-            def stateful(*args: Tree, **kwargs: Tree) -> Tree:
-                own = jax.tree.unflatten(structure, old)
-                return function(*args, own) if args else function(**kwargs, state=own)
+            def with_state(*args: Tree, **kwargs: Tree) -> Tree:
+                old_state = jax.tree.unflatten(structure, leaves)
+                return function(*args, old_state) if args else function(**kwargs, state=old_state)
 
-            outputs, new = arguments.call(stateful, x, whole.__call__)
-            return outputs, jax.tree.leaves(new)
+            outputs, new_state = arguments.call(with_state, x, whole.__call__)
+            return outputs, jax.tree.leaves(new_state)
 
-        batched = jax.vmap(one, out_axes=(0, None), axis_name="batch")
+        batched = jax.vmap(one_example, out_axes=(0, None), axis_name="batch")
         keys = jax.random.split(call.key, len(call.mask))
         if state is None or not call.training:
             return batched(call.x, keys)
         return _without_padding(batched, call.mask, call.x, keys)
 
-    names = _state_names(eqx, module, jax.tree.unflatten(structure, range(len(leaves))))
-    return make_model(params, leaves or None, forward, export, lambda n: names.get(n, n), **options)
+    paths = _state_paths(eqx, module, state)
+
+    def path_in_layer(name: str) -> str:
+        return paths.get(name, name)
+
+    return make_model(params, first_leaves or None, forward, export, path_in_layer, **options)
 
 
-def _state_names(eqx: ModuleType, module: Native, numbered: ModelState) -> dict[str, str]:
-    """For the number of each array in the state, the path of the index that it is kept under."""
+def _in_mode(eqx: ModuleType, module: Native, call: Call) -> Native:
+    """The module set to training or to inference. A frozen batch norm is always in inference."""
+    module = eqx.nn.inference_mode(module, not call.training)
+    if not call.frozen:
+        return module
+
+    def is_norm(layer: Tree) -> bool:
+        return isinstance(layer, eqx.nn.BatchNorm)
+
+    def freeze(path: jax.tree_util.KeyPath, layer: Tree) -> Tree:
+        is_frozen = is_norm(layer) and weights.name_of(path) in call.frozen
+        return eqx.nn.inference_mode(layer) if is_frozen else layer
+
+    return jax.tree.map_with_path(freeze, module, is_leaf=is_norm)
+
+
+def _state_paths(eqx: ModuleType, module: Native, state: ModelState) -> dict[str, str]:
+    """For the number of each array of the state, the path of its `StateIndex` in the module."""
+    if state is None:
+        return {}
 
     def is_index(x: object) -> bool:
         return isinstance(x, eqx.nn.StateIndex)
 
-    found = jax.tree.leaves_with_path(module, is_leaf=is_index) if numbered is not None else []
+    leaves, structure = jax.tree.flatten(state)
+    numbered = jax.tree.unflatten(structure, range(len(leaves)))
     return {
         str(number): weights.name_of(path)
-        for path, index in found
+        for path, index in jax.tree.leaves_with_path(module, is_leaf=is_index)
         if is_index(index)
         for number in jax.tree.leaves(numbered.get(index))
     }
 
 
 def _without_padding(function: Callable[..., Tree], mask: jax.Array, *inputs: Tree) -> Tree:
-    """Calls `function`, which returns `(outputs, state)`, on the real examples alone."""
-    order = jnp.argsort(~mask, stable=True)
+    """Calls `function`, which returns `(outputs, state)`, on a batch's real examples alone.
 
-    def branch(count: int) -> Tree:
-        rows = order[:count]
+    Shapes must be static, so there is a branch for each number of real examples. The padding gets
+    copies of the last real example's outputs.
+    """
+    real_first = jnp.argsort(~mask, stable=True)
+
+    def on_so_many(count: int) -> Tree:
+        rows = real_first[:count]
         outputs, state = function(*jax.tree.map(lambda x: x[rows], inputs))
-        places = jnp.minimum(jnp.argsort(order), count - 1)
+        places = jnp.minimum(jnp.argsort(real_first), count - 1)
         return jax.tree.map(lambda y: y[places], outputs), state
 
-    branches = [functools.partial(branch, count + 1) for count in range(len(mask))]
+    branches = [functools.partial(on_so_many, count) for count in range(1, len(mask) + 1)]
     return jax.lax.switch(mask.sum() - 1, branches)

@@ -1,7 +1,6 @@
 """Models that are plain JAX functions."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -51,23 +50,15 @@ def from_jax(
         {'loss': 4.0, 'examples': 1}
     """
 
-    def forward(params: Params, old: ModelState, call: Call) -> tuple[Tree, ModelState]:
-        extras = accepted(apply, key=call.key, mask=call.mask, **modes(call.training))
-        weights = (params,) if state is None else (params, old)
+    def forward(params: Params, old_state: ModelState, call: Call) -> tuple[Tree, ModelState]:
+        modes = arguments.modes(call.training)
+        extras = arguments.accepted(apply, key=call.key, mask=call.mask, **modes)
+        weights = (params,) if state is None else (params, old_state)
         function = functools.partial(apply, *weights, **extras)
-        result = arguments.call(function, call.x, apply, len(weights))
+        result = arguments.call(function, call.x, apply, bound=len(weights))
         return (result, None) if state is None else result
 
-    def export(params: Params, new: ModelState) -> Native:
-        return params if state is None else (params, new)
+    def export(params: Params, new_state: ModelState) -> Native:
+        return params if state is None else (params, new_state)
 
     return make_model(params, state, forward, export, **options)
-
-
-def modes(training: bool) -> dict[str, bool]:
-    return {"train": training, "training": training, "deterministic": not training}
-
-
-def accepted(function: Callable[..., Tree], **offered: object) -> dict[str, object]:
-    names = inspect.signature(function).parameters
-    return {name: value for name, value in offered.items() if name in names}

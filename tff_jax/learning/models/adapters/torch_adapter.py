@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from tff_jax._support import checks
 from tff_jax._support.aliases import ModelState, Native, Params, Tree
 from tff_jax.learning.models.model import Call, Model, make_model
+from tff_jax.learning.models.weights import Selector, patterns
 
 
 def from_torch(module: Native, **options: Any) -> Model:
@@ -30,19 +31,18 @@ def from_torch(module: Native, **options: Any) -> Model:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, got a {type(module).__name__}.")
     autograd.check_hooks(module)
+
     named = module.state_dict(keep_vars=True)
-    # Tied weights have several names, and are kept under the first.
-    first = {id(tensor): name for name, tensor in reversed(named.items())}
-    canonical = {name: first[id(tensor)] for name, tensor in named.items()}
-    dtypes = {name: named[name].dtype for name in first.values()}
+    first_name = _first_names(named)
+    dtypes = {name: named[name].dtype for name in first_name.values()}
     params = {name: tensors.to_numpy(tensor) for name, tensor in module.named_parameters()}
-    state = {name: tensors.to_numpy(named[name]) for name in dtypes if name not in params}
+    buffers = {name: tensors.to_numpy(named[name]) for name in dtypes if name not in params}
     has_bfloat16 = torch.bfloat16 in dtypes.values()
-    traced = functools.cache(functools.partial(tracing.trace, tensors.hollow_copy(module)))
+    trace = functools.cache(functools.partial(tracing.trace, tensors.hollow_copy(module)))
     lender = tensors.Lender()
 
     def by_every_name(weights: dict[str, Tree]) -> dict[str, Tree]:
-        return {name: weights[own] for name, own in canonical.items()}
+        return {name: weights[first] for name, first in first_name.items()}
 
     def widened(x: jax.Array) -> jax.Array:
         return x.astype(jnp.float32) if x.dtype == jnp.bfloat16 and not has_bfloat16 else x
@@ -51,21 +51,32 @@ def from_torch(module: Native, **options: Any) -> Model:
         # An exported graph has fixed dtypes, so in mixed precision only its products are narrow.
         call = call._replace(x=jax.tree.map(widened, call.x))
         params = {name: x.astype(tensors.jax_dtype(dtypes[name])) for name, x in params.items()}
+
         leaves, structure = jax.tree.flatten(call.x)
-        forms = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
-        program = traced(call.training, call.frozen, forms, structure)
-        outputs, changed = graph.interpret(program, by_every_name(params | (state or {})), call)
-        changed = {canonical[name]: x for name, x in changed.items() if name in canonical}
-        return outputs, state and state | changed
+        input_types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+        traced = trace(call.training, call.frozen, input_types, structure)
+        outputs, changed = graph.interpret(traced, by_every_name(params | (state or {})), call)
+        if state:
+            state = state | {first_name[n]: x for n, x in changed.items() if n in first_name}
+        return outputs, state
 
     def export(params: Params, state: ModelState) -> Native:
         weights = lender.tensors(params | (state or {}))
         return by_every_name({name: x.to(dtypes[name]) for name, x in weights.items()})
 
-    fixed = [name for name, tensor in module.named_parameters() if not tensor.requires_grad]
-    frozen = options.get("frozen")
-    if fixed and callable(frozen):
-        options["frozen"] = lambda name: name in fixed or frozen(name)
-    elif fixed:
-        options["frozen"] = [*fixed, *([frozen] if isinstance(frozen, str) else frozen or ())]
-    return make_model(params, state or None, forward, export, **options)
+    untrained = [name for name, tensor in module.named_parameters() if not tensor.requires_grad]
+    if untrained:
+        options["frozen"] = _also_choosing(untrained, options.get("frozen"))
+    return make_model(params, buffers or None, forward, export, **options)
+
+
+def _first_names(tensors: dict[str, Native]) -> dict[str, str]:
+    """Maps each name to the first name of its tensor. Tied weights are kept once, under that."""
+    by_id: dict[int, str] = {}
+    return {name: by_id.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+
+
+def _also_choosing(names: list[str], selector: Selector) -> Selector:
+    if callable(selector):
+        return lambda name: name in names or selector(name)
+    return [*names, *patterns(selector)]

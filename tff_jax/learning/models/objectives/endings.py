@@ -1,4 +1,8 @@
-"""Tells from a model's operations whether it ends in a sigmoid or a softmax."""
+"""Tells from a model's operations whether it ends in a sigmoid or a softmax.
+
+Such a model gives probabilities, where the default loss and the metrics expect logits. The values
+can't show that, so this follows the model's jaxpr and notes what kind of value each step makes.
+"""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -13,26 +17,29 @@ from tff_jax._support.aliases import Tree
 
 
 class _Kind(enum.Enum):
-    ONE = enum.auto()
+    """The values on the way to a probability."""
+
+    ONE = enum.auto()  # The constant 1.
     POWER = enum.auto()  # exp(x)
-    TOTAL = enum.auto()  # Of powers, or of a power and 1.
+    TOTAL = enum.auto()  # sum(exp(x)), or 1 + exp(x)
     LOG_TOTAL = enum.auto()
     LOG_PROBABILITY = enum.auto()
     PROBABILITY = enum.auto()
 
 
-_Known = _Kind | None
+_Known = _Kind | None  # `None` is any other value.
 
-# These leave a value what it was. The last ones are how a probability is kept off 0 and 1.
+# These primitives keep a value's kind. The last three are how a probability is kept off 0 and 1.
 _KEEPING = """broadcast_in_dim concatenate convert_element_type copy dynamic_slice gather reshape
     slice split squeeze stack stop_gradient transpose unstack clamp max min""".split()
 
 
 def are_probabilities(outputs: Callable[[], Tree]) -> bool:
-    return _results(jax.make_jaxpr(outputs)().jaxpr, []) == [_Kind.PROBABILITY]
+    """Whether `outputs()`, which is only traced, gives one array of probabilities."""
+    return _kinds_of_results(jax.make_jaxpr(outputs)().jaxpr, []) == [_Kind.PROBABILITY]
 
 
-def _results(jaxpr: core.Jaxpr, arguments: Sequence[_Known]) -> list[_Known]:
+def _kinds_of_results(jaxpr: core.Jaxpr, arguments: Sequence[_Known]) -> list[_Known]:
     known = dict(zip(jaxpr.invars, arguments))
 
     def kind(var: core.Var | core.Literal) -> _Known:
@@ -42,15 +49,16 @@ def _results(jaxpr: core.Jaxpr, arguments: Sequence[_Known]) -> list[_Known]:
 
     for equation in jaxpr.eqns:
         operands = list(map(kind, equation.invars))
-        called = list(core.jaxprs_in_params(equation.params))
-        if len(called) == 1 and len(called[0].invars) == len(operands):
-            known.update(zip(equation.outvars, _results(called[0], operands)))
+        bodies = list(core.jaxprs_in_params(equation.params))
+        is_call = len(bodies) == 1 and len(bodies[0].invars) == len(operands)
+        if is_call:
+            known.update(zip(equation.outvars, _kinds_of_results(bodies[0], operands)))
         else:
-            known.update(dict.fromkeys(equation.outvars, _result(equation, operands)))
+            known.update(dict.fromkeys(equation.outvars, _kind_of_result(equation, operands)))
     return list(map(kind, jaxpr.outvars))
 
 
-def _result(equation: core.JaxprEqn, operands: list[_Known]) -> _Known:
+def _kind_of_result(equation: core.JaxprEqn, operands: list[_Known]) -> _Known:
     match equation.primitive.name, *operands:
         case ("logistic", _) | ("exp", _Kind.LOG_PROBABILITY):
             return _Kind.PROBABILITY
@@ -66,15 +74,17 @@ def _result(equation: core.JaxprEqn, operands: list[_Known]) -> _Known:
             return _Kind.LOG_TOTAL
         case "sub", _, _Kind.LOG_TOTAL:
             return _Kind.LOG_PROBABILITY
-    return _kept(equation, operands) if equation.primitive.name in _KEEPING else None
+    return _common_kind(equation, operands) if equation.primitive.name in _KEEPING else None
 
 
-def _kept(equation: core.JaxprEqn, operands: list[_Known]) -> _Known:
-    """What all the operands are, apart from indexes and bounds."""
+def _common_kind(equation: core.JaxprEqn, operands: list[_Known]) -> _Known:
+    """The kind that all the operands have, not counting integer indexes and scalar bounds."""
+    if len(operands) == 1:
+        return operands[0]
     types: list[Any] = [var.aval for var in equation.invars]
-    found = {
+    kinds = {
         kind
-        for kind, each in zip(operands, types)
-        if len(operands) == 1 or (each.shape and jnp.issubdtype(each.dtype, jnp.floating))
+        for kind, array in zip(operands, types)
+        if array.shape and jnp.issubdtype(array.dtype, jnp.floating)
     }
-    return found.pop() if len(found) == 1 else None
+    return kinds.pop() if len(kinds) == 1 else None

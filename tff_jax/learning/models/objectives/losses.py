@@ -1,4 +1,4 @@
-"""The default loss and metric, and the kinds of outputs and labels."""
+"""The default loss and metric, and tests of whether outputs and labels are a classifier's."""
 
 import jax
 import jax.numpy as jnp
@@ -6,17 +6,23 @@ import jax.numpy as jnp
 from tff_jax._support import trees
 from tff_jax._support.aliases import Tree
 
-_MANY_CLASSES, _BLOCK = 1 << 14, 256
+_MANY_CLASSES = 1 << 14  # From so many on, as in a language model, the best is found by blocks.
+_BLOCK = 256
+_LARGEST_INT32 = 2**31 - 1
 
 
 def classifies(outputs: Tree, labels: Tree) -> bool:
+    """Whether the labels are integers, and the outputs have a logit for each of their classes."""
     is_integer = hasattr(labels, "dtype") and jnp.issubdtype(labels.dtype, jnp.integer)
-    is_scores = hasattr(outputs, "ndim") and outputs.ndim > 1 and outputs.shape[-1] > 1
-    return is_integer and is_scores and outputs.shape[:-1] == labels.shape
+    has_class_axis = hasattr(outputs, "ndim") and outputs.ndim > 1 and outputs.shape[-1] > 1
+    return is_integer and has_class_axis and outputs.shape[:-1] == labels.shape
 
 
 def with_classes_last(logits: Tree, labels: Tree) -> Tree:
-    """PyTorch has a pixel's classes in the second axis. The last is preferred if both fit."""
+    """Moves the classes from the second axis, where PyTorch has them for pixels, to the last.
+
+    It does so only if the labels' shape rules out that they are already there.
+    """
     if classifies(logits, labels) or getattr(logits, "ndim", 0) < 3:
         return logits
     moved = jnp.moveaxis(logits, 1, -1)
@@ -24,17 +30,22 @@ def with_classes_last(logits: Tree, labels: Tree) -> Tree:
 
 
 def classes(outputs: Tree, labels: Tree) -> int | None:
-    """How many the shapes stand for: each label has a logit for each, or one logit for two."""
+    """How many classes the shapes stand for, or `None` if they are no classifier's.
+
+    Unlike `classifies`, it also accepts one logit for two classes, and labels of any dtype.
+    """
     if not isinstance(outputs, jax.Array) or not isinstance(labels, jax.Array):
         return None
-    *places, last = (*outputs.shape, 1) if outputs.ndim == 1 else outputs.shape
-    return max(last, 2) if labels.shape in [(*places,), (*places, 1)] else None
+    shape = (*outputs.shape, 1) if outputs.ndim == 1 else outputs.shape
+    if not shape or labels.shape not in (shape[:-1], (*shape[:-1], 1)):
+        return None
+    return max(shape[-1], 2)
 
 
 def shapes(outputs: Tree, labels: Tree) -> str:
-    """A sentence for an error."""
-    given = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", (outputs, labels))
-    return f"The model gives {given[0]} and the labels are {given[1]}."
+    """A sentence for an error, which gives the types of the outputs and of the labels."""
+    outputs, labels = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", (outputs, labels))
+    return f"The model gives {outputs} and the labels are {labels}."
 
 
 def as_logits(probabilities: jax.Array) -> jax.Array:
@@ -44,22 +55,38 @@ def as_logits(probabilities: jax.Array) -> jax.Array:
 
 
 def cross_entropy(logits: Tree, labels: Tree) -> jax.Array:
+    """The softmax cross-entropy of each integer label.
+
+    A label that has no logit gives NaN, where indexing would silently pick another.
+    """
     if not classifies(logits, labels):
         raise TypeError(
             "The default loss is the cross-entropy of logits and integer labels `y`. "
             f"{shapes(logits, labels)} Pass loss=."
         )
-    # A label that has no logit gives NaN, where indexing would silently pick another.
-    known = (labels >= 0) & (labels < logits.shape[-1])
+    has_logit = (labels >= 0) & (labels < logits.shape[-1])
     logits = trees.widen(logits)
     shifted = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
     losses = jnp.log(jnp.exp(shifted).sum(axis=-1)) - _picked(shifted, labels)
-    return jnp.where(known, losses, jnp.nan)
+    return jnp.where(has_logit, losses, jnp.nan)
+
+
+def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """Whether each label has the first of the largest logits. It is false where they are NaN.
+
+    On the CPU, `argmax` takes longer than the two plain reductions here. Those store an array as
+    large as the logits, though, so with very many classes it goes by blocks.
+    """
+    if logits.shape[-1] >= _MANY_CLASSES:
+        return (_argmax_by_blocks(logits) == labels) & ~jnp.isnan(_picked(logits, labels))
+    is_best = logits == logits.max(axis=-1, keepdims=True)
+    first_best = jnp.where(is_best, jnp.arange(logits.shape[-1]), _LARGEST_INT32).min(axis=-1)
+    return first_best == labels
 
 
 @jax.custom_jvp
 def _picked(scores: jax.Array, labels: jax.Array) -> jax.Array:
-    """Each label's score. Its gradient fuses with the softmax's, where a scatter would not."""
+    """Each label's score. Its gradient is a select, which fuses where a scatter would not."""
     return jnp.take_along_axis(scores, labels[..., None].astype(jnp.int32), -1, mode="clip")[..., 0]
 
 
@@ -70,19 +97,13 @@ def _picked_jvp(primals: Tree, tangents: Tree) -> tuple[jax.Array, jax.Array]:
     return _picked(scores, labels), jnp.where(is_label, tangents[0], 0).sum(axis=-1)
 
 
-def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """As by `argmax`, which takes longer on the CPU than these two plain reductions."""
-    if logits.shape[-1] >= _MANY_CLASSES:  # They store an array as large as the logits.
-        return (_first_best(logits) == labels) & ~jnp.isnan(_picked(logits, labels))
-    is_best = logits == logits.max(axis=-1, keepdims=True)
-    return jnp.where(is_best, jnp.arange(logits.shape[-1]), 2**31 - 1).min(axis=-1) == labels
-
-
-def _first_best(logits: jax.Array) -> jax.Array:
-    """`argmax`, of the best block alone, which is several times as fast on the CPU."""
-    logits, lead = jax.lax.stop_gradient(trees.widen(logits)), logits.ndim - 1
-    window, padding = (1,) * lead + (_BLOCK,), [(0, 0)] * lead + [(0, -logits.shape[-1] % _BLOCK)]
-    tops = jax.lax.reduce_window(logits, -jnp.inf, jax.lax.max, window, window, padding)
-    start = tops.argmax(axis=-1) * _BLOCK
+def _argmax_by_blocks(logits: jax.Array) -> jax.Array:
+    """Finds the block with the largest logit, and then the logit. That is faster on the CPU."""
+    logits = jax.lax.stop_gradient(trees.widen(logits))
+    batch_axes = logits.ndim - 1
+    window = (1,) * batch_axes + (_BLOCK,)
+    padding = [(0, 0)] * batch_axes + [(0, -logits.shape[-1] % _BLOCK)]
+    block_maxima = jax.lax.reduce_window(logits, -jnp.inf, jax.lax.max, window, window, padding)
+    start = block_maxima.argmax(axis=-1) * _BLOCK
     block = jnp.take_along_axis(logits, start[..., None] + jnp.arange(_BLOCK), -1, mode="clip")
     return start + block.argmax(axis=-1)

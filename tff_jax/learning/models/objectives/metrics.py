@@ -42,23 +42,34 @@ class Metric(NamedTuple):
 
 
 class Builtin(Metric):
-    """One that checks its own shapes, and is known to add up."""
+    """A built-in metric. It checks its own shapes, and its statistics are known to add up."""
 
 
 class OfClasses(Builtin):
-    """A classifier's, whose statistics are also told whether the outputs are probabilities."""
+    """A classifier's metric. Its `statistics` also take whether the outputs are probabilities."""
 
     statistics: Callable[..., Tree]
-    # How a real site is to protect the statistics, if they are more than the two sums of a mean.
+    # How a real site must protect the statistics. The two sums of a mean need no mark.
     mark: str | None = None
 
 
-Given = str | Iterable[str] | Mapping[str, Metric | Function | str | None] | None
+Given = str | Iterable[str] | Mapping[str, Metric | Function | str | None] | None  # As `metrics=`.
+
+
+class _Recipe(NamedTuple):
+    """The parts of a classifier's metric."""
+
+    statistics: Callable[[classification.Scored], jax.Array]
+    value: Callable[[Any], jax.Array]
+    mark: str | None = None
+
 
 _AVERAGED = ["precision", "recall", "f1"]
-_RANKING = ["roc_auc", "average_precision"]
-_OTHERS = "accuracy balanced_accuracy top_K_accuracy confusion_matrix rmse mae r2 perplexity"
-_TAKEN = ["round", "clients", "examples", "rejected", "skipped", "loss", "per_client"]
+_AVERAGES = ["", "macro", "micro", "weighted"]
+_NAMES = """precision recall f1 roc_auc average_precision accuracy balanced_accuracy top_K_accuracy
+    confusion_matrix rmse mae r2 perplexity""".split()
+# The other keys of a round's or an evaluation's results.
+_RESERVED = ["round", "clients", "examples", "rejected", "skipped", "loss", "per_client"]
 
 
 def builtin_metric(name: str, *, probabilities: bool = False, bins: int | None = None) -> Metric:
@@ -91,59 +102,22 @@ def builtin_metric(name: str, *, probabilities: bool = False, bins: int | None =
     return _builtin(canonical(name), probabilities, bins)
 
 
-@functools.cache  # So that equal choices share their compiled programs.
-def _builtin(name: str, is_told: bool, bins: int | None) -> Metric:
-    def of_classes(statistics: Any, value: Any, mark: str | None = None, **options: Any) -> Metric:
-        def of_batch(
-            outputs: Tree, y: Tree, weights: jax.Array, probabilities: bool = False
-        ) -> Tree:
-            scored = classification.scored(name, outputs, y, weights, probabilities or is_told)
-            return statistics(scored, **options)
-
-        metric = OfClasses(of_batch, value)
-        metric.mark = mark
-        return metric
-
-    kind, _, average = name.partition("_")
-    if kind in _AVERAGED and average in ("", "macro", "micro", "weighted"):
-        value = functools.partial(classification.averaged, kind, average)
-        return of_classes(classification.counts, value, GROUPS)
-    if name in _RANKING:
-        mark = RANKS if name == "roc_auc" else UNCHECKED
-        return of_classes(classification.histogram, getattr(classification, name), mark, bins=bins)
-    if top := re.fullmatch(r"top_([1-9]\d{0,8})_accuracy", name):
-        return of_classes(classification.in_top, regression.mean, k=int(top[1]))
-    if name == "accuracy":
-        return of_classes(classification.hits, regression.mean)
-    if name == "balanced_accuracy":
-        return of_classes(classification.hits_by_class, classification.balanced_accuracy, GROUPS)
-    if name == "confusion_matrix":
-        return of_classes(classification.confusion, lambda total: total, CELLS)
-    if name == "perplexity":
-        return of_classes(classification.surprise, classification.perplexity)
-    if name in regression.METRICS:
-        statistics, final = regression.METRICS[name]
-        return Builtin(lambda *batch: statistics(*regression.columns(name, *batch)), final)
-    known = ", ".join([*_AVERAGED, *_RANKING, *_OTHERS.split()])
-    raise checks.Unsuitable(f"There is no metric {name!r}. The built-in ones are {known}.")
-
-
 def canonical(name: str) -> str:
-    """However it is spelled: `ROC-AUC`, `auc`, `top-5`."""
+    """A metric's usual name, from spellings such as `ROC-AUC`, `auc` and `top-5`."""
     plain = re.sub(r"[-\s]+", "_", str(name).strip().lower())
     plain = re.sub(r"^top_?(\d+)(_accuracy)?$", r"top_\1_accuracy", plain)
     return "roc_auc" if plain == "auc" else plain
 
 
 def by_name(given: Given) -> dict[str, Metric | Function | None]:
-    """What `metrics=` takes, checked."""
+    """Checks the value of `metrics=`, and returns it as a dict with built-in metrics looked up."""
     if not isinstance(given, Mapping):
         names = [given] if isinstance(given, str) else list(given or ())
         if not all(isinstance(name, str) for name in names):
             raise TypeError("Give your own metrics their names: metrics={'name': metric}.")
         given = {canonical(name): name for name in names}
     for name, metric in given.items():
-        if name in _TAKEN or not isinstance(name, str):
+        if name in _RESERVED or not isinstance(name, str):
             raise ValueError(f"A metric can't be named {name!r}. Choose another name.")
         if not (callable(metric) or isinstance(metric, Metric | str | None)):
             raise TypeError(
@@ -151,3 +125,57 @@ def by_name(given: Given) -> dict[str, Metric | Function | None]:
                 f"name, got a {type(metric).__name__}."
             )
     return {name: builtin_metric(x) if isinstance(x, str) else x for name, x in given.items()}
+
+
+@functools.cache  # So that equal choices share their compiled programs.
+def _builtin(name: str, are_probabilities: bool, bins: int | None) -> Metric:
+    if name in regression.METRICS:
+        return _of_regression(name)
+    recipe = _recipe(name, bins)
+
+    def statistics(
+        outputs: Tree, labels: Tree, weights: jax.Array, probabilities: bool = False
+    ) -> Tree:
+        # The outputs are probabilities if the model's last layer shows it, or the user has said so.
+        probabilities = probabilities or are_probabilities
+        batch = classification.scored(name, outputs, labels, weights, probabilities)
+        return recipe.statistics(batch)
+
+    metric = OfClasses(statistics, recipe.value)
+    metric.mark = recipe.mark
+    return metric
+
+
+def _of_regression(name: str) -> Metric:
+    of_columns, value = regression.METRICS[name]
+
+    def statistics(outputs: Tree, labels: Tree, weights: jax.Array) -> Tree:
+        return of_columns(regression.columns(name, outputs, labels, weights))
+
+    return Builtin(statistics, value)
+
+
+def _recipe(name: str, bins: int | None) -> _Recipe:
+    """Looks up a classifier's metric by its canonical name."""
+    kind, _, average = name.partition("_")
+    if kind in _AVERAGED and average in _AVERAGES:
+        value = functools.partial(classification.averaged, kind, average)
+        return _Recipe(classification.counts, value, GROUPS)
+    if top := re.fullmatch(r"top_([1-9]\d{0,8})_accuracy", name):
+        return _Recipe(functools.partial(classification.in_top, k=int(top[1])), regression.mean)
+
+    histogram = functools.partial(classification.histogram, bins=bins)
+    recipes = {
+        "accuracy": _Recipe(classification.hits, regression.mean),
+        "average_precision": _Recipe(histogram, classification.average_precision, UNCHECKED),
+        "balanced_accuracy": _Recipe(
+            classification.hits_by_class, classification.balanced_accuracy, GROUPS
+        ),
+        "confusion_matrix": _Recipe(classification.confusion, lambda total: total, CELLS),
+        "perplexity": _Recipe(classification.log_loss, classification.perplexity),
+        "roc_auc": _Recipe(histogram, classification.roc_auc, RANKS),
+    }
+    if name not in recipes:
+        known = ", ".join(_NAMES)
+        raise checks.Unsuitable(f"There is no metric {name!r}. The built-in ones are {known}.")
+    return recipes[name]

@@ -1,4 +1,4 @@
-"""A model's loss and metrics: from a batch's outputs to sums, and from sums to values."""
+"""A model's loss and metrics. It turns a batch's outputs into sums, and total sums into values."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -23,11 +23,11 @@ from tff_jax.learning.models.objectives.metrics import (
 from tff_jax.learning.models.objectives.user_functions import Checker
 from tff_jax_proto.sites.statistics import UNCHECKED
 
-_MEANS = "means"  # The mark of a user's statistics that are single sums, or pairs of them.
+_MEANS = "means"  # The mark of a user's statistics that are single sums, or pairs of sums.
 
 
 class Target(NamedTuple):
-    """A regression's outputs are `mean + scale * y` for what its model computes."""
+    """How a regression's labels are standardized. An output `y` stands for `mean + scale * y`."""
 
     mean: np.ndarray
     scale: float
@@ -35,17 +35,29 @@ class Target(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Objective:
-    """The sums of the loss, as of any plain function, are its weighted total and the weight.
+    """What a model minimizes and measures.
 
-    A metric's other statistics may be in a dict, whose one key tells a real site what they are.
+    The sums of the loss, and of a metric that is a plain function, are a pair: the weighted total
+    of its values, and the total weight. The sums of a `Metric` are its statistics. Those may be
+    inside a dict with one key, their *mark*, which tells a real site how to protect them.
+
+    Attributes:
+        loss: Gives a value for each example or each label.
+        metrics: By name. A value of `None` turns a default metric off.
+        class_weights: How much each class counts in the loss.
+        ignore_label: The label that counts in nothing. If `None`, that is -100 for a classifier.
+        is_regression: Whether evaluation adds R².
+        target: If given, the model learns standardized labels. Values are still reported in the
+            labels' own units.
+        checker: Checks the functions that the user wrote, and remembers its findings.
     """
 
     loss: Function
     metrics: dict[str, Metric | Function | None]
     class_weights: weighting.ClassWeights = None
     ignore_label: int | None = None
-    is_regression: bool = False  # Then evaluation adds R².
-    target: Target | None = None  # The squared error is then summed in its units.
+    is_regression: bool = False
+    target: Target | None = None
     checker: Checker = dataclasses.field(default_factory=Checker)
 
     def __post_init__(self) -> None:
@@ -55,29 +67,36 @@ class Objective:
             checks.integer("ignore_label", self.ignore_label, -(2**31), 2**31 - 1)
 
     @property
+    def has_default_loss(self) -> bool:
+        return self.loss is losses.cross_entropy
+
+    @property
     def expects_logits(self) -> bool:
-        is_measured = any(isinstance(metric, OfClasses) for metric in self.metrics.values())
-        return is_measured or self.loss is losses.cross_entropy
+        """Whether the loss or a metric needs to know if the outputs are probabilities instead."""
+        has_class_metric = any(isinstance(metric, OfClasses) for metric in self.metrics.values())
+        return has_class_metric or self.has_default_loss
 
     def arranged(self, outputs: Tree, labels: Tree) -> Tree:
-        """As the loss and the metrics get them."""
-        is_default = self.loss is losses.cross_entropy
-        return losses.with_classes_last(outputs, labels) if is_default else outputs
+        """The outputs as the loss and the metrics get them: for the default loss, classes last."""
+        return losses.with_classes_last(outputs, labels) if self.has_default_loss else outputs
 
     def sums(self, outputs: Tree, batch: Batch, training: bool, are_probabilities: bool) -> Sums:
-        labels, weights = batch.get("y"), weighting.of_examples(batch)
+        """A batch's sums for the loss and for each metric, and its number of "examples"."""
+        labels = batch.get("y")
+        weights = weighting.of_examples(batch)
         outputs = self.arranged(outputs, labels)
-        if self.ignore_label is not None or losses.classifies(outputs, labels):
-            ignored = IGNORED if self.ignore_label is None else self.ignore_label
-            labels, weights = weighting.without(ignored, labels, weights)
-        wanted = labels if self.target is None else (labels - self.target.mean) / self.target.scale
-        needs_logits = are_probabilities and self.loss is losses.cross_entropy
-        scores = losses.as_logits(outputs) if needs_logits else outputs
-        sums: Sums = {"loss": self._mean("loss", self.loss, scores, batch, wanted, weights)}
+        if self.ignore_label is not None:
+            labels, weights = weighting.without(self.ignore_label, labels, weights)
+        elif losses.classifies(outputs, labels):
+            labels, weights = weighting.without(IGNORED, labels, weights)
+
+        sums: Sums = {"loss": self._loss_sums(outputs, batch, labels, weights, are_probabilities)}
+
         if self.target is not None:
             outputs = self.target.mean + self.target.scale * trees.widen(outputs)
         outputs = jax.lax.stop_gradient(outputs)
-        for name, metric in (self._defaults(outputs, labels, training) | self.metrics).items():
+        metrics = self._default_metrics(outputs, labels, training) | self.metrics
+        for name, metric in metrics.items():
             title = f"metric {name!r}"
             if isinstance(metric, OfClasses):
                 statistics = metric.statistics(outputs, labels, weights, are_probabilities)
@@ -86,19 +105,19 @@ class Objective:
                 sums[name] = metric.statistics(outputs, labels, weights)
             elif isinstance(metric, Metric):
                 statistics = self.checker.statistics(title, metric, outputs, labels, weights)
-                statistics = jax.tree.map(_summable, trees.as_arrays(statistics))
-                is_table = any(x.size > 2 for x in jax.tree.leaves(statistics))
-                sums[name] = {UNCHECKED if is_table else _MEANS: statistics}
+                sums[name] = _marked(statistics)
             elif metric is not None:
-                sums[name] = self._mean(title, metric, outputs, batch, labels, weights)
+                sums[name] = self._sums_of_mean(title, metric, outputs, batch, labels, weights)
         return sums | {"examples": batch["mask"].sum()}
 
     def values(self, total: Sums) -> dict[str, Any]:
-        """Of the loss and each metric, from the arrays of JAX or NumPy."""
-        known = ({"r2": builtin_metric("r2")} if self.is_regression else {}) | self.metrics
+        """The loss and each metric from total `sums`, which may be JAX's arrays or NumPy's."""
+        metrics = self.metrics
+        if self.is_regression:
+            metrics = {"r2": builtin_metric("r2"), **metrics}
 
         def value(name: str) -> Any:
-            metric = known.get(name)
+            metric = metrics.get(name)
             statistics = total[name]
             if not isinstance(metric, Metric):
                 return regression.mean(statistics)
@@ -107,41 +126,84 @@ class Objective:
             return metric.value(statistics)
 
         values = {name: value(name) for name in total if name != "examples"}
-        if self.target is not None:
+        if self.target is not None:  # The loss is then the squared error of standardized labels.
             values["loss"] = values["loss"] * self.target.scale * self.target.scale
         return values
 
-    def _defaults(self, outputs: Tree, labels: Tree, training: bool) -> dict[str, Any]:
+    def _default_metrics(self, outputs: Tree, labels: Tree, training: bool) -> dict[str, Any]:
         if losses.classifies(outputs, labels):
             return {"accuracy": losses.accuracy}
-        has_r2 = self.is_regression and not training and regression.fits(outputs, labels)
-        return {"r2": builtin_metric("r2")} if has_r2 else {}
+        if self.is_regression and not training and regression.fits(outputs, labels):
+            return {"r2": builtin_metric("r2")}
+        return {}
 
-    def _mean(
-        self, name: str, function: Function, outputs: Tree, batch: Batch, y: Tree, weights: Array
+    def _loss_sums(
+        self, outputs: Tree, batch: Batch, labels: Tree, weights: Array, are_probabilities: bool
     ) -> Array:
-        size, given = len(weights), batch.get("y")
-        by_label = WEIGHT in batch and batch[WEIGHT].size > size
-        if name == "loss" and self.class_weights is not None:
-            weights = weights * weighting.of_classes(self.class_weights, outputs, y)
-            by_label = weights.size > size
-        if function is losses.cross_entropy or function is losses.accuracy:
-            values = function(outputs, y)
+        if self.target is not None:
+            labels = (labels - self.target.mean) / self.target.scale
+        if are_probabilities and self.has_default_loss:
+            outputs = losses.as_logits(outputs)
+        return self._sums_of_mean(
+            "loss", self.loss, outputs, batch, labels, weights, self.class_weights
+        )
+
+    def _sums_of_mean(
+        self,
+        title: str,
+        function: Function,
+        outputs: Tree,
+        batch: Batch,
+        labels: Tree,
+        weights: Array,
+        class_weights: weighting.ClassWeights = None,
+    ) -> Array:
+        """The weighted total of a plain function's values, and the total weight.
+
+        An example may have several labels, as a text has tokens. It still counts as one example.
+        """
+        batch_size = len(weights)
+        if class_weights is None:
+            is_weighted_by_label = WEIGHT in batch and batch[WEIGHT].size > batch_size
         else:
-            finely = by_label or y is not given
-            values = self.checker.values(name, function, outputs, y, given, finely)
-        is_fine = user_functions.is_for_each_label(values, y)
-        if len(values) != size or (by_label and not is_fine):
-            wanted = "label" if by_label else f"of the {size} examples"
+            weights = weights * weighting.of_classes(class_weights, outputs, labels)
+            is_weighted_by_label = weights.size > batch_size
+
+        if function is losses.cross_entropy or function is losses.accuracy:
+            values = function(outputs, labels)
+        else:
+            original_labels = batch.get("y")
+            values = self.checker.values(
+                title,
+                function,
+                outputs,
+                labels,
+                original_labels=original_labels,
+                prefer_by_label=is_weighted_by_label or labels is not original_labels,
+            )
+
+        is_by_label = user_functions.is_for_each_label(values, labels)
+        if len(values) != batch_size or (is_weighted_by_label and not is_by_label):
+            unit = "label" if is_weighted_by_label else f"of the {batch_size} examples"
             raise ValueError(
-                f"The {name} must have a value for each {wanted} in a batch, but its shape is "
+                f"The {title} must have a value for each {unit} in a batch, but its shape is "
                 f"{list(values.shape)}."
             )
-        weights = weights.reshape(size, -1)
-        weights = weights if is_fine else weights.max(axis=1, keepdims=True)
+
+        # Both get a row for each example, and a column for each label or else only one column.
+        weights = weights.reshape(batch_size, -1)
+        if not is_by_label:
+            weights = weights.max(axis=1, keepdims=True)
         values = values.astype(jnp.float32).reshape(*weights.shape, -1).mean(axis=2)
-        weighted = jnp.where(weights == 0, 0, weights * values)
+        weighted = jnp.where(weights == 0, 0, weights * values)  # Padding may have NaN values.
         return jnp.stack([weighted, weights]).mean(axis=2).sum(axis=1)
+
+
+def _marked(statistics: Tree) -> dict[str, Tree]:
+    """A user's statistics under their mark, in dtypes that can be summed over many clients."""
+    statistics = jax.tree.map(_summable, trees.as_arrays(statistics))
+    is_table = any(x.size > 2 for x in jax.tree.leaves(statistics))
+    return {UNCHECKED if is_table else _MEANS: statistics}
 
 
 def _summable(x: Array) -> Array:

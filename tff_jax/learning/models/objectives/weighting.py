@@ -17,7 +17,7 @@ ClassWeights = Sequence[float] | Mapping[int, float] | None
 
 
 class Balanced(tuple[float, ...]):
-    """Class weights that were counted from all clients' labels, which a private run would leak."""
+    """Class weights that were counted from all clients' labels. A private run refuses them."""
 
 
 def balanced_weights(data: FederatedData, classes: int | None = None) -> Sequence[float]:
@@ -50,6 +50,7 @@ def _counts(data: FederatedData) -> list[int]:
 
 
 def checked(given: ClassWeights) -> ClassWeights:
+    """Checks the value of `class_weights=`, and returns it as a dict or a tuple of floats."""
     if isinstance(given, str):
         raise TypeError(
             f"class_weights must be numbers, not {given!r}. To balance the classes, pass "
@@ -57,38 +58,42 @@ def checked(given: ClassWeights) -> ClassWeights:
         )
     if given is None or isinstance(given, Balanced):
         return given
-    pairs = given.items() if isinstance(given, Mapping) else enumerate(np.asarray(given).tolist())
-    weights = {
-        checks.integer("A class", label, 0): checks.number("A class weight", weight, "[0, 1e30)")
-        for label, weight in pairs
-    }
-    if not isinstance(given, Mapping) and not any(weights.values()):
+    if isinstance(given, Mapping):
+        return {checks.integer("A class", c, 0): _checked_weight(x) for c, x in given.items()}
+    weights = tuple(_checked_weight(x) for x in np.asarray(given).tolist())
+    if not any(weights):
         raise ValueError("The class weights are all 0, so nothing would be learned.")
-    return weights if isinstance(given, Mapping) else tuple(weights.values())
+    return weights
 
 
 def of_examples(batch: Batch) -> Array:
-    """In the shape of the labels, if they are one array. A negative one becomes NaN."""
-    labels, mask = batch.get("y"), batch["mask"]
+    """The weight of each label, which is 0 for padding. A negative weight becomes NaN.
+
+    If the labels are not one array, there is a weight for each example.
+    """
+    labels = batch.get("y")
+    mask = batch["mask"]
     shape = labels.shape if isinstance(labels, Array) else mask.shape
 
-    def spread(x: Array) -> Array:
+    def for_each_label(x: Array) -> Array:
         return jnp.broadcast_to(jnp.expand_dims(x, range(x.ndim, len(shape))), shape)
 
     if WEIGHT not in batch:
-        return spread(mask.astype(jnp.float32))
+        return for_each_label(mask.astype(jnp.float32))
     weights = batch[WEIGHT].astype(jnp.float32)
-    weights = weights.reshape(-1) if weights.size == len(mask) else weights
+    if weights.size == len(mask):
+        weights = weights.reshape(-1)
     if weights.shape != shape[: weights.ndim]:
         raise ValueError(
             f"The feature {WEIGHT} must have a number for each example or for each label, but its "
             f"shape is {list(weights.shape)} where the labels' is {list(shape)}."
         )
-    return jnp.where(spread(mask), spread(jnp.where(weights < 0, jnp.nan, weights)), 0)
+    is_real = for_each_label(mask)
+    return jnp.where(is_real, for_each_label(jnp.where(weights < 0, jnp.nan, weights)), 0)
 
 
 def without(ignored: int, labels: Tree, weights: Array) -> tuple[Array, Array]:
-    """A label that doesn't count gets a harmless value, and the weight 0."""
+    """Returns the labels and their weights, with both set to 0 where the label is `ignored`."""
     if not isinstance(labels, Array):
         raise TypeError("ignore_label needs the labels `y` to be one array.")
     counts = labels.astype(jnp.promote_types(labels.dtype, jnp.int32)) != ignored
@@ -96,15 +101,17 @@ def without(ignored: int, labels: Tree, weights: Array) -> tuple[Array, Array]:
 
 
 def of_classes(given: Sequence[float] | Mapping[int, float], outputs: Tree, labels: Tree) -> Array:
-    """For each label. One that is no class's gets NaN."""
+    """The weight of each label's class, or NaN for a label that is no class.
+
+    A class that a dict leaves out has the weight 1.
+    """
     classes = losses.classes(outputs, labels)
     if classes is None:
         raise checks.Unsuitable(
             "Class weights need a classifier, and labels that number its classes. "
             + losses.shapes(outputs, labels)
         )
-    is_by_class = isinstance(given, Mapping)
-    count = max([classes, *(label + 1 for label in given)]) if is_by_class else len(given)
+    count = max(classes, max(given, default=0) + 1) if isinstance(given, Mapping) else len(given)
     if count != classes:
         raise checks.Unsuitable(
             f"There are {count} class weights for a model of {classes} classes. Give one for each."
@@ -112,3 +119,7 @@ def of_classes(given: Sequence[float] | Mapping[int, float], outputs: Tree, labe
     table = [given.get(c, 1.0) for c in range(classes)] if isinstance(given, Mapping) else given
     places = jnp.clip(labels.astype(jnp.int32), 0, classes - 1)
     return jnp.where(places == labels, jnp.asarray(table, jnp.float32)[places], jnp.nan)
+
+
+def _checked_weight(weight: float) -> float:
+    return checks.number("A class weight", weight, "[0, 1e30)")

@@ -7,17 +7,25 @@ import jax
 
 Sizes = Sequence[int]
 Result = Any  # An array, or a tuple of them, as the operator gives.
-Rules = dict[str, Callable[..., Result]]
+Rules = dict[str, Callable[..., Result]]  # By the operator's name.
 
 
 class Context(NamedTuple):
-    node: Any  # Of PyTorch's graph.
+    """The first argument of each rule that is in a table `IN_CONTEXT`.
+
+    Attributes:
+        node: The operator's node in PyTorch's graph.
+        key: Returns a random key for this node.
+        real: Takes axes of the operator's first argument. If the batch's examples lie along one of
+            them, it returns a mask that is false for the padding, and otherwise `None`.
+    """
+
+    node: Any
     key: Callable[[], jax.Array]
-    # Given axes of the first argument: where it has real examples, if those lie along one of them.
     real: Callable[[Sizes], jax.Array | None]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the result, or of the first of several."""
+        """The shape of the operator's result, or of the first of several."""
         result = self.node.meta["val"]
         return tuple((result[0] if isinstance(result, tuple | list) else result).shape)

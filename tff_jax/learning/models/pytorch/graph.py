@@ -3,7 +3,6 @@
 import functools
 import operator
 import warnings
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,26 +19,26 @@ from tff_jax.learning.models.pytorch.examples import Tracker
 from tff_jax.learning.models.pytorch.tensors import to_numpy
 from tff_jax.learning.models.pytorch.tracing import PREFIX, Traced
 
+Env = dict[Node, Result]  # The value of each node so far.
+
 
 def interpret(traced: Traced, weights: dict[str, Tree], call: Call) -> tuple[Tree, Tree]:
-    """Returns the module's outputs, and the buffers that it changed."""
-    program, tracker, leaves = traced.program, Tracker(call.mask), jax.tree.leaves(call.x)
-    signature, env = program.graph_signature, dict[Node, Result]()
-    for node, spec in zip(program.graph.nodes, signature.input_specs):
-        if spec.kind == InputKind.USER_INPUT:
-            env[node] = leaves.pop(0)
-            tracker.start(node)
-        elif (name := spec.target.removeprefix(PREFIX)) in weights:
-            env[node] = weights[name]
-        else:
-            env[node] = jnp.asarray(to_numpy(program.constants[spec.target]))
+    """Returns the module's outputs, and the buffers that it changed, by name."""
+    program = traced.program
+    tracker = Tracker(call.mask)
+    env = _inputs(traced, weights, call, tracker)
+
     *nodes, end = program.graph.nodes
     for number, node in enumerate(nodes):
         if node.op != "call_function":
             continue
-        key = functools.partial(jax.random.fold_in, call.key, number)
+        context = Context(
+            node,
+            key=functools.partial(jax.random.fold_in, call.key, number),
+            real=functools.partial(tracker.real, node),
+        )
         try:
-            env[node] = _run(traced, env, Context(node, key, functools.partial(tracker.real, node)))
+            env[node] = _run(traced, env, context)
         except autograd.Refused:
             raise
         except NotImplementedError as error:
@@ -55,54 +54,86 @@ def interpret(traced: Traced, weights: dict[str, Tree], call: Call) -> tuple[Tre
                 "not, see that its first axis is the batch, as with batch_first=True.",
                 stacklevel=1,
             )
-    results = list(zip(signature.output_specs, map_arg(end.args[0], env.get)))
-    outputs = [value for spec, value in results if spec.kind == OutputKind.USER_OUTPUT]
-    changed = {
-        spec.target.removeprefix(PREFIX): value
-        for spec, value in results
-        if spec.kind == OutputKind.BUFFER_MUTATION
-    }
+
+    outputs = []
+    changed = {}
+    for spec, value in zip(program.graph_signature.output_specs, map_arg(end.args[0], env.get)):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            outputs.append(value)
+        elif spec.kind == OutputKind.BUFFER_MUTATION:
+            changed[spec.target.removeprefix(PREFIX)] = value
     return program.call_spec.out_spec.unflatten(outputs), changed
 
 
+def _inputs(traced: Traced, weights: dict[str, Tree], call: Call, tracker: Tracker) -> Env:
+    """The values of the graph's first nodes: the batch, the weights and the module's constants."""
+    program = traced.program
+    leaves = iter(jax.tree.leaves(call.x))
+    env: Env = {}
+    for node, spec in zip(program.graph.nodes, program.graph_signature.input_specs):
+        if spec.kind == InputKind.USER_INPUT:
+            env[node] = next(leaves)
+            tracker.start(node)
+        elif (name := spec.target.removeprefix(PREFIX)) in weights:
+            env[node] = weights[name]
+        else:
+            env[node] = jnp.asarray(to_numpy(program.constants[spec.target]))
+    return env
+
+
 def _layer(node: Node) -> str:
-    path, kind = [*node.meta.get("nn_module_stack", {"": ("", "")}).values()][-1]
+    """Names, for a message, the innermost layer that a node came from."""
+    layers = list(node.meta.get("nn_module_stack", {}).values())
+    path, class_path = layers[-1] if layers else ("", "")
     name = f"{path}.".removeprefix(PREFIX).removesuffix(".")
-    return f"the layer {name or 'at the top'!r} ({str(kind).rpartition('.')[2]})"
+    return f"the layer {name or 'at the top'!r} ({str(class_path).rpartition('.')[2]})"
 
 
-def _run(traced: Traced, env: dict[Node, Result], context: Context) -> Result:
-    node, evaluate = context.node, functools.partial(_evaluate, context)
+def _run(traced: Traced, env: Env, context: Context) -> Result:
+    """Runs one node of the module's graph, with PyTorch's own gradient where that is needed."""
+    node = context.node
+    evaluate = functools.partial(_run_subgraph, context)
     if node.target is autograd.MARK:
-        inputs = [env[source] for source in node.args[0]]
-        return backward.of_custom(traced.customs[node.args[2]], node, inputs, evaluate)
+        sources, _, number = node.args
+        inputs = [env[source] for source in sources]
+        return backward.of_custom(traced.customs[number], node, inputs, evaluate)
     if backward.is_needed(node):
         return backward.of_operator(node, [env[x] for x in node.all_input_nodes], evaluate)
-    return _by_the_table(env, context)
+    return _run_by_rule(env, context)
 
 
-def _by_the_table(env: dict[Node, Result], context: Context) -> Result:
-    node, name = context.node, backward.name_of(context.node.target)
+def _run_by_rule(env: Env, context: Context) -> Result:
+    node = context.node
     args, kwargs = map_arg((node.args, node.kwargs), env.get)
-    if node.target is not operator.getitem:
-        return None if name.startswith("_assert") else aten.run(name, context, args, kwargs)
-    if node.users and (args[1] >= len(args[0]) or args[0][args[1]] is None):
+    if node.target is operator.getitem:
+        return _picked_result(node, *args)
+    name = backward.name_of(node.target)
+    if name.startswith("_assert"):  # Export's checks of shapes and dtypes, which are fixed here.
+        return None
+    return aten.run(name, context, args, kwargs)
+
+
+def _picked_result(node: Node, results: list[Result], index: int) -> Result:
+    """One of an operator's several results. A rule leaves out those that are seldom used."""
+    if not node.users:
+        return None
+    if index >= len(results) or results[index] is None:
         raise NotImplementedError(f"the further results of {backward.name_of(node.args[0].target)}")
-    return args[0][args[1]] if node.users else None
+    return results[index]
 
 
-def _evaluate(outer: Context, module: GraphModule, inputs: Arrays) -> Arrays:
-    """A graph that stands for one node of the module's."""
+def _run_subgraph(outer: Context, module: GraphModule, inputs: Arrays) -> Arrays:
+    """Runs a graph from `backward.py`, which stands for one node of the module's graph."""
+
+    def key(number: int) -> jax.Array:
+        return jax.random.fold_in(outer.key(), number)
+
     *nodes, end = module.graph.nodes
-    env: dict[Node, Any] = dict(zip(nodes, inputs))
+    env: Env = dict(zip(nodes, inputs))
     for number, node in enumerate(nodes):
         if node.op == "get_attr":
             env[node] = jnp.asarray(to_numpy(getattr(module, node.target)))
         elif node.op == "call_function":
-            key = functools.partial(_key, outer, number)
-            env[node] = _by_the_table(env, Context(node, key, lambda _: None))
+            context = Context(node, key=functools.partial(key, number), real=lambda _: None)
+            env[node] = _run_by_rule(env, context)
     return list(map_arg(end.args[0], env.get))
-
-
-def _key(outer: Context, number: int) -> jax.Array:
-    return jax.random.fold_in(outer.key(), number)

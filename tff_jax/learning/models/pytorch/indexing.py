@@ -11,12 +11,18 @@ from tff_jax.learning.models.pytorch.context import Context, Result, Rules, Size
 
 
 def _embedding(
-    table: Array, indexes: Array, padding: int = -1, scaled: bool = False, *_: Any
+    table: Array, indexes: Array, padding_idx: int = -1, scale_grad_by_freq: bool = False, *_: Any
 ) -> Result:
-    if scaled:
+    """The padding's row gets no gradient. An index out of range gives NaN."""
+    if scale_grad_by_freq:
         raise NotImplementedError("an embedding with scale_grad_by_freq")
     rows = table.at[indexes].get(mode="fill", wrap_negative_indices=False)
-    return jnp.where((indexes == padding)[..., None], lax.stop_gradient(rows), rows)
+    return jnp.where((indexes == padding_idx)[..., None], lax.stop_gradient(rows), rows)
+
+
+def _concatenate(parts: list[Array], dim: int = 0) -> Result:
+    """PyTorch skips a part of the shape [0], whatever the rank of the others."""
+    return jnp.concatenate([part for part in parts if part.shape != (0,)] or parts, dim)
 
 
 def _slice(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Result:
@@ -25,23 +31,29 @@ def _slice(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int
 
 
 def _pad(x: Array, widths: Sizes, value: Any = 0) -> Result:
-    pairs = [(widths[i], widths[i + 1], 0) for i in range(0, len(widths), 2)][::-1]
-    return lax.pad(x, jnp.asarray(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(pairs)) + pairs)
+    """PyTorch gives the widths before and after each axis, starting from the last axis."""
+    padded = [(before, after, 0) for before, after in zip(widths[::2], widths[1::2])]
+    unpadded = [(0, 0, 0)] * (x.ndim - len(padded))
+    return lax.pad(x, jnp.asarray(value, x.dtype), unpadded + padded[::-1])
 
 
-def _places(indexes: list[Array | None]) -> tuple[Any, ...]:
+def _numpy_index(indexes: list[Array | None]) -> tuple[Any, ...]:
+    """Turns PyTorch's list of indexes, with `None` for a whole axis, into NumPy's tuple."""
     if any(index is not None and index.dtype == bool for index in indexes):
         raise NotImplementedError("indexing by a mask; torch.where does it with fixed shapes")
     return tuple(slice(None) if index is None else index for index in indexes)
 
 
 def _index_put(x: Array, indexes: list[Any], values: Array, accumulate: bool = False) -> Result:
-    *lead, mask = indexes
-    if mask.dtype == bool and values.size == 1 and all(index is None for index in lead):
-        mask = mask.reshape(*mask.shape, *[1] * (x.ndim - len(lead) - mask.ndim))
+    *leading, last = indexes
+    if last.dtype == bool and values.size == 1 and all(index is None for index in leading):
+        # `x[mask] = number` is the one use of a mask whose shapes don't depend on the data.
+        later_axes = x.ndim - len(leading) - last.ndim
+        mask = last.reshape(*last.shape, *[1] * later_axes)
         return jnp.where(mask, values.reshape(()) + (x if accumulate else 0), x)
-    at, values = x.at[_places(indexes)], values.astype(x.dtype)
-    return at.add(values) if accumulate else at.set(values)
+    places = x.at[_numpy_index(indexes)]
+    values = values.astype(x.dtype)
+    return places.add(values) if accumulate else places.set(values)
 
 
 def _along(dim: int, index: Array) -> tuple[Any, ...]:
@@ -56,23 +68,26 @@ def _gather(x: Array, dim: int, index: Array, **_: Any) -> Result:
     return x.at[_along(dim, index)].get(mode="fill")
 
 
-def _scatter(how: str) -> Callable[..., Result]:
-    def scatter(x: Array, dim: int, index: Array, source: Any, reduce: Any = None) -> Result:
+def _scatter(method: str) -> Callable[..., Result]:
+    """Makes a rule that scatters with that method of `x.at[...]`: "set" or "add"."""
+
+    def rule(x: Array, dim: int, index: Array, source: Any, reduce: Any = None) -> Result:
         if reduce:
             raise NotImplementedError("scatter with reduce=")
-        x, index, source = *jnp.atleast_1d(x, index), jnp.asarray(source, x.dtype)
-        source = source[tuple(map(slice, index.shape))] if source.ndim else source
-        return getattr(x.at[_along(dim, index)], how)(source)
+        x, index = jnp.atleast_1d(x, index)
+        source = jnp.asarray(source, x.dtype)
+        if source.ndim:  # It may be larger than the index, and the rest is unused.
+            source = source[tuple(slice(size) for size in index.shape)]
+        return getattr(x.at[_along(dim, index)], method)(source)
 
-    return scatter
+    return rule
 
 
 def _slice_scatter(
     x: Array, part: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Result:
-    return x.at[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))].set(
-        part.astype(x.dtype)
-    )
+    index = [slice(None)] * (dim % x.ndim) + [slice(start, end, step)]
+    return x.at[tuple(index)].set(part.astype(x.dtype))
 
 
 def _sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> Result:
@@ -82,37 +97,47 @@ def _sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None)
 
 
 def _top_k(x: Array, k: int, dim: int = -1, largest: bool = True, *_: Any) -> Result:
-    return tuple(_slice(each, dim, 0, k) for each in _sort(x, dim, largest))
+    values, order = _sort(x, dim, descending=largest)
+    return _slice(values, dim, 0, k), _slice(order, dim, 0, k)
 
 
 def _unfold(x: Array, dim: int, size: int, step: int) -> Result:
-    dim %= (x := jnp.atleast_1d(x)).ndim
-    places = np.arange(0, x.shape[dim] - size + 1, step)[:, None] + np.arange(size)
-    return jnp.moveaxis(jnp.take(x, places, dim), dim + 1, -1)
+    """Sliding windows along an axis, with each window's elements on a new last axis."""
+    x = jnp.atleast_1d(x)
+    dim %= x.ndim
+    starts = np.arange(0, x.shape[dim] - size + 1, step)
+    windows = jnp.take(x, starts[:, None] + np.arange(size), dim)
+    return jnp.moveaxis(windows, dim + 1, -1)
 
 
 def _strided(context: Context, x: Array, sizes: Sizes, strides: Sizes, start: Any = None) -> Result:
+    """`as_strided` reads a tensor's storage. That works only if `x` is the whole of it."""
     source = context.node.args[0].meta["val"]
-    order = sorted(range(x.ndim), key=source.stride, reverse=True)
-    places: Any = sum(i * s for i, s in zip(np.indices(sizes, sparse=True), strides))
-    places += 0 if start is None else start - source.storage_offset()
-    dense = np.cumprod([1, *(x.shape[axis] for axis in order[::-1])])
-    is_dense = all(x.shape[a] == 1 or source.stride(a) == s for a, s in zip(order[::-1], dense))
-    if not is_dense or not 0 <= np.min(places, initial=0) <= np.max(places, initial=0) < x.size:
+    storage_order = sorted(range(x.ndim), key=source.stride, reverse=True)
+    places: Any = sum(i * stride for i, stride in zip(np.indices(sizes, sparse=True), strides))
+    if start is not None:
+        places += start - source.storage_offset()
+
+    innermost_first = storage_order[::-1]
+    dense_strides = np.cumprod([1, *(x.shape[axis] for axis in innermost_first)])
+    is_dense = all(
+        x.shape[axis] == 1 or source.stride(axis) == stride
+        for axis, stride in zip(innermost_first, dense_strides)
+    )
+    is_inside = np.min(places, initial=0) >= 0 and np.max(places, initial=0) < x.size
+    if not (is_dense and is_inside):
         raise NotImplementedError("as_strided on a part of a tensor")
-    return x.transpose(order).ravel()[places]
+    return x.transpose(storage_order).ravel()[places]
 
 
 PLAIN: Rules = {
-    "cat": lambda parts, dim=0: jnp.concatenate(
-        [p for p in parts if p.shape != (0,)] or parts, dim
-    ),
+    "cat": _concatenate,
     "constant_pad_nd": _pad,
     "diagonal": jnp.diagonal,
     "embedding": _embedding,
     "flip": jnp.flip,
     "gather": _gather,
-    "index": lambda x, indexes: x.at[_places(indexes)].get(mode="fill"),
+    "index": lambda x, indexes: x.at[_numpy_index(indexes)].get(mode="fill"),
     "index_put": _index_put,
     "index_select": lambda x, dim, index: jnp.take(jnp.atleast_1d(x), index, dim),
     "permute": jnp.transpose,

@@ -1,7 +1,8 @@
 """PyTorch's convolutions, pooling, resizing, normalization and dropout in JAX."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,149 +17,214 @@ RESIZINGS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsampl
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa
     _upsample_bicubic2d_aa""".split()
-_LARGE_MASK = 1 << 16
+_LARGE_MASK = 1 << 16  # From so many elements on, a dropout's mask is stored as booleans.
 
 
-def _each(values: Sizes, count: int) -> list[int]:
-    return list(values) * (count // len(values))
+class _Window(NamedTuple):
+    """How a pooling window moves along one axis."""
+
+    length: int  # Of the input.
+    positions: int  # The number of windows, which is the length of the output.
+    size: int
+    stride: int
+    padding: int
+    dilation: int
 
 
-def _convolution(x: Array, w: Array, bias: Array | None, *options: Any) -> Result:
-    stride, padding, dilation, extra = (_each(options[i], x.ndim - 2) for i in (0, 1, 2, 4))
-    pairs, spacing, groups = [(p, p) for p in padding], None, options[5]
-    if options[3]:  # A transposed one is a plain one, of the input spread out by the stride.
-        w = w.reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
-        w = jnp.flip(w.reshape(-1, *w.shape[2:]), range(2, x.ndim))
-        ends = [d * (k - 1) - p for d, k, p in zip(dilation, w.shape[2:], padding)]
-        pairs, spacing, stride = [(p, p + e) for p, e in zip(ends, extra)], stride, [1] * len(ends)
-    y = lax.conv_general_dilated(x, w, stride, pairs, spacing, dilation, feature_group_count=groups)
-    return y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
+def _per_axis(values: Sizes, axes: int) -> list[int]:
+    """PyTorch takes either a value for each axis, or one for all."""
+    return list(values) * (axes // len(values))
 
 
-def _pool(
-    context: Context, x: Array, op: Any, window: Sizes, stride: Sizes, padding: Sizes
+def _convolution(
+    x: Array,
+    kernel: Array,
+    bias: Array | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
 ) -> Result:
-    """With `ceil_mode`, the last windows reach past the padding."""
-    count = _pooled_axes(context)
-    window, stride, padding = (_each(each, count) for each in (window, stride or window, padding))
-    sizes = zip(x.shape[-count:], context.shape[-count:], window, stride, padding)
-    pairs = [(p, max(p, (new - 1) * s + w - old - p)) for old, new, w, s, p in sizes]
-    lead, start = [1] * (x.ndim - count), -jnp.inf if op is lax.max else 0.0
-    return lax.reduce_window(
-        x, start, op, lead + window, lead + stride, [(0, 0)] * len(lead) + pairs
+    axes = x.ndim - 2
+    stride = _per_axis(stride, axes)
+    padding = _per_axis(padding, axes)
+    dilation = _per_axis(dilation, axes)
+    margins = [(p, p) for p in padding]
+    input_dilation = None
+    if transposed:
+        # That is a plain convolution of the input spread out by the stride. Its kernel is flipped,
+        # and within each group has its input and output channels swapped.
+        kernel = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
+        kernel = jnp.flip(kernel.reshape(-1, *kernel.shape[2:]), range(2, x.ndim))
+        ends = [d * (size - 1) - p for d, size, p in zip(dilation, kernel.shape[2:], padding)]
+        margins = [(end, end + extra) for end, extra in zip(ends, _per_axis(output_padding, axes))]
+        input_dilation = stride
+        stride = [1] * axes
+    y = lax.conv_general_dilated(
+        x, kernel, stride, margins, input_dilation, dilation, feature_group_count=groups
     )
+    return y if bias is None else y + bias.reshape(-1, *[1] * axes)
 
 
-def _pooled_axes(context: Context) -> int:
-    return 3 if "3d" in str(context.node.target) else 2
+def _windows(
+    context: Context, x: Array, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)
+) -> list[_Window]:
+    """A pooling operator's window along each of the last axes. The stride defaults to the size."""
+    axes = 3 if "3d" in str(context.node.target) else 2
+    options = [_per_axis(option, axes) for option in (size, stride or size, padding, dilation)]
+    return [_Window(*each) for each in zip(x.shape[-axes:], context.shape[-axes:], *options)]
+
+
+def _pool(x: Array, operation: Any, start: float, windows: list[_Window]) -> Result:
+    """Reduces each window with `lax.max` or `lax.add`."""
+    leading = x.ndim - len(windows)
+    margins = [(0, 0)] * leading
+    for window in windows:
+        # With `ceil_mode`, the last window may reach past the padding.
+        end = (window.positions - 1) * window.stride + window.size - window.padding
+        margins.append((window.padding, max(window.padding, end - window.length)))
+    sizes = [1] * leading + [window.size for window in windows]
+    strides = [1] * leading + [window.stride for window in windows]
+    return lax.reduce_window(x, start, operation, sizes, strides, margins)
 
 
 def _max_pool(
     context: Context,
     x: Array,
-    window: Sizes,
+    size: Sizes,
     stride: Sizes = (),
     padding: Sizes = (0,),
     dilation: Sizes = (1,),
-    ceil: bool = False,
+    ceil_mode: bool = False,
 ) -> Result:
-    if max(dilation) == 1 and not any(u.args[1] and u.users for u in context.node.users):
-        return (_pool(context, x, lax.max, window, stride, padding),)
-    count, windows = _pooled_axes(context), []
-    options = (_each(each, count) for each in (window, stride or window, padding, dilation))
-    for old, new, w, s, p, d in zip(x.shape[-count:], context.shape[-count:], *options):
-        spans = (range(start, start + w * d, d) for start in range(-p, new * s - p, s))
-        windows.append([[place for place in span if 0 <= place < old] for span in spans])
-    return _largest(x, windows)
+    """It takes the slower way of `_largest` only for a dilation, or if the indexes are used."""
+    windows = _windows(context, x, size, stride, padding, dilation)
+    needs_indexes = any(user.args[1] == 1 and user.users for user in context.node.users)
+    if max(dilation) == 1 and not needs_indexes:
+        return (_pool(x, lax.max, -jnp.inf, windows),)
+    return _largest(x, [_places_in(window) for window in windows])
+
+
+def _places_in(window: _Window) -> list[list[int]]:
+    """For each position of a window, the places of the input that it covers."""
+    places = []
+    for number in range(window.positions):
+        start = number * window.stride - window.padding
+        span = range(start, start + window.size * window.dilation, window.dilation)
+        places.append([place for place in span if 0 <= place < window.length])
+    return places
+
+
+def _adaptive_spans(length: int, count: int) -> list[range]:
+    """The places that each of an adaptive pool's windows covers. Neighbours may overlap."""
+    return [range(i * length // count, math.ceil((i + 1) * length / count)) for i in range(count)]
 
 
 def _adaptive_max_pool(x: Array, sizes: Sizes) -> Result:
-    pairs = zip(x.shape[-len(sizes) :], sizes)
-    return _largest(
-        x, [[range(i * n // m, -(-(i + 1) * n // m)) for i in range(m)] for n, m in pairs]
-    )
+    return _largest(x, list(map(_adaptive_spans, x.shape[-len(sizes) :], sizes)))
 
 
-def _largest(x: Array, windows: Sequence[Sequence[Sizes]]) -> Result:
-    """The first largest value of each window, and its index. The last axes each have windows."""
-    places = np.zeros((1, 1), np.int32)  # For each window, its elements.
-    for length, own in zip(x.shape[-len(windows) :], windows):
-        even = np.array([np.resize(each, max(map(len, own))) for each in own], np.int32)
+def _largest(x: Array, spans_by_axis: Sequence[Sequence[Sizes]]) -> Result:
+    """The first largest value in each window, and its index among the last axes, flattened.
+
+    For each of those axes, `spans_by_axis` lists the places that each window covers.
+    """
+    axes = len(spans_by_axis)
+    places = np.zeros((1, 1), np.int32)  # A row of flat indexes for each window, axis by axis.
+    for length, spans in zip(x.shape[-axes:], spans_by_axis):
+        longest = max(map(len, spans))
+        # A short span repeats its places, which changes no maximum.
+        even = np.array([np.resize(span, longest) for span in spans], np.int32)
         places = places[:, None, :, None] * length + even[:, None]
         places = places.reshape(len(places) * len(even), -1)
-    x = x.reshape(*x.shape[: -len(windows)], -1)
-    found = jnp.asarray(places)[np.arange(len(places)), x[..., places].argmax(-1)]
-    return jnp.take_along_axis(x, found, -1), found
+    x = x.reshape(*x.shape[:-axes], -1)
+    indexes = jnp.asarray(places)[np.arange(len(places)), x[..., places].argmax(-1)]
+    return jnp.take_along_axis(x, indexes, -1), indexes
 
 
 def _average_pool(
     context: Context,
     x: Array,
-    window: Sizes,
+    size: Sizes,
     stride: Sizes = (),
     padding: Sizes = (0,),
-    ceil: bool = False,
-    counts_padding: bool = True,
-    divisor: int | None = None,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Result:
-    count, counts = _pooled_axes(context), np.ones((), np.float32)
-    options = (_each(each, count) for each in (window, stride or window, padding))
-    for old, new, w, s, p in zip(x.shape[-count:], context.shape[-count:], *options):
-        starts, margin = np.arange(new, dtype=np.float32) * s - p, p * counts_padding
-        inside = np.minimum(starts + w, old + margin) - np.maximum(starts, -margin)
-        counts = counts[..., None] * inside
-    divisors = counts if np.ptp(counts) else counts.item(0)
-    return _pool(context, x, lax.add, window, stride, padding) / (divisor or divisors)
+    windows = _windows(context, x, size, stride, padding)
+    counts = np.ones((), np.float32)  # Of the elements in each window, axis by axis.
+    for window in windows:
+        starts = np.arange(window.positions, dtype=np.float32) * window.stride - window.padding
+        margin = window.padding if count_include_pad else 0
+        ends = np.minimum(starts + window.size, window.length + margin)
+        counts = counts[..., None] * (ends - np.maximum(starts, -margin))
+    divisor = counts if np.ptp(counts) else counts.item(0)
+    return _pool(x, lax.add, 0.0, windows) / (divisor_override or divisor)
 
 
 def _along_last_axes(x: Array, matrices: list[np.ndarray]) -> Array:
-    for matrix in matrices:  # Each pass takes one axis, and moves it to the end.
+    """Multiplies each of the last axes by its matrix."""
+    for matrix in matrices:  # Each pass takes the first of those axes, and leaves it at the end.
         x = jnp.matmul(jnp.moveaxis(x, -len(matrices), -1), matrix, precision="highest")
     return x
 
 
 def _adaptive_average_pool(x: Array, sizes: Sizes) -> Result:
-    def matrix(length: int, size: int) -> np.ndarray:
-        places, bins = np.arange(length)[:, None], np.arange(size)
-        inside = (places >= bins * length // size) & (places < -(-(bins + 1) * length // size))
-        return inside / inside.sum(0)
+    def averaging_matrix(length: int, count: int) -> np.ndarray:
+        matrix = np.zeros((length, count))
+        for column, span in enumerate(_adaptive_spans(length, count)):
+            matrix[span, column] = 1 / len(span)
+        return matrix
 
-    return _along_last_axes(x, list(map(matrix, x.shape[-len(sizes) :], sizes)))
+    return _along_last_axes(x, list(map(averaging_matrix, x.shape[-len(sizes) :], sizes)))
 
 
 def _resize(context: Context, x: Array, *options: Any) -> Result:
-    """Each axis is resized by itself, so PyTorch gives its weights by resizing an identity."""
-    if any(isinstance(each, float) for each in options):
+    """Resizes each axis by itself: with a matrix, or for "nearest" by picking elements."""
+    if any(isinstance(option, float) for option in options):
         raise NotImplementedError("a resizing that isn't called by interpolate")
-
-    def matrix(axis: int, length: int) -> np.ndarray:
-        def per_axis(own: Any, other: Any) -> list[Any]:
-            return [own if i == axis else other for i in range(x.ndim - 2)]
-
-        def for_this_axis(option: Any) -> Any:
-            if not isinstance(option, list | tuple):
-                return option
-            is_scale = isinstance(option[axis], float)
-            return per_axis(option[axis], 1.0 if is_scale else 2)
-
-        # The other axes keep a length of 2, since PyTorch's antialiasing goes wrong at 1.
-        identity = torch.eye(length).reshape(1, length, *per_axis(length, 1))
-        resized = context.node.target(
-            identity.repeat(1, 1, *per_axis(1, 2)), *map(for_this_axis, options)
-        )
-        return resized[0, :, *per_axis(slice(None), 0)].numpy()
-
-    matrices = [matrix(*each) for each in enumerate(x.shape[2:])]
-    if "nearest" not in str(context.node.target):
+    operator = context.node.target
+    lengths = x.shape[2:]
+    matrices = [_resizing_matrix(operator, options, lengths, axis) for axis in range(len(lengths))]
+    if "nearest" not in str(operator):
         return _along_last_axes(x, matrices)
-    for axis, sources in enumerate((each.argmax(0) for each in matrices), 2):
+    for axis, matrix in enumerate(matrices, start=2):
+        sources = matrix.argmax(0)
         times = len(sources) // x.shape[axis]
-        is_even = np.array_equal(sources, np.repeat(np.arange(x.shape[axis]), times))
-        x = jnp.repeat(x, times, axis) if is_even else jnp.take(x, sources, axis)
+        is_repetition = np.array_equal(sources, np.repeat(np.arange(x.shape[axis]), times))
+        x = jnp.repeat(x, times, axis) if is_repetition else jnp.take(x, sources, axis)
     return x
 
 
-def _scaled(
+def _resizing_matrix(operator: Any, options: Sequence[Any], lengths: Sizes, axis: int) -> Any:
+    """The weights with which an operator resizes one axis, from PyTorch resizing an identity."""
+
+    def on_this_axis(own: Any, elsewhere: Any) -> list[Any]:
+        return [own if each == axis else elsewhere for each in range(len(lengths))]
+
+    def only_this_axis(option: Any) -> Any:
+        if not isinstance(option, list | tuple):
+            return option
+        is_scale = isinstance(option[axis], float)  # Otherwise it is the new length.
+        return on_this_axis(option[axis], 1.0 if is_scale else 2)
+
+    # Each row of the identity is a channel. The other axes get a length of 2, since PyTorch's
+    # antialiasing goes wrong at 1.
+    length = lengths[axis]
+    identity = torch.eye(length).reshape(1, length, *on_this_axis(length, 1))
+    resized = operator(identity.repeat(1, 1, *on_this_axis(1, 2)), *map(only_this_axis, options))
+    return resized[0, :, *on_this_axis(slice(None), 0)].numpy()
+
+
+def _affine(y: Array, weight: Array | None, bias: Array | None) -> Array:
+    """Scales and shifts `y` along its last axes."""
+    return y * (1 if weight is None else weight) + (0 if bias is None else bias)
+
+
+def _normalized_channels(
     x: Array,
     mean: Array | float,
     variance: Array | float,
@@ -167,29 +233,40 @@ def _scaled(
     bias: Array | None,
 ) -> Result:
     """Normalizes `x`, then scales and shifts it along its second axis."""
-    y = ((x - mean) * lax.rsqrt(variance + eps)).swapaxes(1, -1)
-    return (y * (1 if weight is None else weight) + (0 if bias is None else bias)).swapaxes(1, -1)
+    y = (x - mean) * lax.rsqrt(variance + eps)
+    return _affine(y.swapaxes(1, -1), weight, bias).swapaxes(1, -1)
 
 
 def _batch_norm(
     context: Context, x: Array, weight: Array | None, bias: Array | None, *rest: Any
 ) -> Result:
-    """Serves the forms with and without running statistics, and with and without `training`."""
-    *given, momentum, eps = rest
-    running = given[:2] if len(given) > 1 else []
-    shape, axes = (-1, *[1] * (x.ndim - 2)), (0, *range(2, x.ndim))
-    if given[-1] is not True:
-        mean, variance = (statistic.reshape(shape) for statistic in running)
-        return _scaled(x, mean, variance, eps, weight, bias), None, None, *running
-    x, real = trees.widen(x), context.real(axes)
-    count = x[:, 0].size if real is None else real.sum() * (x[:, 0].size // real.size)
-    if running and real is None and len(x) == 1 and context.real([1]) is not None:
+    """Returns the output, two saved statistics that are left out, and the new running ones.
+
+    The operator has three forms. Before the momentum and the epsilon, they take the running mean
+    and variance, or the flag `training`, or both.
+    """
+    *optional, momentum, eps = rest
+    running = optional[:2] if len(optional) > 1 else []
+    training = optional[-1] is True
+    per_channel = (-1, *[1] * (x.ndim - 2))
+    if not training:
+        mean, variance = (statistic.reshape(per_channel) for statistic in running)
+        return _normalized_channels(x, mean, variance, eps, weight, bias), None, None, *running
+
+    x = trees.widen(x)
+    axes = (0, *range(2, x.ndim))
+    is_real = context.real(axes)
+    count = x[:, 0].size if is_real is None else is_real.sum() * (x[:, 0].size // is_real.size)
+    # An instance norm is exported as a batch norm of one example, with the batch in its channels.
+    if running and is_real is None and len(x) == 1 and context.real([1]) is not None:
         raise NotImplementedError("an instance norm with running statistics")
-    mean, variance = x.mean(axes, where=real), x.var(axes, where=real)
-    seen = mean, variance * count / jnp.maximum(count - 1, 1)
-    updated = [old + momentum * (new - old) for old, new in zip(running, seen)]
-    y = _scaled(x, mean.reshape(shape), variance.reshape(shape), eps, weight, bias)
-    return y, None, None, *updated
+    mean = x.mean(axes, where=is_real)
+    variance = x.var(axes, where=is_real)
+    unbiased_variance = variance * count / jnp.maximum(count - 1, 1)
+    updated = [old + momentum * (new - old) for old, new in zip(running, (mean, unbiased_variance))]
+    mean = mean.reshape(per_channel)
+    variance = variance.reshape(per_channel)
+    return _normalized_channels(x, mean, variance, eps, weight, bias), None, None, *updated
 
 
 def _standardize(x: Array, axes: int | Sizes, eps: float) -> Result:
@@ -197,26 +274,28 @@ def _standardize(x: Array, axes: int | Sizes, eps: float) -> Result:
     return (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + eps)
 
 
-def _group_norm(x: Array, weight: Array | None, bias: Array | None, *sizes: Any) -> Result:
-    groups, eps = sizes[3:]
-    y = _standardize(x.reshape(len(x), groups, -1), -1, eps)
-    return (_scaled(y.reshape(x.shape), 0, 1.0, 0, weight, bias),)
+def _group_norm(x: Array, weight: Array | None, bias: Array | None, *rest: Any) -> Result:
+    *_sizes, groups, eps = rest
+    y = _standardize(x.reshape(len(x), groups, -1), -1, eps).reshape(x.shape)
+    return (_normalized_channels(y, mean=0, variance=1.0, eps=0, weight=weight, bias=bias),)
 
 
 def _layer_norm(
     x: Array, shape: Sizes, weight: Array | None, bias: Array | None, eps: float
 ) -> Result:
-    y = _standardize(x, tuple(range(-len(shape), 0)), eps)
-    return (y * (1 if weight is None else weight) + (0 if bias is None else bias),)
+    last_axes = tuple(range(-len(shape), 0))
+    return (_affine(_standardize(x, last_axes, eps), weight, bias),)
 
 
 def _dropout(context: Context, x: Array, rate: float, training: bool | None) -> Result:
+    """Returns the output and the mask. As in PyTorch, a `training` of `None` means true."""
     if training is False:
         return x, None
-    kept = jax.random.bernoulli(context.key(), 1 - rate, x.shape)
-    if x.size >= _LARGE_MASK:  # Or XLA keeps eight bytes of each draw for the backward pass.
+    keep_rate = 1 - rate
+    kept = jax.random.bernoulli(context.key(), keep_rate, x.shape)
+    if x.size >= _LARGE_MASK:  # Otherwise XLA keeps eight bytes of each draw for the backward pass.
         kept = lax.optimization_barrier(kept)
-    return jnp.where(kept, x / ((1 - rate) or 1), 0), kept
+    return jnp.where(kept, x / (keep_rate or 1), 0), kept
 
 
 PLAIN: Rules = {

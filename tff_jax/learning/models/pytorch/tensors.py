@@ -15,11 +15,12 @@ from tff_jax_executor.api import held
 
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:
+    """The dtype in which JAX holds such a tensor. A 64-bit one becomes 32-bit."""
     return jax.dtypes.canonicalize_dtype(jnp.dtype(str(dtype).removeprefix("torch.")))
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """A view, if the tensor is on the CPU."""
+    """The tensor as an array, which is a view of it if it is on the CPU."""
     tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
@@ -27,6 +28,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:
+    """A copy of the array as a tensor."""
     own = np.array(array, order="C")
     if own.dtype == jnp.bfloat16:
         return torch.from_numpy(own.view(np.int16)).view(torch.bfloat16)
@@ -34,7 +36,10 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def hollow_copy(module: Native) -> Native:
-    """On the CPU. Its parameters are never written or read, so they take no memory."""
+    """A copy of the module to trace, on the CPU.
+
+    Its parameters are left uninitialized. They are never read or written, so they take no memory.
+    """
     blanks = {
         id(p): torch.nn.Parameter(torch.empty(p.shape, dtype=p.dtype), p.requires_grad)
         for p in module.parameters()
@@ -43,21 +48,26 @@ def hollow_copy(module: Native) -> Native:
 
 
 class Lender:
-    """Makes tensors that their owner may change. Those of held arrays are mapped from a scratch
-    file, and take memory only where they are used."""
+    """Turns a model's arrays into tensors that the user may change.
+
+    Copying large frozen arrays would double their memory. So those that are held are written once
+    to a scratch file, and each call maps that file again, copy-on-write.
+    """
 
     def __init__(self) -> None:
-        self._stored: dict[str, str] = {}  # The digests of what the file has.
         self._scratch: Scratch | None = None
+        self._digests: dict[str, str] = {}  # Of the arrays that are in the file.
 
     def tensors(self, arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
         large = {name: x for name, x in arrays.items() if held.of(x)}
-        digests = {name: held.digest(x) for name, x in large.items()}
-        if large and digests != self._stored:
-            scratch = Scratch()
-            safetensors.numpy.save_file(large, scratch.path / "frozen")
-            self._scratch, self._stored = scratch, digests
-        mapped = {}
-        if large and self._scratch:
-            mapped = safetensors.torch.load_file(self._scratch.path / "frozen")
+        mapped = self._mapped(large) if large else {}
         return {name: mapped[name] if name in large else to_tensor(x) for name, x in arrays.items()}
+
+    def _mapped(self, arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+        digests = {name: held.digest(x) for name, x in arrays.items()}
+        if self._scratch is None or digests != self._digests:
+            scratch = Scratch()
+            safetensors.numpy.save_file(arrays, scratch.path / "frozen")
+            self._scratch = scratch
+            self._digests = digests
+        return safetensors.torch.load_file(self._scratch.path / "frozen")
