@@ -2,16 +2,18 @@
 
 import contextlib
 import gc
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
+from typing import NamedTuple
+from unittest import mock
 
 import dask
 import distributed
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -20,8 +22,9 @@ import metric_cases
 import tff_jax as tff
 from conformance_cases import CASES, read_case
 from helpers import assert_same, clients, wait_until
-from learning_helpers import CLIENTS, DATA, EVERYTHING, TYPE, algorithm, run
+from learning_helpers import CLIENTS, DATA, TYPE, algorithm, run
 from tff_jax._cli import main
+from tff_jax_executor.workers.dask import driver
 
 # Dask leaves sockets to the garbage collector when a peer is killed.
 pytestmark = [
@@ -29,25 +32,64 @@ pytestmark = [
         "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
     ),
     pytest.mark.slow,
+    pytest.mark.xdist_group("cluster"),
 ]
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None}
-WORKER = """
-import asyncio, sys, dask, distributed, tff_jax_executor.workers.dask.tasks
+# Imports the libraries once, and forks a worker for each line that it reads. When its input ends,
+# so do all the workers.
+LAUNCHER = """
+import asyncio, gc, json, os, signal, sys
+import dask, distributed, tff_jax_executor.workers.dask.tasks
+
 dask.config.set({"distributed.worker.profile.enabled": False})  # It slows tracing.
-async def work():
+dask.config.set({"distributed.admin.tick.interval": "1s"})  # So that an idle worker is idle.
+gc.freeze()
+gc.set_threshold(50_000)
+
+async def work(scheduler, name):
     options = {"nthreads": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    async with distributed.Worker(sys.argv[1], death_timeout=20, **options) as worker:
+    async with distributed.Worker(scheduler, name=name, death_timeout=20, **options) as worker:
         await worker.finished()
-asyncio.run(work())
+
+pids = []
+for line in sys.stdin:
+    scheduler, sys.path[:0] = json.loads(line)
+    pid = os.fork()
+    if pid == 0:
+        try:
+            asyncio.run(work(scheduler, name=os.getpid()))
+        finally:
+            os._exit(0)
+    pids.append(pid)
+    print(pid, flush=True)
+for pid in pids:
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
 """
+# Between them, these have client state that is returned, two stages at clients, noise at the
+# server, and an aggregate that is no sum. The other algorithms differ only within a stage.
+OF_EACH_STRUCTURE = ["scaffold", "mime", "dp_fed_avg", "median"]
+
+
+class Worker(NamedTuple):
+    pid: int
+    address: str
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
 
 
 class Cluster:
-    """Its workers can't import the tests, and end by themselves when the scheduler does."""
+    """A scheduler in this process, and workers that can't import the tests."""
 
-    def __init__(self, stack):
-        self._stack, self.workers = stack, []
+    def __init__(self, stack, launcher):
+        self._stack = stack
+        self._launcher = launcher
+        self.workers = []
         stack.enter_context(dask.config.set({"distributed.comm.timeouts.connect": 3}))
         self.local = stack.enter_context(
             distributed.LocalCluster(
@@ -58,51 +100,81 @@ class Cluster:
             distributed.Client(self.local, set_as_default=False, timeout=5)
         )
 
-    def add(self, count=1, **env):
-        before = len(self.client.nthreads())
+    def add(self, count=1, path=()):
+        """Starts workers, which look for packages in the folders of `path` first."""
         for _ in range(count):
-            command = [sys.executable, "-c", WORKER, self.local.scheduler_address]
-            self.workers.append(
-                subprocess.Popen(command, cwd="/", env=os.environ | env, stderr=subprocess.DEVNULL)
-            )
-            self._stack.callback(self.workers[-1].wait)
-            self._stack.callback(self.workers[-1].kill)
-        self.client.wait_for_workers(before + count, timeout=120)
+            request = json.dumps([self.local.scheduler_address, list(map(str, path))])
+            print(request, file=self._launcher.stdin, flush=True)
+            pid = int(self._launcher.stdout.readline())
+            self._stack.callback(os.kill, pid, signal.SIGKILL)
+            self.workers.append(Worker(pid, self._address_of(pid)))
         return self
 
-    def context(self, *args, **options):
-        return tff.create_dask_execution_context(self.client, *args, **options)
+    def _address_of(self, pid):
+        scheduler = self.local.scheduler
+        wait_until(lambda: pid in scheduler.aliases)
+        address = scheduler.aliases[pid]
+        wait_until(lambda: scheduler.workers[address] in scheduler.running)
+        return address
 
-    def when_busy(self, action):
-        """Does `action` on another thread, once a share is under way."""
+    def context(self, *args, timeout=120, **options):
+        """A test can shorten `self.connection.timeout` when it is about to wait in vain."""
+        with mock.patch.object(driver, "Cluster", wraps=driver.Cluster) as made:
+            context = tff.create_dask_execution_context(
+                self.client, *args, timeout=timeout, **options
+            )
+        self.connection = made.call_args.args[0]
+        assert self.connection.timeout == timeout
+        return context
 
-        def watch():
-            deadline = time.monotonic() + 60
-            while time.monotonic() < deadline:
-                if any(
-                    "run_share" in key for keys in self.client.processing().values() for key in keys
-                ):
-                    return action()
-                time.sleep(0.01)
+    @contextlib.contextmanager
+    def stuck(self, worker, then, stage=0):
+        """Freezes a worker as a client stage is submitted, and calls `then` when it has tasks."""
+        submit = self.client.submit
+        results = self.connection.results
+        stages_done = []
+        frozen = []
 
-        thread = threading.Thread(target=watch)
-        thread.start()
-        return thread
+        def freeze_and_submit(function, *args, **options):
+            if "run_shard" in options["key"] and len(stages_done) == stage and not frozen:
+                worker.signal(signal.SIGSTOP)
+                frozen.append(worker)
+            return submit(function, *args, **options)
+
+        def act_and_wait(*args):
+            if len(stages_done) == stage:
+                wait_until(lambda: self.client.processing()[worker.address])
+                then()
+            stages_done.append(True)
+            return results(*args)
+
+        with (
+            mock.patch.object(self.client, "submit", freeze_and_submit),
+            mock.patch.object(self.connection, "results", act_and_wait),
+        ):
+            yield
+        assert frozen
 
 
 @pytest.fixture(scope="module")
-def shared():
+def launcher():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", LAUNCHER], cwd="/", text=True, **pipes) as process:
+        yield process
+
+
+@pytest.fixture(scope="class")
+def shared(launcher):
     with contextlib.ExitStack() as stack:
-        yield Cluster(stack).add(2)
+        yield Cluster(stack, launcher).add(2)
 
 
 @pytest.fixture
-def cluster():
+def cluster(launcher):
     with contextlib.ExitStack() as stack:
-        yield Cluster(stack)
+        yield Cluster(stack, launcher)
 
 
-@pytest.mark.xdist_group("cluster")
 class TestOnTwoWorkers:
     @pytest.mark.parametrize("name", CASES)
     def test_conformance(self, name, shared):
@@ -110,7 +182,7 @@ class TestOnTwoWorkers:
         with shared.context(case["num_clients"] or 0):
             assert_same(computation(*args), expected, **case["tolerance"])
 
-    @pytest.mark.parametrize("name", EVERYTHING)
+    @pytest.mark.parametrize("name", OF_EACH_STRUCTURE)
     def test_contract(self, name, shared):
         expected = run(algorithm(name), seed=3)
         with shared.context():
@@ -137,7 +209,7 @@ class TestOnTwoWorkers:
         with shared.context(shares=11):
             assert_same(centred(values), expected)
             assert_same(centred(tff.ClientArray(values, (np.int64, [None]))), expected)
-            assert "11 shares on the cluster" in tff.profile(centred, values)
+            assert "11 shards on the cluster" in tff.profile(centred, values)
 
     def test_an_error_is_raised_with_its_cause_and_the_cluster_goes_on(self, shared):
         dot = tff.jax_computation(lambda x, y: x @ y, (np.float32, [None]), (np.float32, [None]))
@@ -168,7 +240,7 @@ class TestOnTwoWorkers:
             wait_until(lambda: not set(sent) & set(shared.client.who_has()))
         assert_same(result, run(algorithm("fed_avg")))
 
-    def test_data_outlasts_dasks_trimming_and_follows_no_share(self, shared, monkeypatch):
+    def test_data_outlasts_dasks_trimming_and_follows_no_shard(self, shared, monkeypatch):
         dataset = tff.data.partition_iid(
             tff.data.from_arrays((np.ones((10**6, 3), "f"), np.ones(10**6, "f"))), 10**5
         )
@@ -178,7 +250,7 @@ class TestOnTwoWorkers:
             return sum(entry["total"] for log in logs.values() for entry in log)
 
         def elsewhere(function, *args, **options):
-            if "run_share" in options["key"]:
+            if "run_shard" in options["key"]:
                 options["workers"] = list(shared.client.nthreads().keys() - options["workers"])
             return submit(function, *args, **options)
 
@@ -220,60 +292,60 @@ class TestOnTwoWorkers:
         flags = f"--model linear --rounds 3 --quiet --scheduler {shared.local.scheduler_address}"
         with distributed.get_task_stream(shared.client) as stream:
             assert main(f"train {flags} --seed 1 --out {tmp_path}/one".split()) == 0
-        assert sum("run_share" in task["key"] for task in stream.data) >= 3 * 8
+        assert sum("run_shard" in task["key"] for task in stream.data) >= 3 * 8
         with distributed.get_task_stream(shared.client) as stream:
             assert main(f"sweep {flags} --seeds 3 --out {tmp_path}".split()) == 0
-        workers = [task["worker"] for task in stream.data if "run_share" in task["key"]]
+        workers = [task["worker"] for task in stream.data if "run_shard" in task["key"]]
         assert len(workers) >= 3 * 3 * 8 and len(set(workers)) == 2
         one, swept = (tmp_path / name / "metrics.csv" for name in ("one", "default/seed-1"))
         assert one.read_text() == swept.read_text()
 
 
-def slow_program():
-    """Two client stages with a value stored between them. Each client takes a moment."""
-    import jax
-
-    @tff.jax_computation
-    def churn(x):
-        return jax.lax.fori_loop(0, 1_000_000, lambda _, y: jax.numpy.sin(y) + x, x)
+def two_stages():
+    """A program with a value that is stored between its client stages, and an argument for it."""
 
     @tff.federated_computation(clients(np.float32))
     def program(xs):
-        ys = tff.federated_map(churn, xs)
+        ys = tff.federated_map(tff.jax_computation(jnp.sin), xs)
         mean = tff.federated_broadcast(tff.federated_mean(ys))
-        spread = tff.federated_map(tff.jax_computation(lambda y, m: churn(y - m)), (ys, mean))
+        spread = tff.federated_map(tff.jax_computation(lambda y, m: jnp.exp(y - m)), (ys, mean))
         return tff.federated_sum(spread), tff.federated_sum(tff.federated_value(1, tff.CLIENTS)), ys
 
     return program, tff.ClientArray(np.linspace(0, 1, 32), np.float32)
 
 
 def test_workers_that_die_join_lag_or_freeze_in_mid_round_change_nothing(cluster):
-    program, values = slow_program()
+    program, values = two_stages()
+    first, second = cluster.add(2).workers
 
-    def lag():
-        cluster.workers[1].send_signal(signal.SIGSTOP)
-        time.sleep(1.5)
-        cluster.workers[1].send_signal(signal.SIGCONT)
+    def wake_after_a_poll():
+        never = distributed.Future("never", cluster.client)
+        assert not cluster.connection.wait_briefly(never)
+        second.signal(signal.SIGCONT)
 
-    def replace_all():
-        for worker in cluster.workers:
-            worker.kill()
+    def replace_the_last():
+        second.kill()
         wait_until(lambda: not cluster.client.nthreads())
         cluster.add()
 
-    with cluster.add(2).context(timeout=120):
+    def lose_patience():  # Dask by itself would wait five minutes for a frozen worker.
+        cluster.connection.timeout = 3
+
+    def check(while_stuck, survivors):
+        with while_stuck:
+            assert_same(program(values), expected, rtol=0, atol=0)
+        assert cluster.client.nthreads().keys() == {cluster.workers[i].address for i in survivors}
+
+    with cluster.context():
         expected = program(values)
         assert expected[1] == 32
-        for action in lag, cluster.workers[0].kill, replace_all:
-            thread = cluster.when_busy(action)
-            assert_same(program(values), expected, rtol=0, atol=0)
-            thread.join()
-        assert [worker.poll() for worker in cluster.workers] == [-9, -9, None]
-    with cluster.add().context(timeout=3):  # Dask by itself would wait five minutes for this one.
-        thread = cluster.when_busy(lambda: cluster.workers[2].send_signal(signal.SIGSTOP))
-        assert_same(program(values), expected, rtol=0, atol=0)
-        thread.join()
-        assert len(cluster.client.nthreads()) == 1
+        check(cluster.stuck(second, then=wake_after_a_poll), survivors=[0, 1])
+        # What this worker stored in the first stage dies with it.
+        check(cluster.stuck(first, then=first.kill, stage=1), survivors=[1])
+        check(cluster.stuck(second, then=replace_the_last), survivors=[2])
+        cluster.add()
+        check(contextlib.nullcontext(), survivors=[2, 3])
+        check(cluster.stuck(cluster.workers[2], then=lose_patience), survivors=[3])
     assert_same(program(values), expected, rtol=1e-4)
 
 
@@ -284,11 +356,11 @@ def test_losing_every_worker_is_an_error_in_time_and_the_run_resumes(cluster, tm
     def kill(state, row):
         if row["round"] == 3:
             cluster.workers[0].kill()
+            cluster.connection.timeout = 1
 
-    with cluster.add().context(timeout=1):
-        with pytest.raises(ConnectionError, match="no workers for 1 seconds"):
-            train(out=tmp_path, callbacks=[kill])
-        cluster.add()
+    with cluster.add().context(), pytest.raises(ConnectionError, match="no workers for 1 seconds"):
+        train(out=tmp_path, callbacks=[kill])
+    with cluster.add().context():
         seen = []
         resumed = train(out=tmp_path, callbacks=[lambda _, row: seen.append(row["round"])])
         assert seen == [4, 5, 6]
@@ -298,18 +370,19 @@ def test_losing_every_worker_is_an_error_in_time_and_the_run_resumes(cluster, tm
 def test_a_worker_of_another_version_is_named_and_so_is_a_lost_scheduler(cluster, tmp_path):
     (tmp_path / "tff_jax-0.0.1.dist-info").mkdir()
     (tmp_path / "tff_jax-0.0.1.dist-info/METADATA").write_text("Name: tff-jax\nVersion: 0.0.1\n")
-    (address,) = cluster.add(PYTHONPATH=str(tmp_path)).client.nthreads()
+    (address,) = cluster.add(path=[tmp_path]).client.nthreads()
     total = tff.federated_computation(tff.federated_sum, clients(np.int32))
-    with cluster.context(timeout=2):
+    with cluster.context():
         with pytest.raises(RuntimeError, match=f"worker at {address} has tff-jax 0.0.1"):
             total([1, 2])
+        cluster.connection.timeout = 1
         cluster.local.sync(cluster.local.scheduler.close)
         with pytest.raises(ConnectionError, match="Lost the Dask scheduler"):
             total([1, 2])
 
 
 def test_an_unreachable_scheduler_gets_one_line(capsys, monkeypatch):
-    monkeypatch.setattr("tff_jax._language.execution.CONNECT_SECONDS", 1)
+    monkeypatch.setattr("tff_jax._language.running.execution.CONNECT_SECONDS", 0.1)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         assert main(["train", "--scheduler", f"tcp://127.0.0.1:{closed.getsockname()[1]}"]) == 1
@@ -318,6 +391,8 @@ def test_an_unreachable_scheduler_gets_one_line(capsys, monkeypatch):
 
 def test_tls():
     options = {
+        "processes": False,
+        "protocol": "tls://",
         "n_workers": 1,
         "threads_per_worker": 2,
         "security": distributed.Security.temporary(),

@@ -79,8 +79,10 @@ def held_like(first: Weights, given: Weights) -> Weights:
     def hold_again(known: Tree, x: Tree) -> Tree:
         return held.reusing(known, x) if held.of(known) and isinstance(x, np.ndarray) else x
 
-    is_alike = jax.tree.structure(first.frozen) == jax.tree.structure(given.frozen)
-    if not is_alike or not any(map(held.of, jax.tree.leaves(first.frozen))):
+    structure: object = jax.tree.structure(first.frozen)
+    if structure != jax.tree.structure(given.frozen) or not any(
+        map(held.of, jax.tree.leaves(first.frozen))
+    ):
         return given
     return given._replace(frozen=jax.tree.map(hold_again, first.frozen, given.frozen))
 

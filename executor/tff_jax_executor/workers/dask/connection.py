@@ -40,7 +40,7 @@ class Connection:
 
     def __init__(self, client: distributed.Client, timeout: float) -> None:
         self._client = client
-        self._timeout = timeout
+        self.timeout = timeout
         self._address = getattr(client.scheduler, "address", "?")
         self._checked: set[str] = set()  # The workers whose versions need no more checking.
         self._heartbeats: dict[str, _Heartbeat] = {}
@@ -49,7 +49,7 @@ class Connection:
 
     def threads(self) -> dict[str, int]:
         """The live workers' addresses, with their numbers of threads. Waits for there to be one."""
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         while True:
             with self._reaching_scheduler():
                 threads = self._call(self._client.scheduler.ncores)
@@ -59,7 +59,7 @@ class Connection:
             if time.monotonic() > deadline:
                 raise ConnectionError(
                     f"The Dask cluster at {self._address} has had no workers for "
-                    f"{self._timeout:g} seconds. Start some, or allow a longer timeout. {_RESUME}"
+                    f"{self.timeout:g} seconds. Start some, or allow a longer timeout. {_RESUME}"
                 )
             time.sleep(_POLL_SECONDS / 5)
 
@@ -123,7 +123,7 @@ class Connection:
 
     def _call(self, coroutine: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """Runs one of Dask's coroutines to its end, or raises `TimeoutError`."""
-        return self._client.sync(coroutine, *args, **options, callback_timeout=self._timeout)
+        return self._client.sync(coroutine, *args, **options, callback_timeout=self.timeout)
 
     @contextlib.contextmanager
     def _reaching_scheduler(self) -> Iterator[None]:
@@ -153,7 +153,7 @@ class Connection:
         with self._reaching_scheduler():
             workers = self._call(scheduler.identity, n_workers=-1)["workers"]
             interval = heartbeat_interval(len(workers))
-            patience = max(self._timeout, _MISSED_HEARTBEATS * interval)
+            patience = max(self.timeout, _MISSED_HEARTBEATS * interval)
             has_listened = now - self._awake_since > 2 * interval
             for worker, about in workers.items():
                 last = self._heartbeats.get(worker)
@@ -171,7 +171,7 @@ class Connection:
         try:
             self._drop_frozen()  # So that the wait below counts towards a frozen worker's time.
             answers = self._client.run(
-                function, *args, workers=workers, on_error="return", callback_timeout=self._timeout
+                function, *args, workers=workers, on_error="return", callback_timeout=self.timeout
             )
         except OSError:
             return {}

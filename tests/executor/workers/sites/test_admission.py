@@ -9,6 +9,7 @@ from unittest import mock
 import grpc
 import numpy as np
 import pytest
+from timeouts import impatient
 
 from helpers import wait_until
 from site_helpers import LENIENT, NAMES, Federation, free_address, summing, tables
@@ -123,11 +124,14 @@ def test_kits_of_version_1_pin_the_first_roster_until_the_authority_signs_one(fe
 def test_a_site_of_another_protocol_is_named_and_takes_no_part(federation):
     federation.start("east", "north")
     west = identity(federation.kits / "west")
-    with federation.server(timeout=1), dialling(federation, *west, metadata=()) as stream:
+    with federation.server() as sites, dialling(federation, *west, metadata=()) as stream:
         with pytest.raises(wire.Broken):
             stream.receive()
         assert stream.incoming.code() == grpc.StatusCode.UNIMPLEMENTED
-        with pytest.raises(ConnectionError, match="west has another version of tff-jax"):
+        with (
+            impatient(sites, connected=["east", "north"]),
+            pytest.raises(ConnectionError, match="west has another version of tff-jax"),
+        ):
             TOTAL([1, 20, 300])
 
 
@@ -161,7 +165,11 @@ def test_a_site_cant_pose_as_the_server_even_under_its_name(tmp_path):
 def test_a_site_is_known_by_its_certificate_alone(federation, tmp_path):
     folder = shutil.copytree(federation.kits / "east", tmp_path / "west")
     federation.start("north").start("west", kit=kits.Kit(folder, kits.SITE))
-    with federation.server(timeout=1), pytest.raises(ConnectionError, match="west has not conn"):
+    with (
+        federation.server() as sites,
+        impatient(sites, connected=["east", "north"]),
+        pytest.raises(ConnectionError, match="west has not conn"),
+    ):
         TOTAL([1, 2, 3])
     shutil.copy(federation.kits / "west" / kits.CERTIFICATE, folder)
     with pytest.raises(ValueError, match="its key is not that of its certificate"):

@@ -5,10 +5,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from timeouts import impatient
 
 import tff_jax as tff
 from helpers import clients, wait_until
-from site_helpers import CONSENTING, LENIENT, Federation, before_asking, summing, tables
+from site_helpers import CONSENTING, LENIENT, NAMES, Federation, before_asking, summing, tables
 from tff_jax._site.approvals import Policy
 from tff_jax._site.conversation import Conversation
 
@@ -66,8 +67,8 @@ def test_later_stages_need_the_sites_of_the_first(federation):
     federation.start(policy=LENIENT)
     with federation.server(min_sites=2) as sites:
         spread(VALUES)
-        sites._hub.timeout = 0.5
         with (
+            impatient(sites, connected=NAMES),
             before_asking("west", "compute", federation.threads["west"].stop, skipped=1),
             pytest.raises(ConnectionError, match="needs 3 of the sites, and west closed the conn"),
         ):
@@ -76,19 +77,23 @@ def test_later_stages_need_the_sites_of_the_first(federation):
 
 @pytest.mark.parametrize("method", ["_offer", "_compute", "_collect", "_upload"])
 def test_one_that_hangs_is_given_up_after_the_timeout(federation, method):
-    original, released = getattr(Conversation, method), threading.Event()
+    original = getattr(Conversation, method)
+    released = threading.Event()
 
     def hanging(self, *args):
         if self._site.kit.name == "north":
+            one_hangs.set()
             released.wait()
         return original(self, *args)
 
     federation.start(policy=LENIENT).callback(released.set)
     with federation.server(min_sites=2) as sites:
         assert TOTAL(VALUES) == 321
-        sites._hub.timeout = 1
         with mock.patch.object(Conversation, method, hanging):
-            with pytest.warns(UserWarning, match="north, which gave no answer in 1 s"):
+            with (
+                impatient(sites, connected=NAMES) as one_hangs,
+                pytest.warns(UserWarning, match="north, which gave no answer in 0.05 s"),
+            ):
                 assert TOTAL(VALUES) == 301
             sites._hub.timeout = 1e6  # It is not waited for again.
             assert TOTAL(VALUES) == 301
@@ -102,12 +107,16 @@ def test_to_do_without_a_site_takes_the_server_and_each_of_the_others(tmp_path):
     with Federation(tmp_path, tables("abcd")) as federation:
         federation.start("a", "b", policy=Policy(trusts_server=True, min_sites=3)).start("d")
         with (
-            federation.server(timeout=1),
+            federation.server() as sites,
+            impatient(sites, connected="abd"),
             pytest.raises(ConnectionError, match="needs 4 of the sites, and c has not"),
         ):
             TOTAL(values)
-        with federation.server(timeout=1, min_sites=3):
-            with pytest.raises(ValueError, match=r"d refused.*all the sites of its roster"):
+        with federation.server(min_sites=3) as sites:
+            with (
+                impatient(sites, connected="abd"),
+                pytest.raises(ValueError, match=r"d refused.*all the sites of its roster"),
+            ):
                 TOTAL(values)
             assert not federation.journal("a", "sent")
             federation.threads["d"].stop()
@@ -130,7 +139,11 @@ def test_a_result_for_each_site_needs_them_all(federation):
         lambda xs: tff.federated_map(tff.jax_computation(lambda x: 2 * x), xs), clients(np.int32)
     )
     federation.start("east", "west", policy=CONSENTING)
-    with federation.server(min_sites=2, timeout=1), pytest.raises(ConnectionError, match="needs 3"):
+    with (
+        federation.server(min_sites=2) as sites,
+        impatient(sites, connected=["east", "west"]),
+        pytest.raises(ConnectionError, match="needs 3"),
+    ):
         twice(VALUES)
 
 
