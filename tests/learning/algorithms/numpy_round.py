@@ -53,6 +53,9 @@ class FedAvg:
     tensors = CLASSES, FEATURES * CLASSES  # The sizes of an update's arrays.
     other_bytes = 0  # What a client sends beside its update.
 
+    def begin(self, staleness):
+        """Learns how many rounds ago each client of the cohort began."""
+
     def survey(self, model, cohort, weights):
         """Looks at the cohort's honest examples before the round."""
 
@@ -131,19 +134,22 @@ class Scaffold(FedAvg):
     def __init__(self, population):
         self.population = population
         self.variates = collections.defaultdict(float)
-        self.variate = 0
+        self.history = [0]  # The server's variate before each round.
+
+    def begin(self, staleness):
+        self.sent = {client: self.history[-1 - age] for client, age in staleness.items()}
 
     def direction(self, client, own, start, batch):
-        return gradient(own, batch) - self.variates[client] + self.variate
+        return gradient(own, batch) - self.variates[client] + self.sent[client]
 
     def train(self, client, start, examples):
         update = super().train(client, start, examples)
         steps = len(list(examples.batches()))
-        self.variates[client] += update / (steps * self.rate) - self.variate  # Option II.
+        self.variates[client] += update / (steps * self.rate) - self.sent[client]  # Option II.
         return update
 
     def step(self, model, update, weights):
-        self.variate = sum(self.variates.values()) / self.population
+        self.history.append(sum(self.variates.values()) / self.population)
         return model - update
 
 
@@ -420,6 +426,7 @@ class Simulator:
         model = self.models[-1]
         cohort = [client for client in staleness if len(self.clients[client].y)]
         honest = [self._examples(client, is_flipped=False) for client in cohort]
+        algorithm.begin(staleness)
         algorithm.survey(model, honest, list(map(self._weight, cohort, honest)))
 
         # At a client: train, attack, sparsify, quantize what is kept, remember the error.

@@ -62,6 +62,16 @@ def test_with_a_full_buffer_and_equal_times_it_is_fed_avg(world):
         assert row == pytest.approx(wanted | {"staleness": 0}, rel=1e-5)
 
 
+def test_scaffold_resumes_with_the_variates_that_stale_clients_were_sent(tmp_path):
+    scaffold = learning.scaffold(MODEL, TYPE, 0.1, population=6, buffer=2)
+    options = {"clients_per_round": 4, "world": learning.World(SPEEDS)}
+    whole = train(scaffold, 8, **options)
+    for rounds in 4, 8:
+        resumed = train(scaffold, rounds, out=tmp_path, **options)
+    assert whole.metrics[4]["staleness"] > 0
+    assert_same(resumed.weights, whole.weights, rtol=0, atol=0)
+
+
 def test_it_resumes_with_clients_still_at_work(tmp_path):
     options = {"clients_per_round": 4, "world": learning.World(SPEEDS, availability=0.7)}
     whole = train(BUFFERED, 14, **options)
@@ -82,7 +92,7 @@ def test_called_by_itself_no_client_is_stale():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: learning.scaffold(MODEL, TYPE, 0.1, population=6, buffer=2), "sends it more"),
+        (lambda: learning.mime(MODEL, TYPE, 0.1, buffer=2), "begins with a survey"),
         (
             lambda: learning.fed_buff(MODEL, TYPE, 0.1, aggregator=aggregators.gaussian(1, 1, 3)),
             "either the buffer or the noise",

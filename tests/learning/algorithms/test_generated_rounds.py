@@ -156,7 +156,7 @@ SENDING_MORE = ["scaffold", "fed_nova", "mime", "mime_lite"]
 # Pairs that the library refuses, by a few words of its reason.
 REFUSED = {
     "sends the server more": itertools.product(SENDING_MORE, NOISY),
-    "sends it more": itertools.product(["scaffold", "mime", "mime_lite"], ["buffered"]),
+    "begins with a survey": itertools.product(["mime", "mime_lite"], ["buffered"]),
     "either the buffer or the noise": itertools.product(NOISY, ["buffered", "fed_buff"]),
     "no privacy accounting": itertools.product(NOISY[:2], ["by_size"]),
     "CyclicSampler": itertools.product(
@@ -173,6 +173,9 @@ MEANINGLESS = [
     ("fed_buff", "together"),
 ]
 EXCLUDED = {*REFUSED, *map(frozenset, MEANINGLESS)}
+
+# Each stale client needs the variate that the server had when it began, through every wrapper.
+BUFFERED_SCAFFOLD = Case("scaffold", "clipping", "scale", "size", "by_size", "buffered")
 
 
 def subsets(case, size):
@@ -197,7 +200,7 @@ def pytest_generate_tests(metafunc):
     is_thorough = helpers.FACTOR > 1
     if "case" in metafunc.fixturenames:
         cases = covering(2) if is_thorough else itertools.islice(covering(1), len(ALGORITHMS))
-        metafunc.parametrize("case", list(cases), ids="-".join)
+        metafunc.parametrize("case", list(dict.fromkeys([*cases, BUFFERED_SCAFFOLD])), ids="-".join)
     if "pair" in metafunc.fixturenames:
         one_for_each_reason = {reason: pair for pair, reason in REFUSED.items()}.values()
         pairs = list(REFUSED if is_thorough else one_for_each_reason)

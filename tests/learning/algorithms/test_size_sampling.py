@@ -66,6 +66,20 @@ def test_an_unweighted_mean_stays_so():
     np.testing.assert_allclose(shares(SIZES, [0, 4], unweighted), [0.5, 0, 0, 0, 0.5, 0], atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("field", "wanted"), [("weight", [0.5, 0.5, 0, 0, 0, 0]), ("size", [1 / 3, 2 / 3, 0, 0, 0, 0])]
+)
+def test_a_client_of_ones_own_is_corrected_in_its_weight_and_not_its_size(field, wanted):
+    plain = learning.optimizer_client(1.0)
+
+    def finish(inputs, carry, params):
+        return plain.finish(inputs, carry, params)._replace(weight=1.0 * getattr(inputs, field))
+
+    client = plain._replace(finish=finish)
+    own = learning.build(MODEL, CLIENTS.batch_type(40), client, learning.optimizer_server())
+    np.testing.assert_allclose(shares(SIZES, [0, 1], own), wanted, atol=0.03)
+
+
 def test_a_run_resumes(tmp_path):
     options = {"sampler": data.WeightedSampler(SIZES, 2), "progress": False}
     whole = learning.train(ALGORITHM, CLIENTS, 4, **options)

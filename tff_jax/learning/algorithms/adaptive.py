@@ -114,7 +114,11 @@ def fed_adagrad(
         >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
         True
     """
-    server = _adaptive(server_learning_rate, b1, tau, lambda v, square: v + square)
+
+    def second_moment(v: jax.Array, square: jax.Array) -> jax.Array:
+        return v + square
+
+    server = _adaptive(server_learning_rate, b1, tau, second_moment)
     return fed_avg(model, batch, client_optimizer, server, **options)
 
 
@@ -163,7 +167,11 @@ def fed_adam(
         >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
         True
     """
-    server = _adaptive(server_learning_rate, b1, tau, lambda v, square: b2 * v + (1 - b2) * square)
+
+    def second_moment(v: jax.Array, square: jax.Array) -> jax.Array:
+        return b2 * v + (1 - b2) * square
+
+    server = _adaptive(server_learning_rate, b1, tau, second_moment)
     return fed_avg(model, batch, client_optimizer, server, **options)
 
 
@@ -223,6 +231,7 @@ def fed_yogi(
 def _adaptive(
     rate: ServerRate, b1: float, tau: float, second_moment: Callable[..., jax.Array]
 ) -> Optimizer:
+    """The server's optimizer of Reddi et al. It differs from optax's in where `v` starts."""
     checks.number("tau", tau)
 
     def init(params: Params) -> optax.OptState:
@@ -232,7 +241,8 @@ def _adaptive(
         first, second = state
         first = optax.tree.update_moment(delta, first, b1, 1)
         second = jax.tree.map(lambda v, d: second_moment(v, d * d), second, delta)
-        return jax.tree.map(lambda m, v: m / (v**0.5 + tau), first, second), (first, second)
+        direction = jax.tree.map(lambda m, v: m / (v**0.5 + tau), first, second)
+        return direction, (first, second)
 
     def optimizer(round: jax.Array, rates: Rates) -> Optimizer:
         step = optax.scale_by_learning_rate(parts.rate(rate, rates))

@@ -14,18 +14,36 @@ from tff_jax.aggregators import _secrets
 from tff_jax.aggregators._base import Aggregator
 from tff_jax.learning.algorithms import attacks
 from tff_jax.learning.algorithms.attacks import Attack
-from tff_jax.learning.algorithms.calling import Next
+from tff_jax.learning.algorithms.buffering import Buffering
+from tff_jax.learning.algorithms.calling import Defaults, Next
 from tff_jax.learning.algorithms.records import Memory, Settings, Traffic
 from tff_jax.learning.models.model import Model, Network, network_of, with_first
 from tff_jax.learning.models.warm_start import started_like
 
 
 class TracedRound(NamedTuple):
-    """What `build` made. None of it depends on the seed, the rates' values or the first weights."""
+    """What `build` traced. None of it depends on the seed, the rates' values or the first weights.
 
-    start: Computation  # From the first weights and the seed.
-    seeded_start: Callable[[], Computation]  # Gives one that also takes a noise seed.
-    round: Computation  # `Phases.next`.
+    Attributes:
+        start: The computation from the first weights and the seed to the first state.
+        seeded_start: Gives a `start` that also takes a noise seed.
+        round: The computation of `Phases.next`.
+        memory: Gives a new client's memory, for a model's first weights.
+        aggregator: What combines the updates.
+        batch_size: That of the batches that the round takes.
+        metrics: The names of the loss and the model's metrics.
+        traffic: The bytes that one client gets and sends.
+        attack: What attackers do, if there are any.
+        buffer: The number of updates in a step, if the algorithm is asynchronous.
+        buffering: How such an algorithm treats stale clients.
+        measured: Describes each setting that was measured on the clients' data.
+        expecting: Traces a private round again, for another expected size of the cohort.
+        corrected_round: Traces the round again for sampling by size, from a population this large.
+    """
+
+    start: Computation
+    seeded_start: Callable[[], Computation]
+    round: Computation
     memory: Callable[[Network], Memory]
     aggregator: Aggregator
     batch_size: int
@@ -33,11 +51,10 @@ class TracedRound(NamedTuple):
     traffic: Traffic
     attack: Attack | None
     buffer: int | None
-    measured: frozenset[str]  # Its settings that came from the data, in words.
-    expecting: Callable[
-        [float], "TracedRound"
-    ]  # A private one, traced for another expected cohort.
-    corrected_round: Callable[[int], Computation]  # For so many `Settings.corrections`.
+    buffering: Buffering | None
+    measured: frozenset[str]
+    expecting: Callable[[float], "TracedRound"]
+    corrected_round: Callable[[int], Computation]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +71,11 @@ class Algorithm:
             returned, or `None` for a new one, and may be left out.
         model: What it trains.
         aggregator: What combines the clients' updates.
-        batch_size: That of the batches that it takes.
+        batch_size: The size of the batches that it takes.
         metrics: The names of the loss and the model's metrics.
-        memory: That of a client that has not taken part yet.
+        memory: The memory of a client that has not taken part yet.
         rates: The numbers that it was given by name, which `varied` can change.
-        attackers: Their positions in `data.ids`, if it was given an attack.
+        attackers: The attackers' positions in `data.ids`, if it was given an attack.
     """
 
     initialize: Computation
@@ -70,17 +87,17 @@ class Algorithm:
     memory: Memory
     rates: Mapping[str, float] = dataclasses.field(default_factory=dict, compare=False)
     attackers: tuple[int, ...] = ()
-    _design: TracedRound | None = dataclasses.field(default=None, repr=False, compare=False)
+    _traced: TracedRound | None = dataclasses.field(default=None, repr=False, compare=False)
     _seed: int = dataclasses.field(default=0, repr=False)
     _noise_seed: int | None = dataclasses.field(default=None, repr=False)
 
     def varied(
         self, *, seed: int | None = None, weights_of: Model | None = None, **rates: float
     ) -> "Algorithm":
-        """The same for another run, which traces and compiles nothing anew.
+        """Gives the same algorithm for another run, without tracing or compiling anything again.
 
         Args:
-            seed: Of dropout, of the aggregator's rounding, and of the choice of attackers.
+            seed: Seeds dropout, the aggregator's rounding and the choice of attackers.
             weights_of: A model of the same form, of which only the first weights are taken.
             **rates: Other values for some of the `rates`.
 
@@ -96,87 +113,120 @@ class Algorithm:
             >>> algorithm.varied(seed=1, lr=0.5).rates
             {'lr': 0.5}
         """
-        if self._design is None:
+        if self._traced is None:
             raise TypeError("Only an algorithm from build, or a named one, can be varied.")
-        for name in rates.keys() - self.rates.keys():
-            raise ValueError(
-                f"The algorithm has no rate {name!r}. {checks.choices(name, self.rates)} Give it "
-                "its rates by name, as in fed_avg(model, batch, 'lr', rates={'lr': 0.1})."
-            )
+        for name in rates:
+            if name not in self.rates:
+                raise ValueError(
+                    f"The algorithm has no rate {name!r}. {checks.choices(name, self.rates)} Give "
+                    "it its rates by name, as in fed_avg(model, batch, 'lr', rates={'lr': 0.1})."
+                )
         model = self.model
         if weights_of is not None:
             model = started_like(weights_of, with_first(network_of(model), network_of(weights_of)))
         seed = self._seed if seed is None else seed
-        other = assembled(self._design, model, seed, {**self.rates, **rates}, self._noise_seed)
+        other = assembled(self._traced, model, seed, {**self.rates, **rates}, self._noise_seed)
         return origins.inherited(other, self)
 
 
+def assembled(
+    traced: TracedRound, model: Model, seed: int, rates: Mapping[str, float], noise_seed: int | None
+) -> Algorithm:
+    """Makes the algorithm of one run, by giving a traced round its arguments."""
+    network = network_of(model)
+    seed = checks.seed(seed)
+    rates = checked_rates(rates)
+    memory = traced.memory(network)
+
+    given = network.shared, np.uint32(seed)
+    if noise_seed is None:
+        initialize = Bound(traced.start, given)
+    else:
+        initialize = Bound(traced.seeded_start(), (*given, _secrets.checked_seed(noise_seed)))
+
+    extras = {}
+    attackers: tuple[int, ...] = ()
+    if traced.attack:
+        is_attacker = attacks.choose_attackers(traced.attack, seed)
+        extras[attacks.ATTACKING] = is_attacker
+        attackers = tuple(np.flatnonzero(is_attacker).tolist())
+    defaults = Defaults(
+        settings=Settings(jax.tree.map(np.float32, rates), extras),
+        memory=memory,
+        first_weights=network.shared,
+        capacity=traced.aggregator.capacity,
+        buffering=traced.buffering,
+    )
+    return Algorithm(
+        initialize=initialize,
+        next=Next(traced.round, defaults),
+        model=model,
+        aggregator=traced.aggregator,
+        batch_size=traced.batch_size,
+        metrics=traced.metrics,
+        memory=memory,
+        rates=rates,
+        attackers=attackers,
+        _traced=traced,
+        _seed=seed,
+        _noise_seed=noise_seed,
+    )
+
+
+def checked_rates(rates: Mapping[str, float]) -> dict[str, float]:
+    """Checks an algorithm's `rates=`, and gives them as floats in the order of their names."""
+    checked = {}
+    for name in sorted(rates):
+        if name in ("seed", "weights_of"):
+            raise ValueError(f"{name!r} is an argument of Algorithm.varied. Rename that rate.")
+        checked[name] = checks.number(f"The rate {name!r}", rates[name], "[0, 1e38]")
+    return checked
+
+
 def traced_round_of(algorithm: Algorithm) -> TracedRound | None:
-    """`None` for one that was put together by hand."""
-    return algorithm._design
+    """What `build` traced for the algorithm, or `None` if it was put together by hand."""
+    return algorithm._traced
 
 
 def noise_seed_of(algorithm: Algorithm) -> int | None:
+    """The seed of a private algorithm's noise, or `None` if its noise is secret."""
     return algorithm._noise_seed
 
 
 def has_own_start(algorithm: Algorithm) -> bool:
     """Whether its `initialize` is the one that `build` gave it."""
-    design = algorithm._design
+    traced = algorithm._traced
     initialize = algorithm.initialize
-    if design is None or not isinstance(initialize, Bound):
+    if traced is None or not isinstance(initialize, Bound):
         return False
-    own = design.start if algorithm._noise_seed is None else design.seeded_start()
+    own = traced.start if algorithm._noise_seed is None else traced.seeded_start()
     return initialize.function is own
 
 
 def has_exact_metrics(algorithm: Algorithm) -> bool:
     """Whether its round releases the clients' metrics, which a private one does only if asked."""
-    return "clients" in algorithm.next.type_signature.result[1].member.fields()
+    _, metrics, *_ = algorithm.next.type_signature.result
+    return "clients" in metrics.member.fields()
 
 
 def with_noise_seed(algorithm: Algorithm, noise_seed: int) -> Algorithm:
-    design = algorithm._design
-    if design is None or not has_own_start(algorithm):
+    """The same private algorithm, with noise that follows from `noise_seed`."""
+    traced = algorithm._traced
+    if traced is None or not has_own_start(algorithm):
         raise ValueError("noise_seed needs an algorithm with the `initialize` that it came with.")
-    seeded = assembled(design, algorithm.model, algorithm._seed, algorithm.rates, noise_seed)
+    seeded = assembled(traced, algorithm.model, algorithm._seed, algorithm.rates, noise_seed)
     other = dataclasses.replace(algorithm, initialize=seeded.initialize, _noise_seed=noise_seed)
     return origins.inherited(other, algorithm)
 
 
 def expecting(algorithm: Algorithm, cohort: float) -> Algorithm:
-    """A private algorithm that divides by `cohort`. Its round is traced again."""
-    if algorithm._design is None or not isinstance(algorithm.next, Next):
+    """The same private algorithm, whose mean divides by `cohort`. Its round is traced again."""
+    if algorithm._traced is None or not isinstance(algorithm.next, Next):
         raise ValueError(
             f"Only {cohort:g} clients report in an average round, and the algorithm's own `next` "
             f"expects more. Give its private aggregator clients_per_round={cohort:g}."
         )
-    design = algorithm._design.expecting(cohort)
-    next = assembled(design, algorithm.model, algorithm._seed, algorithm.rates, None).next
-    other = dataclasses.replace(algorithm, next=next, aggregator=design.aggregator, _design=design)
+    traced = algorithm._traced.expecting(cohort)
+    next = assembled(traced, algorithm.model, algorithm._seed, algorithm.rates, None).next
+    other = dataclasses.replace(algorithm, next=next, aggregator=traced.aggregator, _traced=traced)
     return origins.inherited(other, algorithm)
-
-
-def checked_rates(rates: Mapping[str, float]) -> dict[str, float]:
-    for name in rates.keys() & {"seed", "weights_of"}:
-        raise ValueError(f"{name!r} is an argument of Algorithm.varied. Rename that rate.")
-    return {n: checks.number(f"The rate {n!r}", rates[n], "[0, 1e38]") for n in sorted(rates)}
-
-
-def assembled(
-    design: TracedRound, model: Model, seed: int, rates: Mapping[str, float], noise_seed: int | None
-) -> Algorithm:
-    network, seed, rates = network_of(model), checks.seed(seed), checked_rates(rates)
-    attacking = attacks.chosen(design.attack, seed) if design.attack else ()
-    settings, memory = Settings(jax.tree.map(np.float32, rates), attacking), design.memory(network)
-    given = network.shared, np.uint32(seed)
-    if noise_seed is None:
-        initialize = Bound(design.start, given)
-    else:
-        initialize = Bound(design.seeded_start(), (*given, _secrets.checked_seed(noise_seed)))
-    next = Next(design.round, settings, memory, design.aggregator.capacity, network)
-    same = design.aggregator, design.batch_size, design.metrics
-    attackers = tuple(np.flatnonzero(attacking).tolist())
-    return Algorithm(
-        initialize, next, model, *same, memory, rates, attackers, design, seed, noise_seed
-    )

@@ -1,8 +1,9 @@
-"""Clients that work against the run, for the robust aggregators to resist."""
+"""Clients that work against the run, and the wrapper that puts them in a round."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,10 +13,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
 
+from tff_jax._language import placed
+from tff_jax._language.intrinsics import federated_sum
 from tff_jax._support import checks, trees
-from tff_jax._support.aliases import Batch, Tree
+from tff_jax._support.aliases import Batch, Placed, Tree
 from tff_jax._support.origins import recorded
+from tff_jax.data._streams import Stream
+from tff_jax.learning.algorithms.clients import (
+    Broadcast,
+    ClientPhases,
+    Draft,
+    Participant,
+    contribution,
+)
+from tff_jax.learning.algorithms.local_training import Context, Work, step_key
 from tff_jax.learning.algorithms.parts import Inputs
+from tff_jax.learning.algorithms.records import Memory
+
+ATTACKING = "attacking"  # The entry of `Settings.extras` that says for each client if it attacks.
+_POISON_KEY = 2**31 - 1  # Sets the key of an attacker's batch apart from the model's own keys.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +42,13 @@ class Attack:
     are in JAX.
 
     Attributes:
-        fraction: Of all the clients, from 0 to 1. Their number is rounded.
+        fraction: The fraction of all clients that attack, from 0 to 1. Their number is rounded.
         population: The number of all clients, not of a cohort.
-        batch: From an attacker's `Inputs` and a batch, the one that it trains on.
-        update: From its `Inputs` and the update that it made, the one that the aggregator gets. If
-            it has a parameter `honest`, it also learns the `mean` and the standard `deviation` of
-            each coordinate of the cohort's honest updates, and the numbers of `clients` in the
-            cohort and of `attackers` among them.
+        batch: Takes an attacker's `Inputs` and a batch, and returns the batch that it trains on.
+        update: Takes its `Inputs` and the update that it made, and returns the update that it
+            sends. With a parameter `honest`, the function also learns the `mean` and the standard
+            `deviation` of each coordinate of the cohort's honest updates, and the numbers of
+            `clients` in the cohort and of `attackers` among them.
 
     Example:
         >>> import optax
@@ -62,40 +78,105 @@ class Attack:
 
 
 class Honest(NamedTuple):
+    """What an informed attacker learns of the cohort: `Attack.update` gets it as `honest`."""
+
     mean: Tree
     deviation: Tree
     clients: jax.Array
     attackers: jax.Array
 
 
-def chosen(attack: Attack, seed: int) -> np.ndarray:
-    """For each client, whether it attacks. A larger fraction only adds to them."""
-    ranks = np.random.default_rng([seed, 9]).permutation(attack.population)
+def choose_attackers(attack: Attack, seed: int) -> np.ndarray:
+    """Says for each client whether it attacks. A larger fraction only adds to the attackers."""
+    ranks = np.random.default_rng([seed, Stream.ATTACKERS]).permutation(attack.population)
     return ranks < round(attack.fraction * attack.population)
 
 
 def is_informed(attack: Attack | None) -> bool:
-    update = attack.update if attack else None
-    return update is not None and "honest" in inspect.signature(update).parameters
+    """Whether the attackers see the honest clients' updates."""
+    if attack is None or attack.update is None:
+        return False
+    return "honest" in inspect.signature(attack.update).parameters
 
 
-def tampered(attack: Attack, inputs: Inputs, update: Tree, honest: Honest) -> Tree:
-    told = {"honest": honest} if is_informed(attack) else {}
-    return attack.update(inputs, update, **told) if attack.update else update
+def attacked(inner: ClientPhases, attack: Attack) -> ClientPhases:
+    """Wraps the clients' side of a round, so that the chosen clients carry out `attack`.
+
+    All clients run one program. Each computes what an attacker would do, and only an attacker
+    keeps it.
+    """
+
+    def prepare(participant: Participant, memory: Memory, broadcast: Broadcast) -> Context:
+        context = inner.prepare(participant, memory, broadcast)
+        attacking = broadcast.settings.extras[ATTACKING]
+        is_attacker = attacking.at[context.inputs.position].get(mode="fill", fill_value=False)
+        return context.noting(is_attacker=is_attacker)
+
+    def step(context: Context, work: Work, batch: Batch) -> Work:
+        if attack.batch:
+            key = jax.random.fold_in(step_key(context, work), _POISON_KEY)
+            poisoned = attack.batch(context.inputs._replace(key=key), batch)
+            batch = trees.select(context.notes["is_attacker"], poisoned, batch)
+        return inner.step(context, work, batch)
+
+    def confer(contexts: Placed, work: Placed) -> Placed:
+        contexts = inner.confer(contexts, work)
+        if not is_informed(attack):
+            return contexts
+        moments = federated_sum(placed.apply(functools.partial(_moments, inner), contexts, work))
+        honest = placed.apply(_from_moments, moments)
+        return placed.apply(lambda context, honest: context.noting(honest=honest), contexts, honest)
+
+    def report(context: Context, work: Work) -> Draft:
+        draft = inner.report(context, work)
+        is_attacker = context.notes["is_attacker"]
+        update = draft.report.update
+        if attack.update:
+            told = {"honest": context.notes["honest"]} if is_informed(attack) else {}
+            forged = attack.update(context.inputs, update, **told)
+            update = trees.select(is_attacker, forged, update)
+        return draft._replace(
+            report=draft.report._replace(update=update),
+            flags=draft.flags | {"attackers": is_attacker},
+        )
+
+    return inner._replace(
+        prepare=prepare,
+        step=step,
+        confer=confer,
+        report=report,
+        extra_settings=inner.extra_settings | {ATTACKING: np.zeros(attack.population, bool)},
+    )
 
 
-def moments(update: Tree, weight: jax.Array, is_attacker: jax.Array) -> Tree:
-    """A client's part of the sums that `from_moments` takes."""
-    counts = jnp.stack([weight != 0, (weight != 0) & is_attacker]).astype(jnp.int32)
-    update = trees.keep(~is_attacker, trees.widen(update))
-    return update, jax.tree.map(jnp.square, update), counts
+class _Moments(NamedTuple):
+    """Sums over the cohort, or one client's part of them."""
+
+    total: Tree  # Of the honest updates.
+    squares: Tree
+    counts: jax.Array  # The numbers of clients that count, and of attackers among them.
 
 
-def from_moments(sums: Tree) -> Honest:
-    total, squares, (clients, attackers) = sums
-    mean, second = trees.scale(1 / jnp.maximum(clients - attackers, 1), (total, squares))
-    deviation = jax.tree.map(lambda m, s: jnp.sqrt(jnp.maximum(s - m * m, 0)), mean, second)
-    return Honest(mean, deviation, clients, attackers)
+def _moments(phases: ClientPhases, context: Context, work: Work) -> _Moments:
+    update, weight = contribution(phases, context, work)
+    is_attacker = context.notes["is_attacker"]
+    is_counted = weight != 0
+    honest_update = trees.keep(~is_attacker, trees.widen(update))
+    return _Moments(
+        total=honest_update,
+        squares=jax.tree.map(jnp.square, honest_update),
+        counts=jnp.stack([is_counted, is_counted & is_attacker]).astype(jnp.int32),
+    )
+
+
+def _from_moments(moments: _Moments) -> Honest:
+    def deviation(mean: jax.Array, mean_square: jax.Array) -> jax.Array:
+        return jnp.sqrt(jnp.maximum(mean_square - mean * mean, 0))
+
+    clients, attackers = moments.counts
+    honest_clients = jnp.maximum(clients - attackers, 1)
+    mean, mean_square = trees.scale(1 / honest_clients, (moments.total, moments.squares))
+    return Honest(mean, jax.tree.map(deviation, mean, mean_square), clients, attackers)
 
 
 @recorded
@@ -103,8 +184,8 @@ def flip_labels(fraction: float, *, population: int, classes: int) -> Attack:
     """Attackers train as others do, but on the label `classes - 1 - y` in place of `y`.
 
     Args:
-        fraction: Of all the clients.
-        population: Their number.
+        fraction: The fraction of all clients that attack.
+        population: The number of all clients.
         classes: The number of classes. A label that is none of them, such as -100, stays.
 
     Returns:
@@ -124,7 +205,7 @@ def scale_updates(fraction: float, factor: float = -1.0, *, population: int) -> 
     """Attackers train as others do, and send a multiple of their update.
 
     Args:
-        fraction: Of all the clients.
+        fraction: The fraction of all clients that attack.
         factor: -1 flips the update, and -10 flips it and outweighs ten honest clients.
         population: The number of all clients.
 
@@ -146,7 +227,7 @@ def little_is_enough(fraction: float, z: float | None = None, *, population: int
     Baruch et al., "A Little Is Enough: Circumventing Defenses for Distributed Learning" (2019).
 
     Args:
-        fraction: Of all the clients.
+        fraction: The fraction of all clients that attack.
         z: By default the paper's. With `m` attackers among a cohort's `n`, they need `s = n // 2 +
             1 - m` others for a majority, and `z` is the normal quantile of `(n - m - s) / (n - m)`.
             That is near 0 where attackers are few. Here `s` is at least 1, and `z` at least 0.
@@ -160,8 +241,8 @@ def little_is_enough(fraction: float, z: float | None = None, *, population: int
 
     def shift(inputs: Inputs, update: Tree, honest: Honest) -> Tree:
         needed = jnp.maximum(honest.clients // 2 + 1 - honest.attackers, 1)
-        share = 1 - needed / jnp.maximum(honest.clients - honest.attackers, 1)
-        distance = ndtri(jnp.maximum(share, 0.5)) if z is None else z
+        level = 1 - needed / jnp.maximum(honest.clients - honest.attackers, 1)
+        distance = ndtri(jnp.maximum(level, 0.5)) if z is None else z
         return trees.add(honest.mean, honest.deviation, -distance)
 
     return Attack(fraction, population, update=shift)

@@ -19,12 +19,14 @@ from tff_jax.aggregators import _privacy, _secrets
 from tff_jax.aggregators._base import Aggregator
 from tff_jax.aggregators._mean import nested
 from tff_jax.data._dataset import cohort_type
-from tff_jax.learning.algorithms import local_training, measured
+from tff_jax.learning.algorithms import clients, local_training, measured, size_sampling
 from tff_jax.learning.algorithms.algorithm import Algorithm, TracedRound, assembled, checked_rates
-from tff_jax.learning.algorithms.attacks import Attack
-from tff_jax.learning.algorithms.parts import Client, Server
-from tff_jax.learning.algorithms.records import Memory, Settings, Start, State
-from tff_jax.learning.algorithms.round import Measure, Phases
+from tff_jax.learning.algorithms.attacks import Attack, attacked
+from tff_jax.learning.algorithms.buffering import Buffering, buffered, discount_of
+from tff_jax.learning.algorithms.clients import ClientMetrics
+from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Server
+from tff_jax.learning.algorithms.records import Memory, Settings, State, Traffic
+from tff_jax.learning.algorithms.round import Phases
 from tff_jax.learning.models.model import Model, Network, network_of
 from tff_jax.learning.models.objectives.weighting import Balanced
 from tff_jax_executor import api
@@ -44,7 +46,7 @@ def build(
     seed: int = 0,
     unnoised_metrics: bool = False,
     rates: Mapping[str, float] | None = None,
-    client_metrics: Measure | None = None,
+    client_metrics: ClientMetrics | None = None,
     attack: Attack | None = None,
     buffer: int | None = None,
     staleness: float | Callable[[jax.Array], jax.Array] = 0.5,
@@ -53,8 +55,8 @@ def build(
     """Makes an algorithm from a client, an aggregator and a server.
 
     In a round each client folds `client.step` over its batches and reports, the aggregator combines
-    the updates, and `server.apply` takes the result. Keys, padding, model state, local layers,
-    metrics and clients that aren't finite are taken care of.
+    the updates, and `server.apply` takes the result. The round itself handles random keys,
+    padding, the model's state, local layers, metrics, and updates that aren't finite.
 
     Args:
         model: What to train.
@@ -65,16 +67,19 @@ def build(
         survey: A pass over the clients' data before `client`'s. Both `client` and `server` get
             the weighted mean of its updates.
         local_optimizer: Trains the model's local parameters, if it has any.
-        seed: Of dropout, and of the aggregator's rounding.
+        seed: Seeds dropout, the aggregator's rounding and the choice of attackers.
         unnoised_metrics: Release the clients' metrics though the aggregator is private. The
             guarantee does not cover them.
-        rates: Numbers by name, which `Algorithm.varied` can change. A name stands for its number
-            as an optimizer, as a server's rate and as `mu`. An optimizer's function gets them all
-            if it has a parameter `rates`, and the parts find them in `Inputs` and `Totals`.
-        client_metrics: From what `Client.finish` gets, a dict of numbers or arrays. The round gives
-            each one's mean over the clients that counted, unless it is private.
-        attack: What some of the clients do instead, such as `scale_updates(...)`.
-        buffer: Makes it asynchronous, as `fed_buff` is, with so many updates in a step.
+        rates: Numbers by name, which `Algorithm.varied` can change without tracing again. Give such
+            a name in place of an optimizer, a server's learning rate or `mu`. An optimizer's
+            function gets all the rates if it has a parameter `rates`, and the client and the server
+            find them in `Inputs` and `Totals`.
+        client_metrics: A function that takes what `Client.finish` takes, and returns a dict of
+            numbers or arrays. Unless it is private, the round reports each one's mean over the
+            clients that counted.
+        attack: What some of the clients do in place of honest work, such as `scale_updates(...)`.
+        buffer: Makes the algorithm asynchronous, as `fed_buff` is. The server steps whenever this
+            many updates have arrived.
         staleness: With a buffer, how much less an old update counts, as for `fed_buff`.
         noise_seed: Makes a private aggregator's noise repeatable, and so no secret. A run then
             reports a `simulated_epsilon`. By default the noise's key is from the operating system.
@@ -99,140 +104,200 @@ def build(
         True
     """
     network = network_of(model)
-    if network.shared.params is None:
-        raise ValueError("Every parameter of the model is frozen or local, so none can be trained.")
-    if local_optimizer is None and network.local.params is not None:
-        raise ValueError("The model has local parameters. Pass local_optimizer= to train them.")
+    _check_trainable(network, local_optimizer)
     if not isinstance(attack, Attack | None):
         raise TypeError(f"attack= takes an Attack, such as scale_updates(...), got {attack!r}.")
-    aggregator, batch = nested(aggregator, "aggregator="), local_training.batch_type(batch)
+    aggregator = nested(aggregator, "aggregator=")
     if noise_seed is not None and not aggregator.privacy:
         raise ValueError("noise_seed is for a private algorithm, and this one adds no noise.")
-    seed, sums = checks.seed(seed), local_training.zero_sums(network, batch, True)
-    names, rates = tuple(name for name in sums if name != "examples"), checked_rates(rates or {})
-    is_silent = bool(aggregator.privacy) and not unnoised_metrics
-    if is_silent:
+    batch = local_training.batch_type(batch)
+    seed = checks.seed(seed)
+    rates = checked_rates(rates or {})
+    rate_scalars = jax.tree.map(np.float32, rates)
+
+    zero_sums = local_training.zero_sums(network, batch, training=True)
+    metric_names = tuple(name for name in zero_sums if name != "examples")
+    sends_tally = not aggregator.privacy or unnoised_metrics
+    if not sends_tally:
         network = network.without_metrics()
-        sums = {name: sums[name] for name in ("loss", "examples")}
-    poison, scalars = attack.batch if attack else None, jax.tree.map(np.float32, rates)
-    trainer = local_training.Trainer(network, client, local_optimizer, sums, poison)
-    discount = None if buffer is None else _discount(staleness)
-    phases = Phases(
-        trainer, aggregator, server, survey, is_silent, attack, discount, client_metrics
-    )
-    inputs, report = phases.shapes(scalars)
+        zero_sums = {name: zero_sums[name] for name in ("loss", "examples")}
+
+    inputs, report = _shapes_of_exchange(network, client, server, survey, rate_scalars)
     if aggregator.privacy:
         _refuse_leaks(network, report.averaged, survey)
     if buffer is not None:
         buffer = checks.integer("buffer", buffer)
-        _refuse_unbufferable(aggregator, (inputs.shared, inputs.survey))
+        _refuse_unbufferable(aggregator, survey)
 
-    def memory(network: Network) -> Memory:
-        memories = client.memory(network.shared.params), aggregator.memory(_zeros(report.update))
-        return Memory(network.local, *jax.device_get(trees.as_arrays(memories)))
+    trace_start = functools.partial(_trace_start, network, server, aggregator, report.update)
+    start = trace_start(has_noise_seed=False)
+    seeded_start = functools.cache(functools.partial(trace_start, has_noise_seed=True))
+    state_type = start.type_signature.result
 
-    start = _start(phases, report.update, has_noise_seed=False)
-    seeded_start = functools.cache(lambda: _start(phases, report.update, has_noise_seed=True))
-    size, traffic = structs.leaf_types(batch)[0].shape[0], phases.traffic(inputs, report)
+    # The clients' side of the round, inside its wrappers. Attackers leave a survey alone.
+    trainer = local_training.Trainer(network, client, local_optimizer, zero_sums)
+    at_clients = clients.phases_of(trainer, client_metrics)
+    in_survey = clients.phases_of(trainer._replace(client=survey)) if survey else None
+    if attack:
+        at_clients = attacked(at_clients, attack)
+    buffering = None
+    if buffer is not None:
+        share = server.share if jax.tree.leaves(inputs.shared) else None
+        buffering = Buffering(discount_of(staleness), share)
+        at_clients = buffered(at_clients, buffering, state_type.member)
 
-    @functools.cache
-    def expecting(cohort: float) -> TracedRound:
-        with _privacy.expecting(aggregator, cohort) as changed:
-            return traced(phases._replace(aggregator=changed))
+    def first_memory(network: Network) -> Memory:
+        of_client = client.memory(network.shared.params)
+        of_aggregator = aggregator.memory(_zeros(report.update))
+        return Memory(network.local, *jax.device_get(trees.as_arrays((of_client, of_aggregator))))
 
-    def traced(phases: Phases) -> TracedRound:
-        state = start.type_signature.result
-        trace = functools.partial(_round, phases, state, batch, memory(network), scalars)
-        with measured.noticing() as found:
-            round = trace()
+    def trace(phases: Phases) -> Computation:
+        return _trace_round(phases, state_type, batch, first_memory(network), rate_scalars)
+
+    def traced_with(aggregator: Aggregator) -> TracedRound:
+        phases = Phases(network, at_clients, in_survey, aggregator, server, sends_tally)
+        with measured.noticing() as measured_settings:
+            round = trace(phases)
+
+        @functools.cache
+        def corrected_round(population: int) -> Computation:
+            return trace(size_sampling.corrected(phases, population))
+
         return TracedRound(
             start=start,
             seeded_start=seeded_start,
             round=round,
-            memory=memory,
-            aggregator=phases.aggregator,
-            batch_size=size,
-            metrics=names,
-            traffic=traffic,
+            memory=first_memory,
+            aggregator=aggregator,
+            batch_size=structs.leaf_types(batch)[0].shape[0],
+            metrics=metric_names,
+            traffic=_traffic(network, aggregator, inputs, report),
             attack=attack,
             buffer=buffer,
-            measured=frozenset(found),
+            buffering=buffering,
+            measured=frozenset(measured_settings),
             expecting=expecting,
-            corrected_round=functools.cache(trace),
+            corrected_round=corrected_round,
         )
 
-    return assembled(traced(phases), model, seed, rates, noise_seed)
+    @functools.cache
+    def expecting(cohort: float) -> TracedRound:
+        with _privacy.expecting(aggregator, cohort) as changed:
+            return traced_with(changed)
+
+    return assembled(traced_with(aggregator), model, seed, rates, noise_seed)
+
+
+def _shapes_of_exchange(
+    network: Network, client: Client, server: Server, survey: Client | None, rates: Rates
+) -> tuple[Inputs, Report]:
+    """The shapes of what a client gets and what it reports. Nothing is computed."""
+
+    def report_without_steps(client: Client, inputs: Inputs) -> Report:
+        carry = trees.as_arrays(client.start(inputs))
+        return client.finish(inputs._replace(weight=jnp.float32(0)), carry, inputs.params)
+
+    def exchange(params: Params, rates: Rates) -> tuple[Inputs, Report]:
+        inputs = Inputs(
+            params=params,
+            shared=server.share(server.init(params)),
+            survey=(),
+            memory=client.memory(params),
+            round=jnp.int32(0),
+            size=jnp.int32(0),
+            key=jax.random.key(0),
+            position=jnp.int32(0),
+            rates=rates,
+        )
+        if survey:
+            inputs = inputs._replace(survey=report_without_steps(survey, inputs).update)
+        return inputs, report_without_steps(client, inputs)
+
+    return jax.eval_shape(exchange, network.shared.params, rates)
+
+
+def _traffic(network: Network, aggregator: Aggregator, inputs: Inputs, report: Report) -> Traffic:
+    """Counts one client's bytes from the shapes. Frozen weights are sent once, and don't count."""
+    both_ways = trees.size_in_bytes((network.moving(network.shared.state), inputs.survey))
+    encoded_bytes = aggregator.encoded_bytes or trees.size_in_bytes
+    return Traffic(
+        down=both_ways + trees.size_in_bytes((inputs.params, inputs.shared)),
+        up=both_ways + int(encoded_bytes(report.update)) + trees.size_in_bytes(report.averaged),
+    )
 
 
 def _zeros(shapes: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, shapes)
 
 
-def _start(phases: Phases, update: Tree, has_noise_seed: bool) -> Computation:
-    """The first state, from the first weights, the seed and perhaps a noise seed."""
+def _trace_start(
+    network: Network, server: Server, aggregator: Aggregator, update: Tree, has_noise_seed: bool
+) -> Computation:
+    """Traces the computation from the first weights, the seed and any noise seed to the state."""
 
-    def keys(seed: jax.Array) -> tuple[jax.Array, ...]:
+    def split(seed: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(jax.random.split(jax.random.PRNGKey(seed)))
 
-    def rest(params: Params, key: jax.Array) -> tuple[Tree, ...]:
-        return jnp.int32(0), phases.server.init(params), phases.aggregator.init(_zeros(update), key)
+    def initialize(params: Params, key: jax.Array) -> tuple[Tree, ...]:
+        return jnp.int32(0), server.init(params), aggregator.init(_zeros(update), key)
 
     def first_state(given: Placed) -> Placed:
         weights = given[0]
         seed = given[1]
-        for_clients, for_aggregator = placed.apply(keys, seed)
+        clients_key, aggregator_key = placed.apply(split, seed)
         if has_noise_seed:
-            for_aggregator = _secrets.seeded(for_aggregator, given[2])
-        elif phases.aggregator.privacy:
-            for_aggregator = _secrets.secret_like(for_aggregator)
-        round, server, aggregator = placed.apply(rest, weights.params, for_aggregator)
-        return federated_zip(State(round, weights, server, aggregator, for_clients))
+            aggregator_key = _secrets.seeded(aggregator_key, given[2])
+        elif aggregator.privacy:
+            aggregator_key = _secrets.secret_like(aggregator_key)
+        round, of_server, of_aggregator = placed.apply(initialize, weights.params, aggregator_key)
+        return federated_zip(State(round, weights, of_server, of_aggregator, clients_key))
 
-    seeds = [np.uint32(0)] * (2 if has_noise_seed else 1)
+    example: tuple[Tree, ...] = network.shared, np.uint32(0)
+    if has_noise_seed:
+        example += (np.uint32(0),)
     with jax.enable_x64(False):  # The state has no 64-bit type that the weights lack.
-        given = api.infer_type((phases.trainer.network.shared, *seeds))
-        return federated_computation(first_state, fl.FederatedType(given, fl.SERVER))
+        parameter = fl.FederatedType(api.infer_type(example), fl.SERVER)
+        return federated_computation(first_state, parameter)
 
 
-def _round(
-    phases: Phases, state: fl.Type, batch: fl.Type, memory: Memory, rates: Rates, corrected: int = 0
+def _trace_round(
+    phases: Phases, state: fl.Type, batch: fl.Type, memory: Memory, rates: Rates
 ) -> Computation:
-    """`corrected` is the number of clients whose sizes get a correction: none, or all."""
-
-    def at(place: fl.framework.PlacementLiteral, like: Tree) -> fl.Type:
-        return fl.FederatedType(api.infer_type(like), place)
-
-    first, attack = phases.trainer.network.shared, phases.attack
-    settings = Settings(rates, np.zeros(attack.population, bool) if attack else ())
-    if corrected:
-        settings = settings._replace(corrections=np.ones(corrected, np.float32))
-    start = Start(np.int32(0), first.params, first.state) if phases.discount else ()
-    given = state, fl.FederatedType(cohort_type(batch), fl.CLIENTS), at(fl.CLIENTS, memory)
-    more = at(fl.SERVER, settings), at(fl.CLIENTS, np.int32(0)), at(fl.CLIENTS, start)
-    return federated_computation(phases.next, *given, *more)
+    """Traces `Phases.next`. The memory and the rates are examples, which only give their types."""
+    settings = Settings(rates, phases.clients.extra_settings)
+    return federated_computation(
+        phases.next,
+        state,
+        fl.FederatedType(cohort_type(batch), fl.CLIENTS),
+        fl.FederatedType(api.infer_type(memory), fl.CLIENTS),
+        fl.FederatedType(api.infer_type(settings), fl.SERVER),
+        fl.FederatedType(np.int32, fl.CLIENTS),
+        fl.FederatedType(api.to_type(phases.clients.extra_type), fl.CLIENTS),
+    )
 
 
-def _discount(staleness: float | Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    if callable(staleness):
-        return staleness
-    exponent = checks.number("staleness", staleness, "[0, inf)")
-    return lambda steps: (1 + steps.astype(jnp.float32)) ** -exponent
+def _check_trainable(network: Network, local_optimizer: Optimizer) -> None:
+    if network.shared.params is None:
+        raise ValueError("Every parameter of the model is frozen or local, so none can be trained.")
+    if local_optimizer is None and network.local.params is not None:
+        raise ValueError("The model has local parameters. Pass local_optimizer= to train them.")
 
 
-def _refuse_unbufferable(aggregator: Aggregator, others: Tree) -> None:
+def _refuse_unbufferable(aggregator: Aggregator, survey: Client | None) -> None:
     if aggregator.privacy:
         raise ValueError(
             "A buffer fills with the fastest clients, which no sampling's accounting covers. Leave "
             "out either the buffer or the noise."
         )
-    if jax.tree.leaves(others):
+    if survey:
         raise ValueError(
-            "With a buffer a client gets only the model, and this algorithm sends it more. Use "
-            "one that doesn't, such as FedAvg, FedProx or FedAdam."
+            "With a buffer no client waits for another, and this algorithm begins with a survey of "
+            "the whole cohort. Use one that doesn't, such as FedAvg, FedProx, FedAdam or SCAFFOLD."
         )
 
 
 def _refuse_leaks(network: Network, averaged: Tree, survey: Client | None) -> None:
+    """Refuses whatever would reach the server without a private aggregator's noise."""
     if isinstance(network.objective.class_weights, Balanced):
         raise ValueError(
             "Balanced class weights are counted from all clients' labels without noise, which "

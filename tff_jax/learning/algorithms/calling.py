@@ -1,5 +1,6 @@
-"""An algorithm's `next`: the round, with all but three of its arguments filled in."""
+"""An algorithm's `next`: the traced round, with all but three of its arguments filled in."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,32 +13,66 @@ from tff_jax._language.bound import Deferred
 from tff_jax._language.computations import Computation
 from tff_jax._language.intrinsics import federated_broadcast, federated_value, federated_zip
 from tff_jax._language.tracing.decorators import federated_computation
-from tff_jax._support.aliases import Batch, Placed
-from tff_jax.learning.algorithms.records import Memory, Round, Settings, Start, State, start_of
-from tff_jax.learning.models.model import Network
+from tff_jax._support.aliases import Batch, Placed, Tree
+from tff_jax.learning.algorithms.buffering import Buffering
+from tff_jax.learning.algorithms.records import Memory, Round, Settings, Start, State
 from tff_jax.learning.models.weights import Weights, held_like
 from tff_jax_executor import api
 from tff_jax_proto import structs
 
+_NO_POSITION = -1  # The round then takes a client's index for its position.
+
+
+@dataclasses.dataclass(frozen=True)
+class Defaults:
+    """What `Next` needs to complete a call of the round."""
+
+    settings: Settings
+    memory: Memory  # A new client's.
+    first_weights: Weights
+    capacity: int | None  # The largest cohort that the aggregator takes.
+    buffering: Buffering | None
+
 
 class Next(Deferred):
-    """From Python, `memories` may be left out, or have `None` for a new client. A client of the
-    cohort may be a plain list of batches, which is then numbered by its place."""
+    """A computation of `(state, cohort, memories)` that calls the round.
 
-    def __init__(
-        self,
-        round: Computation,
-        settings: Settings,
-        memory: Memory,
-        capacity: int | None,
-        network: Network,
-    ) -> None:
-        self._settings, self._memory = settings, memory
-        self._capacity, self._network = capacity, network
+    From Python, `memories` may be left out, or have `None` for a new client. A client of the cohort
+    may be a plain list of batches, and its index is then its place in the cohort.
+    """
+
+    def __init__(self, round: Computation, defaults: Defaults) -> None:
+        self._defaults = defaults
         self._types = round.type_signature.parameter
-        self._is_buffered = bool(structs.leaf_types(self._types["starts"].member))
         parameter = fl.StructType(list(self._types.items())[:3])
         super().__init__(round, fl.FunctionType(parameter, round.type_signature.result))
+
+    def with_round(self, round: Computation, extras: Mapping[str, Tree]) -> "Next":
+        """The same for a round with one more wrapper, which reads `extras` from the settings."""
+        settings = self._defaults.settings
+        settings = settings._replace(extras={**settings.extras, **extras})
+        return Next(round, dataclasses.replace(self._defaults, settings=settings))
+
+    def start_of(self, state: State) -> Start:
+        """What a client of a buffered algorithm is sent if it begins at `state`."""
+        assert self._defaults.buffering
+        return self._defaults.buffering.start_of(state)
+
+    def knowing(
+        self,
+        positions: np.ndarray,
+        starts: Sequence[Start] | None,
+        state: State,
+        cohort: Any,
+        memories: Any,
+    ) -> Round:
+        """Calls the round for `train`, which knows each client's position and where it began."""
+        settings = self._settings_on_device
+        return self.function(*self._arguments(state, cohort, memories, settings, positions, starts))
+
+    @functools.cached_property
+    def _settings_on_device(self) -> Settings:
+        return jax.device_put(self._defaults.settings)
 
     @functools.cached_property
     def _whole(self) -> Computation:
@@ -46,77 +81,95 @@ class Next(Deferred):
 
         return federated_computation(next, *self.type_signature.parameter)
 
-    def corrected(self, round: Computation, corrections: np.ndarray) -> "Next":
-        """The same with a round that multiplies each client's size by its correction."""
-        settings = self._settings._replace(corrections=corrections)
-        return Next(round, settings, self._memory, self._capacity, self._network)
-
-    def start_of(self, state: State) -> Start:
-        """What a client of a buffered algorithm is sent if it begins at `state`."""
-        return start_of(state)
-
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Computation, Any]:
-        return self.function, self._arguments(None, None, *args, **kwargs)
+        def complete(state: State, cohort: Any, memories: Any = None) -> tuple[Any, ...]:
+            if isinstance(cohort, fl.Value):
+                return self._placed_arguments(state, cohort, memories)
+            return self._arguments(state, cohort, memories, self._defaults.settings)
+
+        return self.function, complete(*args, **kwargs)
 
     def _invoke(self, argument: tuple[Any, ...]) -> Round:
         return self.function(*argument)
 
-    def knowing(self, positions: np.ndarray, starts: Sequence[Start] | None, *given: Any) -> Round:
-        """A call in a run, which knows each client's position and what it was sent."""
-        state, cohort, memories, _, *more = self._arguments(positions, starts, *given)
-        return self.function(state, cohort, memories, self._placed_settings, *more)
-
-    @functools.cached_property
-    def _placed_settings(self) -> Settings:
-        return jax.device_put(self._settings)
-
     def _arguments(
-        self, positions: Any, starts: Any, /, state: State, cohort: Any, memories: Any = None
+        self,
+        state: State,
+        cohort: Any,
+        memories: Any,
+        settings: Settings,
+        positions: np.ndarray | None = None,
+        starts: Sequence[Start] | None = None,
     ) -> tuple[Any, ...]:
-        if isinstance(cohort, fl.Value):
-            return self._placed(state, cohort, memories)
+        """All of the round's arguments, for a call from Python."""
         if isinstance(state, State) and isinstance(state.weights, Weights):
-            state = state._replace(weights=held_like(self._network.shared, state.weights))
+            state = state._replace(weights=held_like(self._defaults.first_weights, state.weights))
         if not isinstance(cohort, api.ClientArray):
             cohort = [_as_client(index, client) for index, client in enumerate(cohort)]
         count = len(cohort)
-        if self._capacity is not None and count > self._capacity:
+        self._check_capacity(count)
+        return (
+            state,
+            cohort,
+            self._memories(memories, count),
+            settings,
+            self._positions(positions, count),
+            self._starts(starts, state, count),
+        )
+
+    def _check_capacity(self, count: int) -> None:
+        capacity = self._defaults.capacity
+        if capacity is not None and count > capacity:
             raise ValueError(
                 f"The cohort has {count} clients, and the aggregator has a capacity of "
-                f"{self._capacity}. Raise its capacity, or sample fewer clients."
+                f"{capacity}. Raise its capacity, or sample fewer clients."
             )
-        member = self._types["memories"].member
-        if memories is None and not structs.leaf_types(member):
-            memories = api.client_array(member, count, [])
-        elif not isinstance(memories, api.ClientArray):
-            given = [None] * count if memories is None else memories
-            memories = [self._memory if memory is None else memory for memory in given]
-        if not self._is_buffered:
-            starts = api.client_array(self._types["starts"].member, count, [])
-        elif starts is None:
-            starts = [start_of(state)] * count
-        member = self._types["positions"].member
-        numbers: Any = np.asarray([-1] * count if positions is None else positions, np.int32)
-        positions = api.client_array(member, count, [api.Column.of_tensors(member, numbers)])
-        return state, cohort, memories, self._settings, positions, starts
 
-    def _placed(self, state: Placed, cohort: Placed, memories: Placed) -> tuple[Placed, ...]:
+    def _memories(self, given: Any, count: int) -> Any:
+        if isinstance(given, api.ClientArray):
+            return given
+        if given is not None:
+            return [self._defaults.memory if memory is None else memory for memory in given]
+        member = self._types["memories"].member
+        if structs.leaf_types(member):
+            return [self._defaults.memory] * count
+        return api.client_array(member, count, [])  # This spares reading an empty one for each.
+
+    def _positions(self, given: np.ndarray | None, count: int) -> api.ClientArray:
+        numbers: Any = np.full(count, _NO_POSITION) if given is None else np.asarray(given)
+        member = self._types["positions"].member
+        column = api.Column.of_tensors(member, numbers.astype(np.int32, copy=False))
+        return api.client_array(member, count, [column])
+
+    def _starts(self, given: Sequence[Start] | None, state: State, count: int) -> Any:
+        """The round's `extra`. Only `train` has a clock, so elsewhere no client is stale."""
+        if not self._defaults.buffering:
+            return api.client_array(self._types["extra"].member, count, [])
+        return [self.start_of(state)] * count if given is None else given
+
+    def _placed_arguments(
+        self, state: Placed, cohort: Placed, memories: Placed
+    ) -> tuple[Placed, ...]:
+        """All of the round's arguments, for a call inside another federated computation."""
         if memories is None:
-            memories = federated_value(self._memory, fl.CLIENTS)
-        starts = federated_value((), fl.CLIENTS)
-        if self._is_buffered:
-            starts = federated_broadcast(federated_zip(start_of(state)))
-        settings = federated_value(self._settings, fl.SERVER)
+            memories = federated_value(self._defaults.memory, fl.CLIENTS)
+        if self._defaults.buffering:
+            starts = federated_broadcast(federated_zip(self.start_of(state)))
+        else:
+            starts = federated_value((), fl.CLIENTS)
+        settings = federated_value(self._defaults.settings, fl.SERVER)
         return state, cohort, memories, settings, cohort["index"], starts
 
 
 def _as_client(index: int, client: Any) -> Any:
+    """Completes a client that is given as a list of batches."""
     if isinstance(client, Mapping):
         return client
+    batches = [dict(zip(["x", "y"], each)) if type(each) is tuple else each for each in client]
+    return {"batches": batches, "index": index, "size": sum(map(_count_examples, batches))}
 
-    def size(batch: Batch) -> int:
-        has_mask = isinstance(batch, Mapping) and "mask" in batch
-        return (batch["mask"] != 0).sum() if has_mask else len(jax.tree.leaves(batch)[0])
 
-    batches = [dict(zip("xy", batch)) if type(batch) is tuple else batch for batch in client]
-    return {"batches": batches, "index": index, "size": sum(map(size, batches))}
+def _count_examples(batch: Batch) -> int:
+    if isinstance(batch, Mapping) and "mask" in batch:
+        return (batch["mask"] != 0).sum()
+    return len(jax.tree.leaves(batch)[0])

@@ -13,6 +13,7 @@ from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Carry, Params, TypeSpec
 from tff_jax._support.origins import recorded
 from tff_jax.data._dataset import FederatedData, rows_of
+from tff_jax.data._streams import Stream
 from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.algorithms.builder import build
 from tff_jax.learning.algorithms.parts import Client, Inputs, Report, Server, Step, Totals
@@ -66,21 +67,27 @@ def k_means(
         centroids = _drawn(drawn_from, count, options)
 
     def start(inputs: Inputs) -> Carry:
+        """The carry has, for each centroid, the sum and the count of its examples."""
         return jnp.zeros_like(inputs.params), jnp.zeros(len(inputs.params))
 
     def step(inputs: Inputs, carry: Carry, at: Step) -> tuple[Params, Carry]:
-        x, weights = at.batch["x"], weighting.of_examples(at.batch | {"y": None})[:, None]
-        nearest = jax.nn.one_hot(_distances(at.params, x).argmin(1), len(at.params)) * weights
-        sums = jnp.tensordot(nearest.T, x, 1, precision="highest").reshape(at.params.shape)
-        return at.params, trees.add(carry, (sums, nearest.sum(0)))
+        centroids = at.params
+        x = at.batch["x"]
+        weights = weighting.of_examples(at.batch | {"y": None})
+        nearest = _distances(centroids, x).argmin(axis=1)
+        members = jax.nn.one_hot(nearest, len(centroids)) * weights[:, None]
+        sums = jnp.tensordot(members.T, x, 1, precision="highest").reshape(centroids.shape)
+        return centroids, trees.add(carry, (sums, members.sum(axis=0)))
 
     def finish(inputs: Inputs, carry: Carry, params: Params) -> Report:
+        """The update is for one example, so that the weighted mean restores the totals."""
         _, counts = carry
-        return Report(trees.scale(1 / counts.sum(), carry), inputs.size)
+        return Report(trees.scale(1 / counts.sum(), carry), inputs.weight)
 
     def apply(centroids: Params, seen: jax.Array, totals: Totals) -> tuple[Params, jax.Array]:
         sums, counts = trees.scale(totals.weight, totals.update)
         seen = decay * seen + counts
+        # Transposed, the centroids' axis is the last, so that the counts broadcast along it.
         moved = centroids.T + (sums.T - counts * centroids.T) / seen
         return jnp.where(counts > 0, moved, centroids.T).T, seen
 
@@ -89,15 +96,22 @@ def k_means(
 
 
 def nearest_centroid(centroids: ArrayLike) -> Model:
+    """A model whose outputs are the squared distances to the centroids. Its loss is the least."""
+
+    def loss(distances: jax.Array, labels: object) -> jax.Array:
+        return distances.min(axis=1)
+
     first = jnp.asarray(centroids, jnp.float32)
-    return from_jax(_distances, first, loss=lambda all, _: all.min(1), metrics={"accuracy": None})
+    return from_jax(_distances, first, loss=loss, metrics={"accuracy": None})
 
 
 def _distances(centroids: jax.Array, x: jax.Array) -> jax.Array:
+    """The squared distances, with a row for each example and a column for each centroid."""
     return jnp.square(x.reshape(len(x), 1, -1) - centroids.reshape(len(centroids), -1)).sum(2)
 
 
 def _drawn(data: FederatedData | None, count: int, options: dict[str, Any]) -> np.ndarray:
+    """Draws `count` of the clients' examples, to be the first centroids."""
     if data is None or getattr(options.get("aggregator"), "privacy", None):
         raise ValueError(
             "A number of centroids needs drawn_from=, and no private aggregator, since they are "
@@ -105,5 +119,7 @@ def _drawn(data: FederatedData | None, count: int, options: dict[str, Any]) -> n
         )
     if count > data.sizes.sum():
         raise checks.Unsuitable(f"{count} clusters are more than there are examples.")
-    rng = np.random.default_rng([checks.seed(options.get("seed", 0)), 5])
-    return rows_of(data).at(rng.choice(data.sizes.sum(), count, replace=False)).read("x")["x"]
+    seed = checks.seed(options.get("seed", 0))
+    rng = np.random.default_rng([seed, Stream.FIRST_CENTROIDS])
+    chosen = rng.choice(data.sizes.sum(), count, replace=False)
+    return rows_of(data).at(chosen).read("x")["x"]

@@ -70,6 +70,7 @@ def scaffold(
         return optax.tree.zeros_like(trees.widen(params))
 
     def start(inputs: Inputs) -> Carry:
+        """The carry has the optimizer's state, the sum of the gradients, and their number."""
         return plain.start(inputs), zero_variate(inputs.params), 0
 
     def step(inputs: Inputs, carry: Carry, at: Step) -> tuple[Params, Carry]:
@@ -82,7 +83,8 @@ def scaffold(
         _, gradients, steps = carry
         variate = trees.scale(1 / steps, gradients)
         change = trees.subtract(variate, inputs.memory)
-        return Report(trees.subtract(inputs.params, params), 1, memory=variate, averaged=change)
+        update = trees.subtract(inputs.params, params)
+        return Report(update, weight=1, memory=variate, averaged=change)
 
     def init(params: Params) -> ServerState:
         return plain_server.init(params), zero_variate(params)
@@ -92,9 +94,13 @@ def scaffold(
         params, optimizer = plain_server.apply(params, optimizer, totals)
         return params, (optimizer, trees.add(variate, totals.averaged, totals.clients / population))
 
+    def share(state: ServerState) -> Params:
+        _, variate = state
+        return variate
+
     client = Client(start, step, finish, memory=zero_variate)
     options.setdefault("local_optimizer", client_optimizer)
-    return build(model, batch, client, Server(init, apply, lambda state: state[1]), **options)
+    return build(model, batch, client, Server(init, apply, share), **options)
 
 
 @recorded
@@ -142,7 +148,11 @@ def fed_nova(
     server = parts.optimizer_server(server_optimizer)
 
     def start(inputs: Inputs) -> Carry:
-        """A second optimizer, the probe, moves one number for each tensor."""
+        """The carry has the optimizer's state, and what measures the amount of work.
+
+        A second optimizer, the probe, follows a gradient of 1 with one number for each tensor. The
+        carry has its state, the distance that it has gone, and the length of its first step.
+        """
         zeros = jax.tree.map(lambda x: jnp.zeros([1] * x.ndim), inputs.params)
         return plain.start(inputs), plain.start(inputs._replace(params=zeros)), zeros, zeros
 
@@ -172,7 +182,7 @@ def fed_nova(
 
 
 def _ratio(above: jax.Array, below: jax.Array) -> jax.Array:
-    """An optimizer that never moved has zero for both, and then the ratio is zero."""
+    """Divides. An optimizer that never moved has zero for both, and then the ratio is zero."""
     return above / jnp.where(below == 0, 1, below)
 
 
@@ -221,7 +231,8 @@ def mime(
         drift = trees.subtract(inputs.survey, jax.grad(at.loss_at)(inputs.params))
         return lite.step(inputs, carry, at._replace(gradient=trees.add(at.gradient, drift)))
 
-    options = {"local_optimizer": optimizer, **options, "survey": parts.gradient_client(True)}
+    options.setdefault("local_optimizer", optimizer)
+    options["survey"] = parts.gradient_client(weighted=True)
     return build(model, batch, lite._replace(step=step), server, **options)
 
 
@@ -265,11 +276,15 @@ def mime_lite(
         >>> learning.evaluate(model, state, task.test)["accuracy"] > 0.5
         True
     """
-    options = {"local_optimizer": optimizer, **options, "survey": parts.gradient_client(True)}
-    return build(model, batch, *_mime_lite_parts(optimizer, server_learning_rate), **options)
+    client, server = _mime_lite_parts(optimizer, server_learning_rate)
+    options.setdefault("local_optimizer", optimizer)
+    options["survey"] = parts.gradient_client(weighted=True)
+    return build(model, batch, client, server, **options)
 
 
 def _mime_lite_parts(optimizer: Optimizer, server_rate: float | str) -> tuple[Client, Server]:
+    """The server's state is the optimizer's. It shares all of that, and only it changes it."""
+
     def step(inputs: Inputs, carry: Carry, at: Step) -> tuple[Params, Carry]:
         params, _ = parts.descend(optimizer, inputs, at.params, inputs.shared, at.gradient)
         return params, carry
@@ -278,6 +293,6 @@ def _mime_lite_parts(optimizer: Optimizer, server_rate: float | str) -> tuple[Cl
         _, state = parts.descend(optimizer, totals, params, state, totals.survey)
         return trees.add(params, totals.update, -parts.rate(server_rate, totals.rates)), state
 
-    client = Client(trees.empty, step, parts.optimizer_client(optimizer).finish)
+    client = Client(start=trees.empty, step=step, finish=parts.optimizer_client(optimizer).finish)
     init = functools.partial(parts.first_state, optimizer)
-    return client, Server(init, apply, lambda state: state)
+    return client, Server(init, apply, share=lambda state: state)

@@ -1,5 +1,8 @@
-"""Runs a `Client` over its batches, and handles what is the model's: state, local layers,
-random keys, padding and metrics."""
+"""Runs a `Client` over its batches.
+
+A `Client` sees only the shared parameters and their gradient. This module handles the rest of the
+model for it: the model's state, local layers, random keys, padding and metrics.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,11 +31,14 @@ class Context(NamedTuple):
     """What stays the same while a client trains."""
 
     inputs: Inputs
-    rest: Weights  # The server's frozen parameters and state.
-    local: Weights
-    is_attacker: Tree = ()  # This and the rest are scalars, where the algorithm has such things.
-    staleness: Tree = ()
-    correction: Tree = ()  # On its size, if it was sampled by that.
+    rest: Weights  # The server's frozen parameters and state. The trained ones are in `inputs`.
+    local: Weights  # The client's own layers, as it came with them.
+    weight_factor: jax.Array | None = None  # Multiplies `Inputs.weight`.
+    notes: dict[str, Tree] = {}  # noqa: RUF012
+
+    def noting(self, **notes: Tree) -> "Context":
+        """Adds notes, which a wrapper of the round leaves for its own later phases."""
+        return self._replace(notes=self.notes | notes)
 
 
 class Work(NamedTuple):
@@ -47,53 +53,84 @@ class Work(NamedTuple):
 
 
 class Trainer(NamedTuple):
+    """Trains `network`. `client` steps the shared layers, and `local_optimizer` the local ones."""
+
     network: Network
     client: Client
     local_optimizer: Optimizer
     zero_sums: Sums
-    poison: Callable[[Inputs, Batch], Batch] | None = None  # What attackers do to a batch.
 
     def train(self, batches: Placed, contexts: Placed) -> Placed:
-        """Each client's `Work` after its last batch."""
-        return fold(batches, contexts, self._start, self._step)
+        """Gives each client's `Work` after its last batch."""
+        return fold(batches, contexts, self.start, unpadding(self.step))
 
-    def _start(self, context: Context) -> Work:
-        inputs, local = context.inputs, context.local
-        shared = Weights(inputs.params, None, context.rest.state)
-        optimizer = ()
-        if local.params is not None:
-            chosen = parts.transformation(self.local_optimizer, inputs.round, inputs.rates)
-            optimizer = chosen.init(local.params)
-        carry, sums = self.client.start(inputs), optax.tree.zeros_like(self.zero_sums)
-        return Work(shared, local, optimizer, carry, sums, jnp.int32(0))
+    def start(self, context: Context) -> Work:
+        """The work before the first batch."""
+        inputs = context.inputs
+        optimizer_state = ()
+        if context.local.params is not None:
+            optimizer = parts.transformation(self.local_optimizer, inputs.round, inputs.rates)
+            optimizer_state = optimizer.init(context.local.params)
+        return Work(
+            shared=Weights(params=inputs.params, state=context.rest.state),
+            local=context.local,
+            local_optimizer=optimizer_state,
+            carry=self.client.start(inputs),
+            sums=optax.tree.zeros_like(self.zero_sums),
+            steps=jnp.int32(0),
+        )
 
-    def _step(self, context: Context, old: Work, batch: Batch) -> Work:
-        inputs, batch = context.inputs, unpad(batch)
-        key = jax.random.fold_in(inputs.key, old.steps)
-        if self.poison:
-            poisoned = self.poison(inputs._replace(key=jax.random.fold_in(key, 2**31 - 1)), batch)
-            batch = trees.select(context.is_attacker, poisoned, batch)
+    def step(self, context: Context, old: Work, batch: Batch) -> Work:
+        """The work after one more batch. A batch that has no weight takes no step."""
+        key = step_key(context, old)
 
-        def loss(params: Params, own: Params) -> tuple[jax.Array, Tree]:
+        def loss(params: Params, local_params: Params) -> tuple[jax.Array, Tree]:
             shared = Weights(params, context.rest.frozen, old.shared.state)
-            sums, state = self.network.run(shared, old.local._replace(params=own), batch, key, True)
+            local = old.local._replace(params=local_params)
+            sums, state = self.network.run(shared, local, batch, key, True)
             total, weight = sums["loss"]
             return total / jnp.where(weight == 0, 1, weight), (sums, state)
 
-        params, own, optimizer = old.shared.params, old.local.params, old.local_optimizer
-        differentiated = jax.value_and_grad(loss, (0, 1), has_aux=True)
-        (value, (sums, state)), (gradient, own_gradient) = differentiated(params, own)
-        weight = sums["loss"][1]
-        at = Step(params, value, gradient, lambda x: loss(x, old.local.params)[0], batch, weight)
-        params, carry = self.client.step(inputs, old.carry, at)
-        if own is not None:
-            at_own = Step(own, value, own_gradient, lambda x: loss(at.params, x)[0], batch, weight)
+        with_gradients = jax.value_and_grad(loss, argnums=(0, 1), has_aux=True)
+        (value, (sums, state)), gradients = with_gradients(old.shared.params, old.local.params)
+        gradient, local_gradient = gradients
+        _, weight = sums["loss"]
+
+        at = Step(
+            params=old.shared.params,
+            loss=value,
+            gradient=gradient,
+            loss_at=lambda params: loss(params, old.local.params)[0],
+            batch=batch,
+            weight=weight,
+        )
+        params, carry = self.client.step(context.inputs, old.carry, at)
+
+        local_params = old.local.params
+        optimizer_state = old.local_optimizer
+        if local_params is not None:
+            at_local = at._replace(
+                params=local_params,
+                gradient=local_gradient,
+                loss_at=lambda params: loss(old.shared.params, params)[0],
+            )
             plain = parts.optimizer_client(self.local_optimizer)
-            own, optimizer = plain.step(inputs, optimizer, at_own)
-        shared = Weights(params, None, weights.like(old.shared.state, state))
-        local = Weights(own, None, weights.like(old.local.state, state))
-        new = Work(shared, local, optimizer, carry, old.sums, old.steps + 1)
+            local_params, optimizer_state = plain.step(context.inputs, optimizer_state, at_local)
+
+        new = Work(
+            shared=Weights(params=params, state=weights.like(old.shared.state, state)),
+            local=Weights(params=local_params, state=weights.like(old.local.state, state)),
+            local_optimizer=optimizer_state,
+            carry=carry,
+            sums=old.sums,
+            steps=old.steps + 1,
+        )
         return trees.select(weight != 0, new, old)._replace(sums=trees.add(old.sums, sums))
+
+
+def step_key(context: Context, work: Work) -> jax.Array:
+    """The random key of the client's next step."""
+    return jax.random.fold_in(context.inputs.key, work.steps)
 
 
 def fold(
@@ -109,9 +146,34 @@ def fold(
     return federated_map(federated_computation(at_client), (batches, contexts))
 
 
+def unpadding(step: Callable[[Context, Work, Batch], Work]) -> Callable[..., Work]:
+    """Gives `step` each batch as `unpad` leaves it."""
+
+    def step_on_unpadded(context: Context, work: Work, batch: Batch) -> Work:
+        return step(context, work, unpad(batch))
+
+    return step_on_unpadded
+
+
+def unpad(batch: Batch) -> Batch:
+    """Gives the batch a boolean mask, and replaces its padding by copies of a real example.
+
+    Otherwise a NaN in the padding would reach the gradient, though its weight is zero.
+    """
+    size = len(jax.tree.leaves(batch)[0])
+    if "mask" not in batch:
+        return batch | {"mask": jnp.ones(size, bool)}
+    mask = batch["mask"] != 0
+    last_real_row = (jnp.arange(size) * mask).max()
+    rows = jnp.where(mask, jnp.arange(size), last_real_row)
+    return jax.tree.map(lambda x: jnp.take(x, rows, axis=0, mode="clip"), batch) | {"mask": mask}
+
+
 def batch_type(batch: TypeSpec) -> fl.StructType:
-    """The type of a batch with its fields sorted, as JAX has them."""
-    type_spec = api.to_type(dict(zip("xy", batch)) if isinstance(batch, tuple) else batch)
+    """Checks a batch or its type, and gives the type with its fields sorted, as JAX has them."""
+    if isinstance(batch, tuple):
+        batch = dict(zip(["x", "y"], batch))
+    type_spec = api.to_type(batch)
     if not isinstance(type_spec, fl.StructType) or "x" not in type_spec.fields():
         raise TypeError(
             "A batch must be a dict with the inputs `x`, and optionally the labels `y` and a "
@@ -119,7 +181,8 @@ def batch_type(batch: TypeSpec) -> fl.StructType:
             "features, use its map method."
         )
     shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in structs.leaf_types(type_spec)]
-    if not all(shapes) or any(None in s for s in shapes) or len({s[0] for s in shapes}) != 1:
+    are_fixed = all(shape and None not in shape for shape in shapes)
+    if not are_fixed or len({shape[0] for shape in shapes}) != 1:
         raise TypeError(
             "All tensors of a batch need fixed shapes that start with the batch size, got "
             f"{type_spec}. Pad a short batch, and mark its real examples with `mask`."
@@ -127,20 +190,12 @@ def batch_type(batch: TypeSpec) -> fl.StructType:
     return api.to_type(dict(sorted(type_spec.items())))
 
 
-def unpad(batch: Batch) -> Batch:
-    """A batch with a boolean mask, whose padding is copies of a real example. Otherwise a NaN in
-    the padding would reach the gradient, though its weight is zero."""
-    size = len(jax.tree.leaves(batch)[0])
-    if "mask" not in batch:
-        return batch | {"mask": jnp.ones(size, bool)}
-    mask = batch["mask"] != 0
-    rows = jnp.where(mask, jnp.arange(size), (jnp.arange(size) * mask).max())
-    return jax.tree.map(lambda x: jnp.take(x, rows, axis=0, mode="clip"), batch) | {"mask": mask}
-
-
 def zero_sums(network: Network, batch: fl.Type, training: bool) -> Sums:
-    def sums(shared: Weights, local: Weights, batch: Batch) -> Sums:
-        return network.run(shared, local, unpad(batch), jax.random.key(0), training)[0]
+    """The statistics of the loss and the metrics before any example. The model is only traced."""
 
-    shapes = jax.eval_shape(sums, network.shared, network.local, zeros(batch))
+    def sums_of(shared: Weights, local: Weights, batch: Batch) -> Sums:
+        sums, _ = network.run(shared, local, unpad(batch), jax.random.key(0), training)
+        return sums
+
+    shapes = jax.eval_shape(sums_of, network.shared, network.local, zeros(batch))
     return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)

@@ -1,6 +1,7 @@
-"""Notices, while a round is traced, the settings in it that were measured on the clients' data.
+"""Finds the settings of a round that were measured on the clients' data.
 
-An optimizer is a closure within a closure, so it can't be looked for. It reports itself instead.
+A suggested learning rate is such a setting, and a private run's epsilon would not cover it. The
+rate is hidden in an optimizer's closures, so the optimizer reports it while the round is traced.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ _found = contextvars.ContextVar[set[str] | None]("measured", default=None)
 
 @contextlib.contextmanager
 def noticing() -> Iterator[set[str]]:
-    """Gives a set that gets what is reported meanwhile."""
+    """Gives a set that collects what is reported inside the `with` block."""
     found: set[str] = set()
     token = _found.set(found)
     try:
@@ -22,7 +23,7 @@ def noticing() -> Iterator[set[str]]:
 
 
 def report(setting: str) -> None:
-    """`setting` says what was measured, and how a private run can do without it."""
+    """Reports a setting. The text says what was measured, and how a private run does without."""
     found = _found.get()
     if found is not None:
         found.add(setting)

@@ -21,12 +21,16 @@ class Inputs(NamedTuple):
         params: The server's parameters, at the start of the round.
         shared: What `Server.share` gave.
         survey: The mean of the survey's updates, if `build` was given a survey.
-        memory: The client's own, from the last round that it took part in.
+        memory: What the client kept from the last round that it took part in.
         round: Counted from 0.
         size: The number of the client's examples.
         key: A random key, which differs by client and round.
-        position: The client's, in `data.ids`.
-        rates: The algorithm's, by name.
+        position: The client's position in `data.ids`.
+        rates: The algorithm's rates, by name.
+        weight: The total weight of the client's examples, which is the usual `Report.weight`. It is
+            `size`, unless classes or examples have weights or some labels don't count. If `train`
+            samples by size, it is also divided by the client's chance to be drawn. Only `finish`
+            and `client_metrics` get it, and it is `None` before.
     """
 
     params: Params
@@ -38,6 +42,7 @@ class Inputs(NamedTuple):
     key: jax.Array
     position: ArrayLike = 0
     rates: Rates = {}  # noqa: RUF012
+    weight: Any = None
 
 
 class Step(NamedTuple):
@@ -45,8 +50,8 @@ class Step(NamedTuple):
 
     Attributes:
         params: The client's parameters so far.
-        loss: The mean over the batch, at `params`.
-        gradient: Of that loss.
+        loss: The mean loss over the batch, at `params`.
+        gradient: The gradient of that loss.
         loss_at: The same batch's loss, as a function of the parameters.
         batch: The inputs `x`, the labels `y`, and a `mask` that is false for padding.
         weight: What that mean is over: the number of the batch's examples, or their total weight.
@@ -65,9 +70,7 @@ class Report(NamedTuple):
 
     Attributes:
         update: Goes through the aggregator. Start minus end makes it like a gradient.
-        weight: How much the client counts. `Inputs.size` itself stands for the total weight of its
-            examples, which is less where labels don't count, and follows class or example weights.
-            If `train` samples by size, it is also divided by the client's chance to be drawn.
+        weight: How much the client counts, such as `Inputs.weight` or 1.
         memory: What it keeps for its next round, shaped as `Client.memory` gives it.
         averaged: Bypasses the aggregator, and goes to a plain weighted mean.
         factor: What the server multiplies the update by, after zeroing and clipping and before
@@ -93,7 +96,7 @@ class Totals(NamedTuple):
         clients: Their number.
         round: Counted from 0.
         survey: The mean of the survey's updates, if `build` was given a survey.
-        rates: The algorithm's, by name.
+        rates: The algorithm's rates, by name.
     """
 
     update: Tree
@@ -109,10 +112,11 @@ class Client(NamedTuple):
     """What each client does: a fold over its batches, whose carry has one shape throughout.
 
     Attributes:
-        start: From the `Inputs`, the first carry.
-        step: From the `Inputs`, the carry and a `Step`, the new parameters and carry.
-        finish: From the `Inputs`, the last carry and the last parameters, a `Report`.
-        memory: From the model's first parameters, a new client's memory. By default it has none.
+        start: Takes the `Inputs`, and returns the first carry.
+        step: Takes the `Inputs`, the carry and a `Step`, and returns the new parameters and carry.
+        finish: Takes the `Inputs`, the last carry and the last parameters, and returns a `Report`.
+        memory: Takes the model's first parameters, and returns a new client's memory. By default a
+            client has none.
     """
 
     start: Callable[[Inputs], Carry]
@@ -125,9 +129,11 @@ class Server(NamedTuple):
     """What the server does before and after the clients' work.
 
     Attributes:
-        init: From the model's first parameters, its state.
-        apply: From the parameters, its state and the `Totals`, the new parameters and state.
-        share: From its state, what clients get as `Inputs.shared`. By default nothing.
+        init: Takes the model's first parameters, and returns the server's first state.
+        apply: Takes the parameters, that state and the `Totals`, and returns the new parameters and
+            state.
+        share: Takes the state, and returns what clients get as `Inputs.shared`. By default they get
+            nothing.
     """
 
     init: Callable[[Params], ServerState]
@@ -136,7 +142,7 @@ class Server(NamedTuple):
 
 
 def rate(given: Any, rates: Rates) -> Any:
-    """A name stands for one of `rates`."""
+    """Looks `given` up in `rates` if it is a name, and otherwise returns it as it is."""
     try:
         return rates[given] if isinstance(given, str) else given
     except KeyError:
@@ -147,6 +153,7 @@ def rate(given: Any, rates: Rates) -> Any:
 
 
 def check_rate(name: str, given: float | str) -> None:
+    """Checks a setting that is either a number of at least 0 or the name of a rate."""
     if not isinstance(given, str):
         checks.number(name, given, "[0, inf)")
 
@@ -154,6 +161,7 @@ def check_rate(name: str, given: float | str) -> None:
 def transformation(
     optimizer: Optimizer, round: ArrayLike, rates: Rates
 ) -> optax.GradientTransformation:
+    """Gives the optax transformation that `optimizer`, in any of its forms, is in this round."""
     chosen = optimizer
     if callable(optimizer):
         takes_rates = "rates" in inspect.signature(optimizer).parameters
@@ -167,7 +175,10 @@ def transformation(
 
 
 def first_state(optimizer: Optimizer, params: Params) -> optax.OptState:
-    """For the server. The rates are unknown here, so any that it stores is NaN until `descend`."""
+    """The state of a server's optimizer before the first round.
+
+    The rates are not known yet, so a rate that the state stores is NaN until `descend` sets it.
+    """
     unknown: Rates = collections.defaultdict(lambda: jnp.float32(jnp.nan))
     return transformation(optimizer, 0, unknown).init(params)
 
@@ -177,21 +188,21 @@ def descend(
     at: Inputs | Totals,
     params: Params,
     state: Tree,
-    slope: Params,
+    gradient: Params,
     **more: Any,
 ) -> tuple[Params, optax.OptState]:
-    """One step of `optimizer`: the new parameters and state."""
+    """Takes one step of `optimizer`, and gives the new parameters and its new state."""
     chosen = transformation(optimizer, at.round, at.rates)
     if callable(optimizer):
         state = _with_hyperparams_of(chosen, state, params)
-    updates, state = chosen.update(slope, state, params, **more)
+    updates, state = chosen.update(gradient, state, params, **more)
     return optax.apply_updates(params, updates), state
 
 
 def _with_hyperparams_of(
     optimizer: optax.GradientTransformation, state: optax.OptState, params: Params
 ) -> optax.OptState:
-    """`optax.inject_hyperparams` reads its numbers from its state, which must get this round's."""
+    """Gives `state` this round's numbers, where `optax.inject_hyperparams` keeps them in it."""
 
     def is_injected(node: Tree) -> bool:
         return hasattr(node, "hyperparams")
@@ -227,7 +238,7 @@ def optimizer_client(optimizer: Optimizer, *, weighted: bool = True) -> Client:
         return descend(optimizer, inputs, at.params, state, at.gradient, **extra)
 
     def finish(inputs: Inputs, state: optax.OptState, params: Params) -> Report:
-        return Report(trees.subtract(inputs.params, params), inputs.size if weighted else 1)
+        return Report(trees.subtract(inputs.params, params), inputs.weight if weighted else 1)
 
     return Client(start, step, finish)
 
@@ -250,18 +261,18 @@ def optimizer_server(optimizer: Optimizer = 1.0) -> Server:
 
 
 def gradient_client(weighted: bool) -> Client:
-    """Stays at the server's parameters. Its update is the gradient over all its examples."""
+    """A client that takes no step, and whose update is the gradient over all its examples."""
 
     def start(inputs: Inputs) -> Carry:
         return optax.tree.zeros_like(trees.widen(inputs.params)), 0.0
 
     def step(inputs: Inputs, carry: Carry, at: Step) -> tuple[Params, Carry]:
-        (total, seen), count = carry, at.weight
-        return at.params, (trees.add(total, at.gradient, count), seen + count)
+        total, seen = carry
+        return at.params, (trees.add(total, at.gradient, at.weight), seen + at.weight)
 
     def finish(inputs: Inputs, carry: Carry, params: Params) -> Report:
         total, seen = carry
         mean = trees.cast_like(trees.scale(1 / seen, total), params)
-        return Report(mean, inputs.size if weighted else 1)
+        return Report(mean, inputs.weight if weighted else 1)
 
     return Client(start, step, finish)

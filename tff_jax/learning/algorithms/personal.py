@@ -75,22 +75,23 @@ def ditto(
     own = shared if personal_optimizer is None else parts.optimizer_client(personal_optimizer)
 
     def start(inputs: Inputs) -> Carry:
-        v = inputs.memory.personal
-        return shared.start(inputs), own.start(inputs._replace(params=v)), v
+        """The carry has the states of both optimizers, and the personal model."""
+        personal = inputs.memory.personal
+        return shared.start(inputs), own.start(inputs._replace(params=personal)), personal
 
     def step(inputs: Inputs, carry: Carry, at: Step) -> tuple[Params, Carry]:
-        optimizer, own_optimizer, v = carry
-        params, optimizer = shared.step(inputs, optimizer, at)
-        loss, gradient = jax.value_and_grad(at.loss_at)(v)
-        pull = trees.subtract(v, inputs.params)
+        shared_state, own_state, personal = carry
+        params, shared_state = shared.step(inputs, shared_state, at)
+        loss, gradient = jax.value_and_grad(at.loss_at)(personal)
+        pull = trees.subtract(personal, inputs.params)
         gradient = trees.add(gradient, pull, parts.rate(mu, inputs.rates))
-        at = at._replace(params=v, loss=loss, gradient=gradient)
-        v, own_optimizer = own.step(inputs, own_optimizer, at)
-        return params, (optimizer, own_optimizer, v)
+        at_personal = at._replace(params=personal, loss=loss, gradient=gradient)
+        personal, own_state = own.step(inputs, own_state, at_personal)
+        return params, (shared_state, own_state, personal)
 
     def finish(inputs: Inputs, carry: Carry, params: Params) -> Report:
-        optimizer, _, v = carry
-        return shared.finish(inputs, optimizer, params)._replace(memory=Personal(v))
+        shared_state, _, personal = carry
+        return shared.finish(inputs, shared_state, params)._replace(memory=Personal(personal))
 
     client = Client(start, step, finish, memory=Personal)
     return build(model, batch, client, parts.optimizer_server(server_optimizer), **options)

@@ -1,6 +1,5 @@
 """What a round takes and gives."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from jax import Array
@@ -16,43 +15,42 @@ class State(NamedTuple):
     weights: Weights
     server: ServerState
     aggregator: Tree
-    key: Array  # Raw, so that the state is plain arrays.
+    key: Array  # A raw key, so that the state is plain arrays.
 
 
 class Memory(NamedTuple):
     """All that a client keeps between rounds. Checkpoints store it in this order."""
 
-    weights: Weights
-    client: Tree
-    aggregator: Tree
+    weights: Weights  # Its local layers.
+    client: Tree  # The algorithm's part, such as SCAFFOLD's variate.
+    aggregator: Tree  # The aggregator's part, such as top-k's error.
 
 
 class Round(NamedTuple):
+    """The result of one round. It has a memory for each client of the cohort."""
+
     state: State
     metrics: dict[str, Array]
     memories: list[Memory]
 
 
 class Settings(NamedTuple):
-    """What the runs of one traced round may differ in."""
+    """The round's arguments that stay the same throughout a run, and may differ in the next run."""
 
     rates: Rates
-    attacking: Tree  # For each of all clients, if there is an attack.
-    corrections: Tree = ()  # For each of all clients, a factor on its size, if sampled by that.
+    extras: dict[str, Tree]  # What wrappers need, such as which clients attack.
 
 
 class Start(NamedTuple):
-    """What the server sent to a client of a buffered algorithm, perhaps some rounds ago."""
+    """Where a client of a buffered algorithm began. Checkpoints store it in this order."""
 
     round: Tree
     params: Params
     statistics: ModelState
+    server: ServerState = ()  # Kept only if the server shares some of it, as SCAFFOLD's does.
 
 
 def start_of(state: Tree) -> Start:
-    """A loaded computation gives its state as dicts."""
-    if isinstance(state, Mapping):
-        return Start(state["round"], state["weights"]["params"], state["weights"]["state"])
     return Start(state.round, state.weights.params, state.weights.state)
 
 
