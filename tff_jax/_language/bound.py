@@ -1,4 +1,7 @@
-"""Computations whose constants stay outside their protos, as arguments of another."""
+"""Computations that call another one with some of its arguments filled in.
+
+Those arguments stay outside the proto, so that many such computations share one compiled program.
+"""
 
 import functools
 
@@ -27,6 +30,7 @@ class Deferred(Computation):
 
     @property
     def _whole(self) -> Computation:
+        """An ordinary computation that does the same, with the arguments in it as constants."""
         raise NotImplementedError
 
     def to_proto(self) -> pb.Computation:
@@ -57,7 +61,7 @@ class Bound(Deferred):
 
     @property
     def arrays(self) -> list[np.ndarray]:
-        """Those of the argument, in the order of its type."""
+        """The argument's arrays, in the order of its type."""
         parameter = self.function.type_signature.parameter
         return list(map(np.asarray, structs.flatten(api.ingest(self._argument, parameter))))
 

@@ -27,18 +27,22 @@ class Computation(framework.ConcreteComputation):
         type_spec: fl.FunctionType | None = None,
         keyword: str | None = None,
     ) -> None:
-        """`keyword` is the name by which the whole parameter may be passed."""
+        """A caller may pass the whole parameter by the name `keyword`."""
         stack = framework.get_context_stack()
         super().__init__(computation_proto=proto, context_stack=stack, annotated_type=type_spec)
         self._keyword = keyword
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["Computation", Any]:
+        """Gives the computation that a call runs, and its arguments packed into one."""
         if not args and kwargs.keys() == {self._keyword}:
-            args, kwargs = tuple(kwargs.values()), {}
+            args = tuple(kwargs.values())
+            kwargs = {}
         return self, api.pack(self.type_signature, args, kwargs)
 
     def _invoke(self, argument: Any) -> Any:
-        context, parameter = contexts.current(), self.type_signature.parameter
+        """Records the call if a computation is being traced, and otherwise runs it."""
+        context = contexts.current()
+        parameter = self.type_signature.parameter
         if isinstance(context, framework.FederatedComputationContext):
             value = None if parameter is None else values.to_value(argument, parameter)
             return context.invoke(self, value)
@@ -50,13 +54,13 @@ class Computation(framework.ConcreteComputation):
 
     @functools.cached_property
     def _with_plain_results(self) -> "Computation":
-        """`federated_language.program` can hold references only in dicts and tuples."""
-        parameter, result = self.type_signature.parameter, self.type_signature.result
-        plain = fl.FunctionType(parameter, api.with_plain_containers(result))
-        return Computation(self.to_proto(), plain)
+        """The same with results in dicts and tuples, which `federated_language.program` needs."""
+        result = api.with_plain_containers(self.type_signature.result)
+        return Computation(self.to_proto(), fl.FunctionType(self.type_signature.parameter, result))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._invoke(self._bind(args, kwargs)[1])
+        _, argument = self._bind(args, kwargs)
+        return self._invoke(argument)
 
     def __repr__(self) -> str:
         return f"<computation {self.type_signature}>"
@@ -66,6 +70,11 @@ class Polymorphic(framework.PolymorphicComputation):
     """Traces its function once for each type of argument.
 
     The base class keys its cache by `repr`, which confuses two containers of the same name.
+
+    Args:
+        signature: The function's parameters.
+        trace: Traces the function for a parameter, and for whether that is spread.
+        generalize: Gives the type to trace for, which may have `None` where an argument has sizes.
     """
 
     def __init__(
@@ -74,7 +83,9 @@ class Polymorphic(framework.PolymorphicComputation):
         trace: Callable[[fl.Type | None, bool], Computation],
         generalize: Callable[[fl.Type, bool], fl.Type] = lambda type_spec, spread: type_spec,
     ) -> None:
-        self._signature, self._trace, self._generalize = signature, trace, generalize
+        self._signature = signature
+        self._trace = trace
+        self._generalize = generalize
         self._traces: dict[tuple[fl.Type | None, bool], Computation] = {}
         self._lock = threading.RLock()
 
@@ -115,7 +126,7 @@ def bind(
 
 
 def concrete(computation: Traced, action: str) -> framework.ConcreteComputation:
-    """Refuses what has no single proto."""
+    """Returns `computation` if it has one proto. Otherwise the error says what `action` needs."""
     if isinstance(computation, framework.ConcreteComputation):
         return computation
     if isinstance(computation, framework.PolymorphicComputation):

@@ -293,10 +293,12 @@ def _is_placed(value: fl.Value) -> bool:
 
 
 def _placed(value: ValueLike, member: fl.Type | None = None) -> fl.Value:
+    """Gives one placed value. A struct of placed values is zipped."""
     return framework.ensure_federated_value(to_value(value, member))
 
 
 def _element(sequence: fl.Value) -> fl.Type:
+    """The type of an element of the sequence, which may be placed."""
     type_spec = structs.member(sequence.type_signature)
     if not isinstance(type_spec, fl.SequenceType):
         raise TypeError(f"Expected a sequence, got a value of type {sequence.type_signature}.")
@@ -304,6 +306,7 @@ def _element(sequence: fl.Value) -> fl.Type:
 
 
 def _parameter(fn: Traced) -> fl.Type | None:
+    """The type of the parameter, or `None` if `fn` is polymorphic or takes nothing."""
     return getattr(getattr(fn, "type_signature", None), "parameter", None)
 
 
@@ -323,7 +326,10 @@ def _function(fn: Traced, parameter: fl.Type | None, result: fl.Type | None = No
 def _reduction(
     zero: ValueLike, op: Traced, element: fl.Type, role: str
 ) -> tuple[fl.Value, fl.Value, fl.Type]:
-    """Brings `zero` and `op` to one type of state, and returns it with them."""
+    """Gives `zero` and `op` with one type of state, and that type.
+
+    The state has the type that `op` declares, or else that of `zero`. An error calls `op` `role`.
+    """
     declared = _parameter(op)
     state = declared[0] if isinstance(declared, fl.StructType) and len(declared) == 2 else None
     start = to_value(zero, state)
@@ -344,7 +350,9 @@ def _reduction(
 def _selection(
     keys: ValueLike, max_key: ValueLike, server_val: ValueLike, select_fn: Traced
 ) -> tuple[fl.Value, ...]:
-    limit, table = to_value(max_key, _INT32), _placed(server_val)
+    """The arguments of a select, as `federated_language` takes them."""
+    limit = to_value(max_key, _INT32)
+    table = _placed(server_val)
     if not _is_placed(limit):
         limit = fl.federated_value(limit.comp, fl.SERVER)
     select = _function(select_fn, fl.StructType([table.type_signature.member, _INT32]))
@@ -352,18 +360,20 @@ def _selection(
 
 
 def _bounded(value: ValueLike, bound: ValueLike) -> tuple[fl.Value, fl.Value]:
+    """The arguments of a secure sum. The bound's fields are put in the order of the value's."""
     placed = framework.ensure_federated_value(to_value(value), fl.CLIENTS, "value to be summed")
     return placed, to_value(to_value(bound), placed.type_signature.member)
 
 
 def _without_bfloat16(value: fl.Value) -> fl.Value:
-    """`federated_language` refuses to average bfloat16."""
+    """Widens bfloat16, which `federated_language` refuses to average, to float32."""
     leaves = structs.leaf_types(value.type_signature.member)
     dtypes = (getattr(leaf, "dtype", None) for leaf in leaves)
     return _cast(value, [np.dtype(np.float32) if d == jnp.bfloat16 else d for d in dtypes])
 
 
 def _cast(value: fl.Value, dtypes: list[Any]) -> fl.Value:
+    """Converts the tensors of a placed value, in order, to `dtypes`."""
     member = value.type_signature.member
     if [getattr(leaf, "dtype", None) for leaf in structs.leaf_types(member)] == dtypes:
         return value

@@ -13,7 +13,10 @@ from tff_jax_proto import structs
 
 
 def apply(function: Callable[..., Tree], first: Placed, *others: Placed | Tree) -> Placed:
-    """`function` of placed values, where `first` is. Values from the server are broadcast."""
+    """Runs a JAX function at the place of its first argument: at the server, or at each client.
+
+    The other arguments are brought there. One at the server is broadcast, and a constant is placed.
+    """
     if not others:
         return federated_map(jax_computation(function), first)
     place = first.type_signature.placement
@@ -21,6 +24,7 @@ def apply(function: Callable[..., Tree], first: Placed, *others: Placed | Tree) 
 
 
 def _at(place: fl.framework.PlacementLiteral, value: Placed | Tree) -> Placed:
+    """Brings a value to `place`."""
     if not isinstance(value, fl.Value):
         return federated_value(value, place)
     return value if value.type_signature.placement is place else federated_broadcast(value)

@@ -24,9 +24,14 @@ def save(computation: Traced, path: str | os.PathLike[str]) -> None:
 
 
 def write(computation: Traced, path: str | os.PathLike[str], places: Mapping[int, Place]) -> None:
-    """`places` has the arrays that another file stores, by their `id`."""
+    """Saves a computation. If it has large frozen weights, its arrays go beside its proto.
+
+    `places` says, by an array's `id`, where another file stores it. Such an array is only
+    referred to.
+    """
     attached = []
-    if isinstance(computation, Bound) and any(map(held.of, arrays := computation.arrays)):
+    arrays = computation.arrays if isinstance(computation, Bound) else []
+    if any(map(held.of, arrays)):
         attached = [Attachment(held.bytes_of(x), held.digest(x), places.get(id(x))) for x in arrays]
         computation = computation.function
     checked = computation.function if isinstance(computation, Deferred) else computation

@@ -19,9 +19,9 @@ class IterativeProcess:
             types decide.
 
     Attributes:
-        initialize: That computation.
-        next: That one.
-        state_type: As `next` takes it.
+        initialize: The computation `initialize_fn`.
+        next: The computation `next_fn`.
+        state_type: The type of the state, as `next` takes it.
     """
 
     def __init__(
@@ -42,18 +42,23 @@ class IterativeProcess:
             raise TypeError(
                 f"next_fn must return the state first, as {state}. It returns {step.result}."
             )
-        self.initialize, self.next, self.state_type = initialize_fn, next_fn, state
+        self.initialize = initialize_fn
+        self.next = next_fn
+        self.state_type = state
 
 
 def _places(type_spec: fl.Type | None, is_first: bool | None) -> list[fl.Type]:
-    """Where a state may be: the whole, or its first field."""
-    whole = [] if is_first or type_spec is None else [type_spec]
-    fields = list(type_spec)[:1] if isinstance(type_spec, fl.StructType) else []
-    return whole if is_first is False else whole + fields
+    """Lists where a state may be: the whole type, or its first field. `None` allows both."""
+    places = []
+    if type_spec is not None and not is_first:
+        places.append(type_spec)
+    if isinstance(type_spec, fl.StructType) and len(type_spec) and is_first is not False:
+        places.append(type_spec[0])
+    return places
 
 
 def _takes(target: fl.Type, source: fl.Type) -> bool:
-    """A call matches dicts by name, since JAX reorders their keys."""
+    """Whether `source` can be passed as `target`. Dicts match by name, since JAX reorders them."""
     if isinstance(target, fl.FederatedType) and isinstance(source, fl.FederatedType):
         is_placed = target.placement is source.placement and source.all_equal >= target.all_equal
         return is_placed and _takes(target.member, source.member)
@@ -67,9 +72,9 @@ class MeasuredProcessOutput(NamedTuple):
     """What the `next` of a `MeasuredProcess` returns.
 
     Attributes:
-        state: For the next call.
+        state: The state for the next call.
         result: What this call computed.
-        measurements: Of the process itself, such as the number of values that it clipped.
+        measurements: Facts about the process itself, such as how many values it clipped.
     """
 
     state: ValueLike

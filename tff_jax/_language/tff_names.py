@@ -1,4 +1,4 @@
-"""TFF's own names for what we have, so that its programs need only another import."""
+"""TFF's own names for tff-jax's functions, so that its programs need only another import."""
 
 # ruff: noqa: F401
 
@@ -48,7 +48,7 @@ def deserialize_computation(computation_proto: pb.Computation) -> computations.C
 
 
 def _set_sync(default_num_clients: int = 0, *tuning: object, **more_tuning: object) -> None:
-    """As `set_local_execution_context`.
+    """Makes a call of a computation run at once, as `set_local_execution_context` does.
 
     Args:
         default_num_clients: The size of the cohort when no argument has a value for each client.
@@ -72,6 +72,7 @@ def _set_async(default_num_clients: int = 0, *tuning: object, **more_tuning: obj
 
 
 def _module(name: str, **members: object) -> ModuleType:
+    """Makes the module that stands for `tff.NAME`. A name that it lacks gets advice."""
     module = ModuleType(f"tff_jax.{name}", f"What TFF has as `tff.{name}`.")
     vars(module).update(members, __all__=sorted(members))
     vars(module)["__getattr__"] = missing.refusing(module.__name__)
@@ -79,6 +80,7 @@ def _module(name: str, **members: object) -> ModuleType:
 
 
 def _picked(source: object, names: str) -> dict[str, object]:
+    """Gives the attributes of `source` whose names are listed, with spaces between them."""
     return {name: getattr(source, name) for name in names.split()}
 
 

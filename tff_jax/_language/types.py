@@ -11,7 +11,10 @@ from tff_jax_executor import api
 
 
 def _standing_for(original: type) -> Callable[[Callable[..., fl.Type]], Any]:
-    """Makes a class that is constructed by the decorated function, and is `original` otherwise."""
+    """Turns the decorated function into a class that stands for `original`.
+
+    Calling the class calls the function. To `isinstance`, and in its attributes, it is `original`.
+    """
 
     def decorate(construct: Callable[..., fl.Type]) -> Any:
         class Alias(type):
@@ -100,6 +103,7 @@ def FunctionType(parameter: TypeSpec, result: TypeSpec) -> fl.Type:
 
 
 def _fields(elements: Any) -> list[tuple[str | None, fl.Type]]:
+    """Gives a struct's fields as pairs of a name, or `None`, and a type."""
     if api.is_named_field(elements):
         elements = [elements]
     node = api.open_node(elements) or api.Node([], list(elements), None)

@@ -19,11 +19,15 @@ Block: TypeAlias = bb.ComputationBuildingBlock
 
 
 def to_value(value: ValueLike, expected: fl.Type | None = None) -> fl.Value:
-    """A constant takes its dtype from `expected`. Without one, a NumPy value keeps its own."""
+    """Gives a pytree of values and constants as one value, arranged as `expected` is.
+
+    A constant takes its dtype from `expected`. Without that, a NumPy value keeps its own.
+    """
     return fl.Value(_to_block(value, expected))
 
 
 def _to_block(value: ValueLike, expected: fl.Type | None, depth: int = 0) -> Block:
+    """Does the work of `to_value`. `depth` counts the containers around `value`."""
     if isinstance(value, bb.PolymorphicComputation):
         if not isinstance(expected, fl.FunctionType):
             raise TypeError("This computation needs types to be used as a value; declare them.")
@@ -35,7 +39,7 @@ def _to_block(value: ValueLike, expected: fl.Type | None, depth: int = 0) -> Blo
     node = api.open_node(value)
     if node is None or (isinstance(member, fl.TensorType) and isinstance(value, list | tuple)):
         return _literal(value, member)
-    hints: dict[int, fl.Type] = {}
+    hints: dict[int, fl.Type] = {}  # The expected type of each child, by its position.
     if isinstance(member, fl.StructType):
         given = node.struct_type([fl.StructType([])] * len(node.names))
         hints = dict(zip(structs.match_fields(given, member) or (), member))
@@ -45,6 +49,7 @@ def _to_block(value: ValueLike, expected: fl.Type | None, depth: int = 0) -> Blo
 
 
 def _literal(value: ValueLike, expected: fl.Type | None) -> Block:
+    """The building block for a constant."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError("A federated computation can't capture a traced value; pass it in.")
     if not isinstance(expected, fl.TensorType):
@@ -65,9 +70,11 @@ def reorder(block: Block, target: fl.Type, depth: int = 0) -> Block:
     source = block.type_signature
     if not _is_misordered(source, target):
         return block
-    target, name = structs.member(target), f"reordered_{depth}"
+    target = structs.member(target)
+    name = f"reordered_{depth}"
 
     def function(parameter: fl.Type, result: fl.Type) -> Block:
+        """A lambda that reorders its argument."""
         return bb.Lambda(name, parameter, reorder(bb.Reference(name, parameter), result, depth + 1))
 
     if isinstance(source, fl.FederatedType):
@@ -84,16 +91,19 @@ def reorder(block: Block, target: fl.Type, depth: int = 0) -> Block:
         return bb.Lambda(name, target.parameter, result)
     is_literal = isinstance(block, bb.Struct)
     whole = bb.Reference(name, source)
-    fields = [
-        (field, reorder(block[i] if is_literal else bb.Selection(whole, index=i), child, depth + 1))
-        for i, (field, child) in zip(structs.match_fields(source, target) or (), target.items())
-    ]
+    positions = structs.match_fields(source, target) or ()
+    fields = []
+    for position, (field_name, field_type) in zip(positions, target.items()):
+        field = block[position] if is_literal else bb.Selection(whole, index=position)
+        fields.append((field_name, reorder(field, field_type, depth + 1)))
     struct = bb.Struct(fields, target.python_container)
     return struct if is_literal else bb.Block([(name, block)], struct)
 
 
 def _is_misordered(source: fl.Type | None, target: fl.Type | None) -> bool:
-    source, target = structs.member(source), structs.member(target)
+    """Whether, at any depth, `source` has the fields of `target` in another order."""
+    source = structs.member(source)
+    target = structs.member(target)
     if source is target:
         return False
     if isinstance(source, fl.SequenceType) and isinstance(target, fl.SequenceType):

@@ -83,7 +83,8 @@ def create_xla_tff_computation(
         The proto, which an `XlaExecutor` can run.
     """
     if type_spec is None and isinstance(tensor_indexes, fl.Type):
-        tensor_indexes, type_spec = None, tensor_indexes
+        type_spec = tensor_indexes
+        tensor_indexes = None
     if not isinstance(type_spec, fl.FunctionType):
         raise TypeError(f"type_spec must be a FunctionType, got {type_spec!r}.")
     payload = pack_xla_computation(xla_computation)

@@ -1,1 +1,1 @@
-"""Checks of users' settings, and arithmetic on pytrees."""
+"""Small helpers that all of `tff_jax` uses: checks, pytree arithmetic and guards for files."""

@@ -9,19 +9,24 @@ from typing import Any
 from tff_jax._support import checks
 
 NO_CODE = {"trust_remote_code": False}  # A model's files never run.
-WHOLE, ADAPTER = "pretrained", "adapter"  # What `save_pretrained` writes in a run's folder.
+
+# The folders in a run's folder to which `save_pretrained` writes.
+WHOLE = "pretrained"
+ADAPTER = "adapter"
 
 
 def library(name: str = "transformers") -> Any:
+    """Imports one of the libraries, or says how to install them."""
     checks.extra("torch", "hf", "A pretrained model")
     return checks.extra(name, "hf", "A pretrained model")
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """They report each new layer, and show a bar for each file."""
+    """Silences the libraries, which would report each new layer and show a bar for each file."""
     logging = library().logging
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    has_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -36,6 +41,7 @@ def quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def loading(name: str | Path) -> Iterator[None]:
+    """Loads quietly, and turns any failure into an error that says what can be loaded."""
     with quiet():
         try:
             yield

@@ -1,4 +1,4 @@
-"""Tells whoever asks for a name of TFF's that we lack what to use instead."""
+"""Errors for the names that TFF has and tff-jax lacks. Each says what to use instead."""
 
 import fnmatch
 from collections.abc import Callable
@@ -8,7 +8,7 @@ _MODELS = "learning.from_jax, from_flax, from_equinox or from_torch"
 _PYTHON = "Python's own dicts, tuples and named tuples, with jax.tree"
 _CONTEXTS = "set_local_execution_context, or create_dask_execution_context for a cluster"
 
-# The first pattern that fits counts.
+# A key is a list of shell patterns for TFF's names. The first key that matches gives the advice.
 _INSTEAD = {
     "tensorflow tf_computation": "jax_computation, and write the function in JAX",
     "experimental": "jax_computation",
@@ -63,10 +63,12 @@ _INSTEAD = {
 
 
 def error(module: str, name: str) -> AttributeError:
-    """For a name that `module`, such as "tff_jax.learning", lacks."""
+    """The error for a name that `module`, such as "tff_jax.learning", lacks."""
     path = f"{module}.{name}".removeprefix("tff_jax.")
     text = f"module {module!r} has no attribute {name!r}"
-    for patterns, ours in _INSTEAD.items() if not name.startswith("_") else ():
+    if name.startswith("_"):
+        return AttributeError(text)
+    for patterns, ours in _INSTEAD.items():
         if any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns.split()):
             hint = f"In place of TFF's {path}, use {ours.format(name=name)}"
             return AttributeError(f"{text}. {hint}. See docs/from-tff.md.")
@@ -74,7 +76,7 @@ def error(module: str, name: str) -> AttributeError:
 
 
 def refusing(module: str) -> Callable[[str], object]:
-    """A `__getattr__` for it."""
+    """Gives a `__getattr__` for `module`, which raises those errors."""
 
     def refuse(name: str) -> object:
         raise error(module, name)

@@ -36,7 +36,7 @@ def to_hlo(computation: Traced) -> Computation:
 
 
 def _runs_in_tff(payload: any_pb2.Any) -> bool:
-    """TFF passes tensors one by one, and crashes if a module takes them as a tuple."""
+    """Whether TFF runs the payload as it is. It crashes if a module takes a tuple of tensors."""
     if payload.type_url != payloads.HLO_URL or hlo.unsupported_by_tff(payload.value):
         return False
     parameters = XlaComputation(payload.value).program_shape().parameter_shapes()

@@ -1,4 +1,9 @@
-"""TFF refuses an intrinsic whose function captures a variable, so the variable travels as data."""
+"""Rewrites a call of an intrinsic whose function captures variables, which TFF refuses.
+
+The captured values travel as data instead: beside the mapped value, or in a reduction's state. Each
+intrinsic has a "closer", which takes the intrinsic's argument, the struct of captured values, and a
+`call` that runs one of the functions with such a struct in place of what it captured.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -41,14 +46,17 @@ def close(uri: str, argument: Block) -> Block | None:
 
 
 def _path(block: Block) -> Path | None:
+    """The path of a variable or of a selection from one. Any other block has none."""
     if isinstance(block, bb.Selection) and (source := _path(block.source)):
         return (*source, block.as_index())
     return (block.name,) if isinstance(block, bb.Reference) else None
 
 
 def _free(block: Block, bound: frozenset[str]) -> Iterator[tuple[Path, Block]]:
+    """Yields what `block` reads from variables that neither it nor `bound` defines."""
     if path := _path(block):
-        yield from [] if path[0] in bound else [(path, block)]
+        if path[0] not in bound:
+            yield path, block
         return
     if isinstance(block, bb.Lambda):
         bound |= {block.parameter_name}
@@ -83,6 +91,7 @@ def _step(op: Block, captured: Block, call: Callable[..., Block], merges: bool =
 
 
 def _reduce(argument: Block, captured: Block, call: Callable[..., Block]) -> Block:
+    """The closer of `sequence_reduce`. The captured values ride in the state."""
     sequence, zero, op = argument.children()
     step = _step(op, captured, call)
     closed = bb.Struct([sequence, bb.Struct([zero, captured]), step])
@@ -93,6 +102,7 @@ def _reduce(argument: Block, captured: Block, call: Callable[..., Block]) -> Blo
 
 
 def _aggregate(argument: Block, captured: Block, call: Callable[..., Block]) -> Block:
+    """The closer of `federated_aggregate`. The captured values ride in the state."""
     value, zero, accumulate, merge, report = argument.children()
     types = [report.type_signature.parameter, captured.type_signature]
     steps = _step(accumulate, captured, call), _step(merge, captured, call, merges=True)
@@ -101,6 +111,7 @@ def _aggregate(argument: Block, captured: Block, call: Callable[..., Block]) -> 
 
 
 def _map(argument: Block, captured: Block, call: Callable[..., Block]) -> Block:
+    """The closer of a map. The captured values are placed, and zipped with the mapped one."""
     function, value = argument.children()
     placed = bb.create_federated_value(captured, value.type_signature.placement)
     types = [value.type_signature.member, captured.type_signature]
@@ -110,6 +121,8 @@ def _map(argument: Block, captured: Block, call: Callable[..., Block]) -> Block:
 
 
 def _eval(placement: Any) -> Callable[..., Block]:
+    """Gives the closer of `federated_eval`, which becomes a map over the captured values."""
+
     def closer(function: Block, captured: Block, call: Callable[..., Block]) -> Block:
         types = [captured.type_signature]
         closed = _function(function, types, lambda passed: call(function, None, passed))

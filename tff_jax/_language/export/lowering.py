@@ -20,12 +20,14 @@ _IN_TFF = frozenset(
 
 
 def refusal(what: str, fix: str) -> ValueError:
+    """The error for something that TFF can't run, with what the user can do about it."""
     return ValueError(
         f"TFF's XLA runtime can't run {what}. {fix}, or keep tff-jax's own format with save()."
     )
 
 
 def lower(function: Block) -> Block:
+    """Gives the same function, written only with the building blocks that TFF runs."""
     result = function.type_signature.result
     gives_sequence = bb.type_contains(result, lambda each: isinstance(each, fl.SequenceType))
     if gives_sequence and bb.contains_called_intrinsic(function, "sequence_map"):
@@ -34,12 +36,13 @@ def lower(function: Block) -> Block:
 
 
 class _Lowering:
-    """Gives each variable a name of its own, so that moving a block never changes its meaning."""
+    """One rewrite. Each variable gets a new name, so that moving a block keeps its meaning."""
 
     def __init__(self) -> None:
         self._names = (f"v{number}" for number in itertools.count())
 
     def rewrite(self, block: Block, scope: Mapping[str, Block]) -> Block:
+        """Rewrites `block`. `scope` says what stands for each variable that it may read."""
         match block:
             case bb.Reference():
                 return scope[block.name]
@@ -74,16 +77,20 @@ class _Lowering:
         return block
 
     def _block(self, block: Block, scope: dict[str, Block]) -> Block:
+        """Rewrites a block of local variables. A function is copied to where it is used."""
         symbols = []
         for name, symbol in block.locals:
-            scope[name] = value = self.rewrite(symbol, scope)
-            if not _is_written_out(value):
+            value = self.rewrite(symbol, scope)
+            if _is_written_out(value):
+                scope[name] = value
+            else:
                 scope[name] = bb.Reference(next(self._names), value.type_signature)
                 symbols.append((scope[name].name, value))
         result = self.rewrite(block.result, scope)
         return bb.Block(symbols, result) if symbols else result
 
     def _call(self, call: Block, scope: Mapping[str, Block]) -> Block:
+        """Rewrites a call, so that no function that an intrinsic gets captures a variable."""
         argument = None if call.argument is None else self.rewrite(call.argument, scope)
         if isinstance(call.function, bb.Lambda) and _is_written_out(argument):
             inner = {**scope, call.function.parameter_name: argument}

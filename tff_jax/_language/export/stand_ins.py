@@ -17,7 +17,7 @@ from tff_jax_proto import structs
 
 
 def _local(function: Callable[..., Sequence[Any]], parameter: fl.Type, result: fl.Type) -> Block:
-    """A local computation from a JAX function of its parameter's tensors to its result's."""
+    """Makes a local computation. `function` takes and gives flat lists of tensors."""
     leaves = structs.leaf_types(parameter)
     if not all(fl.array_shape_is_fully_defined(leaf.shape) for leaf in leaves):
         raise ValueError(f"HLO needs static shapes, but the program aggregates {parameter}.")
@@ -30,15 +30,19 @@ def _local(function: Callable[..., Sequence[Any]], parameter: fl.Type, result: f
 
 
 def _constants(values: Sequence[Any], type_spec: fl.Type) -> Block:
+    """A call of a local computation that gives `values`, as the tensors of `type_spec`."""
     return bb.Call(_local(lambda: values, None, type_spec))
 
 
 def constant(value: Any, type_spec: fl.TensorType) -> Block:
+    """Stands in for a literal."""
     return _constants([np.asarray(value, type_spec.dtype)], type_spec)
 
 
 def _weighted_mean(type_spec: fl.FunctionType) -> Block:
-    member, argument = type_spec.result.member, bb.Reference("argument", type_spec.parameter)
+    """Sums the weighted tensors, and the weight in each one's dtype, and then divides."""
+    member = type_spec.result.member
+    argument = bb.Reference("argument", type_spec.parameter)
     wide = api.widened(member)
     totals = fl.StructType([*wide, *(fl.TensorType(leaf.dtype) for leaf in wide)])
 
@@ -58,14 +62,21 @@ def _weighted_mean(type_spec: fl.FunctionType) -> Block:
 
 
 def _extreme(ufunc: Callable[..., jax.Array], type_spec: fl.FunctionType) -> Block:
-    """The state's flag says whether it has seen a client, since TFF's identity is finite."""
-    member, argument = type_spec.result.member, bb.Reference("argument", type_spec.parameter)
+    """A minimum or a maximum, as an aggregate.
+
+    The result for no clients is finite, so it is no identity. The state therefore ends in a flag
+    that says whether it has seen a client.
+    """
+    member = type_spec.result.member
+    argument = bb.Reference("argument", type_spec.parameter)
     leaves = structs.leaf_types(member)
-    state, count = fl.StructType([*leaves, np.bool_]), len(leaves)
+    count = len(leaves)
+    state = fl.StructType([*leaves, np.bool_])
     limits = [api.extreme(t.dtype, largest=ufunc is jnp.minimum, finite=True) for t in leaves]
 
     def merge(*tensors: Any) -> list[jax.Array]:
-        (*ours, has_ours), (*theirs, has_theirs) = tensors[: count + 1], tensors[count + 1 :]
+        *ours, has_ours = tensors[: count + 1]
+        *theirs, has_theirs = tensors[count + 1 :]
         merged = [
             jnp.where(has_ours & has_theirs, ufunc(a, b), jnp.where(has_ours, a, b))
             for a, b in zip(ours, theirs)
@@ -81,7 +92,9 @@ def _extreme(ufunc: Callable[..., jax.Array], type_spec: fl.FunctionType) -> Blo
 
 
 def _sequence_sum(type_spec: fl.FunctionType) -> Block:
-    element, argument = type_spec.result, bb.Reference("argument", type_spec.parameter)
+    """A sum of a sequence, as a reduction in wide dtypes."""
+    element = type_spec.result
+    argument = bb.Reference("argument", type_spec.parameter)
     state = fl.StructType(api.widened(element))
 
     def add(*leaves: jax.Array) -> list[jax.Array]:

@@ -1,4 +1,4 @@
-"""Execution contexts: where a call of a computation goes."""
+"""The classes of execution context, and how a call finds the current one."""
 
 import contextlib
 import inspect
@@ -37,6 +37,8 @@ class LocalContext(_Installable, framework.SyncContext):
 
 
 class AsyncLocalContext(_Installable, framework.AsyncContext):
+    """Gives an awaitable for each call. An argument may be an awaitable too."""
+
     def invoke(self, comp: framework.ConcreteComputation, arg: Any) -> Coroutine[Any, Any, Any]:
         if inspect.isawaitable(arg):
             return self._invoke_later(comp, arg)
@@ -47,6 +49,7 @@ class AsyncLocalContext(_Installable, framework.AsyncContext):
 
 
 def current() -> framework.SyncContext | framework.AsyncContext:
+    """The context that this thread has entered, or else the default of the process."""
     context = framework.get_context_stack().current
     if context is DEFAULT or isinstance(context, framework.RuntimeErrorContext):
         return DEFAULT.context
@@ -54,5 +57,8 @@ def current() -> framework.SyncContext | framework.AsyncContext:
 
 
 def current_runtime() -> api.Runtime:
+    """The runtime of the current context. If that isn't one of ours, it is the default's."""
     context = current()
-    return (context if isinstance(context, _Installable) else DEFAULT.context)._runtime
+    if not isinstance(context, _Installable):
+        context = DEFAULT.context
+    return context._runtime

@@ -31,5 +31,6 @@ def install(create: Callable[[], framework.SyncContext]) -> None:
 
 
 def choose(context: framework.SyncContext | framework.AsyncContext) -> None:
+    """Makes `context` the default of every thread."""
     DEFAULT.context = context
     framework.set_default_context(DEFAULT)

@@ -37,8 +37,10 @@ def create_local_execution_context(
     Returns:
         The context, for a `with` statement.
     """
-    options = default_num_clients, devices, engine, group_size, keep_on_device, deterministic
-    return contexts.LocalContext(api.Runtime(*options))
+    runtime = api.Runtime(
+        default_num_clients, devices, engine, group_size, keep_on_device, deterministic
+    )
+    return contexts.LocalContext(runtime)
 
 
 def create_async_local_execution_context(
@@ -68,8 +70,10 @@ def create_async_local_execution_context(
     Returns:
         The context, for a `with` statement.
     """
-    options = default_num_clients, devices, engine, group_size, keep_on_device, deterministic
-    return contexts.AsyncLocalContext(api.Runtime(*options))
+    runtime = api.Runtime(
+        default_num_clients, devices, engine, group_size, keep_on_device, deterministic
+    )
+    return contexts.AsyncLocalContext(runtime)
 
 
 def set_local_execution_context(
@@ -94,8 +98,10 @@ def set_local_execution_context(
         deterministic: On a GPU, give the same bits in every process, at some cost in speed. The
             CPU always does.
     """
-    options = default_num_clients, devices, engine, group_size, keep_on_device, deterministic
-    default_context.choose(contexts.LocalContext(api.Runtime(*options)))
+    runtime = api.Runtime(
+        default_num_clients, devices, engine, group_size, keep_on_device, deterministic
+    )
+    default_context.choose(contexts.LocalContext(runtime))
 
 
 def create_dask_execution_context(
@@ -126,6 +132,7 @@ def create_dask_execution_context(
 
 
 def connect(address: str) -> Any:
+    """Gives a `distributed.Client` of the Dask scheduler at `address`."""
     try:
         return _distributed().Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except OSError as error:
@@ -143,7 +150,7 @@ def explain(computation: Traced) -> str:
     """Describes the stages that a computation runs in, and the bytes that pass between them.
 
     Args:
-        computation: One with types. It is planned, but neither compiled nor run.
+        computation: A computation with types. It is planned, but neither compiled nor run.
 
     Returns:
         Text, with a line or two for each stage, or the reason that it needs the reference engine.

@@ -17,18 +17,20 @@ if TYPE_CHECKING:
 
 
 class SitesContext(contexts.LocalContext):
-    """It is the server for as long as it is entered.
+    """A context whose clients are real sites. While it is entered, this process is their server.
 
     Attributes:
-        names: Of the sites, in the order of any list with a value for each.
+        names: The sites' names, in the order of any list with a value for each.
         authority: The fingerprint of the certificate that signed their kits.
     """
 
     def __init__(self, workers: "Sites") -> None:
         super().__init__(api.Runtime(len(workers.names), workers=workers))
-        self.names, self._hub = tuple(workers.names), workers.hub
+        self.names = tuple(workers.names)
         self.authority = workers.hub.kit.authority_fingerprint
-        self._depth, self._lock = 0, threading.Lock()
+        self._hub = workers.hub
+        self._depth = 0  # How many `with` blocks it is in, over all threads.
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         with self._lock:
@@ -48,9 +50,9 @@ class SitesContext(contexts.LocalContext):
         """Stands for all of each site's rows, as an argument of a computation.
 
         Args:
-            columns: A column's name, for a sequence of float32 in which a gap is NaN. Or for a
-                sequence of dicts, each column's type; for one of text that is a list of values, and
-                a cell becomes its place in it, or -1.
+            columns: A column's name gives a sequence of float32, in which a gap is NaN. A dict of
+                columns' types gives a sequence of dicts. For a column of text, give a list of its
+                values in place of a type: a cell then becomes its place in that list, or -1.
 
         Returns:
             A sequence at each client.
@@ -71,6 +73,7 @@ class SitesContext(contexts.LocalContext):
 
 
 def are_current() -> bool:
+    """Whether the clients of the current context are real sites."""
     return contexts.current_runtime().is_at_sites
 
 
@@ -95,7 +98,7 @@ def create_sites_execution_context(
         kit: The server's folder, from `tff-jax provision`.
         min_sites: How many must take part in a call. By default all. Each site must agree to fewer.
         timeout: The seconds that a site may take to connect, to approve, to compute or to send.
-        masked: If false, the server sees each site's part of a sum, to which each must consent.
+        masked: If false, the server sees each site's part of a sum. Each site must consent to that.
         listen: The HOST:PORT to listen at, if that is not the one that the sites dial.
 
     Returns:

@@ -47,18 +47,26 @@ def jax_computation(
 
     def define(function: Callable[..., Any], signature: Signature) -> Polymorphic:
         def with_shapes(parameter: fl.Type, spread: bool) -> tuple[Any, Any]:
+            """The parameter with `None` for its symbolic sizes, and its tensors' dimensions."""
             if polymorphic_shapes is None:
                 return parameter, None
             spec = _spec_for(polymorphic_shapes, signature, parameter, spread)
             return symbolic.apply_spec(spec, parameter)
 
+        def generalize(parameter: fl.Type, spread: bool) -> fl.Type:
+            general, _ = with_shapes(parameter, spread)
+            return general
+
         def trace(parameter: fl.Type, spread: bool) -> Computation:
             arg_fn = functools.partial(signature.arguments, type_spec=parameter, spread=spread)
-            stack, (_, shapes) = framework.get_context_stack(), with_shapes(parameter, spread)
-            traced = tracer.trace(function, arg_fn, parameter, stack, shapes, differentiable)
-            return Computation(*traced, None if spread else signature.first_keyword)
+            stack = framework.get_context_stack()
+            _, shapes = with_shapes(parameter, spread)
+            proto, type_spec = tracer.trace(
+                function, arg_fn, parameter, stack, shapes, differentiable
+            )
+            return Computation(proto, type_spec, None if spread else signature.first_keyword)
 
-        return Polymorphic(signature, trace, lambda *key: with_shapes(*key)[0])
+        return Polymorphic(signature, trace, generalize)
 
     return _decorate(args, define)
 
@@ -106,12 +114,14 @@ def federated_computation(*args: Any) -> Traced:
 
 
 def _decorate(args: Sequence[Any], define: Define) -> Traced:
+    """Gives the computation if `args` begin with the function, and otherwise a decorator."""
     if not args or not _is_function(args[0]):
         return lambda function: _define(function, args, define)
     return _define(args[0], args[1:], define)
 
 
 def _define(function: Any, specs: Sequence[TypeSpec], define: Define) -> Traced:
+    """Traces `function` now if its types are known, and otherwise leaves it polymorphic."""
     if not callable(function):
         raise TypeError(f"Expected a function to decorate, got {function!r}.")
     signature = Signature(function)
@@ -121,12 +131,13 @@ def _define(function: Any, specs: Sequence[TypeSpec], define: Define) -> Traced:
     if specs or not signature.takes_arguments:
         parameter, spread = signature.declared([api.to_type(spec) for spec in specs])
         computation = computation.fn_for_argument_type(parameter, spread)
-    computation.__doc__, computation.__name__ = function.__doc__, signature.name
+    computation.__doc__ = function.__doc__
+    computation.__name__ = signature.name
     return computation
 
 
 def _is_function(value: object) -> bool:
-    """Dtypes and Equinox modules are callable too, and here they are types."""
+    """Whether it is the function to trace. Dtypes and Equinox modules are callable, but types."""
     if isinstance(value, type) or not callable(value):
         return False
     has_arrays = any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(value))
@@ -139,7 +150,9 @@ def _spec_for(
     """Arranges `polymorphic_shapes` as the parameter is arranged."""
     if isinstance(specs, str):
         return specs
-    count = len(parameter) if spread else int(parameter is not None)
+    count = 0 if parameter is None else 1
+    if spread:
+        count = len(parameter)
     node = api.open_node(specs)
     if node is not None and any(node.names):
         return specs

@@ -15,7 +15,11 @@ _NAMED = (_P.POSITIONAL_OR_KEYWORD, _P.KEYWORD_ONLY)
 
 
 class Signature:
-    """The parameter is *spread* when its fields are the function's arguments."""
+    """A Python function's parameters.
+
+    A computation has one parameter at most. That is *spread* when it is a struct whose fields are
+    the function's arguments. Otherwise the function gets it whole.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = getattr(function, "__name__", type(function).__name__)
@@ -30,9 +34,11 @@ class Signature:
 
     @property
     def first_keyword(self) -> str | None:
+        """The name of the first parameter, if there is one."""
         return self._parameters[0].name if self._parameters else None
 
     def _accepts(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether the function can be called with such arguments."""
         try:
             self._signature.bind(*args, **kwargs)
         except TypeError:
@@ -46,12 +52,15 @@ class Signature:
         if len(types) == 1:
             return self.matched(types[0])
         together = fl.StructType([(None, type_spec) for type_spec in types])
-        return self.matched(together, spread=self._accepts(*types) or None)
+        return self.matched(together, spread=self._accepts(*types))
 
     def matched(
         self, type_spec: fl.Type, spread: bool | None = None
     ) -> tuple[fl.Type | None, bool]:
-        """The parameter for an argument of `type_spec`, and whether it is spread."""
+        """The parameter for an argument of `type_spec`, and whether it is spread.
+
+        Unless `spread` is true, a function that can take the argument whole gets it so.
+        """
         if type_spec is None:
             if self._accepts():
                 return None, False
@@ -78,6 +87,7 @@ class Signature:
     def _split(
         self, type_spec: fl.StructType, fields: Sequence[Any]
     ) -> tuple[list[Any], dict[str, Any]]:
+        """Gives the unnamed fields as positional arguments, and the named ones as keywords."""
         pairs = [(name, field) for (name, _), field in zip(type_spec.items(), fields)]
         kwargs = {self._keywords.get(name, name): field for name, field in pairs if name}
         return [field for name, field in pairs if not name], kwargs
@@ -86,8 +96,10 @@ class Signature:
         self, value: Any, type_spec: fl.Type, spread: bool
     ) -> tuple[list[Any], dict[str, Any]]:
         """The arguments to call the function with, for a parameter's `value`."""
+        if type_spec is None:
+            return [], {}
         if not spread:
-            return [value] * (type_spec is not None), {}
+            return [value], {}
         node = api.open_node(value)
         return self._split(type_spec, node.children if node else list(value))
 
@@ -99,14 +111,20 @@ class Signature:
         return [ranked.index(field) for field in range(len(keys))]
 
     def pack(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, bool | None]:
-        """One value for the arguments of a call, and whether it is spread (`None`: no value)."""
+        """Packs a call's arguments into one value, and says whether that is spread.
+
+        For a call without arguments, both are `None`.
+        """
         bound = self._signature.bind(*args, **kwargs)
         if not bound.kwargs:
-            if len(bound.args) < 2:
-                return (bound.args[0], False) if bound.args else (None, None)
+            if not bound.args:
+                return None, None
+            if len(bound.args) == 1:
+                return bound.args[0], False
             return bound.args, True
         names = [p.name if p.kind in _NAMED else None for p in self._parameters[: len(bound.args)]]
         if len(names) < len(bound.args) or None in names:
             names = [None] * len(bound.args)
         pairs = [*zip(names, bound.args), *bound.kwargs.items()]
-        return Struct((name and api.field_name(name), value) for name, value in pairs), True
+        fields = [(api.field_name(name) if name else None, value) for name, value in pairs]
+        return Struct(fields), True

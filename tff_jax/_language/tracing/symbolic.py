@@ -29,10 +29,13 @@ def apply_spec(spec: ShapeSpec, type_spec: fl.Type) -> tuple[fl.Type, list[Dimen
     names = [name for name, _ in type_spec.items()]
     applied = list(map(apply_spec, _child_specs(spec, type_spec), type_spec))
     node = api.Node(names, [], type_spec.python_container)
-    return node.struct_type([t for t, _ in applied]), [d for _, each in applied for d in each]
+    field_types = [field_type for field_type, _ in applied]
+    tensors = [tensor for _, of_field in applied for tensor in of_field]
+    return node.struct_type(field_types), tensors
 
 
 def _child_specs(spec: ShapeSpec, type_spec: fl.StructType) -> Sequence[Any]:
+    """Gives a spec for each field of a struct. One that is no container serves them all."""
     node = None if spec is None else api.open_node(spec)
     if node is None:
         return [spec] * len(type_spec)
@@ -44,6 +47,7 @@ def _child_specs(spec: ShapeSpec, type_spec: fl.StructType) -> Sequence[Any]:
 
 
 def _split(spec: str) -> list[str]:
+    """Splits a spec at its commas, apart from those in a call such as `max(a, b)`."""
     text = spec.strip()
     if text[:1] + text[-1:] in ("()", "[]"):
         text = text[1:-1]
@@ -51,6 +55,7 @@ def _split(spec: str) -> list[str]:
 
 
 def _expand(spec: ShapeSpec, shape: tuple[int | None, ...]) -> Dimensions:
+    """Gives one tensor's dimensions. In its spec, `_` keeps a size and `...` keeps the rest."""
     if spec is None:
         return shape
     if not isinstance(spec, str):
@@ -68,11 +73,16 @@ def _expand(spec: ShapeSpec, shape: tuple[int | None, ...]) -> Dimensions:
 def candidates(tensors: Sequence[Dimensions]) -> list[list[tuple[Any, ...]]]:
     """The shapes to try: a new symbol for each `None`, then one for all leading `None`s."""
     leading = sum(dimensions[:1] == (None,) for dimensions in tensors)
-    return [_symbolic(tensors, share) for share in ([False, True] if leading > 1 else [False])]
+    shapes = [_symbolic(tensors, share_leading=False)]
+    if leading > 1:
+        shapes.append(_symbolic(tensors, share_leading=True))
+    return shapes
 
 
 def _symbolic(tensors: Sequence[Dimensions], share_leading: bool) -> list[tuple[Any, ...]]:
-    scope, numbers = jax.export.SymbolicScope(), itertools.count(1)
+    """Gives each tensor's shape, with JAX's symbols for the sizes that aren't fixed."""
+    scope = jax.export.SymbolicScope()
+    numbers = itertools.count(1)
 
     def size(axis: int, dimension: int | str | None) -> Any:
         if isinstance(dimension, int):

@@ -55,12 +55,16 @@ def trace(
     dimensions: Sequence[symbolic.Dimensions] | None = None,
     differentiable: bool = False,
 ) -> tuple[pb.Computation, fl.FunctionType]:
-    """Returns the proto, and its type with the Python containers."""
+    """Traces `function`, and returns the proto and its type, with the Python containers.
+
+    The module takes flat tensors, in the order in which JAX would flatten the function's arguments.
+    The proto's bindings say which of them each tensor of `parameter` is.
+    """
     tensors = bindings.tensor_types(parameter, "parameter")
     order = _argument_order(arg_fn, parameter, len(tensors))
     parameter_indexes = np.argsort(order).tolist()
     dict_orders = _dict_orders(parameter)
-    result_types = []
+    result_types = []  # Each trace of `flat_function` adds one, and the last is the one exported.
 
     def flat_function(*flat: jax.Array) -> list[Any]:
         args, kwargs = arg_fn(build(parameter, [flat[index] for index in parameter_indexes]))
@@ -72,11 +76,14 @@ def trace(
         return structs.flatten(api.ingest(result, result_types[-1], "result"))
 
     jitted = jax.jit(flat_function, keep_unused=True)
-    candidates = symbolic.candidates(dimensions or [tensor.shape for tensor in tensors])
-    specs = [[jax.ShapeDtypeStruct(c[i], tensors[i].dtype) for i in order] for c in candidates]
+    candidates = [
+        [jax.ShapeDtypeStruct(shapes[index], tensors[index].dtype) for index in order]
+        for shapes in symbolic.candidates(dimensions or [tensor.shape for tensor in tensors])
+    ]
+    # In this context, a computation that the function calls becomes part of the trace.
     inline = contexts.LocalContext(contexts.current_runtime())
     with context_stack.install(inline), jax.enable_x64(any(map(structs.is_64_bit, tensors))):
-        exported, chosen = _export_first(jitted, specs)
+        exported, chosen = _export_first(jitted, candidates)
         vjp = _export_vjp(jitted, chosen, exported) if differentiable else None
     type_spec = fl.FunctionType(parameter, result_types[-1])
     result_indexes = range(len(exported.out_avals))
@@ -109,11 +116,12 @@ def _argument_order(arg_fn: ArgFn, parameter: fl.Type | None, count: int) -> lis
                 yield from numbers(child)
 
     args, kwargs = arg_fn(build(parameter, list(map(_Number, range(count))), builder))
-    return list(dict.fromkeys([*numbers((tuple(args), dict(kwargs))), *range(count)]))
+    passed = numbers((tuple(args), dict(kwargs)))
+    return list(dict.fromkeys([*passed, *range(count)]))  # Those that `arg_fn` drops come last.
 
 
 class _Number(int):
-    """Told apart from any integer that `arg_fn` adds."""
+    """A tensor's number. Its class tells it from any integer that `arg_fn` adds."""
 
 
 def _dict_orders(type_spec: fl.Type | None) -> dict[frozenset[str], fl.StructType]:
@@ -128,12 +136,15 @@ def _dict_orders(type_spec: fl.Type | None) -> dict[frozenset[str], fl.StructTyp
 
 
 def _restore_order(type_spec: fl.Type, orders: dict[frozenset[str], fl.StructType]) -> fl.Type:
-    """JAX sorts a dict's keys, and to TFF that is another type. So a sorted dict with the keys of
-    one in the parameter gets that one's order back: an updated model is still a model."""
+    """Gives each dict in a result the order of the parameter's dict with the same keys.
+
+    JAX sorts a dict's keys, and to TFF that is another type. Yet an updated model must be a model.
+    """
     if not isinstance(type_spec, fl.StructType) or not orders:
         return type_spec
     fields = [(name, _restore_order(child, orders)) for name, child in type_spec.items()]
-    names, container = type_spec.fields(), type_spec.python_container
+    names = type_spec.fields()
+    container = type_spec.python_container
     if container is dict and names == sorted(names) and frozenset(names) in orders:
         by_name = dict(fields)
         fields = [(name, by_name[name]) for name in orders[frozenset(names)].fields()]
@@ -162,10 +173,11 @@ def _export_first(
 
 
 class _Unserializable(TypeError):
-    """Other shapes would not help."""
+    """The function can't be stored, and other shapes would not help."""
 
 
 def _export(jitted: jax.stages.Wrapped, specs: Specs) -> jax.export.Exported:
+    """Exports for the CPU and for CUDA, or says what in the function prevents that."""
     try:
         traced = jitted.trace(*specs)
     except (AttributeError, jax.errors.ConcretizationTypeError) as error:
@@ -198,6 +210,10 @@ def _no_callbacks(detail: str) -> Exception:
 def _export_vjp(
     jitted: jax.stages.Wrapped, specs: Specs, exported: jax.export.Exported
 ) -> jax.export.Exported:
+    """Exports the VJP, from the arguments and the results' cotangents to the arguments'.
+
+    Integers and booleans have no cotangents.
+    """
     varied = [index for index, spec in enumerate(specs) if api.is_inexact(spec)]
     results = filter(api.is_inexact, exported.out_avals)
     cotangents = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
@@ -210,6 +226,7 @@ def _export_vjp(
             outputs = jitted(*(given.get(index, primal) for index, primal in enumerate(primals)))
             return [jnp.asarray(output) for output in outputs if api.is_inexact(output)]
 
-        return jax.vjp(inexact_part, *(primals[i] for i in varied))[1](list(flat[len(specs) :]))
+        _, pull_back = jax.vjp(inexact_part, *(primals[index] for index in varied))
+        return pull_back(list(flat[len(specs) :]))
 
     return _export(jax.jit(vjp, keep_unused=True), [*specs, *cotangents])
