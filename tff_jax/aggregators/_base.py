@@ -22,7 +22,8 @@ from tff_jax._language.values import to_value
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Placed, Tree, TypeSpec
 from tff_jax._support.origins import recorded
-from tff_jax.aggregators import _secrets
+from tff_jax.aggregators._privacy import keys
+from tff_jax.aggregators._privacy.mechanism import Mechanism
 from tff_jax_executor import api
 
 
@@ -58,15 +59,7 @@ class Aggregated(NamedTuple):
     memories: Placed
 
 
-@dataclasses.dataclass(frozen=True)
-class Privacy:
-    """The mechanism that an aggregator is, for accounting."""
-
-    noise_multiplier: float
-    clients_per_round: float
-    tree: bool = False
-    restart_every: int | None = None
-    accountant: str = "rdp"  # The one that its noise was chosen by.
+Privacy = Mechanism
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +95,7 @@ class Aggregator:
     init: Callable[[Tree, jax.Array], Tree] = trees.empty
     memory: Callable[[Tree], Tree] = trees.empty
     capacity: int | None = None
-    privacy: Privacy | None = None
+    privacy: Mechanism | None = None
     averages: bool = False
     encoded_bytes: Callable[[Tree], int] | None = None
 
@@ -120,15 +113,18 @@ class Aggregator:
         Returns:
             The state, at the server.
         """
-        zero, seed = zeros(api.to_type(value_type)), checks.seed(seed)
+        zero = zeros(api.to_type(value_type))
+        seed = checks.seed(seed)
         if not self.privacy:
             first = jax_computation(lambda: self.init(zero, jax.random.PRNGKey(np.uint32(seed))))
             return federated_eval(first, fl.SERVER)
-        key = apply(lambda x: jax.random.PRNGKey(x), federated_value(np.uint32(seed), fl.SERVER))
+
+        placed_seed = federated_value(np.uint32(seed), fl.SERVER)
+        key = apply(lambda seed: jax.random.PRNGKey(seed), placed_seed)
         if noise_seed is None:
-            key = _secrets.secret_like(key)
+            key = keys.secret_like(key)
         else:
-            key = _secrets.seeded(key, _secrets.checked_seed(noise_seed))
+            key = keys.seeded(key, keys.checked_seed(noise_seed))
         return apply(lambda key: self.init(zero, key), key)
 
     def __call__(

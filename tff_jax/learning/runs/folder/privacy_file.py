@@ -8,11 +8,17 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from tff_jax.aggregators import _ledger
-from tff_jax.aggregators._ledger import Spending
+from tff_jax.aggregators._privacy import ledger
 from tff_jax.learning.runs.folder import archive
-from tff_jax.learning.training.privacy.guarantee import EXEMPTIONS, MADE_UP_CLIENT, Guarantee
+from tff_jax.learning.training.privacy.guarantee import (
+    COLUMN,
+    EXEMPTIONS,
+    MADE_UP_CLIENT,
+    SIMULATED_COLUMN,
+    Guarantee,
+)
 from tff_jax_proto.files import write_atomically
 
 NAME = "privacy.json"
@@ -20,6 +26,7 @@ VERSION = 1
 
 
 def write(folder: Path, guarantee: Guarantee) -> None:
+    """Writes the file in the folder of a run or a sweep."""
     content = {
         "version": VERSION,
         guarantee.column: guarantee.epsilon,
@@ -27,29 +34,20 @@ def write(folder: Path, guarantee: Guarantee) -> None:
         "accountant": guarantee.accountant,
         "unit": guarantee.unit,
         "exemptions": guarantee.exemptions,
-        "spent": [[each._asdict() for each in ledger] for ledger in guarantee.ledgers],
+        "spent": [ledger.to_json(each) for each in guarantee.ledgers],
     }
     write_atomically(folder / NAME, (json.dumps(content, indent=2) + "\n").encode())
 
 
 def read(folder: Path) -> Guarantee | None:
-    """`None` unless the folder has a private run."""
+    """Returns the stored guarantee, or `None` if the folder has no private run."""
     path = folder / NAME
     if not path.exists():
         return None
     try:
         content = json.loads(path.read_bytes())
         if content["version"] <= VERSION:
-            is_simulated = "epsilon" not in content
-            return Guarantee(
-                epsilon=content["simulated_epsilon" if is_simulated else "epsilon"],
-                delta=float(content["delta"]),
-                accountant=content["accountant"],
-                unit=content["unit"],
-                is_simulated=is_simulated,
-                exemptions=tuple(name for name in EXEMPTIONS if name in content["exemptions"]),
-                ledgers=tuple([Spending(**each) for each in own] for own in content["spent"]),
-            )
+            return _from_json(content)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(
             f"{path} is damaged. Give the run's command again to write it anew."
@@ -57,8 +55,21 @@ def read(folder: Path) -> Guarantee | None:
     raise ValueError(f"{path} is from a newer tff-jax. Upgrade it to use that run.")
 
 
+def _from_json(content: dict[str, Any]) -> Guarantee:
+    is_simulated = COLUMN not in content
+    return Guarantee(
+        epsilon=content[SIMULATED_COLUMN if is_simulated else COLUMN],
+        delta=float(content["delta"]),
+        accountant=content["accountant"],
+        unit=content["unit"],
+        is_simulated=is_simulated,
+        exemptions=tuple(name for name in EXEMPTIONS if name in content["exemptions"]),
+        ledgers=tuple(ledger.from_json(entries) for entries in content["spent"]),
+    )
+
+
 def composed(folders: Sequence[Path]) -> Guarantee | None:
-    """What the runs in `folders` spent together. `None` if none is private."""
+    """Returns what the runs in `folders` spent together, or `None` if none of them is private."""
     found = [read(folder) for folder in folders]
     private = [each for each in found if each]
     if not private:
@@ -71,20 +82,22 @@ def composed(folders: Sequence[Path]) -> Guarantee | None:
         unit=_shared_unit(private, folders),
         is_simulated=any(each.is_simulated for each in private),
         exemptions=tuple(name for name in EXEMPTIONS if name in exempted),
-        ledgers=tuple(ledger for each in private for ledger in each.ledgers),
+        ledgers=tuple(spent for each in private for spent in each.ledgers),
     )
-    if len(private) < len(found):
+    if len(private) < len(found):  # A run without noise has released everything.
         return dataclasses.replace(together, epsilon=math.inf)
     if any(each.epsilon is None for each in private):
         return together
-    epsilon = _ledger.composed(together.ledgers, together.delta, together.accountant)
+    epsilon = ledger.epsilon(together.ledgers, together.delta, together.accountant)
     return dataclasses.replace(together, epsilon=epsilon)
 
 
 def _shared_unit(guarantees: Sequence[Guarantee], folders: Sequence[Path]) -> str:
-    """Another seed's partition makes other clients, so no whole client is common to such runs."""
+    """Says whom the runs protect together, which is a whole client only if they had the same."""
     units = {each.unit for each in guarantees}
-    is_shared = len(units) == 1
-    if units == {MADE_UP_CLIENT}:
-        is_shared = len({archive.settings_of(folder).get("data_digest") for folder in folders}) == 1
+    if units == {MADE_UP_CLIENT}:  # Another seed's partition makes other clients.
+        digests = {archive.settings_of(folder).get("data_digest") for folder in folders}
+        is_shared = len(digests) == 1
+    else:
+        is_shared = len(units) == 1
     return units.pop() if is_shared else "whatever is at one client in each run"

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
-from tff_jax.aggregators._ledger import Ledger
+from tff_jax.aggregators._privacy.ledger import Ledger
 
 COLUMN = "epsilon"
 SIMULATED_COLUMN = "simulated_epsilon"
@@ -22,16 +22,29 @@ EXEMPTIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Guarantee:
-    epsilon: float | None  # `None` if it can't be worked out.
+    """An epsilon with all that is needed to judge it. As a string, it is what a run ends by saying.
+
+    Attributes:
+        epsilon: What was spent, or `None` if that can't be worked out.
+        delta: The chance that the guarantee fails.
+        accountant: The one that worked epsilon out: "rdp" or "pld".
+        unit: Whom it protects, in words.
+        is_simulated: Whether the noise came from a seed, so that whoever has that can subtract it.
+        exemptions: The keys of `EXEMPTIONS` that apply.
+        ledgers: One for each run that counts.
+    """
+
+    epsilon: float | None
     delta: float
     accountant: str
     unit: str
-    is_simulated: bool  # The noise came from a seed, so whoever has that can subtract it.
+    is_simulated: bool
     exemptions: tuple[str, ...]
-    ledgers: tuple[Ledger, ...]  # One for each run that counts.
+    ledgers: tuple[Ledger, ...]
 
     @property
     def column(self) -> str:
+        """The name under which epsilon is stored."""
         return SIMULATED_COLUMN if self.is_simulated else COLUMN
 
     def __str__(self) -> str:
@@ -54,5 +67,6 @@ class Earlier(NamedTuple):
     folder: Path
     is_public: bool  # The user says that it saw none of the data that is to be protected.
     guarantee: Guarantee | None = None  # `None` if it has none.
+    # These show which clients it had. They are `None` without its checkpoints, which hold them.
     ids_digest: str | None = None
     data_digest: str | None = None

@@ -1,6 +1,7 @@
 """Finds what a private run's epsilon would not cover.
 
-A finding's first sentence names the thing, and the others say what settles it.
+Each rule yields findings, which are texts that complete "Epsilon would not cover...". A finding's
+first sentence names the thing, and the others say what settles it.
 """
 
 import re
@@ -21,9 +22,9 @@ from tff_jax.learning.models.warm_start import WarmStart
 from tff_jax.learning.training.privacy.guarantee import Earlier
 from tff_jax.learning.training.scheduling.schedule import Schedule
 
-_OF_SPLITS = _splits.ALTOGETHER, _splits.EXACT_COUNT
-_OF_A_COLUMN = re.compile(r"((?:--[a-z-]+ )?'[^']*')")  # Its quoted name, or a flag with that.
-_EXACT = "--unnoised-metrics or unnoised_metrics=True"
+_LEAKS_OF_SPLITS = _splits.ALTOGETHER, _splits.EXACT_COUNT
+_COLUMN_NAME = re.compile(r"((?:--[a-z-]+ )?'[^']*')")  # In quotes, and perhaps after a flag.
+_UNNOISED = "--unnoised-metrics or unnoised_metrics=True"
 
 
 class Plan(NamedTuple):
@@ -39,16 +40,18 @@ class Plan(NamedTuple):
 
 
 def refuse(findings: Sequence[str]) -> None:
-    """Names them all at once, so that the next try can succeed."""
+    """Refuses a run that has findings. It names them all, so that the next try can succeed."""
     if findings:
         raise checks.Unsuitable(f"Epsilon would not cover {'. Nor '.join(findings)}.")
 
 
 def without_fixes(findings: Sequence[str]) -> str:
+    """Lists the findings, without what would settle them."""
     return "; nor ".join(finding.partition(". ")[0] for finding in findings)
 
 
 def uncovered(plan: Plan) -> list[str]:
+    """Returns the findings of all the rules."""
     data = plan.schedule.data
     return [
         *of_preparation(data, plan.public_encoding),
@@ -61,10 +64,10 @@ def uncovered(plan: Plan) -> list[str]:
 
 
 def of_preparation(data: FederatedData, public_encoding: bool) -> list[str]:
-    """The ways in which one client's examples depend on other clients."""
+    """Finds the ways in which one client's examples depend on other clients."""
     leaks = _dataset.leaks_of(data)
-    of_splits = [leak for leak in leaks if leak in _OF_SPLITS]
-    of_encoding = [leak for leak in leaks if leak not in _OF_SPLITS]
+    of_splits = [leak for leak in leaks if leak in _LEAKS_OF_SPLITS]
+    of_encoding = [leak for leak in leaks if leak not in _LEAKS_OF_SPLITS]
     if public_encoding or not of_encoding:
         return of_splits
     *others, last = _merged(of_encoding)
@@ -73,20 +76,23 @@ def of_preparation(data: FederatedData, public_encoding: bool) -> list[str]:
 
 
 def _merged(findings: Sequence[str]) -> list[str]:
-    """Makes one of those that differ only in their column, since a table may have dozens."""
-    groups: dict[tuple[str, ...], list[list[str]]] = {}
+    """Joins findings that differ only in their column, since a table may have dozens."""
+    # A finding splits into pieces that are wording and columns in turn.
+    by_wording: dict[tuple[str, ...], list[list[str]]] = {}
     for finding in dict.fromkeys(findings):
-        pieces = _OF_A_COLUMN.split(finding)
-        groups.setdefault(tuple(pieces[::2]), []).append(pieces)
+        pieces = _COLUMN_NAME.split(finding)
+        by_wording.setdefault(tuple(pieces[::2]), []).append(pieces)
 
-    def joined(alternatives: Sequence[str]) -> str:
-        separator = " " if alternatives[0].startswith("--") else ", "
-        return separator.join(dict.fromkeys(alternatives))
+    def listed(versions: Sequence[str]) -> str:
+        """Lists the different versions of one piece. Wording has only one."""
+        separator = " " if versions[0].startswith("--") else ", "
+        return separator.join(dict.fromkeys(versions))
 
-    return ["".join(map(joined, zip(*group))) for group in groups.values()]
+    return ["".join(listed(versions) for versions in zip(*group)) for group in by_wording.values()]
 
 
 def _of_people(data: FederatedData) -> Iterator[str]:
+    """Finds people whose rows are at several clients, since the guarantee is for one client."""
     people = _people(data)
     if people is None:
         return
@@ -110,6 +116,7 @@ def _of_people(data: FederatedData) -> Iterator[str]:
 
 
 def _of_algorithm(algorithm: Algorithm) -> Iterator[str]:
+    """Finds settings that were measured on the data, and attackers who see other updates."""
     design = traced_round_of(algorithm)
     if design is None:
         return
@@ -119,10 +126,12 @@ def _of_algorithm(algorithm: Algorithm) -> Iterator[str]:
 
 
 def earlier_run(model: Model | None) -> Earlier | None:
+    """Returns the run that the model's first weights came from, if they came from one."""
     return model.earlier if isinstance(model, WarmStart) else None
 
 
 def _of_start(plan: Plan) -> Iterator[str]:
+    """Finds first weights from a run whose epsilon can't be added to this one's."""
     earlier = earlier_run(plan.algorithm.model)
     if earlier is None or earlier.is_public:
         return
@@ -134,7 +143,7 @@ def _of_start(plan: Plan) -> Iterator[str]:
 
 
 def _why_not_composed(earlier: Earlier, plan: Plan) -> str | None:
-    """Two runs' epsilons add up only if both hold, and for the same unit."""
+    """Says why the two runs' epsilons don't add up, which they do if both hold for one unit."""
     guarantee = earlier.guarantee
     data = plan.schedule.data
     if guarantee is None or guarantee.epsilon is None or "earlier_rules" in guarantee.exemptions:
@@ -143,21 +152,30 @@ def _why_not_composed(earlier: Earlier, plan: Plan) -> str | None:
         return "had its noise from a seed"
     if earlier.ids_digest is None:
         return "has no checkpoint here to show which clients it had"
-    # The clients that a partition made have the same ids, whichever examples they got.
-    are_named = _people(data) is not None and not isinstance(data.ids, range)
-    are_named |= isinstance(data, Remote)
-    has_same_ids = earlier.ids_digest == _dataset.ids_digest(data)
-    if not has_same_ids or not (are_named or earlier.data_digest == _dataset.digest(data)):
+    if not _has_same_clients(earlier, data):
         return "had other clients"
     return None
 
 
+def _has_same_clients(earlier: Earlier, data: FederatedData) -> bool:
+    if earlier.ids_digest != _dataset.ids_digest(data):
+        return False
+    if isinstance(data, Remote):
+        return True
+    if _people(data) is not None and not isinstance(data.ids, range):
+        return True
+    # The clients that a partition made have the same ids, whichever examples they got.
+    return earlier.data_digest == _dataset.digest(data)
+
+
 def _of_evaluation(plan: Plan) -> Iterator[str]:
+    """Finds exact metrics of the clients that the run trains on."""
     data = plan.schedule.data
     is_exact = has_exact_metrics(plan.algorithm)
     for name, held in plan.sets.items():
         moves_weights = name == "validation" and plan.chooses_a_round
-        if (is_exact and not moves_weights) or not _overlap(data, held):
+        is_exempt = is_exact and not moves_weights
+        if is_exempt or not _overlap(data, held):
             continue
         if isinstance(data, Remote):
             fix = f"Leave out --{name}-fraction or {name}="
@@ -166,18 +184,18 @@ def _of_evaluation(plan: Plan) -> Iterator[str]:
                 f"Give {name}= a separate set, or whole clients from split_clients(fraction, "
                 "independent=True), after data.load(test_fraction=0)"
             )
-        exempting = "" if moves_weights else f"; or release them with {_EXACT}"
+        exempting = "" if moves_weights else f"; or release them with {_UNNOISED}"
         yield f"the {name} metrics, which are of clients that it trains on. {fix}{exempting}"
     test = plan.sets.get("test")
     if plan.per_client and test is not None and _dataset.is_central(test) and not is_exact:
         yield (
-            "each client's results, since the test set is dealt out by the clients' own labels. "
-            f"Leave out --per-client or per_client=, or release them with {_EXACT}"
+            "each client's results, since the test set is divided by the clients' own labels. "
+            f"Leave out --per-client or per_client=, or release them with {_UNNOISED}"
         )
 
 
 def _overlap(data: FederatedData, held: FederatedData) -> bool:
-    """Whether they have a client, a person or an example in common."""
+    """Whether two datasets have a client, a person or an example in common."""
     if isinstance(data, Remote) or isinstance(held, Remote):
         return not set(data.ids).isdisjoint(held.ids)
     rows = _dataset.rows_of(data)
@@ -192,7 +210,7 @@ def _overlap(data: FederatedData, held: FederatedData) -> bool:
     if _dataset.is_central(data) or _dataset.is_central(held):
         return False
     if not share_a_table and (isinstance(data.ids, range) or isinstance(held.ids, range)):
-        return False  # A partition numbers its clients from 0, whatever it deals out.
+        return False  # A partition numbers its clients from 0, whichever rows they get.
     return not set(_dataset.without_empty(data).ids).isdisjoint(_dataset.without_empty(held).ids)
 
 
@@ -201,11 +219,12 @@ def _people(data: FederatedData) -> np.ndarray | None:
 
 
 def _of_world(plan: Plan) -> Iterator[str]:
+    """Finds what a simulated clock would show of the clients."""
     devices = plan.schedule.devices
     if devices.keep_time and not devices.deadline and not has_exact_metrics(plan.algorithm):
         yield (
             "the simulated time, which shows who took part. Give --deadline or World(deadline=), "
-            f"which each round then lasts; or release it with {_EXACT}"
+            f"which each round then lasts; or release it with {_UNNOISED}"
         )
     if plan.schedule.is_late_by_size:
         yield (
