@@ -5,7 +5,6 @@ import ipaddress
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -18,69 +17,97 @@ from tff_jax_proto.sites import kits, rosters
 from tff_jax_proto.sites.circles import MOST_SITES
 from tff_jax_proto.sites.kits import AUTHORITY, SERVER, SITE, Kit
 
-_DAYS = 3653  # For which the authority is valid, and all that it signs.
-_ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_][a-z0-9_.-]*)):([0-9]{1,5})", re.I | re.A)
+_VALIDITY = datetime.timedelta(days=3653)  # Of the authority, and of all that it signs.
+_ADDRESS = re.compile(
+    r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[a-z0-9_][a-z0-9_.-]*)):(?P<port>[0-9]{1,5})",
+    re.IGNORECASE | re.ASCII,
+)
+
+_PrivateKey = ec.EllipticCurvePrivateKey
 
 
 def provision(
     folder: Path, address: str | None, added: Sequence[str], removed: Sequence[str]
 ) -> list[str]:
-    """Returns the names of the kits that must be handed out. A site that is there keeps its key.
+    """Makes or updates the kits in `folder`. A site that is there already keeps its key.
 
     Every kit in the folder gets the new roster. The other sites will have it from the server.
+
+    Args:
+        folder: Has a subfolder for each kit.
+        address: The server's, as HOST:PORT. By default it stays as it is.
+        added: The names of new sites.
+        removed: The names of sites to take off the roster.
+
+    Returns:
+        The names of the kits that must be handed out.
     """
-    is_new = not (folder / AUTHORITY).exists()
-    old = None if is_new else Kit(folder / AUTHORITY, AUTHORITY)
-    if is_new and folder.exists() and any(folder.glob(f"*/{kits.SETTINGS}")):
-        raise FileExistsError(
-            f"{folder} has kits but no {AUTHORITY}/. Put that folder back, or use an empty one."
-        )
-    address = address or (old.address if old else None)
+    # Everything is checked first, so that a bad request changes nothing.
+    authority = _existing_authority(folder)
+    if authority and not address:
+        address = authority.address
     if not address:
         raise ValueError(f"{folder} has no kits yet. Give --server HOST:PORT to make them.")
     host = host_in(address)
-    before = (old.roster() if old else None) or Roster()
-    sites = _remaining(dict(sorted(before.sites.items())), removed)
-    new = [name for name in dict.fromkeys(added) if name not in sites]
-    _check_names([*sites, *new])
-    if is_new:
-        key = ec.generate_private_key(ec.SECP256R1())
-        certificate = _authority(key)
-        _write_keys(folder / AUTHORITY, key, certificate, certificate)
-        kits.write_settings(folder / AUTHORITY, address, before)
-    authority = old or Kit(folder / AUTHORITY, AUTHORITY)
+    old_roster = authority.roster() if authority else None
+    if old_roster is None:
+        old_roster = Roster()
+    sites = _remaining_sites(old_roster, removed)
+    new_sites = [name for name in dict.fromkeys(added) if name not in sites]
+    _check_names([*sites, *new_sites])
+
+    if authority is None:
+        authority = _new_authority(folder / AUTHORITY, address)
+    for name in new_sites:
+        sites[name] = _issue(authority, folder / name, SITE)
     has_moved = authority.address != address
-    sites |= {name: _issue(authority, folder / name, SITE, None) for name in new}
     if has_moved or not (folder / SERVER / kits.KEY).exists():
         server = _issue(authority, folder / SERVER, SERVER, host)
     else:
-        server = before.server or kits.fingerprint(Kit(folder / SERVER, SERVER).certificate)
-    roster = Roster(serial=before.serial + 1, server=server, sites=sites)
+        server = old_roster.server or kits.fingerprint(Kit(folder / SERVER, SERVER).certificate)
+
+    roster = Roster(serial=old_roster.serial + 1, server=server, sites=sites)
     roster = rosters.signed(roster, authority.key)
-    here = [name for name in sites if (folder / name).is_dir()]
-    for name in AUTHORITY, SERVER, *here:
+    sites_here = [name for name in sites if (folder / name).is_dir()]
+    for name in AUTHORITY, SERVER, *sites_here:
         kits.write_settings(folder / name, address, roster)
-    return [SERVER, *(name for name in here if name in new or has_moved)]
+    return [SERVER, *(name for name in sites_here if name in new_sites or has_moved)]
 
 
 def host_in(address: str) -> str:
+    """Returns the host of an address, or refuses an address that is not HOST:PORT."""
     found = _ADDRESS.fullmatch(address)
-    if not found or not 0 < int(found[3]) < 2**16:
+    if not found or not 0 < int(found["port"]) < 2**16:
         raise ValueError(
             "An address must be HOST:PORT, such as fl.example.org:8443, 10.0.0.1:8443 or "
             f"[::1]:8443; got {address!r}."
         )
-    return found[1] or found[2]
+    return found["ipv6"] or found["host"]
 
 
-def _remaining(sites: dict[str, str], removed: Sequence[str]) -> dict[str, str]:
-    if unknown := sorted(set(removed) - sites.keys()):
+def _existing_authority(folder: Path) -> Kit | None:
+    """Returns the authority's kit, or `None` if the folder has no kits yet."""
+    if (folder / AUTHORITY).exists():
+        return Kit(folder / AUTHORITY, AUTHORITY)
+    if folder.exists() and any(folder.glob(f"*/{kits.SETTINGS}")):
+        raise FileExistsError(
+            f"{folder} has kits but no {AUTHORITY}/. Put that folder back, or use an empty one."
+        )
+    return None
+
+
+def _remaining_sites(roster: Roster, removed: Sequence[str]) -> dict[str, str]:
+    """Returns the fingerprints of the sites that stay, by name."""
+    sites = dict(sorted(roster.sites.items()))
+    unknown = sorted(set(removed) - sites.keys())
+    if unknown:
         listed = ", ".join(sites) or "none"
         raise ValueError(f"There is no site {unknown[0]!r}. The sites are: {listed}.")
     return {name: fingerprint for name, fingerprint in sites.items() if name not in removed}
 
 
 def _check_names(names: list[str]) -> None:
+    """Refuses too many sites, or a name that can't be both a certificate's and a folder's."""
     if not 1 <= len(names) <= MOST_SITES:
         raise ValueError(f"There must be from 1 to {MOST_SITES} sites. Name each with --site.")
     taken = {AUTHORITY, SERVER}
@@ -94,36 +121,53 @@ def _check_names(names: list[str]) -> None:
         taken.add(name.casefold())
 
 
-def _builder(name: str, key: Any) -> x509.CertificateBuilder:
-    yesterday = datetime.datetime.now(datetime.UTC) - datetime.timedelta(1)  # Clocks differ.
-    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
-    builder = x509.CertificateBuilder(subject_name=subject, public_key=key.public_key())
-    return builder.serial_number(x509.random_serial_number()).not_valid_before(yesterday)
-
-
-def _authority(key: Any) -> x509.Certificate:
+def _new_authority(folder: Path, address: str) -> Kit:
+    """Writes the kit of a new authority, whose certificate is signed by itself."""
+    key = ec.generate_private_key(ec.SECP256R1())
     name = f"tff-jax authority {x509.random_serial_number() % 16**16:016x}"
-    builder = _builder(name, key).add_extension(x509.BasicConstraints(True, 0), True)
-    builder = builder.issuer_name(x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)]))
-    end = datetime.datetime.now(datetime.UTC) + datetime.timedelta(_DAYS)
-    return builder.not_valid_after(end).sign(key, hashes.SHA256())
+    certificate = (
+        _certificate_builder(name, key)
+        .issuer_name(_common_name(name))
+        .not_valid_after(datetime.datetime.now(datetime.UTC) + _VALIDITY)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    _write_keys(folder, key, certificate, issuer=certificate)
+    kits.write_settings(folder, address, Roster())
+    return Kit(folder, AUTHORITY)
 
 
-def _issue(authority: Kit, folder: Path, role: str, host: str | None) -> str:
-    """A certificate can be used only in its role, so no site can pass for the server."""
-    key, issuer = ec.generate_private_key(ec.SECP256R1()), authority.certificate
+def _issue(authority: Kit, folder: Path, role: str, host: str | None = None) -> str:
+    """Writes a party's new key and certificate, and returns the certificate's fingerprint.
+
+    A certificate can be used only in its role, so no site can pass for the server.
+    """
+    key = ec.generate_private_key(ec.SECP256R1())
+    issuer = authority.certificate
     builder = (
-        _builder(folder.name, key)
+        _certificate_builder(folder.name, key)
         .issuer_name(issuer.subject)
         .not_valid_after(issuer.not_valid_after_utc)
-        .add_extension(x509.BasicConstraints(False, None), True)
-        .add_extension(x509.ExtendedKeyUsage([kits.USAGES[role]]), True)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(x509.ExtendedKeyUsage([kits.USAGES[role]]), critical=True)
     )
     if host:
-        builder = builder.add_extension(x509.SubjectAlternativeName([_general_name(host)]), False)
+        names = x509.SubjectAlternativeName([_general_name(host)])
+        builder = builder.add_extension(names, critical=False)
     certificate = builder.sign(authority.key, hashes.SHA256())
     _write_keys(folder, key, certificate, issuer)
     return kits.fingerprint(certificate)
+
+
+def _certificate_builder(name: str, key: _PrivateKey) -> x509.CertificateBuilder:
+    """Begins a certificate. It is valid from yesterday, since the parties' clocks may differ."""
+    yesterday = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=1)
+    builder = x509.CertificateBuilder(subject_name=_common_name(name), public_key=key.public_key())
+    return builder.serial_number(x509.random_serial_number()).not_valid_before(yesterday)
+
+
+def _common_name(name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
 
 
 def _general_name(host: str) -> x509.GeneralName:
@@ -133,7 +177,10 @@ def _general_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def _write_keys(folder: Path, key: Any, own: x509.Certificate, issuer: x509.Certificate) -> None:
+def _write_keys(
+    folder: Path, key: _PrivateKey, own: x509.Certificate, issuer: x509.Certificate
+) -> None:
+    """Writes a kit's PEM files. The key's file is closed to other users before it has the key."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     folder.chmod(0o700)
     (folder / kits.KEY).touch(0o600)

@@ -15,35 +15,50 @@ from tff_jax_proto.sites.circles import Rules
 # `tests/proto/sites/test_protocol.py` notices that.
 PROTOCOL = 2
 
-_KEYS = "tff-jax-protocol", "tff-jax-nonce", "tff-jax-people", "tff-jax-sites"
+# The keys in gRPC's metadata.
+_PROTOCOL_KEY = "tff-jax-protocol"
+_NONCE_KEY = "tff-jax-nonce"
+_PEOPLE_KEY = "tff-jax-people"
+_SITES_KEY = "tff-jax-sites"
 
 
 class Hello(NamedTuple):
     """What a site says as it dials, in gRPC's metadata."""
 
-    nonce: str
+    nonce: str  # The server signs it, to show that it has its key now.
     rules: Rules
 
     @classmethod
     def of(cls, rules: Rules) -> "Hello":
+        """Makes a greeting with a new nonce."""
         return cls(secrets.token_hex(16), rules)
 
     def metadata(self) -> list[tuple[str, str]]:
-        return list(zip(_KEYS, map(str, [PROTOCOL, self.nonce, *self.rules])))
+        """Returns the greeting as gRPC sends it."""
+        return [
+            (_PROTOCOL_KEY, str(PROTOCOL)),
+            (_NONCE_KEY, self.nonce),
+            (_PEOPLE_KEY, str(self.rules.people)),
+            (_SITES_KEY, str(self.rules.sites)),
+        ]
 
 
 def heard(metadata: Iterable[tuple[str, str | bytes]]) -> Hello | None:
-    """Returns `None` for a site of another protocol."""
+    """Reads a site's greeting. Returns `None` if it is malformed, or of another protocol."""
     given = dict(metadata)
     try:
-        protocol, nonce, people, sites = (given[key] for key in _KEYS)
-        rules = Rules(int(people), int(sites))
+        protocol = given[_PROTOCOL_KEY]
+        nonce = given[_NONCE_KEY]
+        rules = Rules(int(given[_PEOPLE_KEY]), int(given[_SITES_KEY]))
     except (KeyError, ValueError):
         return None
-    return Hello(str(nonce), rules) if protocol == str(PROTOCOL) and rules.are_sound else None
+    if protocol != str(PROTOCOL) or not rules.are_sound:
+        return None
+    return Hello(str(nonce), rules)
 
 
 def welcome(server: kits.Kit, roster: Roster, site: str, hello: Hello) -> Welcome:
+    """Returns the server's answer to a site's greeting."""
     return Welcome(
         protocol=PROTOCOL,
         roster=roster,
@@ -53,7 +68,10 @@ def welcome(server: kits.Kit, roster: Roster, site: str, hello: Hello) -> Welcom
 
 
 def server_in(welcome: Welcome, site: str, hello: Hello) -> str:
-    """The fingerprint of the server's certificate, which gRPC doesn't tell the side that dials."""
+    """Checks a welcome, and returns the fingerprint of the server's certificate.
+
+    TLS has seen that certificate too, but gRPC doesn't show it to the side that dials.
+    """
     try:
         certificate = x509.load_der_x509_certificate(welcome.certificate)
     except (ValueError, x509.InvalidVersion):
@@ -64,5 +82,5 @@ def server_in(welcome: Welcome, site: str, hello: Hello) -> str:
 
 
 def _challenge(site: str, hello: Hello) -> bytes:
-    """With the site's name in it, one site can't have the server sign for another's connection."""
+    """Returns what the server signs. It names the site, so it serves no other's connection."""
     return f"tff-jax welcome {site} {hello.nonce}".encode()

@@ -28,19 +28,23 @@ _ZEROS = memoryview(bytes(wire.CHUNK_BYTES))
 
 
 class Mask:
+    """A stream of pseudorandom numbers, to add to a sum's numbers or to subtract from them."""
+
     def __init__(self, key: bytes, operation: Callable[..., Any]) -> None:
         """`operation` is `np.add` or `np.subtract`."""
-        # With a processor's AES instructions, this is four times as fast as ChaCha20.
+        # The counter can start at zero, since a key makes only one stream. With a processor's AES
+        # instructions, this is four times as fast as ChaCha20.
         self._stream = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
         self._operation = operation
 
     def apply(self, piece: np.ndarray, ring: Ring) -> None:
-        """In place, with the stream's next numbers."""
-        noise = self._stream.update(_ZEROS[: len(piece) * ring.sent.itemsize])
-        self._operation(piece, np.frombuffer(noise, ring.sent), out=piece)
+        """Masks `piece` in place, with the stream's next numbers."""
+        keystream = self._stream.update(_ZEROS[: len(piece) * ring.sent.itemsize])
+        self._operation(piece, np.frombuffer(keystream, ring.sent), out=piece)
 
 
 def frames(numbers: np.ndarray, ring: Ring, masks: Sequence[Mask]) -> Iterator[bytes]:
+    """Yields what a site sends for one sum: its numbers, encoded in the ring and masked."""
     for place in ring.pieces(len(numbers)):
         piece = ring.encoded(numbers[place])
         for mask in masks:
@@ -51,24 +55,31 @@ def frames(numbers: np.ndarray, ring: Ring, masks: Sequence[Mask]) -> Iterator[b
 class Agreement(NamedTuple):
     """The keys that one site shares with each of the others."""
 
-    own: str
-    keys: dict[str, bytes]
-    name: str  # Of this agreement. It is the same at each site, and is never that of another.
+    own: str  # This site's name.
+    keys: dict[str, bytes]  # By the other sites' names.
+    name: str  # The agreement's own. It is the same at each site, and never that of another.
 
     @property
     def sites(self) -> list[str]:
+        """All the sites that have agreed, in order."""
         return sorted([self.own, *self.keys])
 
     def masks(self, use: bytes) -> list[Mask]:
-        """They cancel only among sites that give the same `use`."""
-        return [
-            Mask(hmac.digest(key, use, "sha256"), np.add if self.own < site else np.subtract)
-            for site, key in self.keys.items()
-        ]
+        """Returns a mask for each other site. It cancels only if that gives the same `use`."""
+        masks = []
+        for site, key in self.keys.items():
+            operation = np.add if self.own < site else np.subtract
+            masks.append(Mask(hmac.digest(key, use, "sha256"), operation))
+        return masks
 
 
 class Attempt:
-    """One site's part in one agreement on keys."""
+    """One site's part in one Diffie-Hellman agreement on keys, which the server relays.
+
+    Attributes:
+        signed: The site's new public key, for the others. Its signature also covers the `purpose`,
+            so the server can neither put in a key of its own nor tell the sites different things.
+    """
 
     def __init__(self, kit: kits.Kit, purpose: bytes) -> None:
         self._kit = kit
@@ -82,35 +93,38 @@ class Attempt:
         )
 
     def agree(self, given: Sequence[SignedKey], roster: Roster) -> Agreement:
+        """Checks the public keys of all the sites, and derives a key for each other site."""
         own = self._kit.name
-        keys = dict(sorted((signer(each, roster), each.key) for each in given))
-        if len(keys) < len(given) or keys.get(own) != self.signed.key:
+        public_keys = dict(sorted((signer(each, roster), each.key) for each in given))
+        if len(public_keys) < len(given) or public_keys.get(own) != self.signed.key:
             raise wire.Refusal("The mask keys lack this site's own, or have a site twice.")
         if any(each.purpose != self.signed.purpose for each in given):
             raise wire.Refusal(
                 "Another site's mask key is for another program, run, round or roster, or for "
                 "other broadcast values. The server must send every site the same."
             )
-        everyone = hashlib.sha256(b"".join(keys.values())).digest()
-        shared = {site: self._shared(key, everyone) for site, key in keys.items() if site != own}
-        return Agreement(own, shared, everyone.hex())
+        # With this salt, two sites get the same key only if they were shown the same others.
+        salt = hashlib.sha256(b"".join(public_keys.values())).digest()
+        keys = {site: self._shared(key, salt) for site, key in public_keys.items() if site != own}
+        return Agreement(own, keys, name=salt.hex())
 
-    def _shared(self, key: bytes, everyone: bytes) -> bytes:
-        secret = self._secret.exchange(x25519.X25519PublicKey.from_public_bytes(key))
-        return HKDF(hashes.SHA256(), KEY_BYTES, everyone, self.signed.purpose).derive(secret)
+    def _shared(self, public_key: bytes, salt: bytes) -> bytes:
+        """Derives the key that this site shares with the owner of `public_key`."""
+        secret = self._secret.exchange(x25519.X25519PublicKey.from_public_bytes(public_key))
+        return HKDF(hashes.SHA256(), KEY_BYTES, salt=salt, info=self.signed.purpose).derive(secret)
 
 
 def purpose(*parts: str | bytes | int) -> bytes:
-    """A hash of all that a key is for."""
+    """Returns a hash of all that a key is for."""
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
 def signer(signed: SignedKey, roster: Roster) -> str:
-    """The site of the roster that made this key."""
+    """Returns the name of the site that made this key, or refuses one from off the roster."""
     refusal = wire.Refusal("A mask key is not signed by a site of the roster.")
     try:
         certificate = x509.load_der_x509_certificate(signed.certificate)
-        # Some keys would make any secret zero.
+        # Some keys would make any shared secret zero. A trial exchange raises for those.
         key = x25519.X25519PublicKey.from_public_bytes(signed.key)
         x25519.X25519PrivateKey.generate().exchange(key)
         name = kits.name_in(certificate)
@@ -124,6 +138,7 @@ def signer(signed: SignedKey, roster: Roster) -> str:
 
 
 def _statement(purpose: bytes, key: bytes) -> bytes:
+    """Returns what a site signs to vouch for its key."""
     return b"tff-jax mask key " + key + purpose
 
 

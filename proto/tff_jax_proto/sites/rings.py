@@ -1,4 +1,11 @@
-"""The numbers in which a sum travels. Masks cancel only in integers that wrap around."""
+"""The numbers in which a sum travels. Masks cancel only in integers that wrap around: a *ring*.
+
+Floats are therefore sent in fixed point. A small tensor takes as many bits as the whole range of
+float32 needs. For a large one the sites first agree on a `Scale`, the exponents between which all
+their numbers lie, and then 64 bits are usually enough.
+
+A `way` is the `Item.Way` in which a value leaves a site.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,46 +17,57 @@ from tff_jax_proto.sites import wire
 
 SUMS = Item.PLAIN_SUM, Item.MASKED_SUM, Item.MASKED_RESIDUES
 MASKED = Item.MASKED_SUM, Item.MASKED_RESIDUES
-MOST_WIDE = 4096  # Floats in a tensor. A larger one is sent on a scale that the sites agree on.
+MOST_WIDE = 4096  # A tensor of more floats than this is sent on a scale that the sites agree on.
 WHOLE_RANGE = Scale(lowest=-150, highest=136)  # It holds any sum of float32 exactly.
 
 _NARROW_BITS = 62
-_FEWEST_BITS = 12  # That the smallest number must keep in the narrow ring.
-_LEVELS = np.arange(WHOLE_RANGE.lowest, WHOLE_RANGE.highest + 4, 4)  # Exponents of a scale.
-_PIECE = 1 << 16  # Numbers that fit in the processor's cache.
+_FEWEST_BITS = 12  # The smallest number must keep so many bits, or the narrow ring won't do.
+_PIECE = 1 << 16  # So many numbers fit in the processor's cache.
+
+# A site tells the sizes of its numbers only by comparing them with these powers of two.
+_EXPONENTS = np.arange(WHOLE_RANGE.lowest, WHOLE_RANGE.highest + 4, 4)
+LEVELS = 2 * len(_EXPONENTS)  # The length of what `levels` returns.
 
 
 class Ring:
-    """As it stands it changes nothing, which is for a sum without masks."""
+    """Turns numbers into what is summed, and back. This base class only casts them to a dtype.
+
+    Attributes:
+        sent: The dtype of one number on the wire.
+        added: The dtype of one number in a total.
+    """
 
     def __init__(self, dtype: Any) -> None:
-        self.sent = self.added = np.dtype(dtype)  # Of one number, on the wire and in a total.
+        self.sent = np.dtype(dtype)
+        self.added = self.sent
 
     def encoded(self, numbers: np.ndarray) -> np.ndarray:
-        """An array to add to."""
+        """Returns the numbers in the ring, as a new array that may be added to."""
         return numbers.astype(self.added)
 
     def packed(self, total: np.ndarray) -> bytes:
+        """Returns the bytes that are sent for numbers in the ring."""
         return total.tobytes()
 
     def decoded(self, total: np.ndarray) -> np.ndarray:
+        """Returns the numbers that a total in the ring stands for."""
         return total
 
     def pieces(self, count: int) -> Iterator[slice]:
-        """Of so many numbers, those in each frame."""
+        """Divides so many numbers into frames."""
         step = wire.CHUNK_BYTES // self.sent.itemsize
         return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
 class _Narrow(Ring):
-    """64 bits, with the point placed so that the largest possible total just fits."""
+    """Integers of 64 bits, with the point placed so that the largest possible total just fits."""
 
     def __init__(self, scale: Scale) -> None:
         super().__init__(np.int64)
         self._point = _NARROW_BITS - scale.highest
 
     def encoded(self, numbers: np.ndarray) -> np.ndarray:
-        # In two halves, since the whole factor may be beyond float32.
+        # It scales in two steps, since the whole factor may be beyond float32.
         half = self._point // 2
         with np.errstate(all="ignore"):
             scaled = numbers.astype(np.promote_types(numbers.dtype, np.float32)) * 2.0**half
@@ -61,7 +79,11 @@ class _Narrow(Ring):
 
 
 class _Wide(Ring):
-    """As many digits of 32 bits as it takes from the bit `2**lowest` up to the sign."""
+    """Long integers in two's complement, whose lowest bit stands for `2**lowest`.
+
+    A number has digits of 32 bits, the lowest first. They are added in 64 bits, so the carries can
+    wait until the end.
+    """
 
     def __init__(self, lowest: int, highest: int) -> None:
         digits = (highest - lowest) // 32 + 1
@@ -70,18 +92,23 @@ class _Wide(Ring):
         self._places = 2.0 ** (32 * np.arange(digits + 1) + lowest)
 
     def encoded(self, numbers: np.ndarray) -> np.ndarray:
-        rounded = np.rint(numbers.astype(np.float64) / self._places[0]) * self._places[0]
-        above = np.floor(rounded[:, None] / self._places)
-        return (above[:, :-1] - above[:, 1:] * 2.0**32).astype(np.int64)
+        unit = self._places[0]
+        rounded = np.rint(numbers.astype(np.float64) / unit) * unit
+        # A digit is the number shifted down to its place, without the digits above it.
+        shifted = np.floor(rounded[:, None] / self._places)
+        return (shifted[:, :-1] - shifted[:, 1:] * 2.0**32).astype(np.int64)
 
     def packed(self, total: np.ndarray) -> bytes:
         return self._carried(total).tobytes()
 
     def decoded(self, total: np.ndarray) -> np.ndarray:
-        signs = np.where(self._carried(total)[:, -1] >> 31, -1, 1)
-        return signs * (self._carried(signs[:, None] * total) @ self._places[:-1])
+        is_negative = self._carried(total)[:, -1] >> 31
+        signs = np.where(is_negative, -1, 1)
+        magnitudes = self._carried(signs[:, None] * total)
+        return signs * (magnitudes @ self._places[:-1])
 
     def _carried(self, total: np.ndarray) -> np.ndarray:
+        """Returns digits of 32 bits, by carrying each one's overflow into the next."""
         digits = total.copy()
         for place in range(digits.shape[1] - 1):
             digits[:, place + 1] += digits[:, place] >> 32
@@ -89,21 +116,23 @@ class _Wide(Ring):
 
 
 def numbers_in(array: np.ndarray) -> np.ndarray:
-    """A flat view, in which a complex number is two."""
+    """Returns a flat view of real numbers, in which a complex number is two."""
     flat = array.reshape(-1)
     return flat.view(flat.real.dtype)
 
 
 def is_fixed_point(numbers: np.ndarray, way: int) -> bool:
+    """Whether these are floats that must become integers, in order to be masked."""
     return way == Item.MASKED_SUM and numbers.dtype.kind not in "iu"
 
 
 def is_scaled(numbers: np.ndarray, way: int) -> bool:
-    """Whether its ring needs a scale."""
+    """Whether the sites must agree on a scale for these numbers."""
     return is_fixed_point(numbers, way) and numbers.size > MOST_WIDE
 
 
 def of(numbers: np.ndarray, way: int, scale: Scale | None = None) -> Ring:
+    """Returns the ring for a sum of such numbers."""
     if way == Item.PLAIN_SUM:
         return Ring(numbers.dtype)
     if not is_fixed_point(numbers, way):  # Sums of integers wrap around in a simulation too.
@@ -119,7 +148,7 @@ def of(numbers: np.ndarray, way: int, scale: Scale | None = None) -> Ring:
 
 
 def of_each(sums: Sequence[tuple[int, np.ndarray]], scales: Sequence[Scale]) -> list[Ring]:
-    """From the way and the numbers of each sum, and a scale for each that needs one."""
+    """Returns each sum's ring, from its way and numbers, and a scale for each that needs one."""
     places = [place for place, (way, numbers) in enumerate(sums) if is_scaled(numbers, way)]
     if len(places) != len(scales):
         raise wire.Broken("sent a malformed scale")
@@ -128,40 +157,49 @@ def of_each(sums: Sequence[tuple[int, np.ndarray]], scales: Sequence[Scale]) -> 
 
 
 def extremes(numbers: np.ndarray) -> tuple[float, float]:
-    """The smallest size that isn't zero, and the largest, which is NaN if any number is."""
+    """Returns the least magnitude that isn't zero, and the largest, which is NaN if any is."""
     smallest = [np.inf]
     largest = [0.0]
     for start in range(0, len(numbers), _PIECE):
-        sizes = np.abs(numbers[start : start + _PIECE])
-        largest.append(float(sizes.max()))
-        # Sizes are in the order of their bits. One less than zero wraps around to the end.
-        bits = sizes.view(f"u{sizes.itemsize}")
-        bits -= 1
-        if largest[-1]:
-            smallest.append(float((bits.min(keepdims=True) + 1).view(sizes.dtype)[0]))
+        magnitudes = np.abs(numbers[start : start + _PIECE])
+        largest.append(float(magnitudes.max()))
+        if largest[-1] != 0:
+            smallest.append(_least_above_zero(magnitudes))
     return float(np.min(smallest)), float(np.max(largest))
 
 
+def _least_above_zero(magnitudes: np.ndarray) -> float:
+    """Finds it without a copy, by overwriting `magnitudes`."""
+    # Magnitudes are in the order of their bits. One less than zero wraps around to the very end.
+    bits = magnitudes.view(f"u{magnitudes.itemsize}")
+    bits -= 1
+    least_bits = bits.min(keepdims=True) + 1
+    return float(least_bits.view(magnitudes.dtype)[0])
+
+
 def holds(numbers: np.ndarray, way: int, sites: int) -> bool:
-    """Whether a total of such numbers from so many sites is sure to fit."""
+    """Whether a total of such numbers from so many sites is sure to fit in its ring."""
     if way == Item.MASKED_RESIDUES:
         return int(numbers.max(initial=0)) * sites < 2**64
-    return not is_fixed_point(numbers, way) or extremes(numbers)[1] * sites < 2**WHOLE_RANGE.highest
+    if not is_fixed_point(numbers, way):
+        return True
+    _, largest = extremes(numbers)
+    return largest * sites < 2**WHOLE_RANGE.highest
 
 
 def levels(numbers: np.ndarray) -> np.ndarray:
-    """For each level, whether a size is below it; and then whether one reaches it."""
+    """Marks each power of two that some magnitude is below, and then each that some reaches."""
     smallest, largest = extremes(numbers)
-    return np.concatenate([smallest < 2.0**_LEVELS, largest >= 2.0**_LEVELS])
-
-
-LEVELS = 2 * len(_LEVELS)
+    powers = 2.0**_EXPONENTS
+    return np.concatenate([smallest < powers, largest >= powers])
 
 
 def scale_of(levels: np.ndarray, sites: int) -> Scale:
-    """From whether any site has marked each of the `levels`."""
-    below, reached = levels.reshape(2, -1)
-    top = _LEVELS[min(reached.sum(), len(_LEVELS) - 1)]
-    highest = min(int(top) + (sites - 1).bit_length(), WHOLE_RANGE.highest)
-    lowest = _LEVELS[max((~below).sum() - 1, 0)]
-    return Scale(lowest=min(int(lowest), highest), highest=highest)
+    """Returns the scale for a sum over so many sites, from the `levels` that any has marked."""
+    has_one_below, is_reached = levels.reshape(2, -1)
+    first_unreached = min(is_reached.sum(), len(_EXPONENTS) - 1)
+    last_with_none_below = max((~has_one_below).sum() - 1, 0)
+    headroom = (sites - 1).bit_length()  # A total may be `sites` times the largest number.
+    highest = min(int(_EXPONENTS[first_unreached]) + headroom, WHOLE_RANGE.highest)
+    lowest = min(int(_EXPONENTS[last_with_none_below]), highest)
+    return Scale(lowest=lowest, highest=highest)

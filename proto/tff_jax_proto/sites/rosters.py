@@ -15,12 +15,13 @@ SIGNATURE = ec.ECDSA(hashes.SHA256())
 
 
 def digest(roster: Roster) -> bytes:
-    """A hash of all but its signature."""
+    """Returns a hash of all of the roster but its signature."""
     content = ["tff-jax roster", roster.serial, roster.server, sorted(roster.sites.items())]
     return hashlib.sha256(json.dumps(content).encode()).digest()
 
 
 def signed(roster: Roster, key: ec.EllipticCurvePrivateKey) -> Roster:
+    """Returns a copy of the roster with the signature of `key`."""
     signature = key.sign(digest(roster), SIGNATURE)
     return Roster(
         serial=roster.serial, server=roster.server, sites=roster.sites, signature=signature
@@ -28,6 +29,7 @@ def signed(roster: Roster, key: ec.EllipticCurvePrivateKey) -> Roster:
 
 
 def is_signed(roster: Roster, authority: x509.Certificate) -> bool:
+    """Whether the authority has signed just this roster."""
     return has_signed(authority, digest(roster), roster.signature)
 
 
@@ -36,12 +38,13 @@ def has_signed(certificate: x509.Certificate, content: bytes, signature: bytes) 
     public: Any = certificate.public_key()
     try:
         public.verify(signature, content, SIGNATURE)
-    except (InvalidSignature, TypeError):
+    except (InvalidSignature, TypeError):  # A key of another kind takes other arguments.
         return False
     return True
 
 
 def to_json(roster: Roster) -> dict[str, Any]:
+    """Returns the roster as `kit.json` stores it."""
     return {
         "serial": roster.serial,
         "server": roster.server,
@@ -51,6 +54,7 @@ def to_json(roster: Roster) -> dict[str, Any]:
 
 
 def from_json(content: dict[str, Any]) -> Roster:
+    """Reads what `to_json` gave, without checking the signature."""
     return Roster(
         serial=content["serial"],
         server=content["server"],

@@ -27,7 +27,8 @@ PROTECTED = Item.CELLS, Item.GROUPS, Item.RANKS
 MOST_COUNTS = 2**14  # In a tensor. Each takes a gate.
 
 _COUNT_UNIT = 2.0**-24  # Counts are sums of examples' weights, which need not be whole.
-_RANK_UNIT = 2.0**-12  # Of such weights in ranks, where two of them are multiplied.
+_RANK_UNIT = 2.0**-12  # Coarser, since ranks multiply two such sums.
+_SUMS_OF_A_CLASS = 3  # Behind the gate of ranks: the pads' excess, the negatives and the positives.
 
 Shape = Sequence[int]
 
@@ -35,115 +36,148 @@ Shape = Sequence[int]
 class Standing(NamedTuple):
     """How a site's people weigh in its statistics."""
 
-    weights: np.ndarray  # Of each person's examples together.
+    weights: np.ndarray  # For each person, the weight of all their examples.
     is_weighted: bool  # Whether an example may weigh something else than 1, at any site.
 
 
 def protection_of(name: str, shape: Shape) -> Item.Protection:
-    """That of a tally's tensor. One that is too large, or whose shape belies its mark, has none."""
+    """Returns how a tensor is protected, from a name such as `sums.f1.groups`.
+
+    One that is too large, or whose shape doesn't suit its mark, is `UNCHECKED`.
+    """
     marks = [MARKS[part] for part in name.split(".")[2:] if part in MARKS]
     if not marks:
         return Item.NONE
-    fits = {
+    mark = marks[0]
+    has_its_shape = {
         Item.CELLS: len(shape) == 2,
         Item.GROUPS: len(shape) == 2 and shape[0] > 1,
         Item.RANKS: len(shape) == 3 and shape[1] == 2 and shape[2] > 1,
     }
-    if fits.get(marks[0]) and _counted(marks[0], shape) <= MOST_COUNTS:
-        return marks[0]
+    if has_its_shape.get(mark) and _checked_counts(mark, shape) <= MOST_COUNTS:
+        return mark
     return Item.UNCHECKED
 
 
 def size(protection: int, shape: Shape, rules: Rules) -> int:
-    """The integers that each site sends for it."""
-    conditions = _conditions(np.zeros(_counted(protection, shape)), True, rules)
-    content = math.prod(shape) + 3 * shape[0] * (protection == Item.RANKS)
-    return circles.gate_size(conditions) + content
-
-
-def _counted(protection: int, shape: Shape) -> int:
+    """Returns the number of integers that each site sends for a protected tensor."""
+    people = np.zeros(_checked_counts(protection, shape))
+    gate = circles.gate_size(_conditions(people, do_fit=True, rules=rules))
+    content = math.prod(shape)
     if protection == Item.RANKS:
-        return 2 * shape[0]
+        content += _SUMS_OF_A_CLASS * shape[0]
+    return gate + content
+
+
+def _checked_counts(protection: int, shape: Shape) -> int:
+    """Returns how many of a tensor's counts must each meet the rules."""
+    if protection == Item.RANKS:
+        return 2 * shape[0]  # Each class's negatives and its positives.
     return math.prod(shape)
 
 
 def encoded(
     protection: int, values: np.ndarray, standing: Standing, circle: Circle, label: str
 ) -> np.ndarray:
-    """A site's part."""
-    values = np.where(np.isfinite(values), values, -1).astype(np.float64)  # Which doesn't fit.
+    """Returns the integers that a site sends for a protected tensor."""
+    # A negative count doesn't fit, so a value that isn't finite keeps the gate shut.
+    values = np.where(np.isfinite(values), values, -1).astype(np.float64)
     if protection == Item.RANKS:
-        return _ranks(values, standing, circle, label)
+        return _encoded_ranks(values, standing, circle, label)
     counts = values.reshape(1, -1) if protection == Item.CELLS else values
-    numbers, do_fit = _whole(values, _COUNT_UNIT, 2**62 / len(circle.sites))
+    integers, do_fit = _as_integers(values, _COUNT_UNIT, limit=2**62 / len(circle.sites))
     conditions = _conditions(_fewest_people(counts, standing), do_fit, circle.rules)
-    return circle.gated(label, numbers, conditions)
+    return circle.gated(label, integers, conditions)
 
 
 def decoded(protection: int, total: np.ndarray, shape: Shape) -> np.ndarray | None:
-    """From the sum of the sites' parts. Returns `None` if the rules withhold it."""
-    count = math.prod(shape)
+    """Returns the tensor from the sum of the sites' parts, or `None` if the rules withhold it."""
     if protection == Item.RANKS:
-        sums = circles.opened(total[count:], 3 * shape[0])
-        return None if sums is None else _with_the_auc(total[:count].reshape(shape), sums)
-    numbers = circles.opened(total, count)
-    return None if numbers is None else numbers.reshape(shape) * _COUNT_UNIT
+        return _decoded_ranks(total, shape)
+    integers = circles.opened(total, math.prod(shape))
+    if integers is None:
+        return None
+    return integers.reshape(shape) * _COUNT_UNIT
 
 
-def _whole(values: np.ndarray, unit: float, limit: float) -> tuple[np.ndarray, bool]:
-    """The values in that unit, and whether each row's total is then right and below the limit."""
+def _as_integers(values: np.ndarray, unit: float, limit: float) -> tuple[np.ndarray, bool]:
+    """Returns the values as multiples of `unit`, and whether they fit. If not, they are zeros.
+
+    They fit if none is negative, and each row's total stays precise and below `limit`.
+    """
     rounded = np.rint(values / unit)
     totals = rounded.sum(axis=-1)
     is_precise = np.allclose(totals * unit, values.sum(axis=-1), rtol=1e-3, atol=0)
-    do_fit = bool(is_precise and (values >= 0).all() and (totals < limit).all())
-    return (rounded * do_fit).astype(np.int64), do_fit
+    if is_precise and (values >= 0).all() and (totals < limit).all():
+        return rounded.astype(np.int64), True
+    return np.zeros(values.shape, np.int64), False
 
 
 def _conditions(people: np.ndarray, do_fit: bool, rules: Rules) -> list[circles.Condition]:
-    all_fit = circles.Condition(int(not do_fit), range(1, circles.MOST_SITES + 1))
+    """Returns the conditions that each count meets the rules, and that all sites' values fit."""
+    all_fit = circles.Condition(int(not do_fit), forbidden=range(1, circles.MOST_SITES + 1))
     return [*circles.enough(people, rules, may_be_none=True), all_fit]
 
 
 def _fewest_people(counts: np.ndarray, standing: Standing) -> np.ndarray:
-    """Each row of `counts` divides examples among its cells. The last row has all the site's.
+    """Returns, for each count, the fewest of the site's people who could be behind it.
 
-    A program doesn't know whose an example is. So a cell is taken to have the fewest people who
-    could make it up: those who weigh most.
+    A program doesn't know whose an example is, so a count is taken to be of those who weigh most.
+    Each row of `counts` divides examples among its cells, and the last row has all of the site's.
     """
-    reached = np.cumsum(np.sort(standing.weights)[::-1])
+    cumulative_weights = np.cumsum(np.sort(standing.weights)[::-1])
     total = counts[-1].sum()
-    parts = counts / total if total > 0 else np.zeros_like(counts)
-    needed = parts * reached.max(initial=0) * (1 - 1e-5)  # Less the error of float32.
-    return np.where(counts > 0, np.searchsorted(reached, needed) + 1, 0)
+    fractions = counts / total if total > 0 else np.zeros_like(counts)
+    # A little less, so that the rounding of float32 can't count one person more.
+    weights = fractions * cumulative_weights.max(initial=0) * (1 - 1e-5)
+    return np.where(counts > 0, np.searchsorted(cumulative_weights, weights) + 1, 0)
 
 
-def _ranks(histograms: np.ndarray, standing: Standing, circle: Circle, label: str) -> np.ndarray:
-    """The ordered pairs are the inner product of two totals, which the server is not to see.
+def _encoded_ranks(
+    histograms: np.ndarray, standing: Standing, circle: Circle, label: str
+) -> np.ndarray:
+    """Returns a site's part of an AUC. `histograms` has two rows of bins for each class.
 
-    So it gets each total with a random vector added, and the sites' parts of what those vectors add
-    to the product. All of this wraps around at 2^64.
+    Twice the number of pairs in the right order is the inner product of two totals, `negatives` and
+    `above`, which the server is not to see. So it gets each with a secret pad added, and takes the
+    inner product of those. That is too large by an `excess` which is linear in the totals, so the
+    sites can sum it, behind a gate. All of this wraps around at 2^64.
     """
     unit = _RANK_UNIT if standing.is_weighted else 1.0
-    counts, do_fit = _whole(histograms, unit, 2**31 / len(circle.sites))
-    outside = counts[:, 0]
-    # Twice the examples of the class above each bin, and those that tie in it.
-    above = 2 * counts[:, 1].cumsum(axis=1) - counts[:, 1]
+    counts, do_fit = _as_integers(histograms, unit, limit=2**31 / len(circle.sites))
+    negatives = counts[:, 0]
+    positives = counts[:, 1]
+    # For each bin, the positives that score higher count twice, and those that tie in it once.
+    above = 2 * positives.cumsum(axis=1) - positives
+
     pads = circle.drawn(f"{label} pads", counts.size).view(np.int64).reshape(counts.shape)
-    own_pads = pads * (circle.place == 0)
-    excess = (outside * pads[:, 1] + pads[:, 0] * (above + own_pads[:, 1])).sum(axis=1)
+    negatives_pad = pads[:, 0]
+    above_pad = pads[:, 1]
+    padded_negatives = negatives + circle.once(negatives_pad)
+    padded_above = above + circle.once(above_pad)
+    excess = (negatives * above_pad + negatives_pad * padded_above).sum(axis=1)
+
     people = _fewest_people(histograms.sum(axis=2), standing)
     conditions = _conditions(people, do_fit, circle.rules)
-    sums = circle.gated(label, np.vstack([excess, counts.sum(axis=2).T]), conditions)
-    return np.concatenate([(np.stack([outside, above], axis=1) + own_pads).ravel(), sums])
+    sums = np.stack([excess, negatives.sum(axis=1), positives.sum(axis=1)])
+    padded = np.stack([padded_negatives, padded_above], axis=1)
+    return np.concatenate([padded.ravel(), circle.gated(label, sums, conditions)])
 
 
-def _with_the_auc(padded: np.ndarray, sums: np.ndarray) -> np.ndarray:
-    """Histograms that use only two bins, and have the AUC of the true ones."""
-    excess, outside, inside = sums.reshape(3, -1)
-    ordered = (padded[:, 0] * padded[:, 1]).sum(axis=1) - excess
-    pairs = outside * inside
-    auc = ordered / np.maximum(2 * pairs, 1)
-    histograms = np.zeros(padded.shape)
+def _decoded_ranks(total: np.ndarray, shape: Shape) -> np.ndarray | None:
+    """Returns histograms that use only two bins, and have the AUC of the true ones."""
+    padded, gated = np.split(total, [math.prod(shape)])
+    sums = circles.opened(gated, _SUMS_OF_A_CLASS * shape[0])
+    if sums is None:
+        return None
+    excess, negatives, positives = sums.reshape(_SUMS_OF_A_CLASS, -1)
+    padded = padded.reshape(shape)
+    twice_ordered_pairs = (padded[:, 0] * padded[:, 1]).sum(axis=1) - excess
+    pairs = negatives * positives
+    auc = twice_ordered_pairs / np.maximum(2 * pairs, 1)
+
+    histograms = np.zeros(shape)
     histograms[:, 0, :2] = np.stack([1 - auc, auc], axis=1)
     histograms[:, 1, :2] = np.stack([auc, 1 - auc], axis=1)
-    return histograms * (pairs > 0)[:, None, None]
+    histograms[pairs <= 0] = 0  # Such a class has no AUC.
+    return histograms

@@ -1,7 +1,5 @@
 """One gRPC call in both directions, as a channel that any thread can use and close."""
 
-import contextlib
-import queue
 import threading
 from collections.abc import Iterator
 
@@ -24,28 +22,59 @@ OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 ]
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1  # How often a party that waits for others looks whether they have come.
+
+
+class _Closed(threading.Event):
+    """An event that also wakes the threads that wait on a condition."""
+
+    def __init__(self, condition: threading.Condition) -> None:
+        super().__init__()
+        self._condition = condition
+
+    def set(self) -> None:
+        with self._condition:
+            super().set()
+            self._condition.notify_all()
 
 
 class Stream:
+    """A `wire.Channel` over gRPC's two iterators. It holds at most one frame that is to be sent.
+
+    Attributes:
+        incoming: The other side's frames. Whoever makes or accepts the call sets this.
+        closed: Setting it ends `outgoing`, and makes `send` raise.
+    """
+
     def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._frame: bytes | None = None
         self.incoming: Iterator[bytes] = iter(())
-        self.closed = threading.Event()
-        self._frames = queue.Queue[bytes](1)
+        self.closed: threading.Event = _Closed(self._changed)
 
     def outgoing(self) -> Iterator[bytes]:
-        """For gRPC to take."""
-        while not self.closed.is_set():
-            with contextlib.suppress(queue.Empty):
-                yield self._frames.get(timeout=POLL_SECONDS)
+        """Yields the frames that are sent, for gRPC to take."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._frame is not None or self.closed.is_set())
+                frame = self._frame
+                self._frame = None
+                self._changed.notify_all()
+            if frame is None:
+                return
+            yield frame
 
     def send(self, frame: bytes) -> None:
-        while not self.closed.is_set():
-            with contextlib.suppress(queue.Full):
-                return self._frames.put(frame, timeout=POLL_SECONDS)
-        raise wire.Broken("closed the connection")
+        """Waits until gRPC has taken the last frame, and leaves this one for it."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._frame is None or self.closed.is_set())
+            if self.closed.is_set():
+                raise wire.Broken("closed the connection")
+            self._frame = frame
+            self._changed.notify_all()
 
     def receive(self) -> bytes:
+        """Waits for the other side's next frame."""
         try:
             return next(self.incoming)
         except (grpc.RpcError, StopIteration):

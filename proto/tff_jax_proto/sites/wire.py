@@ -16,12 +16,22 @@ MAX_FRAME_BYTES = 4 << 20
 MAX_OFFER_BYTES = 256 << 20  # Of a program with its terms, which nobody has approved yet.
 MAX_MESSAGE_BYTES = 16 << 30
 MAX_RANK = 32
-TOKEN_BITS = 40  # Those of a memory's token are random. The bits above them count its rounds.
+# A token names a version of a client's state at a site. So many of its low bits are random, and
+# the bits above them count its rounds.
+TOKEN_BITS = 40
 EMPTY = Empty()
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
 _DTYPES = {name: np.dtype(name) for name in [*_NAMES, "complex64", "complex128"]}
 _DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
+
+# The most bytes of tensors in each kind of message. The other kinds may have none.
+_TENSOR_LIMITS = {
+    "offer": MAX_OFFER_BYTES,
+    "compute": MAX_MESSAGE_BYTES,
+    "values": MAX_MESSAGE_BYTES,
+    "outcome": MAX_MESSAGE_BYTES,
+}
 
 
 class Broken(ConnectionError):
@@ -33,7 +43,7 @@ class Refusal(ValueError):
 
 
 class Channel(Protocol):
-    """Both methods raise `Broken`."""
+    """Carries frames to and from the other side. Both methods raise `Broken` once it is gone."""
 
     def send(self, frame: bytes) -> None: ...
 
@@ -41,11 +51,12 @@ class Channel(Protocol):
 
 
 def digest(terms: bytes, program: bytes) -> str:
-    """What a site approves."""
+    """Returns the hash by which a site approves a program with its terms."""
     return hashlib.sha256(len(terms).to_bytes(8) + terms + program).hexdigest()
 
 
 def send(channel: Channel, message: Message, arrays: Sequence[np.ndarray] = ()) -> None:
+    """Sends a message, with the arrays as its tensors."""
     whole = Message(tensors=[Tensor(dtype=x.dtype.name, shape=x.shape) for x in arrays])
     whole.MergeFrom(message)
     size = sum(x.nbytes for x in arrays)
@@ -62,7 +73,10 @@ def send(channel: Channel, message: Message, arrays: Sequence[np.ndarray] = ()) 
 
 
 def receive(channel: Channel, *kinds: str) -> Message:
-    """One of these `kinds`. If it has tensors, the caller must go on to take them."""
+    """Receives a message that is of one of these `kinds`, and within the limits.
+
+    If it has tensors, the caller must go on to take them, with `arrays` or `frames`.
+    """
     try:
         message = Message.FromString(channel.receive())
     except DecodeError:
@@ -71,24 +85,29 @@ def receive(channel: Channel, *kinds: str) -> Message:
         raise Broken("sent a message that is out of turn")
     if not all(x.dtype in _DTYPES and len(x.shape) <= MAX_RANK for x in message.tensors):
         raise Broken("sent a malformed tensor")
-    limits = dict.fromkeys(["compute", "values", "outcome"], MAX_MESSAGE_BYTES)
-    limits["offer"] = MAX_OFFER_BYTES
-    # NumPy refuses even an empty array whose other dimensions are too large together.
-    sizes = (math.prod(filter(None, x.shape)) * _DTYPES[x.dtype].itemsize for x in message.tensors)
-    if sum(sizes) > (limit := limits.get(kind(message), 0)):
+    limit = _TENSOR_LIMITS.get(kind(message), 0)
+    if sum(_claimed_bytes(tensor) for tensor in message.tensors) > limit:
         raise Broken(f"sent a message over the limit of {limit:,} bytes")
     return message
 
 
+def _claimed_bytes(tensor: Tensor) -> int:
+    """Returns a tensor's size without its empty axes, since NumPy limits that size too."""
+    return math.prod(length for length in tensor.shape if length) * dtype(tensor).itemsize
+
+
 def kind(message: Message) -> str:
+    """Returns the name of the field that the message has set, or "" if there is none."""
     return message.WhichOneof("kind") or ""
 
 
 def dtype(tensor: Tensor) -> np.dtype:
+    """Returns the dtype of a tensor in a message that `receive` has checked."""
     return _DTYPES[tensor.dtype]
 
 
 def frame(channel: Channel, size: int) -> bytes:
+    """Receives a frame that must have just so many bytes."""
     content = channel.receive()
     if len(content) != size:
         raise Broken(f"sent {len(content):,} bytes where {size:,} were due")
@@ -96,6 +115,7 @@ def frame(channel: Channel, size: int) -> bytes:
 
 
 def frames(channel: Channel, tensors: Sequence[Tensor]) -> Iterator[bytes]:
+    """Receives the frames of these tensors, one at a time."""
     for tensor in tensors:
         size = math.prod(tensor.shape) * dtype(tensor).itemsize
         for start in range(0, size, CHUNK_BYTES):
@@ -103,13 +123,17 @@ def frames(channel: Channel, tensors: Sequence[Tensor]) -> Iterator[bytes]:
 
 
 def arrays(channel: Channel, message: Message, empty: Any = np.empty) -> list[np.ndarray]:
-    found = []
+    """Receives a message's tensors, into arrays that `empty` makes from a shape and a dtype."""
+    received = []
     for tensor in message.tensors:
-        found.append(empty(tuple(tensor.shape), dtype(tensor)))
-        content = _bytes_of(found[-1])
-        for number, piece in enumerate(frames(channel, [tensor])):
-            content[number * CHUNK_BYTES :][: len(piece)] = np.frombuffer(piece, np.uint8)
-    return found
+        array = empty(tuple(tensor.shape), dtype(tensor))
+        content = _bytes_of(array)
+        start = 0
+        for piece in frames(channel, [tensor]):
+            content[start : start + len(piece)] = np.frombuffer(piece, np.uint8)
+            start += len(piece)
+        received.append(array)
+    return received
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
