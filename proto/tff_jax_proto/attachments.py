@@ -22,45 +22,53 @@ class Place(NamedTuple):
 
 
 class Attachment(NamedTuple):
+    """An array that is saved with a computation."""
+
     content: memoryview
     sha256: str
     place: Place | None = None  # Without one, it follows the proto.
 
 
 def index(attachments: Sequence[Attachment]) -> bytes:
-    """One line."""
-    entries = [{"sha256": x.sha256, **(x.place._asdict() if x.place else {})} for x in attachments]
+    """Returns the line of JSON that gives each attachment's checksum and place."""
+    entries = []
+    for attachment in attachments:
+        entry = {"sha256": attachment.sha256}
+        if attachment.place:
+            entry |= attachment.place._asdict()
+        entries.append(entry)
     return json.dumps(entries).encode() + b"\n"
 
 
 def read(
     line: bytes, types: Sequence[fl.TensorType], file: BinaryIO, folder: Path
 ) -> Iterator[np.ndarray]:
-    """One at a time, from where the proto ended in `file`."""
+    """Yields the checked arrays of the index `line`. `file` must be just past the proto."""
     entries = json.loads(line)
     if len(entries) != len(types):
         raise ValueError("Its arrays don't match its type. Save it again.")
-    for entry, each in zip(entries, types):
-        size = math.prod(each.shape) * each.dtype.itemsize
-        content = _elsewhere(entry, folder) if "file" in entry else _next(file, size)
+    for entry, tensor in zip(entries, types):
+        size = math.prod(tensor.shape) * tensor.dtype.itemsize
+        content = _read_elsewhere(entry, folder) if "file" in entry else _read_next(file, size)
         if len(content) != size or hashlib.sha256(content).hexdigest() != entry["sha256"]:
             where = entry.get("file", "The file")
             raise ValueError(f"{where} was altered or is truncated. Copy or save it again.")
-        yield np.frombuffer(content, each.dtype).reshape(each.shape)
+        yield np.frombuffer(content, tensor.dtype).reshape(tensor.shape)
     if file.read(1):
         raise ValueError("The file was altered: it goes on past its end. Copy or save it again.")
 
 
-def _next(file: BinaryIO, size: int) -> bytearray:
-    """In pieces, so that a size that the file doesn't have takes no memory."""
+def _read_next(file: BinaryIO, size: int) -> bytearray:
+    """Reads up to `size` bytes in pieces, so that a false size takes no memory."""
     content = bytearray()
     while piece := file.read(min(size - len(content), _PIECE_BYTES)):
         content += piece
     return content
 
 
-def _elsewhere(entry: Mapping[str, str], folder: Path) -> memoryview:
-    path = folder / Path(entry["file"]).name
+def _read_elsewhere(entry: Mapping[str, str], folder: Path) -> memoryview:
+    """Reads an array's bytes from a safetensors file."""
+    path = folder / Path(entry["file"]).name  # Only its name, so that it can't leave the folder.
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return file.get_tensor(entry["name"]).reshape(-1).view(np.uint8).data

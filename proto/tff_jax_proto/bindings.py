@@ -24,18 +24,22 @@ def _make(type_spec: fl.Type, indexes: Iterator[int]) -> pb.Xla.Binding:
 def read(
     binding: pb.Xla.Binding, type_spec: fl.Type | None, tensors: Sequence[Tensor], role: str
 ) -> list[int]:
-    """The index of each tensor of `type_spec`, once checked against the module's `tensors`."""
+    """Returns the index of each tensor of `type_spec`, once checked against the module's `tensors`.
+
+    `role` is "parameter" or "result".
+    """
     leaves = tensor_types(type_spec, role)
     indexes = [] if type_spec is None else _indexes(binding, type_spec, role)
     if len(leaves) != len(tensors):
-        raise ValueError(
+        message = (
             f"The {role} type {type_spec} has {len(leaves)} tensors, but the module has "
             f"{len(tensors)}: {', '.join(map(str, tensors[:20]))}."
-            + " Lower with jax.jit(..., keep_unused=True) to keep unused arguments."
-            * (role == "parameter" and len(leaves) > len(tensors))
         )
+        if role == "parameter" and len(leaves) > len(tensors):
+            message += " Lower with jax.jit(..., keep_unused=True) to keep unused arguments."
+        raise ValueError(message)
     seen = set()
-    for index, leaf in zip(indexes, leaves):
+    for index, declared in zip(indexes, leaves):
         if not 0 <= index < len(tensors):
             raise ValueError(
                 f"The {role} binding {index} is out of range for {len(tensors)} tensors."
@@ -43,9 +47,12 @@ def read(
         if index in seen:
             raise ValueError(f"The {role} binding {index} is repeated.")
         seen.add(index)
-        declared, actual = leaf, fl.TensorType(*tensors[index])
-        source, target = (declared, actual) if role == "parameter" else (actual, declared)
-        if not target.is_assignable_from(source):
+        actual = fl.TensorType(*tensors[index])
+        if role == "parameter":  # Values go into the module.
+            fits = actual.is_assignable_from(declared)
+        else:
+            fits = declared.is_assignable_from(actual)
+        if not fits:
             raise ValueError(
                 f"The {role} binding {index} has type {declared}, but the module has {actual}."
             )
@@ -53,7 +60,7 @@ def read(
 
 
 def tensor_types(type_spec: fl.Type | None, role: str) -> list[fl.TensorType]:
-    """The tensors of `type_spec`, which must be all that it holds."""
+    """Returns the tensors of `type_spec`, and refuses a type that holds anything else."""
     leaves = structs.leaf_types(type_spec)
     for leaf in leaves:
         if not isinstance(leaf, fl.TensorType) or structs.is_string(leaf):
@@ -71,6 +78,7 @@ def tensor_types(type_spec: fl.Type | None, role: str) -> list[fl.TensorType]:
 
 
 def _indexes(binding: pb.Xla.Binding, type_spec: fl.Type, role: str) -> list[int]:
+    """Lists a binding's indexes, depth first. It must have the structure of `type_spec`."""
     if isinstance(type_spec, fl.StructType):
         if not binding.HasField("tensor") and len(binding.struct.element) == len(type_spec):
             pairs = zip(binding.struct.element, type_spec)

@@ -8,7 +8,7 @@ import ast
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -35,20 +35,29 @@ class ShapeError(TypeError, ValueError):
     """The shapes of a call's arguments are not ones that the computation was traced for."""
 
 
+class _Parsed(NamedTuple):
+    """A dimension expression, such as `2*n + 1`."""
+
+    tree: ast.expr
+    variables: frozenset[str]
+
+
 @functools.lru_cache(maxsize=4096)
-def _parse(expression: str) -> tuple[ast.expr, frozenset[str]]:
+def _parse(expression: str) -> _Parsed:
+    refusal = ValueError(f"{expression[:80]!r} is not a dimension expression.")
+    if len(expression) > _MAX_LENGTH:
+        raise refusal
     try:
-        if len(expression) > _MAX_LENGTH:
-            raise SyntaxError
         tree = ast.parse(expression.replace("^", "**").strip(), mode="eval").body
     except (SyntaxError, RecursionError, ValueError):
-        raise ValueError(f"{expression[:80]!r} is not a dimension expression.") from None
-    functions = {id(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
-    names = (n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and id(n) not in functions)
-    return tree, frozenset(names)
+        raise refusal from None
+    functions = {node.func for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    return _Parsed(tree, frozenset(name.id for name in names if name not in functions))
 
 
 def _evaluate(node: ast.expr, sizes: dict[str, Size]) -> Size:
+    """Evaluates only the arithmetic of shapes, since the expression may be from any file."""
     match node:
         case ast.Constant(int(value)):
             return value
@@ -67,10 +76,12 @@ def _evaluate(node: ast.expr, sizes: dict[str, Size]) -> Size:
 
 
 def evaluate(expression: str, sizes: dict[str, Size]) -> Size:
-    return _evaluate(_parse(expression)[0], sizes)
+    """Returns the size that an expression has for these values of its variables."""
+    return _evaluate(_parse(expression).tree, sizes)
 
 
 def check_syntax(shapes: Sequence[SymbolicShape]) -> None:
+    """Refuses shapes that have a malformed expression."""
     for shape in shapes:
         for expression in shape:
             _parse(expression)
@@ -79,7 +90,7 @@ def check_syntax(shapes: Sequence[SymbolicShape]) -> None:
 def solve(specs: Sequence[SymbolicShape], shapes: Sequence[Shape]) -> dict[str, Size]:
     """Finds the dimension variables that turn `specs` into `shapes`, or says what fails."""
 
-    def refuse(problem: str) -> ShapeError:
+    def refusal(problem: str) -> ShapeError:
         pairs = [(spec, shape) for spec, shape in zip(specs, shapes) if _has_variables(spec)]
         expected = ", ".join(f"[{', '.join(spec)}]" for spec, _ in pairs)
         actual = ", ".join(f"[{', '.join(map(str, shape))}]" for _, shape in pairs)
@@ -87,10 +98,13 @@ def solve(specs: Sequence[SymbolicShape], shapes: Sequence[Shape]) -> dict[str, 
 
     equations = [pair for spec, shape in zip(specs, shapes) for pair in zip(spec, shape)]
     sizes: dict[str, Size] = {}
-    while True:
-        known = len(sizes)
+
+    # An equation that is linear in its one unknown gives that, which may help to solve others.
+    has_progressed = True
+    while has_progressed:
+        has_progressed = False
         for expression, size in equations:
-            unknown = _parse(expression)[1] - sizes.keys()
+            unknown = _parse(expression).variables - sizes.keys()
             if len(unknown) != 1:
                 continue
             (name,) = unknown
@@ -100,33 +114,37 @@ def solve(specs: Sequence[SymbolicShape], shapes: Sequence[Shape]) -> dict[str, 
             slope, offset = line
             value, remainder = divmod(size - offset, slope)
             if remainder != 0:
-                raise refuse(f"The equation {expression} = {size} has no integer solution")
+                raise refusal(f"The equation {expression} = {size} has no integer solution")
             if isinstance(value, int) and value < 1:
-                raise refuse(
+                raise refusal(
                     f"The equation {expression} = {size} gives {name} = {value}, but a symbolic "
                     "dimension can't have size zero or less; leave out empty batches"
                 )
             sizes[name] = value
-        if len(sizes) == known:
-            break
+            has_progressed = True
+
     for expression, size in equations:
         if evaluate(expression, sizes) != size:
-            given = ", ".join(f"{n} = {sizes[n]}" for n in sorted(_parse(expression)[1]))
-            raise refuse(
-                f"The equation {expression} = {size} fails" + f" for {given}" * bool(given)
-            )
+            problem = f"The equation {expression} = {size} fails"
+            variables = sorted(_parse(expression).variables)
+            if variables:
+                problem += " for " + ", ".join(f"{name} = {sizes[name]}" for name in variables)
+            raise refusal(problem)
     return sizes
 
 
 def _has_variables(spec: SymbolicShape) -> bool:
-    return any(_parse(expression)[1] for expression in spec)
+    return any(_parse(expression).variables for expression in spec)
 
 
 def _as_line(expression: str, name: str, sizes: dict[str, Size]) -> tuple[Size, Size] | None:
-    """The slope and offset of `expression` in the variable `name`, if it is linear."""
-    tree = _parse(expression)[0]
+    """Returns the slope and offset of `expression` in the variable `name`, if it is linear."""
+    tree = _parse(expression).tree
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and name in _parse(ast.unparse(node))[1]:
+        if isinstance(node, ast.Call) and name in _parse(ast.unparse(node)).variables:
             return None
-    zero, one, two = (_evaluate(tree, {**sizes, name: value}) for value in range(3))
-    return (one - zero, zero) if two - one == one - zero != 0 else None
+    at_zero, at_one, at_two = (_evaluate(tree, {**sizes, name: value}) for value in range(3))
+    slope = at_one - at_zero
+    if at_two - at_one == slope and slope != 0:
+        return slope, at_zero
+    return None

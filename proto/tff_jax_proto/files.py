@@ -19,7 +19,8 @@ from google.protobuf import message
 from tff_jax_proto import attachments, structs
 from tff_jax_proto.attachments import Attachment
 
-VERSION = 2  # Only a file with attachments needs it. The others are written as version 1.
+VERSION = 2
+_PLAIN_VERSION = 1  # A file without attachments is written as this, which older readers take too.
 MAX_BYTES = 2**31 - 1  # Protobuf's own limit.
 TOO_DEEP = (
     "it is nested past protobuf's limit of 100 levels, which about 14 federated computations "
@@ -41,6 +42,8 @@ _STREAMS = "/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"
 
 
 class Saved(NamedTuple):
+    """What a file holds: a computation, and perhaps an argument that is attached to it."""
+
     proto: pb.Computation
     argument: list[np.ndarray] | None = None  # Its tensors, if the file has them too.
 
@@ -54,12 +57,17 @@ def write(
         pb.Computation.FromString(body)
     except message.Error as error:
         raise ValueError(f"Can't save the computation: it is over 2 GiB, or {TOO_DEEP}") from error
-    version, body = (2, attachments.index(argument) + body) if argument else (1, body)
+    version = _PLAIN_VERSION
+    if argument:
+        version = VERSION
+        body = attachments.index(argument) + body
     header = _HEADER.pack(_MAGIC, version, len(body), hashlib.sha256(body).digest())
-    write_pieces(Path(path), [header, body, *(x.content for x in argument if not x.place)])
+    arrays = [attachment.content for attachment in argument if not attachment.place]
+    write_pieces(Path(path), [header, body, *arrays])
 
 
 def write_atomically(path: Path, *parts: bytes, is_secret: bool = False) -> None:
+    """As `write_pieces`, for parts that are given one by one."""
     write_pieces(path, parts, is_secret=is_secret)
 
 
@@ -80,6 +88,7 @@ def is_stream(path: Path) -> bool:
 
 
 def _write_into(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """Writes into a pipe, a terminal or another open stream."""
     try:
         # Without O_NONBLOCK, a pipe that nothing reads would hold the program forever.
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_NONBLOCK", 0))
@@ -130,20 +139,24 @@ def read(
     """Reads a file from `write`, or a bare `Computation` proto. `keep` copies each tensor."""
     limit = MAX_BYTES + _HEADER.size
     with open(path, "rb") as file:
-        data, size = file.read(_HEADER.size), os.fstat(file.fileno()).st_size
-        magic, version, length, _ = _HEADER.unpack(data.ljust(_HEADER.size))
-        if (magic, version) == (_MAGIC, 2):
-            line, _, body = _checked_body(data + file.read(min(length, limit))).partition(b"\n")
+        header = file.read(_HEADER.size)
+        magic, version, length, _ = _HEADER.unpack(header.ljust(_HEADER.size))
+        if magic == _MAGIC and version == VERSION:
+            index, _, body = _checked_body(header + file.read(min(length, limit))).partition(b"\n")
             proto = _parse(body, "The computation in it is damaged")
-            types = structs.leaf_types(structs.member(fl.Type.from_proto(proto.type).parameter))
-            arrays = attachments.read(line, types, file, Path(path).resolve().parent)
-            return Saved(proto, list(map(keep, arrays)))
+            parameter = structs.member(fl.Type.from_proto(proto.type).parameter)
+            folder = Path(path).resolve().parent
+            arrays = attachments.read(index, structs.leaf_types(parameter), file, folder)
+            return Saved(proto, [keep(array) for array in arrays])
+
+        size = os.fstat(file.fileno()).st_size
         if size > limit:
             raise ValueError(f"It has {size:,} bytes, and a computation can have at most 2 GiB.")
-        return Saved(_whole(data + file.read(size or limit)))  # A pipe reports no size.
+        return Saved(_parse_whole(header + file.read(size or limit)))  # A pipe reports no size.
 
 
-def _whole(data: bytes) -> pb.Computation:
+def _parse_whole(data: bytes) -> pb.Computation:
+    """Parses a file without attachments, or says what else the file seems to be."""
     if not data:
         raise ValueError("The file is empty.")
     if data.startswith(_MAGIC) or _MAGIC.startswith(data):
@@ -160,6 +173,7 @@ def _whole(data: bytes) -> pb.Computation:
 
 
 def _checked_body(data: bytes) -> bytes:
+    """Returns what follows the header, once its version, length and checksum are checked."""
     if len(data) < _HEADER.size:
         raise ValueError("The file is truncated: it ends within its header. Copy or save it again.")
     _, version, length, checksum = _HEADER.unpack_from(data)
@@ -181,6 +195,7 @@ def _checked_body(data: bytes) -> bytes:
 
 
 def _parse(body: bytes, problem: str) -> pb.Computation:
+    """Parses a whole computation. If there is none, the error begins with `problem`."""
     try:
         proto = pb.Computation.FromString(body)
     except message.DecodeError as error:

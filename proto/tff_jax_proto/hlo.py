@@ -14,10 +14,13 @@ _NEW_OPCODES = frozenset(
 
 
 def in_older_operations(module: Module) -> Module:
-    """A static `module` for the CPU, with functions such as `erf` and batched gathers and
-    scatters spelled out in operations that an older XLA has."""
+    """Returns a static `module` for the CPU, in operations that an older XLA has.
+
+    Those spell out functions such as `erf`, and batched gathers and scatters.
+    """
     with mlir_tools.context():
-        parsed = ir.Module.parse(module.specialize([a.shape for a in module.arguments], "cpu"))
+        shapes = [argument.shape for argument in module.arguments]
+        parsed = ir.Module.parse(module.specialize(shapes, "cpu"))
         mlir_tools.run_passes(
             parsed,
             "func.func(stablehlo-legalize-composite-to-call, chlo-legalize-to-stablehlo),"
@@ -33,7 +36,7 @@ def renumber(serialized: bytes) -> bytes:
     module.ClearField("stack_frame_index")
     count = 0
     for computation in module.computations:
-        ids = {old.id: count + i + 1 for i, old in enumerate(computation.instructions)}
+        ids = {old.id: new for new, old in enumerate(computation.instructions, count + 1)}
         count += len(ids)
         computation.root_id = ids[computation.root_id]
         for instruction in computation.instructions:

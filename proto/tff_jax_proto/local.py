@@ -15,6 +15,8 @@ from tff_jax_proto.module import Module
 
 @dataclasses.dataclass(frozen=True)
 class LocalComputation:
+    """A loaded module, with the index in it of each tensor of its parameter and its result."""
+
     type_signature: fl.FunctionType
     module: Module
     parameter_indexes: list[int]
@@ -64,5 +66,5 @@ def read(proto: pb.Computation) -> LocalComputation:
 
 @functools.lru_cache(maxsize=256)
 def _load(type_url: str, value: bytes) -> Module:
-    """Each call site has its own copy of a module; equal copies share one object."""
+    """Unpacks a payload. A proto repeats it at each call, and the cache makes those one module."""
     return payloads.unpack(any_pb2.Any(type_url=type_url, value=value))

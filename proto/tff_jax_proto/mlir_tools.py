@@ -30,6 +30,7 @@ def context() -> Iterator[ir.Context]:
 
 
 def run_passes(module: ir.Module, passes: str) -> None:
+    """Runs a pipeline of passes on the module, in place."""
     _register_passes()
     passmanager.PassManager.parse(f"builtin.module({passes})").run(module.operation)
 
@@ -40,6 +41,7 @@ def _register_passes() -> None:
 
 
 def main(module: ir.Module) -> Any:
+    """Returns the module's function `main`."""
     symbols = ir.SymbolTable(module.operation)
     if "main" not in symbols or not isinstance(symbols["main"], func.FuncOp):
         raise ValueError("The module has no `main` function.")
@@ -61,7 +63,7 @@ def made_by(value: Any, name: str) -> bool:
 
 
 def describe(tensor: ir.Type) -> tuple[np.dtype, tuple[int | None, ...]]:
-    """The dtype and shape of an MLIR tensor type, with `None` for a dynamic dimension."""
+    """Returns the dtype and shape of an MLIR tensor type. A dynamic dimension is `None`."""
     if not isinstance(tensor, ir.RankedTensorType) or str(tensor.element_type) not in _DTYPES:
         raise ValueError(f"The module uses the type {tensor}, which TFF has no type for.")
     shape = tuple(None if size < 0 else size for size in tensor.shape)
@@ -70,4 +72,7 @@ def describe(tensor: ir.Type) -> tuple[np.dtype, tuple[int | None, ...]]:
 
 def convert_all(values: Sequence[ir.Value], types: Sequence[ir.Type]) -> list[ir.Value]:
     """Casts between the static and dynamic forms of the same shapes."""
-    return [v if v.type == t else stablehlo.convert(t, v) for v, t in zip(values, types)]
+    return [
+        value if value.type == wanted else stablehlo.convert(wanted, value)
+        for value, wanted in zip(values, types)
+    ]

@@ -20,16 +20,20 @@ _STABLEHLO_VERSION = "1.15.0"
 
 
 def pack_hlo(serialized_module: bytes) -> any_pb2.Any:
+    """Packs an `HloModuleProto`, which is the payload that TFF takes."""
     return any_pb2.Any(type_url=HLO_URL, value=serialized_module)
 
 
 def pack_exported(
     function: jax.export.Exported, vjp: jax.export.Exported | None = None
 ) -> any_pb2.Any:
-    return _pack(_from_exported(function), None if vjp is None else _from_exported(vjp))
+    """Packs an exported function, and its vector-Jacobian product if that is given."""
+    stored_vjp = None if vjp is None else _from_exported(vjp)
+    return _pack(_from_exported(function), stored_vjp)
 
 
 def pack_lowered(lowered: jax.stages.Lowered) -> any_pb2.Any:
+    """Packs a function that was lowered for static shapes."""
     with mlir_tools.context():
         artifact = _to_artifact(ir.Module.parse(lowered.as_text("stablehlo")))
     return _pack(payload_pb2.StableHloModule(artifact=artifact), None)
@@ -47,7 +51,7 @@ def _from_exported(exported: jax.export.Exported) -> payload_pb2.StableHloModule
         serialized = exported.mlir_module_serialized
         artifact = _to_artifact(jax.extend.mlir.deserialize_portable_artifact(serialized, context))
     stored = payload_pb2.StableHloModule(artifact=artifact, platforms=exported.platforms)
-    if any(jax.export.is_symbolic_dim(size) for a in exported.in_avals for size in a.shape):
+    if any(jax.export.is_symbolic_dim(size) for aval in exported.in_avals for size in aval.shape):
         stored.argument_shapes.extend(_symbolic_shapes(exported.in_avals))
         stored.result_shapes.extend(_symbolic_shapes(exported.out_avals))
     return stored
@@ -58,6 +62,7 @@ def _symbolic_shapes(avals: Sequence[jax.core.ShapedArray]) -> list[payload_pb2.
 
 
 def _to_artifact(module: ir.Module) -> bytes:
+    """Serializes a module in StableHLO's portable format."""
     mlir_tools.run_passes(module, "strip-debuginfo")  # Locations hold the author's paths.
     return jax.extend.mlir.serialize_portable_artifact(module, _STABLEHLO_VERSION, True)
 
@@ -93,7 +98,8 @@ def _unpack_stablehlo(serialized: bytes, context: ir.Context) -> Module:
         results = [tuple(shape.dimensions) for shape in stored.result_shapes]
         return Module(_without_callbacks(parsed), stored.platforms, arguments, results, vjp)
 
-    return load(payload.function, load(payload.vjp, None) if payload.HasField("vjp") else None)
+    vjp = load(payload.vjp, vjp=None) if payload.HasField("vjp") else None
+    return load(payload.function, vjp)
 
 
 def _without_callbacks(module: ir.Module) -> ir.Module:

@@ -32,7 +32,7 @@ def subcomputations(proto: pb.Computation) -> Iterator[pb.Computation]:
 
 
 def read(proto: pb.Computation) -> framework.ComputationBuildingBlock:
-    """Checks types, references, modules and bindings, none of which the proto guarantees."""
+    """Returns the building block, once its types, references, modules and bindings are checked."""
     try:
         block = framework.ComputationBuildingBlock.from_proto(proto)
         declared = fl.Type.from_proto(proto.type)
@@ -47,6 +47,7 @@ def read(proto: pb.Computation) -> framework.ComputationBuildingBlock:
 
 
 def _check(block: framework.ComputationBuildingBlock, scope: ChainMap[str, fl.Type]) -> None:
+    """Checks a block's modules, and its references against the types of the names in `scope`."""
     if isinstance(block, framework.Reference):
         if block.name not in scope:
             raise ValueError(

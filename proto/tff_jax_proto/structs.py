@@ -17,12 +17,14 @@ def leaf_types(type_spec: fl.Type | None) -> list[fl.Type]:
 
 
 def leaf_names(type_spec: fl.Type, within: str = "") -> list[str]:
-    """The path of each leaf, such as `sums.loss` or `0.kernel`."""
+    """Lists the path of each leaf, such as `sums.loss` or `0.kernel`."""
     if not isinstance(type_spec, fl.StructType):
         return [within]
-    fields = ((name or str(place), child) for place, (name, child) in enumerate(type_spec.items()))
-    start = f"{within}." if within else ""
-    return [leaf for name, child in fields for leaf in leaf_names(child, start + name)]
+    prefix = f"{within}." if within else ""
+    names = []
+    for position, (name, child) in enumerate(type_spec.items()):
+        names += leaf_names(child, prefix + (name or str(position)))
+    return names
 
 
 def flatten(value: Any) -> list[Any]:
@@ -44,8 +46,12 @@ def _take(type_spec: fl.Type, leaves: Iterator[Any]) -> Any:
 
 
 def match_fields(source: fl.StructType, target: fl.StructType) -> list[int] | None:
-    """For each field of `target`, its position in `source`: by name, where both have names."""
-    given, wanted = ([name for name, _ in t.items()] for t in (source, target))
+    """Returns each field of `target`'s position in `source`, or `None` if they don't match.
+
+    Fields match by position if no names conflict there, and else by name.
+    """
+    given = [name for name, _ in source.items()]
+    wanted = [name for name, _ in target.items()]
     if len(given) != len(wanted):
         return None
     if all(None in pair or pair[0] == pair[1] for pair in zip(given, wanted)):
@@ -57,10 +63,12 @@ def match_fields(source: fl.StructType, target: fl.StructType) -> list[int] | No
 
 
 def leaf_order(source: fl.Type, target: fl.Type) -> list[int] | None:
-    """For each leaf of `target`, its index in `source`; `None` if their structs don't match."""
-    is_struct = isinstance(source, fl.StructType), isinstance(target, fl.StructType)
-    if not all(is_struct):
-        return None if any(is_struct) else [0]
+    """Returns each leaf of `target`'s index in `source`, or `None` if their structs differ."""
+    is_struct = isinstance(source, fl.StructType)
+    if is_struct != isinstance(target, fl.StructType):
+        return None
+    if not is_struct:
+        return [0]
     positions = match_fields(source, target)
     if positions is None:
         return None
@@ -75,6 +83,7 @@ def leaf_order(source: fl.Type, target: fl.Type) -> list[int] | None:
 
 
 def is_string(type_spec: fl.Type) -> bool:
+    """Whether the type is a tensor of text."""
     return isinstance(type_spec, fl.TensorType) and type_spec.dtype.kind == "U"
 
 
@@ -91,5 +100,5 @@ def is_per_client(type_spec: fl.Type) -> bool:
 
 
 def member(type_spec: fl.Type) -> fl.Type:
-    """The type without its placement, if it has one."""
+    """Returns the type without its placement, if it has one."""
     return type_spec.member if isinstance(type_spec, fl.FederatedType) else type_spec

@@ -1,4 +1,4 @@
-"""What an aggregator is, and the simplest one."""
+"""What an aggregator is, and the simplest one: the weighted sum."""
 
 import dataclasses
 from collections.abc import Callable
@@ -69,13 +69,16 @@ class Aggregator:
     Give it to an algorithm as `aggregator=`, or call it inside a federated computation.
 
     Attributes:
-        next: From the state and the `Contributions`, an `Aggregated`. It uses intrinsics.
-        init: From a zero value and a random key, the first state, in JAX. By default there is none.
-        memory: From a zero value, a new client's memory, in JAX. By default there is none.
+        next: Takes the state and the `Contributions`, and gives an `Aggregated`. It is traced as
+            part of a federated computation, so it uses intrinsics.
+        init: A JAX function that makes the first state from a zero value and a random key. By
+            default there is no state.
+        memory: A JAX function that makes a new client's memory, its state between rounds, from a
+            zero value. By default clients keep nothing.
         capacity: The largest cohort that it takes.
-        privacy: The mechanism that a private one is, for accounting.
+        privacy: The mechanism of a private aggregator, with its `noise_multiplier`; or `None`.
         averages: Whether its result is on the scale of one client's value, and not a total.
-        encoded_bytes: From the shapes of a client's value, the bytes that it sends, if it is
+        encoded_bytes: Gives the bytes that a client sends from the shapes of its value, if that is
             compressed. A run logs them.
 
     Example:
@@ -106,7 +109,7 @@ class Aggregator:
 
         Args:
             value_type: The type of one client's value.
-            seed: Of the aggregator's rounding.
+            seed: Fixes the aggregator's random choices, such as its rounding.
             noise_seed: Makes a private aggregator's noise repeatable, and so no secret. By default
                 each call gets the noise's key from the operating system.
 
@@ -187,7 +190,7 @@ def divided(inner: Aggregator) -> Aggregator:
 
 
 def restore_floats(result: Tree, clients: Contributions) -> Tree:
-    """`result` in the dtypes of the clients' values, except that integers stay floats."""
+    """Casts `result` back to the float dtypes of the clients' values. It makes no integers."""
 
     def cast(x: jax.Array, like: jax.Array) -> jax.Array:
         return x.astype(like.dtype) if api.is_inexact(like) else x
@@ -197,27 +200,29 @@ def restore_floats(result: Tree, clients: Contributions) -> Tree:
 
 def of_process(process: AggregationProcess) -> Aggregator:
     """Wraps one of TFF's aggregation processes as an aggregator."""
-    _, value_type, *others = (each.member for each in process.next.type_signature.parameter)
-    measured = jax.tree.leaves_with_path(zeros(process.next.type_signature.result[2]))
-    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in measured]
+    signature = process.next.type_signature
+    # Its `next` takes a state, a value and perhaps a weight, and gives measurements third.
+    _, value_type, *weight_types = (each.member for each in signature.parameter)
+    metric_names = [
+        jax.tree_util.keystr(path, simple=True, separator="/") or "measurements"
+        for path, _ in jax.tree.leaves_with_path(zeros(signature.result[2]))
+    ]
 
     def next(state: Placed, clients: Contributions) -> Aggregated:
+        given_type = clients.values.type_signature.member
         try:
-            weights = (
-                [apply(lambda x: x.astype(others[0].dtype), clients.weights)] if others else []
-            )
-            state, result, measurements = process.next(state, clients.values, *weights)
+            arguments = [state, clients.values]
+            if weight_types:
+                arguments.append(apply(lambda x: x.astype(weight_types[0].dtype), clients.weights))
+            state, result, measurements = process.next(*arguments)
         except TypeError as error:
             raise TypeError(
-                f"The AggregationProcess is for values of {value_type}, and is given "
-                f"{clients.values.type_signature.member}. Make it for those, with a scalar weight "
-                "or none."
+                f"The AggregationProcess is for values of {value_type}, and is given {given_type}. "
+                "Make it for those, with a scalar weight or none."
             ) from error
-        like = clients.values.type_signature.member  # Its containers may be others.
-        result = federated_map(jax_computation(lambda x: x, like), result)
-        metrics = zip(names, apply(lambda x: tuple(jax.tree.leaves(x)), measurements))
-        return Aggregated(
-            result, state, {name or "measurements": x for name, x in metrics}, clients.memories
-        )
+        # The process may use other containers, so this puts the result in those of the values.
+        result = federated_map(jax_computation(lambda x: x, given_type), result)
+        metrics = apply(lambda x: tuple(jax.tree.leaves(x)), measurements)
+        return Aggregated(result, state, dict(zip(metric_names, metrics)), clients.memories)
 
     return Aggregator(next, lambda zero, key: process.initialize())

@@ -17,7 +17,7 @@ from tff_jax.aggregators._pipeline import Phase, Stage, Staged, pipeline_of
 
 @dataclasses.dataclass(frozen=True)
 class Bound:
-    """A norm that follows a quantile of the clients' norms. A fixed one never learns."""
+    """A bound on norms, as `quantile` describes it. A fixed one has a learning rate of zero."""
 
     initial: float
     target: float = 0.5
@@ -25,6 +25,7 @@ class Bound:
     multiplier: float = 1.0
 
     def updated(self, estimate: jax.Array, fraction_below: jax.Array) -> jax.Array:
+        """Returns the next estimate, given the fraction of clients that were within this one."""
         step = jnp.exp(-self.learning_rate * (fraction_below - self.target))
         return jnp.clip(estimate * step, 1e-20, 1e20).astype(jnp.float32)
 
@@ -50,7 +51,7 @@ def quantile(
         target: The quantile, from 0 to 1.
         initial: The first estimate.
         learning_rate: How fast it moves.
-        multiplier: The bound over the estimate.
+        multiplier: The bound is this many times the estimate.
 
     Returns:
         The bound.
@@ -73,11 +74,12 @@ def quantile(
 
 
 def as_bound(norm: float | Bound) -> Bound:
+    """Turns a number into a fixed bound."""
     return norm if isinstance(norm, Bound) else Bound(checks.number("The norm", norm))
 
 
 def clip(value: Tree, norm: jax.Array, limit: jax.Array) -> Tree:
-    """`value`, whose norm is `norm`, scaled down to `limit`. What isn't finite becomes zero."""
+    """Scales `value`, whose norm is `norm`, down to `limit`. What isn't finite becomes zero."""
     factor = limit / jnp.maximum(norm, limit)
     return trees.keep(jnp.isfinite(norm), trees.scale(factor, value))
 
@@ -140,10 +142,11 @@ def zeroing(norm: float | Bound, inner: Aggregator | None = None) -> Aggregator:
 
 
 def _zero(value: Tree, norm: jax.Array, limit: jax.Array) -> Tree:
+    """Replaces `value` with zero, unless its `norm` is within `limit`."""
     return trees.keep(norm <= limit, value)
 
 
-# What each does to a value, and the names of its metrics.
+# For each phase: what it does to a value, and the names of its two metrics.
 _LIMITS = {
     Phase.ZERO: (_zero, "zeroing_norm", "zeroed"),
     Phase.CLIP: (clip, "clipping_norm", "clipped"),
@@ -151,6 +154,7 @@ _LIMITS = {
 
 
 def _limiting(phase: Phase, bound: Bound, inner: Aggregator) -> Aggregator:
+    """Adds a stage that zeroes or clips. Its state is the estimate of the bound."""
     limit, norm_name, count_name = _LIMITS[phase]
     if inner.privacy and bound.learning_rate:
         raise ValueError(
@@ -159,9 +163,12 @@ def _limiting(phase: Phase, bound: Bound, inner: Aggregator) -> Aggregator:
         )
 
     def at_client(value: Tree, weight: jax.Array, estimate: jax.Array) -> tuple[Tree, jax.Array]:
-        norm, largest, present = trees.norm(value), bound.multiplier * estimate, weight != 0
-        counts = present, present & (norm <= estimate), present & ~(norm <= largest)
-        return limit(value, norm, largest), jnp.array(counts, jnp.int32)
+        norm = trees.norm(value)
+        largest = bound.multiplier * estimate
+        is_present = weight != 0
+        is_below = is_present & (norm <= estimate)
+        is_over = is_present & ~(norm <= largest)  # A norm of NaN is over any bound.
+        return limit(value, norm, largest), jnp.array([is_present, is_below, is_over], jnp.int32)
 
     def at_server(estimate: jax.Array, counts: jax.Array) -> tuple[jax.Array, ...]:
         present, below, over = counts

@@ -1,7 +1,6 @@
 """Lossy compression. Each client encodes and decodes its value, and the size is reported."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 
@@ -18,7 +17,8 @@ from tff_jax.aggregators._base import Aggregator, Contributions, restore_floats
 from tff_jax.aggregators._mean import nested
 from tff_jax.aggregators._pipeline import Phase, Sparsifier, Stage, Staged, pipeline_of
 
-_BLOCK = 256  # Coordinates that are rotated together.
+_BLOCK = 256  # So many coordinates are rotated together.
+_EXTREMES_BYTES = 8  # For the smallest and the largest number of a quantized tensor.
 
 
 @recorded
@@ -52,21 +52,19 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
     levels = 2 ** checks.integer("bits", bits, 1, 16) - 1
     after = nested(inner, "quantization")
 
-    def compress(x: jax.Array, key: jax.Array, shared_key: jax.Array) -> jax.Array:
-        if not rotate or not x.size:
-            return _round_at_random(x, levels, key)
-        blocks, size = _blocks(x.size)
-        signs = jax.random.rademacher(shared_key, (blocks, size), x.dtype)
-        turn = functools.partial(jnp.matmul, precision="highest")
-        padded = jnp.pad(x.ravel(), (0, signs.size - x.size)).reshape(signs.shape)
-        rounded = _round_at_random(turn(padded * signs, _hadamard(size)), levels, key)
-        return (turn(rounded, _hadamard(size)) * signs).ravel()[: x.size].reshape(x.shape)
+    def compress(x: jax.Array, own_key: jax.Array, rotation_key: jax.Array) -> jax.Array:
+        if rotate and x.size:
+            return _round_rotated(x, levels, own_key, rotation_key)
+        return _round_at_random(x, levels, own_key)
 
     def next(key: Placed, clients: Contributions) -> Staged:
-        def at_client(value: Tree, client: jax.Array, key: jax.Array) -> Tree:
-            own, shared = jax.random.split(key)
-            keys = [trees.split_key(k, value) for k in (jax.random.fold_in(own, client), shared)]
-            return restore_floats(jax.tree.map(compress, trees.widen(value), *keys), clients)
+        def at_client(value: Tree, client: jax.Array, round_key: jax.Array) -> Tree:
+            # Each client rounds in its own way. The rotation is the same for all, and the server.
+            rounding_key, rotation_key = jax.random.split(round_key)
+            own_keys = trees.split_key(jax.random.fold_in(rounding_key, client), value)
+            rotation_keys = trees.split_key(rotation_key, value)
+            compressed = jax.tree.map(compress, trees.widen(value), own_keys, rotation_keys)
+            return restore_floats(compressed, clients)
 
         if clients.ids is None:
             raise ValueError("quantization needs ids=, so that each client rounds differently.")
@@ -75,12 +73,14 @@ def quantization(bits: int, inner: Aggregator | None = None, *, rotate: bool = F
         return Staged(values, key, {})
 
     def init(zero: Tree, key: jax.Array) -> Tree:
-        own, other = jax.random.split(key)
-        return own, after.init(zero, other)
+        own_key, inner_key = jax.random.split(key)
+        return own_key, after.init(zero, inner_key)
 
     def cost(value: Tree) -> int:
-        sizes = [math.prod(_blocks(n)) if rotate else n for n in _sizes(value) if n]
-        return sum(math.ceil(size * bits / 8) + 8 for size in sizes)
+        sizes = [size for size in _sizes(value) if size]
+        if rotate:
+            sizes = [math.prod(_blocks(size)) for size in sizes]
+        return sum(math.ceil(size * bits / 8) + _EXTREMES_BYTES for size in sizes)
 
     pipeline = pipeline_of(after).around(Stage(Phase.QUANTIZE, next, encoded_bytes=cost))
     return dataclasses.replace(
@@ -103,7 +103,7 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
     Stich et al., "Sparsified SGD with Memory" (2018).
 
     Args:
-        fraction: Of all the value's coordinates together, above 0 and up to 1.
+        fraction: How much is kept of all the value's coordinates together: above 0 and up to 1.
         inner: The other steps, and how the values are combined. By default, the weighted mean.
 
     Returns:
@@ -125,9 +125,11 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
         raise ValueError("A value is sparsified once. Use one top_k, with the smaller fraction.")
 
     def count(value: Tree) -> int:
+        # A little less, since a product such as 0.07 * 100 comes out just above a whole number.
         return math.ceil(fraction * sum(_sizes(value)) * (1 - 1e-12))
 
     def select(value: Tree, error: Tree) -> tuple[jax.Array, jax.Array]:
+        """Gives the largest coordinates of the value plus its error, and their positions."""
         wanted, _ = ravel_pytree(trees.add(error, value))
         _, positions = jax.lax.top_k(jnp.abs(wanted), count(value))
         return wanted[positions], positions
@@ -136,6 +138,7 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
         def spread(
             rounded: jax.Array, positions: jax.Array, value: Tree, weight: jax.Array, error: Tree
         ) -> tuple[Tree, Tree]:
+            """Gives what was sent in the shape of the value, and the client's new error."""
             wanted = trees.add(error, value)
             flat, unravel = ravel_pytree(wanted)
             sparse = jnp.zeros_like(flat).at[positions].set(rounded)
@@ -152,7 +155,7 @@ def top_k(fraction: float, inner: Aggregator | None = None) -> Aggregator:
         errors = clients.memories[0]
         kept, positions = apply(select, clients.values, errors)
         rounded = quantize(kept)
-        if rounded is not kept:
+        if rounded is not kept:  # There is a quantization.
             rounded = apply(_damped, rounded, kept)
         sent, errors = apply(spread, rounded, positions, clients.values, clients.weights, errors)
         return sent, errors
@@ -179,22 +182,36 @@ def _damped(rounded: jax.Array, exact: jax.Array) -> jax.Array:
 
 
 def _round_at_random(x: jax.Array, levels: int, key: jax.Array) -> jax.Array:
-    low, high = x.min(initial=jnp.inf), x.max(initial=-jnp.inf)
+    """Rounds without bias to even steps from its least number, of which there are `levels`."""
+    low = x.min(initial=jnp.inf)
+    high = x.max(initial=-jnp.inf)
     step = (high - low) / levels
     position = (x - low) / jnp.where(step > 0, step, 1)
     below = jnp.floor(position)
-    level = below + (jax.random.uniform(key, x.shape, x.dtype) < position - below)
-    return low + step * jnp.minimum(level, levels)
+    goes_up = jax.random.uniform(key, x.shape, x.dtype) < position - below
+    return low + step * jnp.minimum(below + goes_up, levels)
+
+
+def _round_rotated(x: jax.Array, levels: int, key: jax.Array, rotation_key: jax.Array) -> jax.Array:
+    """Rotates blocks of `x` by random signs and a Hadamard matrix, rounds, and rotates back."""
+    count, length = _blocks(x.size)
+    hadamard = _hadamard(length)
+    signs = jax.random.rademacher(rotation_key, (count, length), x.dtype)
+    blocks = jnp.pad(x.ravel(), (0, signs.size - x.size)).reshape(signs.shape)
+    rotated = jnp.matmul(blocks * signs, hadamard, precision="highest")
+    rounded = _round_at_random(rotated, levels, key)
+    restored = jnp.matmul(rounded, hadamard, precision="highest") * signs
+    return restored.ravel()[: x.size].reshape(x.shape)
 
 
 def _blocks(size: int) -> tuple[int, int]:
-    """How many blocks a tensor is padded to, and their length, which is a power of two."""
+    """Returns how many blocks a tensor is padded to, and their length: a power of two."""
     length = min(_BLOCK, 1 << (size - 1).bit_length())
-    return -(-size // length), length
+    return math.ceil(size / length), length
 
 
 def _hadamard(size: int) -> np.ndarray:
-    """Orthonormal and symmetric, so its own inverse."""
+    """Returns the Hadamard matrix. It is orthonormal and symmetric, and so its own inverse."""
     indexes = np.arange(size)
     signs = (-1.0) ** np.bitwise_count(indexes[:, None] & indexes)
     return (signs / size**0.5).astype(np.float32)

@@ -36,14 +36,14 @@ def mean(total: Aggregator | None = None) -> Aggregator:
         )
     if inner.averages:
         return inner
-    if isinstance(inner.next, Pipeline):
+    if isinstance(inner.next, Pipeline):  # Only its last step divides, so the order of steps holds.
         pipeline = dataclasses.replace(inner.next, combiner=divided(inner.next.combiner))
         return dataclasses.replace(inner, next=pipeline, averages=True)
     return divided(inner)
 
 
 def nested(inner: Aggregator | None, name: str) -> Aggregator:
-    """The aggregator that `name` hands its values to."""
+    """Returns the aggregator that the wrapper `name` hands its values to: by default, the mean."""
     if isinstance(inner, AggregationProcess):
         return of_process(inner)
     if not isinstance(inner, Aggregator | None):

@@ -47,9 +47,9 @@ class Stage(NamedTuple):
 
     Attributes:
         phase: Its place in the order.
-        next: From its own state and the `Contributions`, a `Staged`.
+        next: Takes its own state and the `Contributions`, and gives a `Staged`.
         has_state: Whether the aggregator's state is a pair of this stage's and the inner one's.
-        encoded_bytes: From the shapes of a value, the bytes of its encoding, if it has one.
+        encoded_bytes: Gives the size of a value's encoding from its shapes, if it encodes.
     """
 
     phase: Phase
@@ -62,9 +62,9 @@ class Sparsifier(NamedTuple):
     """The first step of all, which sends a part of each value and remembers what was lost.
 
     Attributes:
-        send: From the `Contributions` and a function that quantizes the kept coordinates, the
-            values as they arrive and the clients' new errors.
-        count: From the shapes of a value, how many coordinates are kept.
+        send: Takes the `Contributions` and a function that quantizes the kept coordinates. It gives
+            the values as they arrive, and the clients' new errors.
+        count: Gives the number of coordinates that are kept, from the shapes of a value.
     """
 
     send: Callable[[Contributions, Callable[[Placed], Placed]], tuple[Placed, Placed]]
@@ -80,6 +80,7 @@ class Pipeline:
     sparsifier: Sparsifier | None = None
 
     def __call__(self, state: Placed, clients: Contributions, factors: Placed = None) -> Aggregated:
+        """Runs the stages and then the combiner. `factors` are as in `aggregate`."""
         states, inner_state = self._split(state)
         results: dict[int, Staged] = {}
 
@@ -106,6 +107,7 @@ class Pipeline:
         arrived = clients._replace(values=values, memories=inner_memories)
         result = aggregate(self.combiner, inner_state, arrived, factors)
 
+        # The state and the metrics are put together as the stages were nested, innermost first.
         for place in reversed(range(len(self.stages))):
             result = _with_metrics(result, results[place].metrics)
             if self.stages[place].has_state:
@@ -132,10 +134,11 @@ class Pipeline:
 
     @property
     def is_compressed(self) -> bool:
+        """Whether a client sends its value in another form."""
         return bool(self.sparsifier) or any(stage.encoded_bytes for stage in self.stages)
 
     def encoded_bytes(self, value: Tree) -> int:
-        """The size of what a client sends, which is its value's last encoding."""
+        """Gives the size of what a client sends, which is its value's last encoding."""
         if self.combiner.encoded_bytes:
             return self.combiner.encoded_bytes(value)
         costs = [stage.encoded_bytes for stage in self.stages if stage.encoded_bytes]

@@ -28,8 +28,9 @@ from tff_jax._support.aliases import Placed, Tree
 from tff_jax._support.origins import recorded
 from tff_jax.aggregators._base import Aggregated, Aggregator, Contributions, restore_floats
 
-Rule = Callable[[jax.Array, jax.Array], jax.Array]  # From the rows and how many count, one row.
-_Stack = tuple[jax.Array, jax.Array]  # Rows, and how many count. The others are zero.
+# The clients' flattened values as the first rows of a buffer of zeros, and how many they are.
+_Stack = tuple[jax.Array, jax.Array]
+Rule = Callable[[jax.Array, jax.Array], jax.Array]  # Makes one row of a stack's two parts.
 
 
 @recorded
@@ -67,7 +68,7 @@ def trimmed_mean(fraction: float, *, capacity: int) -> Aggregator:
     Yin et al., "Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates" (2018).
 
     Args:
-        fraction: Of the `n` clients, to drop at each end; below 0.5.
+        fraction: The part of the `n` clients that is dropped at each end; below 0.5.
         capacity: The largest cohort, for which the server keeps room. A larger one is an error.
 
     Returns:
@@ -83,9 +84,14 @@ def trimmed_mean(fraction: float, *, capacity: int) -> Aggregator:
         3.0
     """
     checks.number("fraction", fraction, "[0, 0.5)")
+    # A table for each size of cohort, since in float32 the product could round to another integer.
     sizes = np.arange(checks.integer("capacity", capacity) + 1)
-    trimmed = np.floor(fraction * sizes + 1e-9).astype(np.int32)
-    return _stacking(lambda rows, n: _trimmed(rows, n, jnp.asarray(trimmed)[n]), capacity)
+    dropped = np.floor(fraction * sizes + 1e-9).astype(np.int32)
+
+    def rule(rows: jax.Array, count: jax.Array) -> jax.Array:
+        return _trimmed(rows, count, jnp.asarray(dropped)[count])
+
+    return _stacking(rule, capacity)
 
 
 @recorded
@@ -124,8 +130,9 @@ def krum(byzantine: int, *, capacity: int, select: int = 1) -> Aggregator:
 
     def rule(rows: jax.Array, count: jax.Array) -> jax.Array:
         ranks = jnp.arange(len(rows))
-        squares = lax.map(lambda row: jnp.square(rows - row).sum(axis=1), rows)
-        nearest = jnp.sort(jnp.where(ranks < count, squares, jnp.inf), axis=1)  # Itself first.
+        squared_distances = lax.map(lambda row: jnp.square(rows - row).sum(axis=1), rows)
+        # Each row's distances, from the nearest on. The first is zero, from itself.
+        nearest = jnp.sort(jnp.where(ranks < count, squared_distances, jnp.inf), axis=1)
         neighbours = jnp.minimum(jnp.maximum(count - byzantine - 2, 1), count - 1)
         scores = jnp.where(ranks <= neighbours, nearest, 0).sum(axis=1)
         # Ties go to the smaller value, so that the order of the clients does not matter.
@@ -153,7 +160,7 @@ def geometric_median(*, capacity: int, iterations: int = 50, smoothing: float = 
 
     Args:
         capacity: The largest cohort, for which the server keeps room. A larger one is an error.
-        iterations: Of that step.
+        iterations: How often that step is repeated.
         smoothing: The least distance, which keeps the weights finite.
 
     Returns:
@@ -173,15 +180,18 @@ def geometric_median(*, capacity: int, iterations: int = 50, smoothing: float = 
 
     def rule(rows: jax.Array, count: jax.Array) -> jax.Array:
         def step(_: int, point: jax.Array) -> jax.Array:
-            counts = jnp.arange(len(rows)) < count
-            distances = jnp.where(counts, jnp.linalg.norm(rows - point, axis=1), jnp.inf)
+            is_client = jnp.arange(len(rows)) < count
+            distances = jnp.where(is_client, jnp.linalg.norm(rows - point, axis=1), jnp.inf)
             nearest = rows[distances.argmin()]
-            is_there = counts & (jnp.linalg.norm(rows - nearest, axis=1) <= smoothing)
-            weights = jnp.where(is_there, 0, 1 / jnp.maximum(distances, smoothing))
+            is_at_nearest = is_client & (jnp.linalg.norm(rows - nearest, axis=1) <= smoothing)
+
+            # The other values pull the point away from the nearest, with Weiszfeld's weights.
+            weights = jnp.where(is_at_nearest, 0, 1 / jnp.maximum(distances, smoothing))
             offsets = jnp.where(weights[:, None] > 0, rows - nearest, 0)
             pull = jnp.matmul(weights, offsets, precision="highest")
-            left = 1 - is_there.sum() / jnp.linalg.norm(pull)  # Of the others' pull.
-            moved = nearest + jnp.where(left > 0, left * pull / weights.sum(), 0)
+            # Each value at the nearest holds it back with a force of one. This fraction remains.
+            remaining = 1 - is_at_nearest.sum() / jnp.linalg.norm(pull)
+            moved = nearest + jnp.where(remaining > 0, remaining * pull / weights.sum(), 0)
             return jnp.where(jnp.isfinite(distances.min()), moved, point)
 
         return lax.fori_loop(0, iterations, step, _median(rows, count))
@@ -194,44 +204,55 @@ def _median(rows: jax.Array, count: jax.Array) -> jax.Array:
 
 
 def _trimmed(rows: jax.Array, count: jax.Array, trim: jax.Array) -> jax.Array:
+    """Returns each column's mean, without its `trim` largest and its `trim` smallest numbers."""
     ranks = jnp.arange(len(rows))
     ordered = jnp.sort(jnp.where((ranks < count)[:, None], rows, jnp.inf), axis=0, stable=False)
     return _mean_of(ordered, (ranks >= trim) & (ranks < count - trim))
 
 
 def _mean_of(rows: jax.Array, chosen: jax.Array) -> jax.Array:
+    """Returns the mean of the chosen rows. It divides first, so that the sum can't overflow."""
     return jnp.where(chosen[:, None], rows / chosen.sum(), 0).sum(axis=0)
 
 
 def _stacking(rule: Rule, capacity: int) -> Aggregator:
+    """Makes the aggregator that stacks the clients' values, and applies `rule` to the stack."""
     checks.integer("capacity", capacity)
 
-    def flatten(value: Tree, weight: jax.Array) -> _Stack:
-        counts = (weight != 0) & trees.is_finite(value)
-        return ravel_pytree(trees.keep(counts, trees.widen(value)))[0], counts.astype(jnp.int32)
+    def flatten(value: Tree, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Gives the client's row and 1, or zeros and 0 if it is left out."""
+        takes_part = (weight != 0) & trees.is_finite(value)
+        row, _ = ravel_pytree(trees.keep(takes_part, trees.widen(value)))
+        return row, takes_part.astype(jnp.int32)
 
-    def append(stack: _Stack, client: _Stack) -> _Stack:
-        (rows, count), (row, counts) = stack, client
-        return rows.at[count].set(row, mode="drop"), count + counts
+    def append(stack: _Stack, client: tuple[jax.Array, jax.Array]) -> _Stack:
+        rows, count = stack
+        row, takes_part = client
+        return rows.at[count].set(row, mode="drop"), count + takes_part
 
-    def join(first: _Stack, second: _Stack) -> _Stack:
-        (rows, count), (other_rows, other_count) = first, second
+    def merge(first: _Stack, second: _Stack) -> _Stack:
+        rows, count = first
+        other_rows, other_count = second
         return rows + jnp.roll(other_rows, count, axis=0), count + other_count
 
     def next(state: Placed, clients: Contributions) -> Aggregated:
-        def decide(stack: _Stack) -> Tree:
-            like = trees.widen(zeros(clients.values.type_signature))
-            row = trees.keep(stack[1] > 0, rule(*stack))
-            return restore_floats(ravel_pytree(like)[1](row), clients)
+        def report(stack: _Stack) -> Tree:
+            rows, count = stack
+            _, unravel = ravel_pytree(trees.widen(zeros(clients.values.type_signature)))
+            row = trees.keep(count > 0, rule(rows, count))
+            return restore_floats(unravel(row), clients)
 
         flat = apply(flatten, clients.values, clients.weights)
-        row = flat.type_signature.member[0]
-        # Its argument declares the dtype, which may have 64 bits.
-        empty = jax_computation(
-            lambda x: (jnp.full((capacity, *row.shape), x), jnp.int32(0)), row.dtype
+        row_type = flat.type_signature.member[0]
+
+        def empty_stack(zero: jax.Array) -> _Stack:
+            # The zero is an argument in order to declare the dtype, which may have 64 bits.
+            return jnp.full((capacity, *row_type.shape), zero), jnp.int32(0)
+
+        empty = jax_computation(empty_stack, row_type.dtype)(np.zeros((), row_type.dtype))
+        value = federated_aggregate(
+            flat, empty, jax_computation(append), jax_computation(merge), jax_computation(report)
         )
-        steps = map(jax_computation, (append, join, decide))
-        value = federated_aggregate(flat, empty(np.zeros((), row.dtype)), *steps)
         _require_at_most(capacity)
         return Aggregated(value, state, {}, clients.memories)
 
@@ -239,7 +260,11 @@ def _stacking(rule: Rule, capacity: int) -> Aggregator:
 
 
 def _require_at_most(capacity: int) -> None:
-    """The range check of a secure sum is the language's only way to fail at run time."""
+    """Makes a call with a larger cohort fail.
+
+    The range check of a secure sum is the language's only way to fail at run time. Its error names
+    the field that is out of range, so the field's name is the message.
+    """
     size = federated_broadcast(federated_sum(federated_value(np.int32(1), fl.CLIENTS)))
     name = f"the cohort's size (at most {capacity}, the aggregator's capacity; raise that)"
     federated_secure_sum(federated_zip({name: size}), np.int32(capacity))

@@ -43,16 +43,19 @@ def secure_sum(bound: float, bits: int = 24) -> Aggregator:
         7.0
     """
     checks.number("bound", bound)
-    # A 64-bit argument makes the functions trace in 64 bits, where no cohort overflows.
-    half = np.int64(2 ** (checks.integer("bits", bits, 2, 32) - 1))
+    checks.integer("bits", bits, 2, 32)
+    # The steps from zero to the bound. As an argument of 64 bits, it makes `encode` trace in 64
+    # bits, where no cohort overflows.
+    steps = np.int64(2 ** (int(bits) - 1))
 
-    def encode(value: Tree, weight: jax.Array, half: jax.Array) -> Tree:
+    def encode(value: Tree, weight: jax.Array, steps: jax.Array) -> Tree:
+        """Gives the client's integers, and the offset that keeps them from being negative."""
         weight = weight.astype(jnp.float64)
-        offset = jnp.ceil(weight).astype(jnp.int64) * half  # Inputs may not be negative.
+        offset = jnp.ceil(weight).astype(jnp.int64) * steps
 
         def integers(x: jax.Array) -> jax.Array:
             unit = jnp.clip(jnp.nan_to_num(x.astype(jnp.float64)) / bound, -1, 1)
-            return jnp.round(unit * weight * half).astype(jnp.int64) + offset
+            return jnp.round(unit * weight * steps).astype(jnp.int64) + offset
 
         return jax.tree.map(integers, value), offset
 
@@ -61,16 +64,16 @@ def secure_sum(bound: float, bits: int = 24) -> Aggregator:
             integers, offset = totals
 
             def real(x: jax.Array, like: np.ndarray) -> jax.Array:
-                total = (x - offset).astype(jnp.float64) * (bound / int(half))
+                total = (x - offset).astype(jnp.float64) * (bound / int(steps))
                 return total.astype(jnp.promote_types(like.dtype, jnp.float32))
 
             return jax.tree.map(real, integers, zeros(clients.values.type_signature))
 
-        encoded = apply(encode, clients.values, clients.weights, half)
+        encoded = apply(encode, clients.values, clients.weights, steps)
         totals = federated_secure_sum_bitwidth(encoded, np.int64(bits + _WEIGHT_BITS + 1))
         return Aggregated(apply(decode, totals), state, {}, clients.memories)
 
-    return Aggregator(Pipeline(Aggregator(combine), (_clamping(bound),)))
+    return Aggregator(Pipeline(combiner=Aggregator(combine), stages=(_clamping(bound),)))
 
 
 def _clamping(bound: float) -> Stage:
@@ -81,8 +84,8 @@ def _clamping(bound: float) -> Stage:
         return jnp.clip(x, -bound, bound) if api.is_inexact(x) else x
 
     def at_client(value: Tree, weight: jax.Array) -> tuple[Tree, jax.Array]:
-        inside = jnp.array([(jnp.abs(x) <= bound).all() for x in jax.tree.leaves(value)]).all()
-        is_clamped = ~inside & (weight != 0)
+        are_inside = jnp.array([(jnp.abs(x) <= bound).all() for x in jax.tree.leaves(value)])
+        is_clamped = ~are_inside.all() & (weight != 0)
         return jax.tree.map(clamp, value), is_clamped.astype(jnp.int32)
 
     def next(state: Placed, clients: Contributions) -> Staged:

@@ -4,7 +4,7 @@ Floats are therefore sent in fixed point. A small tensor takes as many bits as t
 float32 needs. For a large one the sites first agree on a `Scale`, the exponents between which all
 their numbers lie, and then 64 bits are usually enough.
 
-A `way` is the `Item.Way` in which a value leaves a site.
+A `way` is an `Item.Way`, which says how a value leaves a site.
 """
 
 from collections.abc import Iterator, Sequence

@@ -25,14 +25,6 @@ _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32
 _DTYPES = {name: np.dtype(name) for name in [*_NAMES, "complex64", "complex128"]}
 _DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 
-# The most bytes of tensors in each kind of message. The other kinds may have none.
-_TENSOR_LIMITS = {
-    "offer": MAX_OFFER_BYTES,
-    "compute": MAX_MESSAGE_BYTES,
-    "values": MAX_MESSAGE_BYTES,
-    "outcome": MAX_MESSAGE_BYTES,
-}
-
 
 class Broken(ConnectionError):
     """A connection is over. It says what the other side did, as in "closed the connection"."""
@@ -85,10 +77,19 @@ def receive(channel: Channel, *kinds: str) -> Message:
         raise Broken("sent a message that is out of turn")
     if not all(x.dtype in _DTYPES and len(x.shape) <= MAX_RANK for x in message.tensors):
         raise Broken("sent a malformed tensor")
-    limit = _TENSOR_LIMITS.get(kind(message), 0)
+    limit = _tensor_limit(message)
     if sum(_claimed_bytes(tensor) for tensor in message.tensors) > limit:
         raise Broken(f"sent a message over the limit of {limit:,} bytes")
     return message
+
+
+def _tensor_limit(message: Message) -> int:
+    """Returns the most bytes of tensors that a message of this kind may have."""
+    if kind(message) in ("compute", "values", "outcome"):
+        return MAX_MESSAGE_BYTES
+    if kind(message) == "offer":
+        return MAX_OFFER_BYTES
+    return 0
 
 
 def _claimed_bytes(tensor: Tensor) -> int:
