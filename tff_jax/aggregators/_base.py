@@ -59,9 +59,6 @@ class Aggregated(NamedTuple):
     memories: Placed
 
 
-Privacy = Mechanism
-
-
 @dataclasses.dataclass(frozen=True)
 class Aggregator:
     """Turns clients' values into one at the server.

@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 
 import tff_jax as tff
-from learning_helpers import CLIENTS, DATA, MODEL, TYPE, algorithm, train
+from learning_helpers import CLIENTS, DATA, MODEL, TYPE, algorithm, train, without_plots
 from tff_jax import aggregators, data, learning
-from tff_jax.learning.runs import plots
 from tff_jax.learning.runs.folder import checkpoints, privacy_file
 from tff_jax.learning.training import experiment
 
@@ -22,8 +21,9 @@ SAMPLER = data.PoissonSampler(6, 3)
 
 
 @pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr(plots, "plot", lambda *_: None)
+def no_plots():
+    with without_plots():
+        yield
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def cohorts(monkeypatch):
     found, run_round = [], experiment.Experiment.run_round
 
     def noting(self, progress, cohort):
-        found.append(cohort.turn.clients.tolist())
+        found.append(cohort.plan.clients.tolist())
         return run_round(self, progress, cohort)
 
     monkeypatch.setattr(experiment.Experiment, "run_round", noting)

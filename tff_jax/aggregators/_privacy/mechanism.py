@@ -133,7 +133,3 @@ class Mechanism(abc.ABC):
         for name, interval in ("noise_multiplier", "[0, inf)"), ("clients_per_round", "(0, inf)"):
             # As a plain float, which JSON can hold.
             object.__setattr__(self, name, checks.number(name, getattr(self, name), interval))
-
-    @property
-    def tree(self) -> bool:
-        return self.name == "tree_aggregation"

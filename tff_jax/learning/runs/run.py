@@ -14,7 +14,6 @@ from tff_jax._support.aliases import Native, Row
 from tff_jax.data import Task
 from tff_jax.data._dataset import ClientId, Examples, FederatedData, is_central, rows_of
 from tff_jax.data._samplers import Sampler
-from tff_jax.data.tasks.loading import details_of
 from tff_jax.learning.algorithms.algorithm import Algorithm, traced_round_of
 from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.runs.folder import config as configs
@@ -26,11 +25,10 @@ from tff_jax.learning.training.divergence import DivergenceWarning
 from tff_jax.learning.training.evaluating.evaluation import as_dataset
 from tff_jax.learning.training.evaluating.evaluators import Evaluators
 from tff_jax.learning.training.evaluating.selection import selection_for
-from tff_jax.learning.training.experiment import Experiment, Progress
+from tff_jax.learning.training.experiment import Experiment
 from tff_jax.learning.training.federations import Federation, federation_of
 from tff_jax.learning.training.federations.protocol import RunRequest
 from tff_jax.learning.training.privacy import private
-from tff_jax.learning.training.privacy.budget import PrivacyAccountant
 from tff_jax.learning.training.scheduling import world as worlds
 from tff_jax.learning.training.scheduling.schedule import Schedule, default_sampler
 from tff_jax.learning.training.scheduling.world import World
@@ -195,7 +193,9 @@ def train(
         if caveat:
             warnings.warn(caveat, stacklevel=2)
         if experiment.accountant:
-            rounds = _within(experiment.accountant, current, rounds)
+            rounds = experiment.accountant.last_round(
+                current.ledger, done=current.rounds_done, wanted=rounds
+            )
         folder.begin(rounds)
 
         show: loop.Listener = loop.ignore
@@ -263,31 +263,18 @@ def _set_up(
         patience=settings.patience,
     )
 
-    accountant = None
-    caveat = None
-    for_privacy = {
-        "delta": settings.delta,
-        "accountant": settings.accountant,
-        "noise_seed": settings.noise_seed,
-        "public_encoding": settings.public_encoding or None,
-    }
-    for name, given in for_privacy.items():
-        if given is not None and not algorithm.aggregator.privacy:
-            raise ValueError(f"{name} is for a private algorithm, and this one adds no noise.")
-    if algorithm.aggregator.privacy:
-        began_in = configs.began_in(settings.folder) if settings.folder else configs.VERSION
-        terms = private.Terms(
-            rounds=settings.rounds,
-            delta=settings.delta,
-            accountant=settings.accountant,
-            noise_seed=settings.noise_seed,
-            public_encoding=settings.public_encoding,
-            per_client=settings.per_client,
-            chooses_a_round=settings.keep_best or settings.patience is not None,
-            client_column=_client_column(settings.task, federation.data),
-            is_old=began_in < configs.FIRST_WITH_SECRETS,
-        )
-        algorithm, accountant, caveat = private.prepared(algorithm, schedule, sets, terms)
+    terms = private.Terms(
+        rounds=settings.rounds,
+        delta=settings.delta,
+        accountant=settings.accountant,
+        noise_seed=settings.noise_seed,
+        public_encoding=settings.public_encoding,
+        per_client=settings.per_client,
+        chooses_a_round=settings.keep_best or settings.patience is not None,
+        task=settings.task,
+    )
+    rules = _privacy_rules(settings.folder)
+    algorithm, accountant, caveat = private.set_up(algorithm, schedule, sets, terms, rules)
 
     experiment = Experiment(
         algorithm=algorithm,
@@ -326,25 +313,15 @@ def _schedule(algorithm: Algorithm, data: FederatedData, settings: Settings) -> 
     )
 
 
-def _client_column(task: Task | None, data: FederatedData) -> str | None:
-    """The column whose values are the clients of `data`, if the task shows that."""
-    if task is None or data.ids is not task.train.ids:
-        return None
-    report = details_of(task).report
-    return report.client or report.person
-
-
-def _within(budget: PrivacyAccountant, progress: Progress, rounds: int) -> int:
-    """The round to end with. It is before `rounds` if lost rounds have spent a part of epsilon."""
-    done = len(progress.rows)
-    last = done + budget.affordable(progress.ledger, rounds - done)
-    if last == 0:
-        raise ValueError(
-            "Rounds that were broken off have spent this run's epsilon, and it has no finished one."
-        )
-    if last < rounds:
-        warnings.warn(
-            f"The run ends after round {last}, since another would exceed its epsilon.",
-            stacklevel=3,
-        )
-    return last
+def _privacy_rules(folder: Path | None) -> private.Rules:
+    if folder is None or configs.began_in(folder) >= configs.FIRST_WITH_SECRETS:
+        return private.Rules()
+    return private.Rules(
+        has_secret=False,
+        refuses_leaks=False,
+        divides_by_turnout=False,
+        takes_aggregators_delta=False,
+        counts_earlier_runs=False,
+        column="epsilon",
+        exemptions=("earlier_rules",),
+    )

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from tff_jax._support.aliases import Row
-from tff_jax.aggregators._ledger import Ledger
+from tff_jax.aggregators._privacy.ledger import Ledger, rounds_in
 from tff_jax.data import _samplers
 from tff_jax.learning.algorithms.algorithm import Algorithm, has_exact_metrics
 from tff_jax.learning.algorithms.calling import Next
@@ -22,7 +22,7 @@ from tff_jax.learning.training.evaluating.evaluators import Evaluators
 from tff_jax.learning.training.evaluating.labels import check_labels
 from tff_jax.learning.training.evaluating.selection import Best, Selection
 from tff_jax.learning.training.federations.protocol import Cohort, Federation, RoundOutcome
-from tff_jax.learning.training.privacy.budget import PrivacyAccountant
+from tff_jax.learning.training.privacy.accountant import PrivacyAccountant
 from tff_jax.learning.training.scheduling.schedule import Schedule
 from tff_jax.learning.training.scheduling.timeline import RoundPlan
 
@@ -149,7 +149,7 @@ class Experiment:
         ledger = progress.ledger
         if self.accountant:
             ledger = self.accountant.after_a_round(ledger)
-            self.on_noise(sum(spending.rounds for spending in ledger))
+            self.on_noise(rounds_in(ledger))
             row |= self.accountant.row(ledger)
 
         best = progress.best

@@ -8,7 +8,7 @@ import jax
 
 from tff_jax._support import trees
 from tff_jax._support.aliases import Tree
-from tff_jax.aggregators._ledger import Spending
+from tff_jax.aggregators._privacy import ledger
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs.folder import config, logs, old_checkpoints
 from tff_jax.learning.runs.folder.checkpoints import Checkpoint, Checkpoints, Sliceable, pieces
@@ -67,7 +67,7 @@ class Checkpointer:
             "round": progress.rounds_done,
             "run": self._configuration["run"],
             "history": self._history.extend(progress.rows),
-            "spent": [spending._asdict() for spending in progress.ledger],
+            "spent": ledger.to_json(progress.ledger),
             "ended_by": progress.ended_by,
             "frozen": digests,
             "best": [progress.best.round, progress.best.score],
@@ -119,7 +119,7 @@ class Checkpointer:
         config.check_withheld(self._folder, facts.get("withheld", {}), self._configuration)
         progress.secret = facts.get("secret")
         progress.rows = self._history.read(facts["history"], facts["round"])
-        progress.ledger = [Spending(**spending) for spending in facts["spent"]]
+        progress.ledger = ledger.from_json(facts["spent"])
         progress.ended_by = facts["ended_by"]
 
     def _restore_server(self, progress: Progress, checkpoint: Checkpoint) -> None:

@@ -15,7 +15,7 @@ from tff_jax.learning.runs.folder import logs
 from tff_jax.learning.runs.folder.config import Json
 from tff_jax.learning.training.client_states import ClientStates
 from tff_jax.learning.training.experiment import Progress
-from tff_jax.learning.training.privacy.budget import PrivacyAccountant
+from tff_jax.learning.training.privacy.accountant import PrivacyAccountant
 
 
 def restore_rows(

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tff_jax.aggregators._privacy.ledger import rounds_in
 from tff_jax.data import Task
 from tff_jax.data._remote import Json, Remote
 from tff_jax.data.readers.base import Known, Options
@@ -50,7 +51,7 @@ def keep(folder: Path, experiment: Experiment, progress: Progress, task: Task | 
     _write(folder, content)
     experiment.on_noise = lambda rounds: _write(folder, content | {"noised": rounds})
 
-    lost = noised - sum(spending.rounds for spending in progress.ledger)
+    lost = noised - rounds_in(progress.ledger)
     if accountant and lost > 0:
         warnings.warn(f"Epsilon also counts the rounds that were broken off: {lost}.", stacklevel=6)
         for _ in range(lost):

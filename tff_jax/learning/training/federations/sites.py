@@ -72,6 +72,9 @@ class Sites:
         if refusal:
             what, why = refusal
             raise checks.Unsuitable(f"A run at sites can't have {what}: {why}. Leave that out.")
+        mechanism = request.algorithm.aggregator.privacy
+        if mechanism and mechanism.refusal_at_sites:
+            raise checks.Unsuitable(mechanism.refusal_at_sites)
         _warn_of_centroids(request.algorithm)
         return request.algorithm
 
@@ -79,7 +82,6 @@ class Sites:
         """Yields each thing in the request that sites can't do, with the reason."""
         algorithm = request.algorithm
         traced_round = traced_round_of(algorithm)
-        privacy = algorithm.aggregator.privacy
         takes_all = getattr(request.sampler, "clients_per_round", None) == len(self.data)
         dropout = getattr(request.sampler, "dropout", 0)
         if dropout or not takes_all:
@@ -90,12 +92,6 @@ class Sites:
             yield "a buffer", _NEEDS_EVERY_SITE
         if traced_round and traced_round.attack:
             yield "an attack", "it would make real sites send spoiled updates"
-        if privacy and privacy.tree:
-            yield (
-                "tree aggregation",
-                "every site is in every round, so the tree would restart each time, and its noise "
-                "would be that of aggregators.gaussian",
-            )
         if request.checkpoint_every not in (None, 1) and jax.tree.leaves(algorithm.memory):
             yield (
                 "checkpoint_every with clients that keep a state",

@@ -13,12 +13,12 @@ import numpy as np
 from tff_jax._support import checks
 from tff_jax.data import _dataset, _splits
 from tff_jax.data._dataset import FederatedData
-from tff_jax.data._remote import Remote
 from tff_jax.data.tasks.columns.people import column_of
 from tff_jax.learning.algorithms.algorithm import Algorithm, has_exact_metrics, traced_round_of
 from tff_jax.learning.algorithms.attacks import is_informed
 from tff_jax.learning.models.model import Model
 from tff_jax.learning.models.warm_start import WarmStart
+from tff_jax.learning.training.federations import Federation, federation_of
 from tff_jax.learning.training.privacy.guarantee import Earlier
 from tff_jax.learning.training.scheduling.schedule import Schedule
 
@@ -52,10 +52,9 @@ def without_fixes(findings: Sequence[str]) -> str:
 
 def uncovered(plan: Plan) -> list[str]:
     """Returns the findings of all the rules."""
-    data = plan.schedule.data
     return [
-        *of_preparation(data, plan.public_encoding),
-        *_of_people(data),
+        *of_preparation(plan.schedule.data, plan.public_encoding),
+        *_of_people(plan.schedule.federation),
         *_of_algorithm(plan.algorithm),
         *_of_start(plan),
         *_of_evaluation(plan),
@@ -91,9 +90,10 @@ def _merged(findings: Sequence[str]) -> list[str]:
     return ["".join(listed(versions) for versions in zip(*group)) for group in by_wording.values()]
 
 
-def _of_people(data: FederatedData) -> Iterator[str]:
+def _of_people(federation: Federation) -> Iterator[str]:
     """Finds people whose rows are at several clients, since the guarantee is for one client."""
-    people = _people(data)
+    data = federation.data
+    people = federation.people()
     if people is None:
         return
     order = np.argsort(people, kind="stable")
@@ -145,24 +145,24 @@ def _of_start(plan: Plan) -> Iterator[str]:
 def _why_not_composed(earlier: Earlier, plan: Plan) -> str | None:
     """Says why the two runs' epsilons don't add up, which they do if both hold for one unit."""
     guarantee = earlier.guarantee
-    data = plan.schedule.data
     if guarantee is None or guarantee.epsilon is None or "earlier_rules" in guarantee.exemptions:
         return "has no privacy guarantee"
     if guarantee.is_simulated and not plan.is_simulated:
         return "had its noise from a seed"
     if earlier.ids_digest is None:
         return "has no checkpoint here to show which clients it had"
-    if not _has_same_clients(earlier, data):
+    if not _has_same_clients(earlier, plan.schedule.federation):
         return "had other clients"
     return None
 
 
-def _has_same_clients(earlier: Earlier, data: FederatedData) -> bool:
+def _has_same_clients(earlier: Earlier, federation: Federation) -> bool:
+    data = federation.data
     if earlier.ids_digest != _dataset.ids_digest(data):
         return False
-    if isinstance(data, Remote):
+    if federation.is_at_sites:
         return True
-    if _people(data) is not None and not isinstance(data.ids, range):
+    if federation.people() is not None and not isinstance(data.ids, range):
         return True
     # The clients that a partition made have the same ids, whichever examples they got.
     return earlier.data_digest == _dataset.digest(data)
@@ -170,14 +170,15 @@ def _has_same_clients(earlier: Earlier, data: FederatedData) -> bool:
 
 def _of_evaluation(plan: Plan) -> Iterator[str]:
     """Finds exact metrics of the clients that the run trains on."""
-    data = plan.schedule.data
+    trained = plan.schedule.federation
     is_exact = has_exact_metrics(plan.algorithm)
-    for name, held in plan.sets.items():
+    for name, data in plan.sets.items():
+        held = federation_of(data)
         moves_weights = name == "validation" and plan.chooses_a_round
         is_exempt = is_exact and not moves_weights
-        if is_exempt or not _overlap(data, held):
+        if is_exempt or not _overlap(trained, held):
             continue
-        if isinstance(data, Remote):
+        if held.is_at_sites:
             fix = f"Leave out --{name}-fraction or {name}="
         else:
             fix = (
@@ -194,28 +195,30 @@ def _of_evaluation(plan: Plan) -> Iterator[str]:
         )
 
 
-def _overlap(data: FederatedData, held: FederatedData) -> bool:
-    """Whether two datasets have a client, a person or an example in common."""
-    if isinstance(data, Remote) or isinstance(held, Remote):
-        return not set(data.ids).isdisjoint(held.ids)
-    rows = _dataset.rows_of(data)
-    held_rows = _dataset.rows_of(held)
+def _overlap(trained: Federation, held: Federation) -> bool:
+    """Whether the two are known to have a client, a person or an example in common."""
+    rows = trained.rows()
+    held_rows = held.rows()
+    if rows is None or held_rows is None:  # Of sites, only the names can be compared.
+        return not set(trained.data.ids).isdisjoint(held.data.ids)
+
     share_a_table = rows.table is held_rows.table
     if share_a_table and np.isin(held_rows.numbers, rows.numbers).any():
         return True
-    people = _people(data)
-    held_people = _people(held)
+
+    people = trained.people()
+    held_people = held.people()
     if people is not None and held_people is not None and np.isin(held_people, people).any():
         return True
-    if _dataset.is_central(data) or _dataset.is_central(held):
+
+    both = trained.data, held.data
+    if any(_dataset.is_central(data) for data in both):
         return False
-    if not share_a_table and (isinstance(data.ids, range) or isinstance(held.ids, range)):
+    if not share_a_table and any(isinstance(data.ids, range) for data in both):
         return False  # A partition numbers its clients from 0, whichever rows they get.
-    return not set(_dataset.without_empty(data).ids).isdisjoint(_dataset.without_empty(held).ids)
-
-
-def _people(data: FederatedData) -> np.ndarray | None:
-    return None if isinstance(data, Remote) else _dataset.people(data)
+    ids = _dataset.without_empty(trained.data).ids
+    held_ids = _dataset.without_empty(held.data).ids
+    return not set(ids).isdisjoint(held_ids)
 
 
 def _of_world(plan: Plan) -> Iterator[str]:

@@ -14,7 +14,6 @@ from tff_jax.aggregators._privacy.ledger import Ledger
 from tff_jax.aggregators._privacy.mechanism import Mechanism
 from tff_jax.data import Task
 from tff_jax.data._dataset import FederatedData, is_central
-from tff_jax.data._remote import Remote
 from tff_jax.data.tasks.loading import details_of
 from tff_jax.learning.algorithms import algorithm as algorithms
 from tff_jax.learning.algorithms.algorithm import Algorithm
@@ -35,9 +34,7 @@ class Terms(NamedTuple):
     public_encoding: bool
     per_client: bool
     chooses_a_round: bool  # The validation set decides which weights the run ends with.
-    task: Task | None = None
-    client_column: str | None = None
-    is_old: bool = False
+    task: Task | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -120,7 +117,7 @@ def set_up(
         epsilon=None,
         delta=_delta(mechanism, len(schedule.data), terms, rules),
         accountant=terms.accountant or mechanism.accountant,
-        unit=mechanism.unit(_one_client(schedule, terms.task, terms.client_column)),
+        unit=mechanism.unit(_one_client(schedule, terms.task)),
         is_simulated=is_simulated,
         exemptions=_exemptions(algorithm, terms, rules),
         ledgers=spent_before(algorithm.model) if rules.counts_earlier_runs else (),
@@ -129,23 +126,6 @@ def set_up(
     accountant = PrivacyAccountant(mechanism, schedule.sampler, at_start, column)
     accountant.check_limit(terms.rounds)
     return SetUp(algorithm, accountant, caveat)
-
-
-def prepared(
-    algorithm: Algorithm, schedule: Schedule, sets: Mapping[str, FederatedData], terms: Terms
-) -> SetUp:
-    rules = Rules()
-    if terms.is_old:
-        rules = Rules(
-            has_secret=False,
-            refuses_leaks=False,
-            divides_by_turnout=False,
-            takes_aggregators_delta=False,
-            counts_earlier_runs=False,
-            column="epsilon",
-            exemptions=("earlier_rules",),
-        )
-    return set_up(algorithm, schedule, sets, terms, rules)
 
 
 def spent_before(model: Model | None) -> tuple[Ledger, ...]:
@@ -172,7 +152,7 @@ def _refuse_private_options(terms: Terms) -> None:
 def _is_simulated(algorithm: Algorithm, schedule: Schedule, rules: Rules) -> bool:
     """Whether the run's noise follows from something that is no secret."""
     has_seed = algorithms.noise_seed_of(algorithm) is not None
-    if isinstance(schedule.data, Remote):
+    if schedule.federation.is_at_sites:
         if has_seed:
             raise checks.Unsuitable(
                 "At sites the noise is always secret. Leave out --noise-seed or noise_seed=."
@@ -213,16 +193,16 @@ def _delta(mechanism: Mechanism, population: int, terms: Terms, rules: Rules) ->
     return accounting.default_delta(population)
 
 
-def _one_client(schedule: Schedule, task: Task | None, given: str | None) -> str:
+def _one_client(schedule: Schedule, task: Task | None) -> str:
     """Says in words what one of the run's clients is."""
     data = schedule.data
-    if isinstance(data, Remote):
+    if schedule.federation.is_at_sites:
         return "one site, with all its data"
     if isinstance(data.ids, range):
         return MADE_UP_CLIENT
     if is_central(data):
         return "the whole dataset, which is one client"
-    column = given or _client_column(task, data)
+    column = _client_column(task, data)
     if column:
         return f"one client: all the rows with one value of {column!r}"
     return "one client, with all its examples"

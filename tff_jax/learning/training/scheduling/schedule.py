@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tff_jax._support import checks
-from tff_jax.aggregators._base import Privacy
+from tff_jax.aggregators._privacy.mechanism import Mechanism
 from tff_jax.data import _batching, _dataset, _samplers
 from tff_jax.data._dataset import FederatedData
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
@@ -300,10 +300,10 @@ def _read(data: FederatedData, clients: np.ndarray) -> None:
 
 
 def default_sampler(
-    privacy: Privacy | None, population: int, count: int | None, seed: int
+    privacy: Mechanism | None, population: int, count: int | None, seed: int
 ) -> Sampler:
     """Returns a uniform sampler, or for a private algorithm the kind that suits its accounting."""
     if privacy is None:
         return UniformSampler(population, population if count is None else count, seed=seed)
-    kind = CyclicSampler if privacy.tree else PoissonSampler
+    kind = privacy.samplers[0]
     return kind(population, round(privacy.clients_per_round) if count is None else count, seed=seed)
