@@ -11,7 +11,7 @@ import pytest
 
 from cli_helpers import metrics
 from tff_jax import learning
-from tff_jax._cli import pretrained
+from tff_jax.experiment import ModelSpec, pretrained
 
 pytestmark = pytest.mark.filterwarnings("ignore:These columns are no inputs")
 
@@ -119,5 +119,5 @@ def test_a_model_that_a_run_saved_is_a_start_from_that_run(cli):
     cli(f"{TRAIN} --out first")
     for folder in "first/pretrained", "downloads/bert":
         Path(folder).mkdir(parents=True)
-    assert pretrained.run_of({"model": "hf:first/pretrained"}) == Path("first").resolve()
-    assert pretrained.run_of({"model": "hf:downloads/bert"}) is None
+    assert pretrained.run_of(ModelSpec(name="hf:first/pretrained")) == Path("first").resolve()
+    assert pretrained.run_of(ModelSpec(name="hf:downloads/bert")) is None

@@ -1,4 +1,7 @@
-"""The `tff-jax` command. A subcommand imports the learning layer only when it runs."""
+"""The `tff-jax` command. It parses flags, calls the library, and prints.
+
+A subcommand imports what needs JAX only when it runs, so that `--help` is quick.
+"""
 
 import os
 import sys
@@ -11,6 +14,7 @@ from tff_jax._cli import files, results, sites, sweep, train
 from tff_jax._cli.output import one_line
 from tff_jax._support.checks import Unsuitable
 
+# The errors whose messages the library writes for users.
 _EXPLAINED = ValueError, TypeError, OSError, ImportError, RuntimeError, UserWarning
 
 
@@ -38,6 +42,8 @@ def command() -> None:
 
 
 def main(args: Sequence[str] | None = None) -> int:
+    """Runs a command line, and returns its exit status. An error is printed as one line."""
+
     def show_warning(message: object, *_: object) -> None:
         click.echo(f"Warning: {one_line(message)}", err=True)
 
@@ -49,23 +55,29 @@ def main(args: Sequence[str] | None = None) -> int:
             click.echo(error.format_message())
             return 0
         except click.ClickException as error:
-            problem, status = error.format_message(), error.exit_code
+            return _fail(error.format_message(), error.exit_code)
         except click.Abort:
-            problem, status = "Interrupted. A run goes on if you give the same command again.", 130
+            return _fail("Interrupted. A run goes on if you give the same command again.", 130)
         except Exception as error:
             if os.environ.get("TFF_JAX_TRACEBACK"):
                 raise
-            problem, status = _describe(error), 2 if isinstance(error, Unsuitable) else 1
+            is_misuse = isinstance(error, Unsuitable)
+            return _fail(_describe(error), 2 if is_misuse else 1)
+
+
+def _fail(problem: str, status: int) -> int:
     print(f"Error: {one_line(problem)}", file=sys.stderr)
     return status
 
 
 def _describe(error: Exception) -> str:
+    """Words an error for the user. Only an unexpected one shows the name of its class."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    if "Lower the batch size" in str(error):
+    if "Lower the batch size" in str(error):  # The executor has explained a lack of memory.
         return str(error)
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         return f"Out of memory. Use smaller batches, fewer steps or fewer clients a round. {error}"
-    is_ours = isinstance(error, _EXPLAINED)
-    return str(error) if is_ours else f"{type(error).__name__}: {error}"
+    if isinstance(error, _EXPLAINED):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

@@ -5,7 +5,6 @@ What the cache holds is code, so it is used only if nobody else can have put any
 
 import contextlib
 import os
-import shutil
 import stat
 import warnings
 from collections.abc import Iterator
@@ -18,36 +17,27 @@ from jax.experimental.compilation_cache import compilation_cache
 from tff_jax.data._storage import cache_folder
 
 _MAX_BYTES = 2 << 30  # Past this, the programs that were used longest ago go.
-_JAXS_COMPLAINT = "persistent compilation cache"
 
 
-@contextlib.contextmanager
-def enabled() -> Iterator[None]:
-    """If the user has given JAX a cache of their own, it is only checked."""
-    own = jax.config.values["jax_compilation_cache_dir"]
-    is_remote = "://" in (own or "")
+def enabled() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which the cache is on. One that the user gave JAX is only checked."""
+    users_own = jax.config.values["jax_compilation_cache_dir"]
+    is_remote = "://" in (users_own or "")
     if is_remote or not jax.config.values["jax_enable_compilation_cache"]:
-        yield
-        return
+        return contextlib.nullcontext()
     # Resolved, so that nobody can change a link on the way after the check.
-    folder = Path(own or cache_folder() / "compiled").resolve()
-    if not _is_usable(folder):
-        with _configured({"jax_enable_compilation_cache": False}):
-            yield
-        return
+    folder = Path(users_own or cache_folder() / "compiled").resolve()
+    if not _is_usable(folder) or not (users_own or os.access(folder, os.W_OK)):
+        return _configured({"jax_enable_compilation_cache": False})
     settings: dict[str, Any] = {"jax_compilation_cache_dir": str(folder)}
-    if own:
-        with _configured(settings):
-            yield
-        return
-    settings["jax_compilation_cache_max_size"] = _MAX_BYTES
-    settings["jax_persistent_cache_min_compile_time_secs"] = 0
-    with _configured(settings), _emptied_if_damaged(folder):
-        yield
+    if not users_own:
+        settings["jax_compilation_cache_max_size"] = _MAX_BYTES
+        settings["jax_persistent_cache_min_compile_time_secs"] = 0
+    return _configured(settings)
 
 
 def _is_usable(folder: Path) -> bool:
-    """Makes the folder if need be, and says why if it can't be trusted."""
+    """Makes the folder if need be, and tells whether it can be trusted. If not, it warns."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         exposed = _exposed(folder)
@@ -88,7 +78,7 @@ def _is_anothers(status: os.stat_result) -> bool:
 
 
 def _is_shared(status: os.stat_result) -> bool:
-    """Many systems give each user a group of their own, and let it write to their files."""
+    """Whether others may write. Many systems give each user a group alone, which is no other."""
     import grp
     import pwd
 
@@ -106,6 +96,8 @@ def _is_shared(status: os.stat_result) -> bool:
 
 @contextlib.contextmanager
 def _configured(settings: dict[str, Any]) -> Iterator[None]:
+    """Changes JAX's settings for a while."""
+
     def apply(values: dict[str, Any]) -> None:
         for name, value in values.items():
             jax.config.update(name, value)
@@ -117,24 +109,3 @@ def _configured(settings: dict[str, Any]) -> Iterator[None]:
         yield
     finally:
         apply(before)
-
-
-@contextlib.contextmanager
-def _emptied_if_damaged(folder: Path) -> Iterator[None]:
-    """JAX compiles anew if it can't use the cache, but never replaces a half-written entry."""
-    show, complaints = warnings.showwarning, []
-
-    def listen(message: Any, *details: Any) -> None:
-        if _JAXS_COMPLAINT in str(message):
-            complaints.append(message)
-        else:
-            show(message, *details)
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("always", f".*{_JAXS_COMPLAINT}")
-        warnings.showwarning = listen  # type: ignore[assignment]
-        try:
-            yield
-        finally:
-            if complaints:
-                shutil.rmtree(folder, ignore_errors=True)

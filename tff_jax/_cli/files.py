@@ -7,9 +7,12 @@ import click
 
 import tff_jax
 from tff_jax._cli import options
-from tff_jax._cli.options import PATH, option, section
+from tff_jax._cli.options import PATH, flag, section
 from tff_jax._cli.output import say, tell_written
 from tff_jax._support import destinations
+from tff_jax.experiment import kinds
+from tff_jax.experiment.options import Group
+from tff_jax.experiment.spec import OPTIONS, options_in
 from tff_jax_proto.files import write_atomically
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -17,7 +20,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 @click.command(cls=options.Sections)
 @click.argument("file")
-@section("For a dataset", *options.READING, *options.MEANING)
+@options.of_spec(options_in(Group.COLUMNS, Group.TEXT_FILES, Group.TASK))
 def inspect(file: str, **flags: Any) -> None:
     """Describe a saved computation or a dataset.
 
@@ -29,7 +32,7 @@ def inspect(file: str, **flags: Any) -> None:
     if describe.is_computation(Path(file)):
         say("\n".join(describe.computation(file)))
     else:
-        say(describe.dataset(file, flags))
+        say(describe.dataset(file, options.spec_of(flags).data))
 
 
 @click.command(cls=options.Sections)
@@ -37,10 +40,20 @@ def inspect(file: str, **flags: Any) -> None:
 @click.argument("arguments", type=_FILE, required=False)
 @section(
     "Options",
-    option("--out FILE", PATH, "Write the result to a .json or .npz file."),
-    option("--clients N", click.IntRange(0), "The cohort's size, if no argument shows it.", 0),
-    option("--engine", click.Choice(["compiled", "reference"]), "", "compiled"),
-    options.DEVICE,
+    flag("--out", kinds.Path("FILE"), "Write the result to a .json or .npz file."),
+    flag(
+        "--clients",
+        kinds.Integer(least=0),
+        "The cohort's size, if no argument shows it.",
+        default=0,
+    ),
+    flag(
+        "--engine",
+        kinds.Choice(("compiled", "reference")),
+        "The reference engine is a plain interpreter, to check the compiled one.",
+        default="compiled",
+    ),
+    options.flag_of(OPTIONS["device"]),
 )
 def run(
     file: Path,

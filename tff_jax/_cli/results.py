@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,42 +9,49 @@ import click
 
 import tff_jax
 from tff_jax._cli import options
-from tff_jax._cli.options import PATH, Flags, option, section
+from tff_jax._cli.options import PATH, flag, section
 from tff_jax._cli.output import say, table, tell_written
 from tff_jax._support import destinations
 from tff_jax._support.checks import printable
+from tff_jax.experiment import kinds
+from tff_jax.experiment.kinds import Text
+from tff_jax.experiment.options import Group
+from tff_jax.experiment.spec import OPTIONS, options_in
 from tff_jax_proto.files import write_atomically
 
-_LISTED = 100  # Clients.
-_MODEL = option(
-    "--model NAME", str, "The run's module:function, if it trained a model of your own."
-)
+_MOST_LISTED = 100  # Clients, in the printed table.
+_MODEL = flag("--model", Text(), "The run's module:function, if it trained a model of your own.")
 _READING = section(
     "For data that differs from the run's",
-    options.CLIENT_COLUMN,
-    option("--split NAME", str, "The split or the sheet.  [default: test, or the only one]"),
-    *options.SPELLING,
+    options.flag_of(OPTIONS["client_column"]),
+    flag("--split", Text(), "The split or the sheet.  [default: test, or the only one]"),
+    *map(options.flag_of, options_in(Group.TEXT_FILES)),
 )
 
 
 def _check_out(out: Path | None, run: Path, data: str, model: str | None) -> None:
-    """The code of the user's own model is an input too."""
+    """Refuses to write over an input. The code of the user's own model is an input too."""
     module = (model or "").rpartition(":")[0]
     code = module if module.endswith(".py") else f"{module.replace('.', '/')}.py"
     if out is not None:
         destinations.check(out.expanduser(), [data, code], runs=[run])
 
 
-def _keywords(flags: Flags) -> Flags:
-    from tff_jax._cli import setup
+def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags as the library takes them, with a function in place of the model's name."""
+    from tff_jax.experiment import user_code
 
-    return flags | {"model": flags["model"] and functools.partial(setup.own_model, flags["model"])}
+    if not flags["model"]:
+        return flags | {"model": None}
+    return flags | {"model": functools.partial(user_code.make_model, flags["model"])}
 
 
 @click.command(cls=options.Sections)
 @click.argument("run", type=PATH)
 @click.argument("data")
-@section("Options", option("--out FILE", PATH, "Write the CSV there, and don't print it."), _MODEL)
+@section(
+    "Options", flag("--out", kinds.Path("FILE"), "Write the CSV there, and don't print it."), _MODEL
+)
 @_READING
 def predict(run: Path, data: str, out: Path | None, **flags: Any) -> None:
     """Apply a run's model to new rows, and give a CSV of labels and probabilities.
@@ -68,9 +74,11 @@ def predict(run: Path, data: str, out: Path | None, **flags: Any) -> None:
 @click.argument("data")
 @section(
     "Options",
-    option("--metric NAME", str, "As for train, beside the run's own. Repeatable.", multiple=True),
-    option("--out FILE", PATH, "Also write a CSV, whose first row is of all clients together."),
-    option("--label-column NAME", str, "By default, the run's."),
+    flag("--metric", Text(), "A metric as for train, beside the run's own.", is_repeatable=True),
+    flag(
+        "--out", kinds.Path("FILE"), "Also write a CSV, whose first row is of all clients together."
+    ),
+    flag("--label-column", Text(), "The column to predict. By default, the run's."),
     _MODEL,
 )
 @_READING
@@ -85,26 +93,30 @@ def evaluate(run: Path, data: str, out: Path | None, metric: tuple[str, ...], **
     overall = tff_jax.learning.evaluate_run(run, data, metrics=metric, **_keywords(flags))
     clients = overall.pop("per_client", {})
     names = ["examples", *(name for name in overall if name != "examples")]
-    rows = [[None, *(_plain(overall[name]) for name in names)]]
-    rows += [[_plain(id), *(_plain(own[name]) for name in names)] for id, own in clients.items()]
+    header = ["client", *names]
+    rows = [[None, *(_plain(overall[name]) for name in names)]]  # No id stands for all clients.
+    for client, results in clients.items():
+        rows.append([_plain(client), *(_plain(results[name]) for name in names)])
     if out is not None:
-        write_atomically(out.expanduser(), logs.to_csv([["client", *names], *rows]))
-    say("\n".join(_table(["client", *names], rows[: _LISTED + 1])))
-    if len(clients) > _LISTED:
-        say(f"and {len(clients) - _LISTED:,} more clients, which --out gives")
+        write_atomically(out.expanduser(), logs.to_csv([header, *rows]))
+    say("\n".join(table([header, *map(_cells, rows[: _MOST_LISTED + 1])])))
+    if len(clients) > _MOST_LISTED:
+        say(f"and {len(clients) - _MOST_LISTED:,} more clients, which --out gives")
 
 
 def _plain(value: Any) -> Any:
+    """Turns bytes and NumPy's values into Python's own."""
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _table(names: list[str], rows: list[list[Any]]) -> Iterator[str]:
-    def shown(value: Any) -> str:
-        if isinstance(value, float):
-            return f"{value:.4f}" if 0.01 <= abs(value) < 1000 else f"{value:.5g}"
-        return f"{value:,}" if isinstance(value, int) else str(value)
+def _cells(row: list[Any]) -> list[str]:
+    client, *results = row
+    return ["all" if client is None else repr(client), *map(_shown, results)]
 
-    lines = [names, *(["all" if id is None else repr(id), *map(shown, rest)] for id, *rest in rows)]
-    return table(lines)
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}" if 0.01 <= abs(value) < 1000 else f"{value:.5g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)

@@ -1,4 +1,4 @@
-"""`tff-jax provision` and `tff-jax site`, and the options of `train` that go with them."""
+"""`tff-jax provision` and `tff-jax site`, which set up and run real sites."""
 
 from pathlib import Path
 from typing import Any
@@ -6,35 +6,29 @@ from typing import Any
 import click
 
 from tff_jax._cli import options
-from tff_jax._cli.options import COUNT, PATH, PEOPLE, Number, option, section
+from tff_jax._cli.options import flag, section
 from tff_jax._cli.output import say
 from tff_jax._support import checks
-from tff_jax_proto.sites.circles import Rules
+from tff_jax.experiment import DataSpec, kinds
+from tff_jax.experiment.kinds import Integer, Switch, Text
+from tff_jax.experiment.options import Group
+from tff_jax.experiment.spec import options_in
+from tff_jax_proto.sites.circles import MOST_PEOPLE, Rules
 
 _MODULES = ["cryptography", "grpc"]
-
-OF_TRAIN = section(
-    "Real sites",
-    option("--kit FOLDER", PATH, "The server's, from provision. The clients are then its sites."),
-    option("--min-sites N", COUNT, "How many must remain, if the sites agree.  [default: all]"),
-    option(
-        "--timeout SECONDS",
-        Number(0, 1e7, min_open=True),
-        "For a site to connect, to approve, to compute or to send.",
-        300.0,
-    ),
-    option("--plain", bool, "Don't mask the sums. Each site must allow that."),
-    option("--listen HOST:PORT", str, "Where to listen, if that isn't what the sites dial."),
-)
+# How a site reads its files. It has no client column, since all its rows are one client's.
+_READING = [
+    each for each in options_in(Group.COLUMNS, Group.TEXT_FILES) if each.name != "client_column"
+]
 
 
 @click.command(cls=options.Sections)
 @section(
     "Options",
-    option("--server HOST:PORT", str, "What the sites will dial. Needed the first time."),
-    option("--site NAME", str, "A site to make a kit for. Repeatable.", multiple=True),
-    option("--remove NAME", str, "A site to shut out. Repeatable.", multiple=True),
-    option("--out FOLDER", PATH, "Gets a folder for each party.", "kits"),
+    flag("--server", Text("HOST:PORT"), "What the sites will dial. It is needed the first time."),
+    flag("--site", Text(), "A site to make a kit for.", is_repeatable=True),
+    flag("--remove", Text(), "A site to shut out.", is_repeatable=True),
+    flag("--out", kinds.Path(), "The folder that gets a kit for each party.", default="kits"),
 )
 def provision(
     server: str | None, site: tuple[str, ...], remove: tuple[str, ...], out: Path
@@ -56,35 +50,40 @@ def provision(
 @click.command(cls=options.Sections)
 @section(
     "Options",
-    option("--kit FOLDER", PATH, "This site's, from provision.", required=True),
-    option("--data PATH", str, "A file or a folder. All its rows are one client's."),
-    option("--test-data PATH", str, "The test set. Without one, some of the rows are held out."),
-    *(each for each in options.READING if each is not options.CLIENT_COLUMN),
+    flag("--kit", kinds.Path(), "This site's kit, from provision.", required=True),
+    flag("--data", Text("PATH"), "A file or a folder. All its rows are one client's."),
+    flag("--test-data", Text("PATH"), "The test set. Without one, some of the rows are held out."),
+    *map(options.flag_of, _READING),
 )
 @section(
     "What may run and leave",
-    option(
-        "--approve DIGEST",
-        str,
+    flag(
+        "--approve",
+        Text("DIGEST"),
         "A program to run from now on. Without --data it is only recorded, for a site that is "
-        "running. Repeatable.",
-        multiple=True,
+        "running.",
+        is_repeatable=True,
     ),
-    option("--trust-server", bool, "Run any program that the options below allow, unasked."),
-    option("--allow-plain", bool, "Let values leave without masks, as a median needs."),
-    option(
-        "--min-sites N",
-        COUNT,
-        "The fewest behind a sum, this one included.  [default: all of the roster, and 3 or more]",
+    flag("--trust-server", Switch(), "Run any program that the options below allow, unasked."),
+    flag("--allow-plain", Switch(), "Let values leave without masks, as a median needs."),
+    flag(
+        "--min-sites",
+        Integer(),
+        "The fewest sites behind a sum, this one included.  [default: all of the roster, and 3 or "
+        "more]",
     ),
-    option(
-        "--min-people N", PEOPLE, "The fewest behind a text, a mean or a count.", Rules().people
+    flag(
+        "--min-people",
+        Integer(most=MOST_PEOPLE),
+        "The fewest people behind a text, a mean or a count.",
+        default=Rules().people,
     ),
 )
 def site(kit: Path, approve: tuple[str, ...], **flags: Any) -> None:
     """Compute for a server on data that stays here. It runs until it is stopped."""
     checks.extras(_MODULES, "sites", "A site")
     from tff_jax._site import approvals, daemon
+    from tff_jax.experiment import datasets
     from tff_jax_proto.sites import kits
 
     if not (flags["data"] or approve):
@@ -101,5 +100,5 @@ def site(kit: Path, approve: tuple[str, ...], **flags: Any) -> None:
             min_people=flags["min_people"],
         )
         files = {name: flags[name] for name in ("data", "test_data", "split")}
-        reading = options.reading(flags | {"client_column": None})
+        reading = datasets.reading_keywords(DataSpec(**{x.field: flags[x.name] for x in _READING}))
         daemon.Site(own, files | {"options": reading}, policy, say).serve()

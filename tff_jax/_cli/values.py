@@ -17,6 +17,7 @@ from tff_jax_proto import structs
 
 
 def read(path: Path, parameter: fl.Type) -> Any:
+    """Reads the argument for a parameter of that type. The file's first bytes tell its format."""
     with open(path, "rb") as file:
         head = file.read(6)
     try:
@@ -32,7 +33,7 @@ def read(path: Path, parameter: fl.Type) -> Any:
 
 
 def _nest(arrays: dict[str, Any]) -> Any:
-    """`a/b` is the field `b` of `a`, and `0` or `arr_0` is the first of a list."""
+    """Nests arrays by their names: `a/b` is the field `b` of `a`, and `0` or `arr_0` an item."""
     if "" in arrays:
         return arrays[""]
     groups: dict[str, dict[str, Any]] = {}
@@ -45,15 +46,17 @@ def _nest(arrays: dict[str, Any]) -> Any:
 
 
 def _unwrapped(value: Any, parameter: fl.Type) -> Any:
-    """An .npz, or an object, that has to name its only value."""
-    is_whole = not isinstance(structs.member(parameter), fl.StructType)
-    if is_whole and isinstance(value, dict) and len(value) == 1:
+    """For a parameter that is no struct, takes the only value out of an .npz or an object."""
+    if isinstance(structs.member(parameter), fl.StructType):
+        return value
+    if isinstance(value, dict) and len(value) == 1:
         return next(iter(value.values()))
     is_one_array = isinstance(value, list) and len(value) == 1 and isinstance(value[0], np.ndarray)
-    return value[0] if is_whole and is_one_array else value
+    return value[0] if is_one_array else value
 
 
 def _plain(value: Any) -> Any:
+    """Turns a result into dicts, lists and arrays of the types that NumPy's files can hold."""
     if node := api.open_node(value):
         children = list(map(_plain, node.children))
         return dict(zip(node.names, children)) if children and all(node.names) else children
@@ -62,15 +65,21 @@ def _plain(value: Any) -> Any:
 
 
 def to_json(value: Any) -> str:
+    """Writes a result as JSON. Complex numbers and bytes become texts."""
+
     def convert(item: Any) -> Any:
-        if isinstance(item, complex | bytes):
-            return str(item) if isinstance(item, complex) else item.decode(errors="replace")
+        if isinstance(item, complex):
+            return str(item)
+        if isinstance(item, bytes):
+            return item.decode(errors="replace")
         return item.tolist()
 
     return json.dumps(_plain(value), default=convert)
 
 
 def to_npz(value: Any) -> bytes:
+    """Writes a result as an .npz, in which each array is named by its path."""
+
     def leaves(path: str, item: Any) -> Iterator[tuple[str, np.ndarray]]:
         if isinstance(item, np.ndarray):
             yield path or "result", item.astype(str) if item.dtype == object else item

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -47,6 +47,12 @@ _OLD_SPLIT = (
 )
 
 
+class Uncompared(NamedTuple):
+    """Marks a value of `config=` that is stored beside the settings, and that may change."""
+
+    value: Json
+
+
 def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any]) -> Json:
     """For a new run, with the user's `own` settings. What is `withheld` is not for the file."""
     algorithm, schedule, selection = experiment.algorithm, experiment.schedule, experiment.selection
@@ -56,7 +62,7 @@ def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any])
     leaves = map(trees.to_array, jax.tree.leaves(first_state))
     weights = map(trees.to_array, jax.tree.leaves(first_state.weights))
     settings = {
-        **own,
+        **{name: x for name, x in own.items() if not isinstance(x, Uncompared)},
         "seed": schedule.seed,
         "batch_size": schedule.batch_size,
         "epochs": schedule.epochs,
@@ -102,7 +108,8 @@ def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any])
     }
     text = json.dumps(parts, default=_plain)
     identity = {"version": VERSION, "began_in": VERSION, "run": _digest(text.encode())}
-    return identity | json.loads(text) | {"withheld": withheld}
+    notes = {name: x.value for name, x in own.items() if isinstance(x, Uncompared)}
+    return identity | notes | json.loads(text) | {"withheld": withheld}
 
 
 @functools.cache
@@ -144,6 +151,13 @@ def _plain(value: object) -> object:
 def write(folder: Path, configuration: Json) -> None:
     public = {name: part for name, part in configuration.items() if name != "withheld"}
     write_atomically(folder / "config.json", (json.dumps(public, indent=2) + "\n").encode())
+
+
+def renew_spec(folder: Path, spec: Json) -> None:
+    """Stores the spec that the run has just ended with, which may have more rounds than before."""
+    content = json.loads((folder / "config.json").read_bytes())
+    if content.get("spec") != spec:
+        write(folder, content | {"spec": spec})
 
 
 def stored(folder: Path) -> Json | None:

@@ -6,9 +6,9 @@ Exact metrics of the others would be outside its guarantee. Who is held out does
 
 import dataclasses
 
-import click
 import numpy as np
 
+from tff_jax._support.checks import Unsuitable
 from tff_jax.data import FederatedData, Task, _dataset
 from tff_jax.data._dataset import is_central, people, rows_of, without_empty
 from tff_jax.data.tasks.loading import details_of
@@ -27,7 +27,10 @@ def by_person(task: Task) -> Task:
 
 
 def with_test_set(task: Task, fraction: float) -> Task:
-    """`task` was loaded whole, so any test set that it has is the data's own."""
+    """Gives the task a test set that shares no client and no person with its training set.
+
+    `task` was loaded whole, so any test set that it has already is the data's own.
+    """
     data = task.train
     test = task.test
     report = details_of(task).report
@@ -48,6 +51,7 @@ def with_test_set(task: Task, fraction: float) -> Task:
 
 
 def with_validation_set(task: Task, fraction: float | None) -> tuple[Task, FederatedData | None]:
+    """Returns the task without the clients that are held out to validate on, and those clients."""
     if not fraction:
         return task, None
     rest, validation = _split(task.train, fraction, _VALIDATION_SEED, "--validation-fraction")
@@ -57,6 +61,7 @@ def with_validation_set(task: Task, fraction: float | None) -> tuple[Task, Feder
 def _split(
     data: FederatedData, fraction: float, seed: int, flag: str
 ) -> tuple[FederatedData, FederatedData]:
+    """Returns what is left to train on, and what is held out."""
     if is_central(data):  # Nothing says that any two examples belong together.
         rest, held = data.split_examples(fraction, seed)
         return _checked(rest, flag), without_empty(held)
@@ -66,11 +71,12 @@ def _split(
 
 def _checked(rest: FederatedData, flag: str) -> FederatedData:
     if not rest.sizes.any():
-        raise click.UsageError(f"All the data was held out, so none is left. Lower {flag}.")
+        raise Unsuitable(f"All the data was held out, so none is left. Lower {flag}.")
     return rest
 
 
 def _without(held: FederatedData, trained: FederatedData) -> FederatedData:
+    """Drops the held-out examples whose client or person is trained on."""
     return without_empty(_dataset.only(held, ~_are_among(held, trained)))
 
 
@@ -80,4 +86,6 @@ def _are_among(data: FederatedData, others: FederatedData) -> np.ndarray:
     found = np.repeat(np.array(has_client, bool) & (not is_central(data)), data.sizes)
     own = people(data)
     theirs = people(others)
-    return found if own is None or theirs is None else found | np.isin(own, theirs)
+    if own is None or theirs is None:
+        return found
+    return found | np.isin(own, theirs)

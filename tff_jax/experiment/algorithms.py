@@ -1,0 +1,243 @@
+"""From a spec to its algorithm, with the optimizer, the aggregator and the attack in it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optax
+
+from tff_jax import aggregators, learning
+from tff_jax._support.aliases import Optimizer, Rates
+from tff_jax._support.checks import Unsuitable
+from tff_jax.aggregators._clipping import Bound
+from tff_jax.aggregators._ledger import Ledger
+from tff_jax.aggregators._privacy import private_mean_after
+from tff_jax.data import FederatedData
+from tff_jax.data._samplers import SeededSampler, largest_size
+from tff_jax.experiment import kinds, user_code
+from tff_jax.experiment.datasets import Datasets
+from tff_jax.experiment.spec import AlgorithmSpec, ExperimentSpec, FederationSpec
+from tff_jax.learning.training.suggestion import Suggested
+
+AGGREGATORS = [
+    "mean", "median", "trimmed-mean:FRACTION", "krum:N", "multi-krum:N,M", "geometric-median",
+    "secure:BOUND",
+]  # fmt: skip
+_ATTACKS = ["flip-labels", "flip-updates", "scale:FACTOR", "little", "little:Z"]
+
+# The defaults that the options' help states.
+_MU = {"fedprox": 0.01, "ditto": 0.1}
+_MOMENTUM = 0.9
+_STALENESS = 0.5
+_ATTACKERS = 0.2
+_CLUSTERS = 10  # For data without classes.
+
+_MOST_PADDING = 2**20  # Examples in a batch.
+
+
+def rates(spec: AlgorithmSpec) -> dict[str, float]:
+    """Returns the options that are arguments of the round, and so can change with no tracing."""
+    mu = _MU.get(spec.name) if spec.mu is None else spec.mu
+    found = {"lr": spec.lr_or_default, "server_lr": spec.server_lr, "mu": mu}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def make(
+    spec: ExperimentSpec,
+    sets: Datasets,
+    sampler: SeededSampler,
+    model: learning.Model | None,
+    *,
+    spent: Sequence[Ledger] = (),
+    is_suggested: bool = False,
+) -> learning.Algorithm:
+    """Builds and traces the algorithm.
+
+    Args:
+        spec: The experiment.
+        sets: Its data.
+        sampler: Its sampler.
+        model: Its model, or `None` for k-means.
+        spent: The privacy that was spent by the runs that this one starts from.
+        is_suggested: Whether the rate was suggested, and so goes with the suggested optimizer.
+    """
+    _check_batch_size(spec.algorithm.batch_size, sets.train)
+    batch = sets.train.batch_type(spec.algorithm.batch_size)
+    keywords: dict[str, Any] = {
+        "aggregator": make_aggregator(spec, sampler, spent),
+        "seed": spec.algorithm.seed,
+    }
+    if spec.federation.attack:
+        keywords["attack"] = _attack(spec, sets)
+    if model is None:
+        classes = sets.task.classes
+        count = spec.algorithm.clusters or (len(classes) if classes else _CLUSTERS)
+        return learning.k_means(count, batch, drawn_from=sets.train, **keywords)
+
+    keywords["unnoised_metrics"] = spec.privacy.unnoised_metrics
+    keywords["rates"] = rates(spec.algorithm)
+    if spec.algorithm.unweighted and spec.algorithm.name != "scaffold":  # SCAFFOLD always is.
+        keywords["weighted"] = False
+    client_optimizer = make_optimizer(spec.algorithm, is_suggested)
+    optimizers = [client_optimizer]
+    if spec.algorithm.server_lr:
+        optimizers.append("server_lr")  # The name of a rate stands for its value.
+    maker, own = _named(spec.algorithm, sampler, client_optimizer)
+    return maker(model, batch, *optimizers, **own, **keywords)
+
+
+def _named(
+    spec: AlgorithmSpec, sampler: SeededSampler, optimizer: Optimizer
+) -> tuple[Callable[..., learning.Algorithm], dict[str, Any]]:
+    """Returns the function that makes the algorithm, and the keywords that only it takes."""
+    staleness = _STALENESS if spec.staleness is None else spec.staleness
+    table: dict[str, tuple[Any, dict[str, Any]]] = {
+        "fedavg": (learning.fed_avg, {}),
+        "dp-fedavg": (learning.fed_avg, {}),
+        "fedsgd": (learning.fed_sgd, {"local_optimizer": optimizer}),
+        "fedprox": (learning.fed_prox, {"mu": "mu"}),
+        "ditto": (learning.ditto, {"mu": "mu"}),
+        "fedbuff": (learning.fed_buff, {"buffer": _buffer(spec, sampler), "staleness": staleness}),
+        "fedavgm": (learning.fed_avgm, {"momentum": _momentum(spec)}),
+        "fedadam": (learning.fed_adam, {}),
+        "fedyogi": (learning.fed_yogi, {}),
+        "fedadagrad": (learning.fed_adagrad, {}),
+        "scaffold": (learning.scaffold, {"population": sampler.population}),
+        "fednova": (learning.fed_nova, {}),
+        "mime": (learning.mime, {}),
+        "mimelite": (learning.mime_lite, {}),
+    }
+    return table[spec.name]
+
+
+def _check_batch_size(size: int, clients: FederatedData) -> None:
+    if size > _MOST_PADDING and size > clients.sizes.max():
+        raise Unsuitable(
+            f"--batch-size {size} would be nearly all padding. For whole clients as batches, give "
+            f"the size of the largest, {clients.sizes.max()}."
+        )
+
+
+def make_optimizer(spec: AlgorithmSpec, is_suggested: bool = False) -> Optimizer:
+    """Returns the function that gives each round the optimizer that `--lr` is for."""
+
+    def optimizer(round: Any, rates: Rates) -> optax.GradientTransformation:
+        rate = rates["lr"]
+        if is_suggested:
+            return Suggested(rate)(round)
+        if spec.lr_decay:
+            rate = rate * spec.lr_decay**round
+        if spec.optimizer == "adam":
+            return optax.adam(rate)
+        if spec.optimizer == "momentum":
+            return optax.sgd(rate, _momentum(spec))
+        return optax.sgd(rate)
+
+    return optimizer
+
+
+def _momentum(spec: AlgorithmSpec) -> float:
+    return _MOMENTUM if spec.momentum is None else spec.momentum
+
+
+def _buffer(spec: AlgorithmSpec, sampler: SeededSampler) -> int:
+    return spec.buffer or max(sampler.clients_per_round // 2, 1)
+
+
+def make_aggregator(
+    spec: ExperimentSpec, sampler: SeededSampler, spent: Sequence[Ledger] = ()
+) -> aggregators.Aggregator:
+    """Wraps the mean, or what takes its place, in the compression, clipping and zeroing.
+
+    The library runs the stages in the order of a round. Their nesting here is that of stored states.
+    """
+    algorithm = spec.algorithm
+    if spec.privacy.is_private:
+        aggregator = _private_mean(spec, sampler, spent)
+    else:
+        aggregator = _center(algorithm, sampler)
+    if algorithm.quantize:
+        aggregator = aggregators.quantization(
+            algorithm.quantize, aggregator, rotate=algorithm.rotate
+        )
+    if algorithm.top_k:
+        aggregator = aggregators.top_k(algorithm.top_k, aggregator)
+    if algorithm.clip and not spec.privacy.is_private:  # A private mean does its own clipping.
+        aggregator = aggregators.clipping(_norm("--clip", algorithm.clip), aggregator)
+    if algorithm.zero:
+        norm = _norm("--zero", algorithm.zero, initial=10.0, multiplier=2.0)
+        aggregator = aggregators.zeroing(norm, aggregator)
+    return aggregator
+
+
+def _private_mean(
+    spec: ExperimentSpec, sampler: SeededSampler, spent: Sequence[Ledger]
+) -> aggregators.Aggregator:
+    return private_mean_after(
+        spent,
+        sampler,
+        clip_norm=_norm("--clip", spec.algorithm.clip or "1"),
+        noise_multiplier=spec.privacy.noise_multiplier,
+        epsilon=spec.privacy.epsilon,
+        rounds=spec.algorithm.rounds,
+        delta=spec.privacy.delta,
+        tree=spec.privacy.tree,
+        accountant=spec.privacy.accountant or "rdp",
+    )
+
+
+def _norm(flag: str, text: str, **adaptive: float) -> float | Bound:
+    """Reads a fixed norm, or one that follows a quantile with the `adaptive` keywords."""
+    try:
+        number = float(text)
+    except ValueError:
+        _, (target,) = kinds.parse_form(flag, text, ["a number", "quantile:Q"])
+        return aggregators.quantile(target, **adaptive)
+    return kinds.number_in(flag, number)
+
+
+def _center(spec: AlgorithmSpec, sampler: SeededSampler) -> aggregators.Aggregator:
+    """Returns the aggregator that `--aggregator` names."""
+    name, values = kinds.parse_form("--aggregator", spec.aggregator, AGGREGATORS)
+    if name == "mean":
+        return aggregators.mean()
+    if name == "secure":
+        return aggregators.mean(aggregators.secure_sum(values[0]))
+    # The robust ones hold all of a step's updates at once.
+    capacity = _buffer(spec, sampler) if spec.name == "fedbuff" else largest_size(sampler)
+    if name == "multi-krum":
+        byzantine, selected = map(int, values)
+        return aggregators.krum(byzantine, select=selected, capacity=capacity)
+    return getattr(aggregators, name.replace("-", "_"))(*values, capacity=capacity)
+
+
+def is_users_attack(spec: FederationSpec) -> bool:
+    """Whether the attack is a `module:function`. In `scale:inf`, what follows is a number."""
+    module, _, function = (spec.attack or "").rpartition(":")
+    return function.isidentifier() and module not in ("", "scale", "little")
+
+
+def builtin_attack(spec: FederationSpec) -> tuple[str, list[float]] | None:
+    """Returns the name and the numbers of the attack, if there is one and it is one of ours."""
+    if spec.attack is None or is_users_attack(spec):
+        return None
+    return kinds.parse_form("--attack", spec.attack, [*_ATTACKS, "or module:function"])
+
+
+def _attack(spec: ExperimentSpec, sets: Datasets) -> learning.Attack:
+    federation = spec.federation
+    fraction = _ATTACKERS if federation.attackers is None else federation.attackers
+    population = len(sets.train)
+    builtin = builtin_attack(federation)
+    if builtin is None:
+        attack = user_code.function_named(str(federation.attack))(fraction, population)
+        if not isinstance(attack, learning.Attack):
+            raise Unsuitable(f"{federation.attack} must return a learning.Attack.")
+        return attack
+    name, values = builtin
+    if name == "little":
+        return learning.little_is_enough(fraction, *values, population=population)
+    if name in ("scale", "flip-updates"):  # By default it scales by -1.
+        return learning.scale_updates(fraction, *values, population=population)
+    if sets.task.classes is None or spec.algorithm.is_clustering:
+        raise Unsuitable("--attack flip-labels needs a classifier. Try flip-updates.")
+    return learning.flip_labels(fraction, population=population, classes=len(sets.task.classes))

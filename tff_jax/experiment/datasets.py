@@ -1,0 +1,184 @@
+"""From a spec to its data: the task, the clients to train on, and the validation set."""
+
+import csv
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tff_jax import data
+from tff_jax._language.running.sites import SitesContext
+from tff_jax._support.checks import Unsuitable
+from tff_jax.data import FederatedData, Task, _splits
+from tff_jax.data._dataset import is_central
+from tff_jax.data.readers.base import Options
+from tff_jax.data.readers.files import Readable
+from tff_jax.data.tasks import processors
+from tff_jax.data.tasks.findings import TaskOptions
+from tff_jax.data.tasks.loading import details_of, task_of
+from tff_jax.experiment import holdout, kinds, pretrained
+from tff_jax.experiment.spec import DataSpec, ExperimentSpec
+from tff_jax.learning.runs.folder import config
+from tff_jax.learning.training.privacy import privacy_rules
+
+PARTITIONS = ["iid", "shards:N", "dirichlet:ALPHA", "quantity:SIGMA"]
+_MOST_NAMED = 20  # Columns, in one message.
+
+
+class Datasets(NamedTuple):
+    """The data of a run. Its test set is the task's."""
+
+    task: Task
+    train: FederatedData  # The task's, after partitioning and without the validation set.
+    validation: FederatedData | None
+
+
+def is_guarded(spec: ExperimentSpec, version: int) -> bool:
+    """Whether the run is private, and didn't begin under the looser rules of an earlier version."""
+    return spec.privacy.is_private and version >= config.FIRST_WITH_SECRETS
+
+
+def load(spec: ExperimentSpec, version: int) -> Datasets:
+    """Loads and divides a simulation's data, as the version that the run began in does."""
+    task = load_task(spec.data.source_or_default, spec, version)
+    if not is_guarded(spec, version):
+        return with_validation(spec, task, _clients(spec, task, version))
+    task = holdout.by_person(task)
+    keeps_clients = spec.data.partition is None and not is_central(task.train)
+    if keeps_clients:
+        _check_count(spec.data, task.train)
+    task = holdout.with_test_set(task, spec.data.test_fraction)
+    task, validation = holdout.with_validation_set(task, spec.data.validation_fraction)
+    clients = task.train if keeps_clients else _clients(spec, task, version)
+    return Datasets(task, clients, validation)
+
+
+def with_validation(spec: ExperimentSpec, task: Task, clients: FederatedData) -> Datasets:
+    """Holds out a part of each client's examples to validate on, if the spec asks for that."""
+    if spec.data.validation_fraction is None:
+        return Datasets(task, clients, None)
+    # With the test set's seed, a small client's two counts would round the same way.
+    seed = (spec.algorithm.seed + 1) % 2**32
+    train, validation = clients.split_examples(spec.data.validation_fraction, seed)
+    return Datasets(task, train, validation)
+
+
+def load_task(source: Readable, spec: ExperimentSpec, version: int) -> Task:
+    """Reads and encodes the source, which is the spec's own or its sites."""
+    guarded = is_guarded(spec, version)
+    version = min(version, _splits.VERSION)
+    name = pretrained.name_in(spec.model)
+    processor = processors.opened(name) if name else None
+    if spec.model.max_length and not isinstance(processor, processors.Tokenizer):
+        raise Unsuitable("--max-length needs an hf: model of text.")
+    reading = Options(**reading_keywords(spec.data), version=version, is_raw=bool(name))
+    options = task_options(spec.data)._replace(
+        seed=spec.algorithm.seed,
+        needs_label=not spec.algorithm.is_clustering,
+        version=version,
+        processor=processor,
+        max_length=spec.model.max_length,
+    )
+    if spec.privacy.is_private and not spec.privacy.public_encoding:
+        options = options._replace(standardize=False)
+    is_at_sites = isinstance(source, SitesContext)
+    if guarded and not (is_at_sites and spec.privacy.unnoised_metrics):
+        if is_at_sites and spec.data.test_fraction not in (0, DataSpec().test_fraction):
+            raise Unsuitable(
+                "Epsilon would not cover the test metrics, which are of the sites that it trains "
+                "on. Leave out --test-fraction, or release them with --unnoised-metrics."
+            )
+        # A private run's test set can't be a part of each client's examples.
+        options = options._replace(test_fraction=0)
+    task = task_of(source, reading, options, spec.data.split, spec.data.test_data)
+    if guarded:
+        found = privacy_rules.of_preparation(task.train, spec.privacy.public_encoding)
+        privacy_rules.refuse([*_unscaled_columns(spec, task), *found])
+    return task
+
+
+def reading_keywords(spec: DataSpec) -> dict[str, Any]:
+    """Returns the keywords of the readers' `Options`, which say how to read the files."""
+    return {
+        "client_column": spec.client_column,
+        "person_column": spec.person_column,
+        "label_column": spec.label_column,
+        "ignore_columns": spec.ignore_column,
+        "text_columns": spec.text_column,
+        "encoding": spec.encoding,
+        "decimal": spec.decimal,
+        "delimiter": spec.delimiter,
+        "header": spec.header,
+        "missing": spec.missing,
+    }
+
+
+def task_options(spec: DataSpec) -> TaskOptions:
+    """Returns the options that say how to make inputs, labels and a test set of the columns."""
+    categories = dict(_column_values("--categories", x, "blood=A,B,O") for x in spec.categories)
+    ranges: dict[str, Any] = dict(_column_values("--range", x, "age=18,90") for x in spec.range)
+    return TaskOptions(
+        test_fraction=spec.test_fraction,
+        standardize=not spec.no_standardize,
+        regression=spec.regression,
+        weight_column=spec.weight_column,
+        categories=categories,
+        ranges=ranges,
+        min_people=spec.min_people,
+    )
+
+
+def _column_values(flag: str, text: str, example: str) -> tuple[str, list[str]]:
+    """Splits a text such as `blood=A,B,O` into the column and its values."""
+    column, _, values = text.partition("=")
+    if not values:
+        raise Unsuitable(f"{flag} must be such as {example}; got {text!r}.")
+    cells = next(csv.reader([values], skipinitialspace=True))
+    return column, [cell.strip() for cell in cells]
+
+
+def _clients(spec: ExperimentSpec, task: Task, version: int) -> FederatedData:
+    """Returns the data's own clients, or partitions its examples among new ones."""
+    examples = task.train
+    has_clients = len(examples) > 1 or bool(spec.data.client_column)
+    if spec.data.partition is None and has_clients:
+        _check_count(spec.data, examples)
+        return examples
+    if spec.model.local:
+        raise Unsuitable("--local needs data with its own clients, to test each one's layers.")
+    name, values = kinds.parse_form("--partition", spec.data.partition or "iid", PARTITIONS)
+    has_labels = "y" in examples.features and not details_of(task).encoding.is_language
+    if name in ("dirichlet", "shards") and not has_labels:
+        raise Unsuitable(f"--partition {name} needs labels. Name them with --label-column.")
+    count = spec.data.clients or int(np.clip(examples.sizes.sum() // 10, 1, 100))
+    keywords = {"seed": spec.algorithm.seed}
+    if name == "dirichlet":
+        keywords["version"] = min(version, _splits.VERSION)
+    partition = getattr(data, f"partition_{name}")
+    return partition(examples, count, *values, **keywords)
+
+
+def _check_count(spec: DataSpec, clients: FederatedData) -> None:
+    if spec.clients not in (None, len(clients)):
+        raise Unsuitable(
+            f"The data has {len(clients):,} clients of its own. To divide it among "
+            f"{spec.clients} others, add --partition."
+        )
+
+
+def _unscaled_columns(spec: ExperimentSpec, task: Task) -> list[str]:
+    """Words, as a finding of the privacy rules, the columns that only the data could scale."""
+    encoding = details_of(task).encoding
+    if spec.data.no_standardize or spec.privacy.public_encoding or encoding.processor:
+        return []
+    names = [entry["column"] for entry in task.inputs if "fill" in entry]
+    if encoding.label and task.classes is None and "scale" not in encoding.label:
+        names.append(encoding.label["column"])
+    if not names:
+        return []
+    ranges = " ".join(f"--range '{name}=LOW,HIGH'" for name in names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        ranges += f" and {len(names) - _MOST_NAMED} more"
+    return [
+        f"standardizing by the data's own means and deviations. Give public bounds, as {ranges}; "
+        "or if the numbers are near 1 in size, give --no-standardize"
+    ]

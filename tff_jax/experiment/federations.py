@@ -1,0 +1,90 @@
+"""From a spec to its federation: who takes part in a round, and where the clients run."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tff_jax import data, learning
+from tff_jax._language.running import execution
+from tff_jax._language.running.sites import SitesContext, create_sites_execution_context
+from tff_jax._support.checks import Unsuitable
+from tff_jax.data._remote import Remote
+from tff_jax.data._samplers import SeededSampler
+from tff_jax.experiment.spec import DEFAULT_TIMEOUT, ExperimentSpec, FederationSpec
+
+_CLIENTS_PER_ROUND = 10  # By default, in a simulation.
+
+
+def make_sampler(spec: ExperimentSpec, clients: data.FederatedData) -> SeededSampler:
+    """Returns the sampler that draws each round's cohort from the clients."""
+    count = spec.federation.clients_per_round
+    if count is None:
+        is_remote = isinstance(clients, Remote)
+        count = len(clients) if is_remote else min(len(clients), _CLIENTS_PER_ROUND)
+    if count > len(clients):
+        raise Unsuitable(
+            f"--clients-per-round is {count}, but there are only {len(clients)} clients to "
+            "train on."
+        )
+    name = spec.federation.sampler or _default_sampler(spec)
+    population = clients.sizes if name == "weighted" else len(clients)
+    sampler = getattr(data, f"{name.title()}Sampler")
+    return sampler(population, count, seed=spec.algorithm.seed, dropout=spec.federation.dropout)
+
+
+def _default_sampler(spec: ExperimentSpec) -> str:
+    if not spec.privacy.is_private:
+        return "uniform"
+    return "cyclic" if spec.privacy.tree else "poisson"
+
+
+def make_world(spec: FederationSpec) -> learning.World:
+    """Returns the simulated clients' speeds, availability and epochs, and their deadline."""
+    return learning.World(
+        spec.speed, spec.bandwidth, spec.availability, spec.client_epochs, spec.deadline
+    )
+
+
+class Running(NamedTuple):
+    """What runs the clients."""
+
+    workers: int = 1  # Those of a cluster.
+    sites: SitesContext | None = None
+
+
+@contextlib.contextmanager
+def entered(spec: FederationSpec) -> Iterator[Running]:
+    """Enters the execution context of the real sites, of the cluster or of this machine."""
+    if sites := sites_of(spec):
+        with sites:
+            yield Running(sites=sites)
+    elif spec.scheduler:
+        with (
+            execution.connect(spec.scheduler) as client,
+            execution.create_dask_execution_context(client, shares=spec.shares),
+        ):
+            yield Running(workers=max(len(client.nthreads()), 1))
+    else:
+        with execution.create_local_execution_context(
+            devices=spec.device, deterministic=spec.deterministic
+        ):
+            yield Running()
+
+
+def sites_of(spec: FederationSpec) -> SitesContext | None:
+    """Makes the context of the kit's real sites, if any. It listens once it is entered."""
+    if spec.kit is None:
+        return None
+    sites = create_sites_execution_context(
+        spec.kit,
+        min_sites=spec.min_sites,
+        timeout=spec.timeout or DEFAULT_TIMEOUT,
+        masked=not spec.plain,
+        listen=spec.listen,
+    )
+    if spec.clients_per_round not in (None, len(sites.names)):
+        raise Unsuitable(
+            "A round takes all the sites, or the difference between two masked sums would show "
+            "one site's part. Leave --clients-per-round out."
+        )
+    return sites

@@ -1,0 +1,65 @@
+"""What a run says before its first round and after its last."""
+
+from collections.abc import Iterator, Sequence
+
+from tff_jax._support import checks
+from tff_jax._support.aliases import Row
+from tff_jax.data import FederatedData
+from tff_jax.data._remote import Remote
+from tff_jax.data.tasks import loading, summary
+from tff_jax.experiment.datasets import Datasets
+from tff_jax.experiment.spec import AlgorithmSpec
+from tff_jax.experiment.tuning import Tuned
+from tff_jax.learning.training import display
+
+
+def say(text: str) -> None:
+    """Prints a message. It may quote the user's data, so control characters are escaped."""
+    print(checks.printable(text), flush=True)
+
+
+def about_data(sets: Datasets) -> Iterator[str]:
+    """Yields lines that say how the data was understood, for the user to check."""
+    encoding, report, _ = loading.details_of(sets.task)
+    clients = sets.train
+    if isinstance(clients, Remote):
+        counts = ""
+        if report.sizes:
+            counts = " with {:,} examples; {:,} to test on".format(*report.sizes)
+        yield f"{len(clients):,} sites{counts}"
+        yield f"Sites: {_names(clients)}"
+    else:
+        held_out = f"{sets.task.test.sizes.sum():,} to test on"
+        if sets.validation is not None:
+            held_out = f"{sets.validation.sizes.sum():,} to validate and {held_out}"
+        yield f"{len(clients):,} clients with {clients.sizes.sum():,} examples; {held_out}"
+        if clients.ids is sets.task.train.ids:  # They are the data's own, and no partition's.
+            column = report.client or report.person
+            origin = f", from {column}" if column else ""
+            yield f"Clients{origin}: {_names(clients)}"
+        if not report.test.endswith("held out"):
+            yield f"Test set: {report.test}"
+    yield from summary.short(encoding, report)
+
+
+def _names(clients: FederatedData) -> str:
+    return summary.some(map(summary.quoted, clients.ids))
+
+
+def about_tuning(tuned: Tuned) -> str:
+    """Says which rate and epochs were chosen, and how to choose others."""
+    algorithm = tuned.spec.algorithm
+    text = f"Learning rate: {algorithm.lr:g}"
+    if tuned.is_suggested:
+        text += ", falling, with clipped gradients"
+    if (algorithm.epochs or 1) > 1:
+        text += f"; {algorithm.epochs} epochs a round"
+    return f"{text}. Give --lr for plain SGD."
+
+
+def about_ending(spec: AlgorithmSpec, rows: Sequence[Row]) -> Iterator[str]:
+    """Yields lines that say whether the run stopped early, and which round it kept."""
+    if spec.patience and len(rows) < spec.rounds:
+        yield f"Stopped after round {len(rows)}, with no gain in {spec.patience} evaluations"
+    if best := rows[-1].get("best_round"):
+        yield f"Kept round {best}  {display.summary(rows[best - 1])}"

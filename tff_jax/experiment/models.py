@@ -1,0 +1,105 @@
+"""From a spec to its model, with the weights of an earlier run if it starts from one."""
+
+from pathlib import Path
+from typing import Any
+
+from tff_jax import learning
+from tff_jax._support.checks import Unsuitable
+from tff_jax.data import Task
+from tff_jax.experiment import kinds, pretrained, user_code
+from tff_jax.experiment.spec import ExperimentSpec, ModelSpec
+from tff_jax.learning.models.builtin import BUILTIN
+from tff_jax.learning.models.model import amended, in_precision, network_of
+from tff_jax.learning.models.objectives import weighting
+from tff_jax.learning.models.objectives.weighting import ClassWeights
+from tff_jax.learning.models.warm_start import WarmStart
+from tff_jax.learning.runs.folder import config
+from tff_jax.learning.runs.inference import holdouts, trained
+
+
+def is_builtin(spec: ModelSpec) -> bool:
+    """Whether the model is one of ours, as the default is."""
+    return not spec.name or spec.name.lower() in BUILTIN
+
+
+def is_users_own(spec: ModelSpec) -> bool:
+    """Whether making the model would import the user's code."""
+    return not is_builtin(spec) and pretrained.name_in(spec) is None
+
+
+def make(
+    spec: ExperimentSpec,
+    task: Task,
+    data_name: str,
+    version: int,
+    base: pretrained.Pretrained | None,
+) -> learning.Model | None:
+    """Returns the model to train, or `None` for k-means. `base` is its pretrained one, if any."""
+    if spec.algorithm.is_clustering:
+        return None
+    model = base.model if base else _new_model(spec, task)
+    model = _with_objective(model, spec.model, task)
+    earlier = earlier_run(spec.model)
+    if earlier is None:
+        return model
+    is_public = spec.privacy.public_start
+    is_new = version == config.VERSION  # An older run goes on with the test set that it has.
+    if spec.model.start_from:
+        model = learning.start_from(earlier, model, task if is_new else None, public=is_public)
+    else:  # The pretrained model has that run's weights already.
+        model = WarmStart(network_of(model), trained.as_earlier(earlier, is_public))
+    if is_new and not is_public:
+        holdouts.check(earlier, task, data_name)
+    return model
+
+
+def earlier_run(spec: ModelSpec) -> Path | None:
+    """Returns the run whose weights this one starts from."""
+    if spec.start_from:
+        return Path(spec.start_from).expanduser()
+    return pretrained.run_of(spec)
+
+
+def for_the_data(spec: ExperimentSpec, version: int) -> ExperimentSpec:
+    """A warm start divides its data with the earlier run's seed, and so has the same test set."""
+    earlier = earlier_run(spec.model) if version == config.VERSION else None
+    drawn = holdouts.of_run(earlier) if earlier else None
+    return spec.with_options(seed=drawn.seed) if drawn else spec
+
+
+def _new_model(spec: ExperimentSpec, task: Task) -> learning.Model:
+    name = spec.model.name or ("lstm" if task.vocabulary else "mlp")
+    if is_builtin(spec.model):
+        return learning.builtin_model(
+            name, task, seed=spec.algorithm.seed, frozen=spec.model.freeze, local=spec.model.local
+        )
+    if not user_code.is_function(name):
+        known = ", ".join(BUILTIN)
+        raise Unsuitable(f"--model must be {known}, hf:NAME or module:function; got {name!r}.")
+    if spec.model.freeze or spec.model.local:
+        raise Unsuitable("Give your own model its frozen= and local= where you make it.")
+    return user_code.make_model(name, task, spec.algorithm.seed)
+
+
+def _with_objective(model: learning.Model, spec: ModelSpec, task: Task) -> learning.Model:
+    """Applies the options that hold for any model: the class weights, metrics and precision."""
+    changes: dict[str, Any] = {"is_regression": task.classes is None}
+    if spec.class_weights:
+        changes["class_weights"] = _class_weights(spec.class_weights, task)
+    network = amended(network_of(model), spec.metric, **changes)
+    return in_precision(learning.Model(network), spec.precision)
+
+
+def _class_weights(text: str, task: Task) -> ClassWeights:
+    if task.classes is None:
+        raise Unsuitable("--class-weights needs classes, and this task is a regression.")
+    if text.strip().lower() == "balanced":
+        return learning.balanced_weights(task.train, len(task.classes))
+    try:
+        numbers = [kinds.number_in("--class-weights", float(cell)) for cell in text.split(",")]
+        return weighting.checked(numbers)
+    except ValueError:
+        raise Unsuitable(
+            "--class-weights must be balanced, or numbers of 0 or more that fit float32, not all "
+            f"0, in the sorted order of the classes, as in 1,9; got {text!r}."
+        ) from None

@@ -1,0 +1,263 @@
+"""Carries out a spec: builds its data, model and algorithm, and gives them to `learning.train`."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from tff_jax import learning
+from tff_jax._language.running.sites import SitesContext
+from tff_jax.data import FederatedData
+from tff_jax.data._samplers import SeededSampler
+from tff_jax.data.tasks import summary
+from tff_jax.experiment import (
+    algorithms,
+    datasets,
+    federations,
+    files,
+    identity,
+    messages,
+    models,
+    pretrained,
+    rules,
+    tuning,
+)
+from tff_jax.experiment.datasets import Datasets
+from tff_jax.experiment.pretrained import Pretrained
+from tff_jax.experiment.spec import ExperimentSpec
+from tff_jax.learning.models.model import network_of
+from tff_jax.learning.runs.folder import config, sites_file
+from tff_jax.learning.training.privacy import private
+
+_Value = TypeVar("_Value")
+
+
+def run(spec: ExperimentSpec) -> learning.Result:
+    """Trains as `tff-jax train` does, and writes the run's folder. Call it again to resume.
+
+    Args:
+        spec: The experiment. It runs on the hardware or at the sites that it names, whatever the
+            current context is.
+
+    Returns:
+        The result of `learning.train`.
+
+    Example:
+        >>> import tempfile
+        >>> from tff_jax import experiment
+        >>> spec = experiment.ExperimentSpec().with_options(model="linear", rounds=3, quiet=True)
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     result = experiment.run(spec.with_options(out=out))
+        >>> [row["round"] for row in result.metrics]
+        [1, 2, 3]
+    """
+    if not isinstance(spec, ExperimentSpec):
+        raise TypeError(f"Expected an ExperimentSpec, got {spec!r}. For a file, use read_spec.")
+    rules.check(spec)
+    is_shown = not spec.output.quiet
+
+    def tell(text: str) -> None:
+        if is_shown:
+            messages.say(text)
+
+    with federations.entered(spec.federation) as running:
+        folder = spec.output.out or identity.default_folder(spec, running.sites)
+        return Runner(tell, shows_rounds=is_shown, sites=running.sites).run(spec, folder)
+
+
+class Built(NamedTuple):
+    """All that a spec gives to `learning.train`."""
+
+    spec: ExperimentSpec  # With the rate, the optimizer and the epochs that were chosen for it.
+    sets: Datasets
+    test: FederatedData | None
+    sampler: SeededSampler
+    algorithm: learning.Algorithm
+    base: Pretrained | None
+
+
+class _Latest(Generic[_Value]):
+    """A cache of one value, which may be too large to hold twice."""
+
+    def __init__(self) -> None:
+        self._entry: tuple[object, _Value] | None = None
+
+    def get(self, key: object, make: Callable[[], _Value]) -> _Value:
+        if self._entry is None or self._entry[0] != key:
+            self._entry = None  # The old value is freed before the new one is made.
+            self._entry = (key, make())
+        return self._entry[1]
+
+
+class Runner:
+    """Runs specs in the current context, from one thread or several.
+
+    A run takes over the previous one's data and model, and any earlier one's traced round, if they
+    fit. That is what makes a sweep quick.
+    """
+
+    def __init__(
+        self, tell: Callable[[str], None], shows_rounds: bool, sites: SitesContext | None = None
+    ) -> None:
+        self._tell = tell
+        self._shows_rounds = shows_rounds
+        self._sites = sites
+        self._lock = threading.Lock()
+        self._data = _Latest[Datasets]()
+        self._model = _Latest[tuple[Pretrained | None, learning.Model | None]]()
+        self._traced: dict[str, learning.Algorithm] = {}
+        if sites:
+            tell(f"Listening for {summary.some(sites.names)}")
+
+    def run(self, spec: ExperimentSpec, out: Path) -> learning.Result:
+        """Trains in the folder `out`, or resumes the run there. The spec has passed the rules."""
+        folder = out.expanduser()
+        with self._lock:
+            built = self.build(spec, folder)
+        chosen = built.spec.algorithm
+        recorded = files.to_json(spec)
+        settings = identity.settings(spec, self._sites)
+        settings["lr"] = chosen.lr_or_default
+        result = learning.train(
+            built.algorithm,
+            built.sets.train,
+            rounds=chosen.rounds,
+            sampler=built.sampler,
+            epochs=chosen.epochs,
+            steps=chosen.steps,
+            seed=chosen.seed,
+            world=federations.make_world(spec.federation),
+            test=built.test,
+            validation=built.sets.validation,
+            monitor=chosen.monitor,
+            keep_best=chosen.keep_best,
+            patience=chosen.patience,
+            delta=spec.privacy.delta,
+            noise_seed=spec.privacy.noise_seed,
+            public_encoding=spec.privacy.public_encoding,
+            out=out,
+            config=settings | {"spec": config.Uncompared(recorded)},
+            task=built.sets.task,
+            eval_every=spec.output.eval_every,
+            checkpoint_every=spec.output.checkpoint_every,
+            per_client=spec.output.per_client,
+            tensorboard=spec.output.tensorboard,
+            save_computations=True,
+            progress=self._shows_rounds,
+        )
+        config.renew_spec(folder, recorded)
+        written = "metrics.csv, curves.png and weights.safetensors"
+        if built.base:
+            with self._lock:
+                written = f"{built.base.save(folder, result.weights)}/, {written}"
+        if self._shows_rounds:
+            ending = messages.about_ending(chosen, result.metrics)
+            self._tell("\n".join([*ending, f"Wrote {written} to {out}"]))
+        return result
+
+    def build(self, spec: ExperimentSpec, folder: Path) -> Built:
+        """Makes the parts of a run. It only reads the folder, in case the run is to be resumed."""
+        spec = pretrained.with_defaults(spec)
+        version = config.began_in(folder)
+        key = (version, _task_key(spec))
+        sets = self._data.get(key, lambda: self._load(spec, folder, version))
+        sampler = federations.make_sampler(spec, sets.train)
+        base, model = self._model.get(key, lambda: self._make_model(spec, sets, version))
+        is_suggested = False
+        if tuned := tuning.tuned(spec, sets, model, self._settings_at_sites(folder)):
+            self._tell(messages.about_tuning(tuned))
+            spec, is_suggested = tuned
+        algorithm = self._algorithm(spec, sets, sampler, model, version, is_suggested)
+        if privacy := algorithm.aggregator.privacy:
+            self._tell(f"The noise multiplier is {privacy.noise_multiplier:.4g}")
+        return Built(spec, sets, _test_set(spec, sets, version), sampler, algorithm, base)
+
+    def _load(self, spec: ExperimentSpec, folder: Path, version: int) -> Datasets:
+        spec = models.for_the_data(spec, version)
+        if self._sites:
+            # A run that goes on takes from its folder what it asked the sites at its start.
+            task = sites_file.task_in(folder) or datasets.load_task(self._sites, spec, version)
+            sets = datasets.with_validation(spec, task, task.train)
+        else:
+            sets = datasets.load(spec, version)
+        self._tell("\n".join(messages.about_data(sets)))
+        return sets
+
+    def _settings_at_sites(self, folder: Path) -> config.Json | None:
+        """Returns the settings of a run at sites that goes on, so that it asks them no more."""
+        if not self._sites or sites_file.task_in(folder) is None:
+            return None
+        return (config.stored(folder) or {}).get("settings")
+
+    def _make_model(
+        self, spec: ExperimentSpec, sets: Datasets, version: int
+    ) -> tuple[Pretrained | None, learning.Model | None]:
+        base = None
+        if name := pretrained.name_in(spec.model):
+            base = Pretrained(name, spec, sets.task)
+            self._tell(base.describe(spec))
+        data_name = identity.data_name(spec, self._sites)
+        return base, models.make(spec, sets.task, data_name, version, base)
+
+    def _algorithm(
+        self,
+        spec: ExperimentSpec,
+        sets: Datasets,
+        sampler: SeededSampler,
+        model: learning.Model | None,
+        version: int,
+        is_suggested: bool,
+    ) -> learning.Algorithm:
+        """Varies an earlier run's algorithm if that has the same round, or else traces one."""
+        if model is None:
+            return algorithms.make(spec, sets, sampler, None)
+        spent = private.spent_before(model) if datasets.is_guarded(spec, version) else ()
+        key = repr([_round_key(spec, sets, model), spent, is_suggested])
+        known = self._traced.get(key)
+        # What a built-in model computes follows from the key. Any other may hold whatever it likes.
+        if known and (network_of(model).builtin or known.model is model):
+            rates = algorithms.rates(spec.algorithm)
+            return known.varied(seed=spec.algorithm.seed, weights_of=model, **rates)
+        self._traced[key] = algorithms.make(
+            spec, sets, sampler, model, spent=spent, is_suggested=is_suggested
+        )
+        return self._traced[key]
+
+
+def _task_key(spec: ExperimentSpec) -> object:
+    """Returns what the data and the model depend on. The amount of noise is no part of that."""
+    privacy = dataclasses.replace(spec.privacy, noise_multiplier=None, epsilon=None)
+    return (
+        spec.data,
+        spec.model,
+        spec.algorithm.seed,
+        spec.algorithm.is_clustering,
+        spec.privacy.is_private,
+        privacy,
+    )
+
+
+def _round_key(spec: ExperimentSpec, sets: Datasets, model: learning.Model) -> object:
+    """Returns what the traced round depends on. The seed and the rates are only its arguments."""
+    rates = algorithms.rates(spec.algorithm)
+    objective = network_of(model).objective
+    target = objective.target
+    return [
+        spec.with_options(seed=None, **dict.fromkeys(rates)),
+        list(rates),
+        len(sets.train),
+        sets.train.features,
+        sets.task.classes,
+        sets.task.vocabulary,
+        objective.class_weights,
+        (target.mean.tolist(), target.scale) if target else None,
+    ]
+
+
+def _test_set(spec: ExperimentSpec, sets: Datasets, version: int) -> FederatedData | None:
+    """A site's test set is that site's data too, so a private run keeps its metrics secret."""
+    is_secret = datasets.is_guarded(spec, version) and not spec.privacy.unnoised_metrics
+    if not len(sets.task.test) or (is_secret and spec.federation.is_at_sites):
+        return None
+    return sets.task.test

@@ -1,0 +1,70 @@
+"""Chooses the learning rate and the epochs for a built-in model on a table, if none was given."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tff_jax import learning
+from tff_jax.data.tasks.loading import details_of, is_table
+from tff_jax.experiment import federations
+from tff_jax.experiment.datasets import Datasets
+from tff_jax.experiment.spec import DEFAULT_LR, ExperimentSpec
+from tff_jax.learning.training import suggestion
+from tff_jax.learning.training.scheduling import world
+
+
+class Tuned(NamedTuple):
+    """The local training that was chosen."""
+
+    spec: ExperimentSpec  # With the rate, and perhaps the epochs.
+    is_suggested: bool  # Whether it takes the optimizer of `suggest_optimizer`, and not plain SGD.
+
+
+def tuned(
+    spec: ExperimentSpec,
+    sets: Datasets,
+    model: learning.Model | None,
+    stored: Mapping[str, Any] | None = None,
+) -> Tuned | None:
+    """Returns what suits the data, or `None` to leave the spec as it is.
+
+    Given the settings that the run has `stored`, it doesn't look at the data again.
+    """
+    algorithm = spec.algorithm
+    is_plain = algorithm.optimizer in (None, "sgd") and not algorithm.lr_decay
+    if algorithm.lr is not None or not is_plain or model is None:
+        return None
+    has_scaled_target = "scale" in (details_of(sets.task).encoding.label or {})
+    if not (is_table(sets.task) or has_scaled_target) or not suggestion.is_possible(model):
+        return None
+    if spec.privacy.is_private:
+        return None if sets.task.classes else _for_a_private_regression(spec, sets)
+
+    own_epochs = world.devices(
+        federations.make_world(spec.federation), sets.train, algorithm.seed
+    ).epochs
+    epochs = algorithm.epochs if own_epochs is None else int(own_epochs.max())
+    steps = algorithm.steps
+    if algorithm.name == "fedsgd":  # It takes one step a round, whatever the clients' work.
+        epochs = steps = 1
+    is_work_fixed = steps is not None or own_epochs is not None
+    if stored:
+        rate = stored["lr"]
+        epochs = algorithm.epochs or stored["epochs"]
+    else:
+        optimizer, epochs = suggestion.for_work(
+            model, sets.train, algorithm.batch_size, epochs=epochs, steps=steps
+        )
+        rate = optimizer.rate
+    spec = spec.with_options(lr=rate)
+    if not is_work_fixed:
+        spec = spec.with_options(epochs=epochs)
+    return Tuned(spec, is_suggested=True)
+
+
+def _for_a_private_regression(spec: ExperimentSpec, sets: Datasets) -> Tuned:
+    """Only the number of inputs is public. Each is at most 1 in size, if it has a range."""
+    _, shape = sets.train.features["x"]
+    stable = 1 / (math.prod(shape) + 1)
+    rate = min(DEFAULT_LR, float(f"{stable:.2g}"))
+    return Tuned(spec.with_options(lr=rate), is_suggested=False)
