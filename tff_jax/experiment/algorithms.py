@@ -148,7 +148,7 @@ def make_aggregator(
 ) -> aggregators.Aggregator:
     """Wraps the mean, or what takes its place, in the compression, clipping and zeroing.
 
-    The library runs the stages in the order of a round. Their nesting here is that of stored states.
+    The library runs the stages in the order of a round. They nest here as stored states do.
     """
     algorithm = spec.algorithm
     if spec.privacy.is_private:

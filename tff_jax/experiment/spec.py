@@ -5,6 +5,9 @@ its part in a sweep and in the default folder's name all follow from that. This 
 JAX, so that `--help` is quick.
 """
 
+# `option` returns a `dataclasses.field`, and no shared default.
+# ruff: noqa: RUF009
+
 import dataclasses
 import difflib
 import functools

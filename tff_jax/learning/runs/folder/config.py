@@ -15,7 +15,7 @@ import numpy as np
 from tff_jax._support import trees
 from tff_jax.data import _dataset, _samplers
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler
-from tff_jax.learning.algorithms.algorithm import noise_seed_of
+from tff_jax.learning.algorithms.algorithm import Algorithm, noise_seed_of
 from tff_jax.learning.algorithms.calling import Next
 from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.models.model import network_of
@@ -36,6 +36,7 @@ _BEFORE_THEY_WERE_STORED = dict.fromkeys([
     "compute_dtype", "class_weights", "ignore_label", "validation_digest", "monitor", "keep_best",
     "world", "attack", "buffer", "staleness", "noise_seed",
 ])  # fmt: skip
+# Numbers that another machine may round differently are stored under one of these keys.
 _TOLERANCES = {
     "about": {"rel_tol": 1e-3, "abs_tol": 1e-3},
     "relative": {"rel_tol": 1e-4, "abs_tol": 1e-12},
@@ -54,15 +55,45 @@ class Uncompared(NamedTuple):
 
 
 def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any]) -> Json:
-    """For a new run, with the user's `own` settings. What is `withheld` is not for the file."""
-    algorithm, schedule, selection = experiment.algorithm, experiment.schedule, experiment.selection
+    """Returns the configuration of a new run. Its part `withheld` is not for the file.
+
+    Args:
+        experiment: What the run computes.
+        first_state: The algorithm's state before the first round.
+        own: The caller's own settings, from `config=`.
+    """
+    algorithm = experiment.algorithm
+    notes = {name: x.value for name, x in own.items() if isinstance(x, Uncompared)}
+    settings = {name: x for name, x in own.items() if name not in notes}
+    settings |= _settings(experiment, first_state)
+    privacy = algorithm.aggregator.privacy
+    if privacy and settings.get("noise_multiplier") is None:
+        settings["noise_multiplier"] = privacy.noise_multiplier
+    if noise_seed_of(algorithm) is not None:
+        settings["noise_seed"] = noise_seed_of(algorithm)
+    withheld = {name: settings.pop(name, None) for name in _WITHHELD} if privacy else {}
+    parts = {
+        "algorithm": descriptions.of_algorithm(algorithm),
+        "aggregator": descriptions.of_aggregator(algorithm.aggregator),
+        "settings": settings,
+        "program": {"digest": _program_digest(algorithm), "versions": _versions()},
+    }
+    text = json.dumps(parts, default=_plain)
+    identity = {"version": VERSION, "began_in": VERSION, "run": _digest(text.encode())}
+    return identity | notes | json.loads(text) | {"withheld": withheld}
+
+
+def _settings(experiment: Experiment, first_state: State) -> Json:
+    """Returns all that a resumed run must match, besides its algorithm and its aggregator."""
+    schedule = experiment.schedule
+    selection = experiment.selection
+    accountant = experiment.budget
+    traced = schedule.design
+    network = network_of(experiment.algorithm.model)
     digests = {name: _dataset.digest(data) for name, data in experiment.assessment.sets.items()}
-    design = schedule.design
-    network, budget = network_of(algorithm.model), experiment.budget
     leaves = map(trees.to_array, jax.tree.leaves(first_state))
     weights = map(trees.to_array, jax.tree.leaves(first_state.weights))
     settings = {
-        **{name: x for name, x in own.items() if not isinstance(x, Uncompared)},
         "seed": schedule.seed,
         "batch_size": schedule.batch_size,
         "epochs": schedule.epochs,
@@ -82,39 +113,30 @@ def describe(experiment: Experiment, first_state: State, own: Mapping[str, Any])
         "initial_weights_sum": {
             "about": sum(float(np.nan_to_num(x.real.sum(dtype=float))) for x in weights)
         },
-        "delta": budget and budget.delta,
+        "delta": accountant.delta if accountant else None,
     }
-    chosen = {
+    # These are stored only if the run has them, since the caller's own may have the same names.
+    optional = {
         "validation_digest": digests.get("validation"),
-        "monitor": selection and selection.column,
-        "keep_best": selection and selection.keeps,
+        "monitor": selection.column if selection else None,
+        "keep_best": selection.keeps if selection else None,
         "world": schedule.devices.described(),
-        "attack": design and design.attack and descriptions.of_attack(design.attack),
-        "buffer": design and design.buffer,
+        "attack": descriptions.of_attack(traced.attack) if traced and traced.attack else None,
+        "buffer": traced.buffer if traced else None,
     }
-    settings |= {name: x for name, x in chosen.items() if x}  # The user's may have these names.
-    if algorithm.aggregator.privacy and settings.get("noise_multiplier") is None:
-        settings["noise_multiplier"] = algorithm.aggregator.privacy.noise_multiplier
-    if noise_seed_of(algorithm) is not None:
-        settings["noise_seed"] = noise_seed_of(algorithm)
-    withheld = {name: settings.pop(name, None) for name in _WITHHELD} if budget else {}
+    return settings | {name: value for name, value in optional.items() if value}
+
+
+def _program_digest(algorithm: Algorithm) -> str:
+    """Digests the traced round, and the rates that it is called with."""
     round = algorithm.next.function if isinstance(algorithm.next, Next) else algorithm.next
-    proto = round.to_proto().SerializeToString(deterministic=True) + str(algorithm.rates).encode()
-    parts = {
-        "algorithm": descriptions.of_algorithm(algorithm),
-        "aggregator": descriptions.of_aggregator(algorithm.aggregator),
-        "settings": settings,
-        "program": {"digest": _digest(proto), "versions": _versions()},
-    }
-    text = json.dumps(parts, default=_plain)
-    identity = {"version": VERSION, "began_in": VERSION, "run": _digest(text.encode())}
-    notes = {name: x.value for name, x in own.items() if isinstance(x, Uncompared)}
-    return identity | notes | json.loads(text) | {"withheld": withheld}
+    proto = round.to_proto().SerializeToString(deterministic=True)
+    return _digest(proto + str(algorithm.rates).encode())
 
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    """Other versions may trace the same program to other bytes."""
+    """Returns the libraries' versions, since others may trace the same program to other bytes."""
     names = ["federated-language", "jax", "optax", "flax", "equinox", "torch"]
     names += ["peft", "timm", "transformers"]
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
@@ -125,7 +147,7 @@ def _versions() -> dict[str, str]:
 
 
 def _sampler(schedule: Schedule) -> Json:
-    """By its settings, or else by its first cohort and, if it has so many, its first three."""
+    """Describes a built-in sampler by its settings, and any other by its first cohorts."""
     sampler = schedule.sampler
     if isinstance(sampler, UniformSampler | PoissonSampler | CyclicSampler):
         return {"kind": type(sampler).__name__, **_samplers.settings_of(sampler)}
@@ -133,7 +155,7 @@ def _sampler(schedule: Schedule) -> Json:
     found = {"first_cohort": _digest(str(cohorts).encode())}
     try:
         cohorts += [schedule.drawn(round).tolist() for round in (1, 2)]
-    except IndexError:
+    except IndexError:  # A list of cohorts may have fewer than three.
         return found
     return found | {"first_cohorts": _digest(str(cohorts).encode())}
 
@@ -143,12 +165,16 @@ def _digest(content: bytes) -> str:
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, Path | np.generic | np.ndarray):
-        return str(value) if isinstance(value, Path) else value.tolist()
+    """Converts for JSON what it can't hold as it is."""
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
     raise TypeError(f"config= must hold only what JSON can, not a {type(value).__name__}.")
 
 
 def write(folder: Path, configuration: Json) -> None:
+    """Writes the file, without what is withheld."""
     public = {name: part for name, part in configuration.items() if name != "withheld"}
     write_atomically(folder / "config.json", (json.dumps(public, indent=2) + "\n").encode())
 
@@ -161,23 +187,35 @@ def renew_spec(folder: Path, spec: Json) -> None:
 
 
 def stored(folder: Path) -> Json | None:
+    """Reads the configuration of the folder's run, or returns `None` if there is no run."""
     path = folder / "config.json"
     if not path.exists():
         return None
     try:
-        config = json.loads(path.read_bytes())
-        if config["version"] <= VERSION:
-            if config["version"] == 1:
-                run = _digest(json.dumps(config).encode())
-                config |= {"began_in": 1, "run": run, "algorithm": {}, "aggregator": {}}
-            parts = {p: dict(config[p]) for p in ("algorithm", "aggregator", "settings", "program")}
-            versions = {name: int(config[name]) for name in ("version", "began_in")}
-            return versions | {"run": str(config["run"])} | parts
+        content = json.loads(path.read_bytes())
+        if content["version"] <= VERSION:
+            return _parts_of(content)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(
             f"{path} is damaged, or was not written by tff-jax. Restore it, or use another folder."
         ) from None
     raise ValueError(f"{path} is from a newer tff-jax. Upgrade it to continue that run.")
+
+
+def _parts_of(content: Json) -> Json:
+    """Takes each part as its type, so that a damaged file fails here and not later."""
+    if content["version"] == 1:
+        run = _digest(json.dumps(content).encode())
+        content |= {"began_in": 1, "run": run, "algorithm": {}, "aggregator": {}}
+    return {
+        "version": int(content["version"]),
+        "began_in": int(content["began_in"]),
+        "run": str(content["run"]),
+        "algorithm": dict(content["algorithm"]),
+        "aggregator": dict(content["aggregator"]),
+        "settings": dict(content["settings"]),
+        "program": dict(content["program"]),
+    }
 
 
 def began_in(folder: Path) -> int:
@@ -186,34 +224,35 @@ def began_in(folder: Path) -> int:
 
 
 def continuing(folder: Path, old: Json, new: Json) -> Json:
-    """`new` with the identity of `old`, if they are the same run."""
-    was, now = _BEFORE_THEY_WERE_STORED | old["settings"], new["settings"]
+    """Returns `new` with the identity of the stored run `old`, or refuses it as another run."""
+    was = _BEFORE_THEY_WERE_STORED | old["settings"]
+    now = new["settings"]
     if old["version"] < FIRST_WITH_SECRETS:  # It withheld nothing.
         now = now | new["withheld"]
-    same_versions = old["program"].get("versions") == new["program"]["versions"]
+    has_same_versions = old["program"].get("versions") == new["program"]["versions"]
     # A setting that an older version did not know is new, and can't conflict.
-    changes = [
-        change
-        for name in (was | now if same_versions else was)
-        for change in _changes(name, was.get(name), now.get(name), is_ours=name == "sampler")
-    ]
+    names = list(was | now) if has_same_versions else list(was)
+    changes: list[str] = []
+    for name in names:
+        changes += _changes(name, was.get(name), now.get(name), by_field=name == "sampler")
     if not changes and old["program"].get("digest") != new["program"]["digest"]:
         for part in "algorithm", "aggregator":
-            changes += _changes(f"the {part}", old[part] or new[part], new[part], is_ours=True)
-        if same_versions and not changes:
+            changes += _changes(f"the {part}", old[part] or new[part], new[part], by_field=True)
+        if has_same_versions and not changes:
             changes = ["the model or the algorithm differs, perhaps in a loss or a learning rate"]
     _refuse(folder, changes, old["began_in"])
     return new | {"began_in": old["began_in"], "run": old["run"]}
 
 
 def check_withheld(folder: Path, old: Json, configuration: Json) -> None:
-    """`old` is what a checkpoint has of the settings that `config.json` doesn't."""
+    """Refuses a private run whose `withheld` settings differ from those in its checkpoint."""
     new = configuration["withheld"]
     changes = [f"{name} is not what it was" for name in old if old[name] != new.get(name)]
     _refuse(folder, changes, configuration["began_in"])
 
 
 def _refuse(folder: Path, changes: list[str], began_in: int) -> None:
+    """Raises an error that names the first few changes, if there are any."""
     if changes:
         is_split = began_in == 1 and any("_digest" in change for change in changes)
         hint = _OLD_SPLIT if is_split else ""
@@ -224,17 +263,23 @@ def _refuse(folder: Path, changes: list[str], began_in: int) -> None:
         )
 
 
-def _changes(name: str, old: Any, new: Any, is_ours: bool) -> Iterator[str]:
-    """In a description that `is_ours`, another version may have more fields, or fewer."""
+def _changes(name: str, old: Any, new: Any, by_field: bool) -> Iterator[str]:
+    """Yields a phrase for each difference between a stored value and a new one.
+
+    Our own descriptions are compared `by_field`, since another version may have more fields or
+    fewer. Only the fields that both have count.
+    """
     are_dicts = isinstance(old, dict) and isinstance(new, dict)
     shared = [key for key in old if key in new] if are_dicts else []
-    if are_dicts and old.keys() == new.keys() and len(shared) == 1 and shared[0] in _TOLERANCES:
-        pairs = zip(np.ravel(old[shared[0]]), np.ravel(new[shared[0]]))
-        if all(math.isclose(*pair, **_TOLERANCES[shared[0]]) for pair in pairs):
+    has_one_field = len(shared) == 1 and old.keys() == new.keys()
+    if has_one_field and shared[0] in _TOLERANCES:
+        (key,) = shared
+        pairs = zip(np.ravel(old[key]), np.ravel(new[key]))
+        if all(math.isclose(*pair, **_TOLERANCES[key]) for pair in pairs):
             return
-    elif is_ours and shared:
+    elif by_field and shared:
         for key in shared:
-            yield from _changes(f"{name}'s {key}", old[key], new[key], is_ours)
+            yield from _changes(f"{name}'s {key}", old[key], new[key], by_field)
         return
     if old != new:
         yield f"{name} was {old!r} and is now {new!r}"

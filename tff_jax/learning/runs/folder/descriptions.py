@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,35 +24,53 @@ from tff_jax.learning.algorithms.attacks import Attack
 from tff_jax.learning.models.model import network_of
 
 _STEPS = [0, 1, 2, 9, 99, 999]  # At which an optimizer is described.
-_ELSEWHERE = ["model", "batch", "aggregator", "seed", "centroids", "drawn_from", "attack", "rates"]
+# An algorithm's arguments that other parts of `config.json` cover.
+_DESCRIBED_ELSEWHERE = [
+    "model", "batch", "aggregator", "seed", "centroids", "drawn_from", "attack", "rates",
+]  # fmt: skip
+
+
+class _Form(NamedTuple):
+    """A model's parameters without their sizes, which is all that a probe needs of them."""
+
+    structure: Any  # Of the pytree.
+    ranks: tuple[int, ...]
 
 
 def of_algorithm(algorithm: Algorithm) -> dict[str, Any]:
+    """Describes an algorithm by the function that made it, and by that function's arguments."""
     origin = origins.of(algorithm) or origins.Origin("custom", {})
-    params, rates = network_of(algorithm.model).shared.params, algorithm.rates
-    leaves, structure = jax.tree.flatten(params)
-    form, described = (structure, tuple(leaf.ndim for leaf in leaves)), {}
+    rates = algorithm.rates
+    leaves, structure = jax.tree.flatten(network_of(algorithm.model).shared.params)
+    form = _Form(structure, tuple(leaf.ndim for leaf in leaves))
+    described = {}
     for name, value in origin.arguments.items():
+        if name in _DESCRIBED_ELSEWHERE:
+            continue
         is_optimizer = name.endswith(("optimizer", "learning_rate"))
         if is_optimizer and (callable(value) or hasattr(value, "init")):
             described[name] = _of_optimizer(value, form, rates)
-        elif name not in _ELSEWHERE:
-            described[name] = _of_value(
-                rates.get(value, value) if isinstance(value, str) else value
-            )
+        elif isinstance(value, str) and value in rates:  # The name of a rate stands for its value.
+            described[name] = _of_value(rates[value])
+        else:
+            described[name] = _of_value(value)
     return {"name": origin.name, **described, "rates": dict(rates)}
 
 
 def of_attack(attack: Attack) -> dict[str, Any]:
-    return _of_call(*origins.of(attack) or ("custom", {"fraction": attack.fraction}))
+    """Describes an attack by the call that made it, or else by its fraction of attackers."""
+    return _of_call(origins.of(attack) or origins.Origin("custom", {"fraction": attack.fraction}))
 
 
 def of_aggregator(aggregator: Aggregator) -> dict[str, Any]:
-    return _of_call(*origins.of(aggregator) or ("custom", {"privacy": aggregator.privacy}))
+    """Describes an aggregator by the call that made it, or else by its privacy."""
+    custom = origins.Origin("custom", {"privacy": aggregator.privacy})
+    return _of_call(origins.of(aggregator) or custom)
 
 
-def _of_call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    return {"name": name, **{key: _of_value(value) for key, value in arguments.items()}}
+def _of_call(origin: origins.Origin) -> dict[str, Any]:
+    arguments = {name: _of_value(value) for name, value in origin.arguments.items()}
+    return {"name": origin.name, **arguments}
 
 
 def _of_value(value: Any) -> Any:
@@ -65,21 +83,24 @@ def _of_value(value: Any) -> Any:
     return "custom"
 
 
-def _of_optimizer(optimizer: Optimizer, form: Hashable, rates: Rates) -> Any:
-    """An optimizer has no settings to read, so it is told by how far it moves the weights."""
+def _of_optimizer(optimizer: Optimizer, form: _Form, rates: Rates) -> Any:
+    """An optimizer has no settings to read, so it is described by how far it moves the weights."""
+    # Only one with named rates is likely to come again, as in a sweep.
+    is_worth_keeping = isinstance(optimizer, Hashable) and rates
+    make_probe = _cached_probe if is_worth_keeping else _probe
     try:
-        probe = _probe if isinstance(optimizer, Hashable) and rates else _probe.__wrapped__
-        moved = np.nan_to_num(np.asarray(probe(optimizer, form)(dict(rates)))[_STEPS])
-    except Exception:  # It needs more than that, such as a loss for a line search.
+        moves = np.asarray(make_probe(optimizer, form)(dict(rates)))
+    except Exception:  # It needs more than a gradient, such as a loss for a line search.
         return "custom"
-    return {"relative": [float(f"{x:.6g}") for x in moved]}
+    return {"relative": [float(f"{x:.6g}") for x in np.nan_to_num(moves[_STEPS])]}
 
 
-@functools.lru_cache(maxsize=8)
-def _probe(optimizer: Optimizer, form: Any) -> Callable[[Rates], jax.Array]:
-    """The weights are 2 at each step, and the gradient 1 / (step + 1). A step is also a round."""
-    structure, ranks = form
-    weights = structure.unflatten(np.full([1] * rank, 2, np.float32) for rank in ranks)
+def _probe(optimizer: Optimizer, form: _Form) -> Callable[[Rates], jax.Array]:
+    """Returns a function from the rates to the optimizer's mean move at each step.
+
+    The weights are 2 at each step, and the gradient is 1 / (step + 1). A step is also a round.
+    """
+    weights = form.structure.unflatten(np.full([1] * rank, 2, np.float32) for rank in form.ranks)
 
     def steps(rates: Rates) -> jax.Array:
         def step(state: optax.OptState, number: jax.Array) -> tuple[optax.OptState, jax.Array]:
@@ -89,19 +110,29 @@ def _probe(optimizer: Optimizer, form: Any) -> Callable[[Rates], jax.Array]:
             return state, -jnp.stack([x.sum() for x in jax.tree.leaves(updates)]).mean()
 
         first = parts.transformation(optimizer, jnp.int32(0), rates).init(trees.as_arrays(weights))
-        return jax.lax.scan(step, first, jnp.arange(_STEPS[-1] + 1, dtype=jnp.int32))[1]
+        _, moves = jax.lax.scan(step, first, jnp.arange(_STEPS[-1] + 1, dtype=jnp.int32))
+        return moves
 
     return jax.jit(steps)
 
 
+_cached_probe = functools.lru_cache(maxsize=8)(_probe)
+
+
 def of_weights(tree: Tree) -> dict[str, list[float]]:
-    """Sizes and random projections, in which each array counts alike, however large."""
-    total, rng = np.zeros(3), np.random.default_rng(0)
+    """Describes weights by three sums over their arrays, in which each array counts alike.
+
+    The first is of the logarithms of their norms. The others are of two random projections, each
+    divided by the array's norm.
+    """
+    total = np.zeros(3)
+    rng = np.random.default_rng(0)
     for array in map(trees.to_array, jax.tree.leaves(tree)):
         sums = np.zeros(3)
         for piece in np.array_split(array.ravel(), array.size // 2**20 + 1):
             x = np.nan_to_num(piece.real.astype(float), posinf=0, neginf=0)
-            sums += [x @ x, *(rng.random((2, len(x)), np.float32) - 0.5) @ x]
+            directions = rng.random((2, len(x)), np.float32) - 0.5
+            sums += [x @ x, *(directions @ x)]
         norm = np.sqrt(sums[0]) + 1e-3
-        total += [np.log(norm), *sums[1:] / norm]
+        total += [np.log(norm), *(sums[1:] / norm)]
     return {"absolute": [round(x, 7) for x in total.tolist()]}

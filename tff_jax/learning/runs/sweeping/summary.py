@@ -36,7 +36,7 @@ class Judging(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Of one run."""
+    """What one run came to."""
 
     seed: int
     has_diverged: bool
@@ -45,38 +45,48 @@ class Outcome(NamedTuple):
 
 
 def results(rows: Sequence[Row], target: Target | None) -> Row:
-    """A run's metrics are of the round whose weights it kept, and its costs of all its rounds."""
-    last, cells = rows[-1], kept(rows).items()
-    measured = {n: x for n, x in cells if n.startswith(("train_", "validation_", "test_"))}
-    values = {name: x for name, x in measured.items() if not isinstance(x, list | str)}
-    values |= {"rounds": len(rows)} | {n: last[n] for n in (*EPSILONS, "time") if n in last}
-    values |= {n: sum(row.get(n, math.nan) for row in rows) for n in ("bytes_up", "bytes_down")}
-    values |= _to_target(rows, *target) if target else {}
+    """Returns a run's metrics at the round whose weights it kept, and the costs of all rounds."""
+    last = rows[-1]
+    values = {}
+    for name, value in kept(rows).items():
+        is_metric = name.startswith(("train_", "validation_", "test_"))
+        if is_metric and not isinstance(value, list | str):
+            values[name] = value
+    values["rounds"] = len(rows)
+    for name in *EPSILONS, "time":  # Each row has the total so far.
+        if name in last:
+            values[name] = last[name]
+    for name in "bytes_up", "bytes_down":
+        values[name] = sum(row.get(name, math.nan) for row in rows)
+    if target:
+        values |= _costs_to_target(rows, *target)
     return values
 
 
 def kept(rows: Sequence[Row]) -> Row:
-    """The round whose weights the run ended with."""
+    """Returns the row of the round whose weights the run ended with."""
     return rows[rows[-1].get("best_round", len(rows)) - 1]
 
 
 def headline(row: Row, suffix: str = "") -> str | None:
+    """Names the row's main metric. `suffix` is what follows that name in the row's columns."""
     return next((name for name in _USUAL if name + suffix in row), None)
 
 
-def _to_target(rows: Sequence[Row], metric: str | None, goal: float) -> Row:
+def _costs_to_target(rows: Sequence[Row], metric: str | None, goal: float) -> Row:
+    """Returns the rounds, bytes and time until the metric first met the goal, or else NaNs."""
     metric = metric or headline(rows[-1]) or ""
     if metric not in rows[-1]:
         raise checks.Unsuitable(
             f"The target is of {metric!r}, which the run lacks. {checks.choices(metric, rows[-1])}"
         )
-    values = (row[metric] if is_number(row.get(metric)) else math.nan for row in rows)
-    first = next((n for n, x in enumerate(values) if sign(metric) * (x - goal) >= 0), None)
-    axes = {"rounds": "round", "bytes": "bytes"} | ({"time": "time"} if "time" in rows[-1] else {})
-    return {
-        f"{name}_to_target": math.nan if first is None else float(curves.places(rows, axis)[first])
-        for name, axis in axes.items()
-    }
+    axes = {"rounds_to_target": "round", "bytes_to_target": "bytes"}
+    if "time" in rows[-1]:
+        axes["time_to_target"] = "time"
+    for place, row in enumerate(rows):
+        if is_number(row.get(metric)) and sign(metric) * (row[metric] - goal) >= 0:
+            return {name: float(curves.places(rows, axis)[place]) for name, axis in axes.items()}
+    return dict.fromkeys(axes, math.nan)
 
 
 def row_of(setting: Mapping[str, Any], outcomes: Sequence[Outcome], target: Target | None) -> Row:
@@ -95,7 +105,10 @@ def row_of(setting: Mapping[str, Any], outcomes: Sequence[Outcome], target: Targ
 
 
 def merged(earlier: Sequence[Row], rows: Sequence[Row], has_trained: bool) -> list[Row]:
-    """Gives the new `rows`, with the earlier rows of the settings that they don't have."""
+    """Returns the new `rows`, with the earlier rows of the settings that they don't have.
+
+    A sweep that trained nothing, and only asked for fewer seeds, leaves the earlier rows alone.
+    """
     old = {_key(row): row for row in earlier}
     new = {_key(row): row for row in rows}
     if not has_trained and all(_has_more(old.get(key), row) for key, row in new.items()):
@@ -114,7 +127,7 @@ def _has_more(old: Row | None, new: Row) -> bool:
 
 
 def judged_on(rows: Sequence[Row], new: Sequence[Row]) -> set[str | None]:
-    """What the settings of the `new` rows were judged on, as `rows` has them."""
+    """Returns what the settings of the `new` rows were judged on, as `rows` has them."""
     keys = set(map(_key, new))
     return {row.get("judged_on") for row in rows if _key(row) in keys}
 
@@ -135,7 +148,7 @@ def ranked(rows: Sequence[Row], shared: set[str | None]) -> list[Row]:
 
 
 def setting_of(row: Row) -> Row:
-    """The cells of a row that come before the sweep's own."""
+    """Returns a row's setting, which is in the cells before the sweep's own columns."""
     return dict(itertools.takewhile(lambda cell: cell[0] not in OWN_COLUMNS, row.items()))
 
 
@@ -152,7 +165,10 @@ def _key(row: Row) -> frozenset[tuple[str, str]]:
 
 
 def _truth(cell: Any) -> Any:
-    return {"true": True, "false": False}.get(cell.lower(), cell) if isinstance(cell, str) else cell
+    """Turns the texts "True" and "False" back into booleans, and leaves other cells alone."""
+    if not isinstance(cell, str):
+        return cell
+    return {"true": True, "false": False}.get(cell.lower(), cell)
 
 
 def read(folder: Path) -> list[Row]:
@@ -181,7 +197,10 @@ def write(folder: Path, rows: Sequence[Row]) -> list[Row]:
 
 
 def _over_seeds(outcomes: Sequence[Outcome]) -> Row:
-    """A mean without the seeds that failed would flatter, so then there is none."""
+    """Returns each value's mean and deviation over the seeds.
+
+    If a seed diverged there are none, since those of the other seeds would flatter the setting.
+    """
     failed = " ".join(str(each.seed) for each in outcomes if each.has_diverged)
     row: Row = {
         "status": f"diverged with seed {failed}" if failed else "done",

@@ -8,10 +8,10 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tff_jax._language.running import contexts
 from tff_jax._support import checks, destinations
@@ -29,6 +29,14 @@ Setting = Mapping[str, Any]
 
 MAX_RUNS = 100_000
 _LONGEST_NAME = 120  # Bytes.
+
+
+class _Job(NamedTuple):
+    """One run of a sweep."""
+
+    setting: Setting
+    seed: int
+    folder: Path
 
 
 def sweep(
@@ -82,58 +90,73 @@ def sweep(
         >>> [row["lr"] for row in rows if row["best"]]
         [0.01]
     """
-    numbers = seeds if isinstance(seeds, Sequence) else range(checks.integer("seeds", seeds))
-    settings, folder = settings_of(vary, len(numbers)), Path(out).expanduser()
-    if not numbers or len(set(map(checks.seed, numbers))) < len(numbers):
+    if not isinstance(seeds, Sequence):
+        seeds = range(checks.integer("seeds", seeds))
+    settings = settings_of(vary, len(seeds))
+    if not seeds or len(set(map(checks.seed, seeds))) < len(seeds):
         raise ValueError("seeds must be a number, or a list of different seeds.")
+    folder = Path(out).expanduser()
     _check_folder(folder)
     earlier = summary.read(folder)
-    places, goal = _folders(folder, settings), _goal(target)
+    subfolders = _subfolders(folder, settings)
+    goal = _checked_target(target)
     has_trained = threading.Event()
 
-    def one(seed: int, place: int) -> summary.Outcome:
-        own = curves.seed_folder(places[place], seed)
-        done = len(logs.readable_rows(own / logs.NAME))
-        result = run(out=own, seed=seed, **settings[place])
-        stored = config.stored(own)
+    def carry_out(job: _Job) -> summary.Outcome:
+        rounds_before = len(logs.readable_rows(job.folder / logs.NAME))
+        result = run(out=job.folder, seed=job.seed, **job.setting)
+        stored = config.stored(job.folder)
         if not isinstance(result, Result) or stored is None:
             raise TypeError(
                 "run must give train the `out` that it gets, and return train's result."
             )
         rows = result.metrics
-        if len(rows) != done:
+        if len(rows) != rounds_before:
             has_trained.set()
         if progress:
-            ending = "diverged" if "diverged" in rows[-1] else display.summary(summary.kept(rows))
-            print(checks.printable(f"{own.relative_to(folder)}  {ending}\n"), end="", flush=True)
-        judging = _judged_by(own, stored["settings"], settings[place])
-        has_diverged = bool(rows[-1].get("diverged"))
-        return summary.Outcome(seed, has_diverged, summary.results(rows, goal), judging)
+            _print_ending(job.folder.relative_to(folder), rows)
+        return summary.Outcome(
+            seed=job.seed,
+            has_diverged=bool(rows[-1].get("diverged")),
+            values=summary.results(rows, goal),
+            judging=_judged_by(job.folder, stored["settings"], job.setting),
+        )
 
     # A seed's settings come together, since they often share their data.
-    jobs = list(itertools.product(numbers, range(len(settings))))
+    jobs = [
+        _Job(setting, seed, curves.seed_folder(subfolder, seed))
+        for seed in seeds
+        for setting, subfolder in zip(settings, subfolders)
+    ]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DivergenceWarning)
-            outcomes = list(_mapped(one, jobs, checks.integer("at_once", at_once)))
+            outcomes = _side_by_side(carry_out, jobs, checks.integer("at_once", at_once))
     finally:
         guarantee = _store_guarantee(folder)  # A sweep that is broken off has spent epsilon too.
     if guarantee and progress:
         print(f"All the sweep's runs together: {guarantee}", flush=True)
 
-    each = [outcomes[place :: len(settings)] for place in range(len(settings))]
-    new = [summary.row_of(setting, own, goal) for setting, own in zip(settings, each)]
+    by_setting = [outcomes[first :: len(settings)] for first in range(len(settings))]
+    new = [summary.row_of(setting, own, goal) for setting, own in zip(settings, by_setting)]
     rows = summary.merged(earlier, new, has_trained.is_set())
     judged_on = summary.judged_on(rows, new)
     rows = summary.ranked(rows, judged_on)
     rows = summary.write(folder, _with_epsilon(rows, guarantee))
-    _plot(folder, places)
+    _plot(folder, subfolders)
     if len(judged_on) > 1:
-        warnings.warn(_why_none_is_best(each), stacklevel=2)
+        warnings.warn(_why_none_is_best(by_setting), stacklevel=2)
     return rows
 
 
+def _print_ending(name: Path, rows: Sequence[Row]) -> None:
+    ending = "diverged" if "diverged" in rows[-1] else display.summary(summary.kept(rows))
+    # The line feed is part of the text, so that two threads' lines don't run together.
+    print(checks.printable(f"{name}  {ending}\n"), end="", flush=True)
+
+
 def _check_folder(folder: Path) -> None:
+    """Refuses a folder in which a sweep would overwrite something."""
     if folder.exists() and not folder.is_dir():
         raise checks.Unsuitable(f"{folder} is no folder. Give the sweep one.")
     if (folder / "config.json").exists():
@@ -154,9 +177,11 @@ def _judged_by(run: Path, stored: config.Json, setting: Setting) -> summary.Judg
     return summary.Judging(yardstick.monitor, yardstick.definition, examples)
 
 
-def _why_none_is_best(each: Sequence[Sequence[summary.Outcome]]) -> str:
+def _why_none_is_best(by_setting: Sequence[Sequence[summary.Outcome]]) -> str:
     """Names what the settings don't share, and what would let them be ranked."""
-    judged = [[outcome.judging for outcome in outcomes if outcome.judging] for outcomes in each]
+    judged = [
+        [outcome.judging for outcome in outcomes if outcome.judging] for outcomes in by_setting
+    ]
     start = "No setting is chosen as the best, because"
     if len({frozenset(one.examples for one in own) for own in judged}) > 1:
         return (
@@ -197,9 +222,9 @@ def _with_epsilon(rows: Sequence[Row], guarantee: Guarantee | None) -> list[Row]
     return [row | composed for row in rows]
 
 
-def _plot(folder: Path, places: Sequence[Path]) -> None:
+def _plot(folder: Path, subfolders: Sequence[Path]) -> None:
     """Draws all that the folder holds, with this sweep's settings first."""
-    groups: dict[str, list[list[Row]]] = {place.name: [] for place in places}
+    groups: dict[str, list[list[Row]]] = {each.name: [] for each in subfolders}
     for run in _runs_in(folder):
         if rows := logs.readable_rows(run / logs.NAME):
             groups.setdefault(run.parent.name, []).append(rows)
@@ -207,6 +232,7 @@ def _plot(folder: Path, places: Sequence[Path]) -> None:
 
 
 def settings_of(vary: Mapping[str, Iterable[Any]] | Sequence[Setting], seeds: int) -> list[Setting]:
+    """Lists the settings that `vary` stands for. It refuses too many to run with so many seeds."""
     settings: Iterable[Any] = vary
     if isinstance(vary, Mapping):
         lists = [[x] if isinstance(x, str) else list(x) for x in vary.values()]
@@ -220,9 +246,11 @@ def settings_of(vary: Mapping[str, Iterable[Any]] | Sequence[Setting], seeds: in
 
 
 def _plain(name: str, value: Any) -> Any:
+    """Checks one value of a setting, and returns it as Python's own number or text."""
     if name in ("out", "seed", "seeds", *summary.OWN_COLUMNS):
         raise checks.Unsuitable(f"A sweep uses the name {name!r} itself. Vary it under another.")
-    value = value.item() if getattr(value, "shape", None) == () else value
+    if getattr(value, "shape", None) == ():
+        value = value.item()
     if not isinstance(value, str | int | float | None):
         raise TypeError(
             f"A setting names a folder, so {name!r} must be a number or a text, not a "
@@ -231,8 +259,8 @@ def _plain(name: str, value: Any) -> Any:
     return value
 
 
-def _name(setting: Setting) -> str:
-    """Of its folder. One that had to be changed gets a digest, unless only a colon was."""
+def _folder_name(setting: Setting) -> str:
+    """Names a setting's folder. A name that had to be changed, beyond its colons, gets a digest."""
     cells = (f"{name}={'none' if value is None else value}" for name, value in setting.items())
     whole = ",".join(cells).replace(":", "-") or "default"
     safe = re.sub(r"[^\w.,=+-]", "_", whole).encode()[:_LONGEST_NAME].decode(errors="ignore")
@@ -240,39 +268,49 @@ def _name(setting: Setting) -> str:
     return safe if safe == whole else f"{safe}-{digest}"
 
 
-def _folders(folder: Path, settings: Sequence[Setting]) -> list[Path]:
-    names = list(map(_name, settings))
-    for twice in [each for each, count in collections.Counter(names).items() if count > 1][:1]:
-        raise checks.Unsuitable(f"The sweep has the setting {twice} twice. Give each value once.")
-    return [folder / each for each in names]
+def _subfolders(folder: Path, settings: Sequence[Setting]) -> list[Path]:
+    """Returns each setting's folder, and refuses two settings that would share one."""
+    names = list(map(_folder_name, settings))
+    repeated = [name for name, count in collections.Counter(names).items() if count > 1]
+    if repeated:
+        raise checks.Unsuitable(
+            f"The sweep has the setting {repeated[0]} twice. Give each value once."
+        )
+    return [folder / name for name in names]
 
 
-def _goal(target: float | tuple[str, float] | None) -> summary.Target | None:
+def _checked_target(target: float | tuple[str, float] | None) -> summary.Target | None:
     if target is None:
         return None
     metric, value = target if isinstance(target, tuple | list) else (None, target)
-    is_accuracy = metric is None or metric.endswith("accuracy")
-    return metric, checks.number("The target", value, "(-inf, 1]" if is_accuracy else "(-inf, inf)")
+    is_at_most_1 = metric is None or metric.endswith("accuracy")
+    interval = "(-inf, 1]" if is_at_most_1 else "(-inf, inf)"
+    return metric, checks.number("The target", value, interval)
 
 
-def _mapped(
-    function: Callable[..., Any], jobs: list[tuple[int, int]], at_once: int
-) -> Iterator[Any]:
-    """After an error or Ctrl-C, the runs on other threads save their last round and end."""
+def _side_by_side(
+    carry_out: Callable[[_Job], summary.Outcome], jobs: list[_Job], at_once: int
+) -> list[summary.Outcome]:
+    """Carries out the jobs on so many threads, and returns their outcomes in order.
+
+    After an error or Ctrl-C, the runs on other threads save their last round and end.
+    """
     if at_once == 1:
-        yield from itertools.starmap(function, jobs)
-        return
-    context, stop, is_compiled = contexts.current(), threading.Event(), threading.Event()
+        return list(map(carry_out, jobs))
+    context = contexts.current()
+    must_stop = threading.Event()
+    is_compiled = threading.Event()
 
     def after_a_round() -> None:
         is_compiled.set()
-        if stop.is_set():
+        if must_stop.is_set():
             raise KeyboardInterrupt
 
-    def work(job: tuple[int, int]) -> Any:
+    def work(job: _Job) -> summary.Outcome:
         loop.AFTER_A_ROUND.set(after_a_round)
+        # A context is entered for one thread, so each of these enters the caller's again.
         with context if isinstance(context, contexts.LocalContext) else contextlib.nullcontext():
-            return function(*job)
+            return carry_out(job)
 
     with futures.ThreadPoolExecutor(at_once, "tff-jax-run") as pool:
         try:
@@ -281,11 +319,11 @@ def _mapped(
             plots.load_matplotlib()
             is_compiled.wait()
             if first.done():
-                first.result()
+                first.result()  # If it failed, no other run starts.
             submitted = [first, *(pool.submit(work, job) for job in jobs[1:])]
             for each in futures.as_completed(submitted):
                 each.result()
         finally:
-            stop.set()
+            must_stop.set()
             pool.shutdown(cancel_futures=True)
-    yield from (each.result() for each in submitted)
+    return [each.result() for each in submitted]

@@ -31,11 +31,13 @@ from tff_jax.learning.training.experiment import Experiment
 from tff_jax_proto.files import write_atomically
 
 NAME = "validation.json"
-_DEPTH = 6  # To which a function's parts are followed.
+_DEPTH = 6  # How far a function's parts, and their parts, are followed.
 _PLAIN = numbers.Number | str | np.ndarray | jax.Array
 
 
 class Yardstick(NamedTuple):
+    """What a run's validation metric measured, and on which examples."""
+
     monitor: str  # The column of `metrics.csv`.
     definition: str  # A digest of what that column computes.
     examples: str  # A digest of the validation set.
@@ -115,6 +117,7 @@ def _described(value: Any, depth: int) -> Any:
 
 
 def _parts(value: Any) -> list[Any]:
+    """Lists the values that a container, a function or another object is made of."""
     if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, Mapping):
@@ -136,6 +139,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _content(cell: types.CellType) -> Any:
+    """Returns the value of a variable that a function closes over."""
     try:
         return cell.cell_contents
     except ValueError:  # The enclosing function never set that variable.
