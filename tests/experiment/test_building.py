@@ -60,7 +60,12 @@ def calls_of(line):
         ("--algorithm fedadagrad", "fed_adagrad", {}, {}),
         ("--algorithm fedsgd", "fed_sgd", {"local_optimizer": mock.ANY}, {}),
         ("--algorithm fedbuff", "fed_buff", {"buffer": 4, "staleness": 0.5}, {}),
-        ("--algorithm fedbuff --buffer 3 --staleness 0", "fed_buff", {"buffer": 3, "staleness": 0}, {}),
+        (
+            "--algorithm fedbuff --buffer 3 --staleness 0",
+            "fed_buff",
+            {"buffer": 3, "staleness": 0},
+            {},
+        ),
         ("--algorithm scaffold --unweighted", "scaffold", {"population": 8}, {}),
         ("--algorithm fednova", "fed_nova", {}, {}),
         ("--algorithm mime", "mime", {}, {}),

@@ -123,7 +123,16 @@ def test_two_options_are_refused_together(one, other):
 
 # The folders in which the releases put these commands' runs.
 FOLDERS = {
-FOLDERS_HERE
+    "": "digits-fedavg-c1824b",
+    "--rounds 5 --quiet --patience 3 --lr 0.1 --precision float32": "digits-fedavg-c1824b",
+    "--data table.csv": "table-csv-fedavg-0b8dc6",
+    "--data table.csv --lr 0.1": "table-csv-fedavg-498502",
+    "--data table.csv --no-header --test-fraction 0": "table-csv-fedavg-3ac2a8",
+    "--algorithm FedProx --mu 0 --metric f1 --metric auc --clip 1": "digits-fedprox-5498df",
+    "--precision bfloat16 --seed 2": "digits-fedavg-6f7a81",
+    "--epsilon 1 --noise-seed 0 --attackers 0 --keep-best": "digits-fedavg-6268d4",
+    "--model hf:bert --lora 2": "digits-fedavg-eeab13",
+    "--data synthetic:1,1 --optimizer sgd --dropout 0.5": "synthetic-1-1-fedavg-25fb4a",
 }
 
 

@@ -13,6 +13,7 @@ import difflib
 import functools
 import inspect
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -42,7 +43,7 @@ class _Part:
             object.__setattr__(self, each.field, each.checked(getattr(self, each.field)))
 
 
-_options_of = functools.cache(declared_in)
+_options_of: Callable[[type], list[Option]] = functools.cache(declared_in)
 _PartType = TypeVar("_PartType", bound=type)
 
 
