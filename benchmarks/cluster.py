@@ -32,7 +32,7 @@ def count_bytes(name):
 
 
 def start(stack, cores, port):
-    """A scheduler, and a worker that is pinned to each of `cores`. Returns a client and them."""
+    """Starts a scheduler, and a worker on each of `cores`. Gives a client and the processes."""
 
     def spawn(*command):
         process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
@@ -40,7 +40,8 @@ def start(stack, cores, port):
         stack.callback(process.kill)
         return process
 
-    dask, address = [sys.executable, "-m", "dask"], f"tcp://127.0.0.1:{port}"
+    dask = [sys.executable, "-m", "dask"]
+    address = f"tcp://127.0.0.1:{port}"
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     spawn(*dask, "scheduler", "--port", str(port), *local)
     options = [address, "--nthreads", "1", "--no-nanny", "--death-timeout", "60", *local]
@@ -57,17 +58,20 @@ def main():
     parser.add_argument("--port", type=int, default=18786, help="and the next one")
     args = parser.parse_args()
     algorithm, data = fedavg.build_algorithm(workloads.load("cnn"))
-    state, rng = algorithm.initialize(), np.random.default_rng(0)
+    state = algorithm.initialize()
+    rng = np.random.default_rng(0)
     list(map(count_bytes, driver_bytes))
 
     def seconds(context, clients=40):
-        cohort, begin = data.cohort(rng.choice(len(data), clients, False), 20), time.perf_counter()
+        cohort = data.cohort(rng.choice(len(data), clients, False), 20)
+        begin = time.perf_counter()
         with context:
             algorithm.next(state, cohort)
         return time.perf_counter() - begin
 
     with contextlib.ExitStack() as stack:
-        (one, _), (two, workers) = start(stack, [0], args.port), start(stack, [0, 1], args.port + 1)
+        (one, _) = start(stack, [0], args.port)
+        (two, workers) = start(stack, [0, 1], args.port + 1)
         contexts = [one, two, tff.create_local_execution_context()]
         times = np.array([list(map(seconds, contexts)) for _ in range(args.turns + 3)])[3:]
         print("round, s: one worker {:.3f}, two {:.3f}, local {:.3f}".format(*np.median(times, 0)))
@@ -76,7 +80,8 @@ def main():
 
         print(f"model: {sum(w.nbytes for w in jax.tree.leaves(state.weights)):,} bytes")
         for clients in 40, 400:
-            before, wire = dict(driver_bytes), psutil.net_io_counters(True)["lo"].bytes_sent
+            before = dict(driver_bytes)
+            wire = psutil.net_io_counters(True)["lo"].bytes_sent
             for _ in range(5):
                 seconds(two, clients)
             wire = (psutil.net_io_counters(True)["lo"].bytes_sent - wire) // 5

@@ -29,9 +29,9 @@ GPU_FLAGS = {"drjax": {"transformer": "--group 50"}, "vmap": {"transformer": "--
 
 
 def cpu_runners(workload):
-    """Each is a script's name and its flags. The first is the one that the others are held to."""
+    """Lists the runners, each as a script's name and flags. Others must match the first's loss."""
     peers = [f"{name} {flags[workload]}" for name, flags in PEERS.items() if workload in flags]
-    learning = ["train"] * (workload in workloads.SPECS)
+    learning = ["train"] if workload in workloads.SPECS else []
     return ["tff_jax", "tff_jax --lists", *learning, "plain_jax", *peers]
 
 
@@ -67,7 +67,9 @@ def run(command, seconds, shrink):
 
 
 def spread(values, digits):
-    low, middle, high = min(values), statistics.median(values), max(values)
+    low = min(values)
+    middle = statistics.median(values)
+    high = max(values)
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
@@ -105,7 +107,8 @@ def main():
     parser.add_argument(
         "--shrink", type=int, default=1, help="divides the cohorts of the papers' workloads"
     )
-    args, on_gpu = parser.parse_args(), has_gpu()
+    args = parser.parse_args()
+    on_gpu = has_gpu()
     suited = [*workloads.SPECS, *workloads.PAPERS] if on_gpu else workloads.FOR_THE_CPU
     different = []
     for workload in args.workloads or suited:

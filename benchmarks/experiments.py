@@ -22,16 +22,20 @@ import workloads
 
 
 def api_overhead(name):
-    """A round through `tff_jax.learning` over the same round written with intrinsics, in turn."""
+    """Times a round of `tff_jax.learning` against the same round written with intrinsics."""
     work = workloads.load(name)
     batches = [list(fedavg.batches(x, y, work.batch)) for x, y in work.clients]
     one_round = fedavg.build_round(jax_model.sgd_step, work.init, batches[0][0], work.lr)
     stored = tff.ClientArray(batches, tff.SequenceType(batches[0][0]))
     algorithm, data = fedavg.build_algorithm(work)
-    weights, state, ratios = work.init, algorithm.initialize(), []
+    weights = work.init
+    state = algorithm.initialize()
+    ratios = []
     for round in range(100):
-        cohort, start = work.cohort(round), time.perf_counter()
-        weights, middle = one_round(weights, stored[cohort]), time.perf_counter()
+        cohort = work.cohort(round)
+        start = time.perf_counter()
+        weights = one_round(weights, stored[cohort])
+        middle = time.perf_counter()
         state, _, _ = algorithm.next(state, data.cohort(cohort, work.batch))
         ratios.append((time.perf_counter() - middle) / (middle - start))
         if round == 2:
@@ -41,13 +45,15 @@ def api_overhead(name):
 
 
 def loop_overhead(name, folder, turns):
-    """The mean round, after the first, with logs and checkpoints over the mean of bare calls."""
+    """Times rounds with logs and checkpoints against bare calls, leaving out the first round."""
     work = workloads.load(name)
-    (algorithm, data), rounds = fedavg.build_algorithm(work), 40 if name == "cnn" else 120
+    (algorithm, data) = fedavg.build_algorithm(work)
+    rounds = 40 if name == "cnn" else 120
     options = {"sampler": work.cohort, "shuffle": False}
 
     def bare():
-        state, times = algorithm.initialize(), []
+        state = algorithm.initialize()
+        times = []
         for round in range(rounds):
             state, _, _ = algorithm.next(state, data.cohort(work.cohort(round), work.batch))
             times.append(time.perf_counter())
@@ -66,10 +72,11 @@ def loop_overhead(name, folder, turns):
 
 
 def write(path, clients, features=20):
-    """50 examples for each client."""
+    """Writes a dataset with 50 examples for each client."""
     rng = np.random.default_rng(0)
     x = rng.random((clients * 50, features), np.float32)
-    y, owners = (x[:, 0] > 0.5).astype(int), np.arange(len(x)) // 50
+    y = (x[:, 0] > 0.5).astype(int)
+    owners = np.arange(len(x)) // 50
     own = {str(k): (x[50 * k : 50 * k + 50], y[50 * k : 50 * k + 50]) for k in range(clients)}
     if path.suffix == ".npz":
         np.savez(path, client=owners, x=x, y=y)
@@ -82,7 +89,8 @@ def write(path, clients, features=20):
     else:
         with h5py.File(path, "w") as file:
             for k, (a, b) in own.items():
-                file[f"examples/{k}/x"], file[f"examples/{k}/y"] = a, b
+                file[f"examples/{k}/x"] = a
+                file[f"examples/{k}/y"] = b
     return path
 
 
@@ -95,7 +103,8 @@ def reading(folder, turns):
     for suffix in ".npz", ".parquet", ".json", ".h5":
         small, large = (write(folder / f"{n}{suffix}", n) for n in (1000, 10_000))
         pairs = [(seconds(small), seconds(large)) for _ in range(turns)]
-        ratio, took = statistics.median(b / a for a, b in pairs), min(b for _, b in pairs)
+        ratio = statistics.median(b / a for a, b in pairs)
+        took = min(b for _, b in pairs)
         print(f"loading {suffix}: 500,000 rows in {took:.2f} s, {ratio:.1f}x 50,000", flush=True)
 
 

@@ -6,18 +6,20 @@ import tff_jax as tff
 
 
 def batches(x, y, size):
-    """A client's examples in batches of `size`. A mask marks the padding of the last."""
+    """Cuts a client's examples into batches of `size`. A mask marks the padding of the last."""
     for start in range(0, len(y), size):
         if start + size <= len(y):
-            rows, mask = slice(start, start + size), np.ones(size, np.float32)
+            rows = slice(start, start + size)
+            mask = np.ones(size, np.float32)
         else:
             offsets = np.arange(start, start + size)
-            rows, mask = offsets % len(y), (offsets < len(y)).astype(np.float32)
+            rows = offsets % len(y)
+            mask = (offsets < len(y)).astype(np.float32)
         yield {"x": x[rows], "y": y[rows], "mask": mask}
 
 
 def build_round(sgd_step, weights, batch, lr):
-    """`weights` and `batch` are examples, which give the types."""
+    """Builds the round. `weights` and `batch` serve only to give its types."""
 
     @tff.jax_computation
     def train_on_batch(state, batch):
@@ -38,7 +40,7 @@ def build_round(sgd_step, weights, batch, lr):
 
 
 def build_algorithm(work, **options):
-    """The same round from `tff_jax.learning`, with the workload's data."""
+    """Builds the same round with `tff_jax.learning`, with the workload's data."""
     data = tff.data.from_clients(enumerate(work.clients))
     model = tff.learning.from_jax(
         lambda params, x: work.logits(params["trained"], params["frozen"], x),

@@ -14,7 +14,12 @@ import time
 
 import numpy as np
 
-CLIENTS, STEPS, BATCH, LENGTH, RATE, ROUNDS = 4, 3, 4, 64, 0.01, 3
+CLIENTS = 4
+STEPS = 3
+BATCH = 4
+LENGTH = 64
+RATE = 0.01
+ROUNDS = 3
 
 
 def module_and_tokens(name, dropout):
@@ -43,7 +48,9 @@ def pytorch(module, tokens):
             parameter.data.copy_(value)
 
     while True:
-        start, ends, losses = [p.detach().clone() for p in trained], [], []
+        start = [p.detach().clone() for p in trained]
+        ends = []
+        losses = []
         for own in torch.tensor(tokens):
             assign(start)
             for batch in own.split(BATCH):
@@ -106,7 +113,8 @@ def main():
     print(f"{'':10}{'PyTorch':>10}{'tff-jax':>10}   tff-jax over PyTorch")
     for name in turns[0][0]:
         pairs = np.array([[each[name] for each in turn] for turn in turns])
-        (theirs, ours), ratios = np.median(pairs, axis=0), pairs[:, 1] / pairs[:, 0]
+        (theirs, ours) = np.median(pairs, axis=0)
+        ratios = pairs[:, 1] / pairs[:, 0]
         spread = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
         print(f"{name:10}{theirs:10.5g}{ours:10.5g}   {spread * (name != 'set-up s')}")
 

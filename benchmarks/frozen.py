@@ -18,13 +18,22 @@ import tff_jax as tff
 import timing
 from tff_jax import data, learning
 
-CLASSES, CLIENTS, BATCH, MB = 10, 8, 4, 2**20
+CLASSES = 10
+CLIENTS = 8
+BATCH = 4
+MB = 2**20
 KINDS = "jax", "jax-bfloat16", "torch"
 
 
 def model_and_owner(kind, megabytes):
-    dtype, rng = np.dtype(jnp.bfloat16 if "bfloat16" in kind else "f"), np.random.default_rng(0)
-    width = 4096 if megabytes > 1000 else 1024 if megabytes else 8
+    dtype = np.dtype(jnp.bfloat16 if "bfloat16" in kind else "f")
+    rng = np.random.default_rng(0)
+    if megabytes > 1000:
+        width = 4096
+    elif megabytes:
+        width = 1024
+    else:
+        width = 8
     count = max(megabytes * MB // (width * width * dtype.itemsize), 1)
     if kind == "torch":
         import torch
@@ -80,7 +89,8 @@ def on_a_cluster(kind, megabytes):
         return psutil.net_io_counters(True)["lo"].bytes_sent
 
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    model, totals = model_and_owner(kind, megabytes)[0], [sent()]
+    model = model_and_owner(kind, megabytes)[0]
+    totals = [sent()]
     with distributed.Client(n_workers=2, **local) as c, tff.create_dask_execution_context(c):
         trained(model, 5, callbacks=[lambda *_: totals.append(sent())])
     first, *later = np.diff(totals) / MB

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import timing
 
-FLOATS, COHORT = 256, 20_000
+FLOATS = 256
+COHORT = 20_000
 
 
 def train(clients, rounds, out):
@@ -20,7 +21,8 @@ def train(clients, rounds, out):
     from tff_jax import data, learning
 
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak, which a child inherits.
-    start, rng = time.perf_counter(), np.random.default_rng(0)
+    start = time.perf_counter()
+    rng = np.random.default_rng(0)
     x = rng.integers(FLOATS, size=clients, dtype=np.int32)
     population = data.from_arrays((x, np.float32(x / FLOATS)), np.arange(clients))
     model = learning.from_jax(lambda w, x: w[x], np.zeros(FLOATS), loss=optax.squared_error)

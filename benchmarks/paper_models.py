@@ -19,7 +19,7 @@ def convolve(x, w, stride=1, padding="SAME"):
 
 
 def convolve_by_patches(x, w, stride=1, padding="SAME"):
-    """The same as one matrix product: what one writes by hand to make it fast on a GPU."""
+    """Convolves by one matrix product, as one writes it by hand to be fast on a GPU."""
     sides = lax.padtype_to_pads(x.shape[1:3], w.shape[:2], (stride, stride), padding)
     padded = jnp.pad(x, [(0, 0), *sides, (0, 0)])
     height, width = np.subtract(padded.shape[1:3], w.shape[:2]) + 1
@@ -52,10 +52,11 @@ def cifar_cnn(rng):
 
 
 def resnet18(rng):
-    """With group norm in two groups, and 100 classes: 11 million parameters."""
+    """A ResNet with group norm in two groups and 100 classes, of 11 million parameters."""
 
     def normed_layer(size, inputs, outputs):
-        scale, shift = np.ones(outputs, np.float32), np.zeros(outputs, np.float32)
+        scale = np.ones(outputs, np.float32)
+        shift = np.zeros(outputs, np.float32)
         return {"w": kernel(rng, size, size, inputs, outputs), "scale": scale, "shift": shift}
 
     def block(inputs, outputs):

@@ -32,17 +32,21 @@ class Paper(Workload):
     def __init__(self, name, shrink):
         """`shrink` divides the population and the cohort, for a CPU."""
         make, shape, count, size, cohort_size, self.batch = SPECS[name]
-        self.name, self.cohort_size = name, -(-cohort_size // shrink)
-        rng, count = np.random.default_rng(0), -(-count // shrink)
+        self.name = name
+        self.cohort_size = -(-cohort_size // shrink)
+        rng = np.random.default_rng(0)
+        count = -(-count // shrink)
         params, self._apply = make(rng)
         self.frozen = params.pop("base") if name == "lora" else ()
         self.init, self._structure = jax.tree.flatten(params)
         ragged = np.clip(rng.lognormal(np.log(30), 1, count), 1, 64).astype(int)
         self.sizes = np.full(count, size) if size else ragged
-        self.starts, total = np.cumsum(self.sizes) - self.sizes, self.sizes.sum()
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        total = self.sizes.sum()
         if len(shape) == 1:
             words = rng.integers(0, 10_000, (total, shape[0] + 1), np.int32)
-            self.x, self.y = words[:, :-1].copy(), words[:, 1:].copy()
+            self.x = words[:, :-1].copy()
+            self.y = words[:, 1:].copy()
         else:
             self.x = rng.standard_normal((total, *shape), np.float32)
             self.y = rng.integers(0, 10, total, np.int32)

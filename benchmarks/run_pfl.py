@@ -16,7 +16,8 @@ parser.add_argument("workload", choices=workloads.SPECS)
 parser.add_argument("--threads", type=int, default=1)
 parser.add_argument("--workers", type=int, default=1)
 args = parser.parse_args()
-rank, others = int(os.environ.get("PFL_WORKER_RANK", 0)), []
+rank = int(os.environ.get("PFL_WORKER_RANK", 0))
+others = []
 if args.workers > 1 and rank == 0:
     addresses = ",".join(f"127.0.0.1:{29500 + i}" for i in range(args.workers))
     os.environ.update(PFL_WORKER_ADDRESSES=addresses, PFL_WORKER_RANK="0", GLOO_SOCKET_IFNAME="lo")
@@ -41,7 +42,8 @@ import_seconds = time.perf_counter() - start
 torch.set_num_threads(args.threads)
 work = workloads.load(args.workload)
 timer = timing.Timer(work)
-TO_TORCH, FROM_TORCH = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}, {1: (0,), 2: (1, 0), 4: (2, 3, 1, 0)}
+TO_TORCH = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}
+FROM_TORCH = {1: (0,), 2: (1, 0), 4: (2, 3, 1, 0)}
 
 
 class Net(torch.nn.Module):

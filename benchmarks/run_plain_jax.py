@@ -66,11 +66,15 @@ def strided_conv(x, w, stride):
 
 def strided_conv_gradients(stride, saved, g):
     x, w = saved
-    side, k, spread = x.shape[1], len(w), (g.shape[1] - 1) * stride + 1
+    side = x.shape[1]
+    k = len(w)
+    spread = (g.shape[1] - 1) * stride + 1
     low = max(spread - 1 + k - side, 0) // 2
-    flipped, dilation = w[::-1, ::-1].swapaxes(2, 3), (stride, stride)
+    flipped = w[::-1, ::-1].swapaxes(2, 3)
+    dilation = (stride, stride)
     dx = padded_nhwc(g, flipped, (k - 1 - low, side + low - spread), lhs_dilation=dilation)
-    x, g = x.transpose(3, 1, 2, 0), g.transpose(1, 2, 0, 3)
+    x = x.transpose(3, 1, 2, 0)
+    g = g.transpose(1, 2, 0, 3)
     dw = padded_nhwc(x, g, (low, spread - 1 + k - side - low), rhs_dilation=dilation)
     return dx, dw.transpose(1, 2, 0, 3)
 

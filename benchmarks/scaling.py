@@ -31,11 +31,12 @@ def seconds(function, repeats=1):
 
 
 def setup(lengths, shapes):
-    """A round, its weights, and a dataset of each length, in batches of 10 that all differ."""
+    """Makes a round, its weights, and a dataset of each length in distinct batches of 10."""
     rng = np.random.default_rng(0)
     weights = [w for s in shapes for w in (rng.random(s, np.float32) / s[0], np.zeros(s[1], "f"))]
     x = rng.random((sum(lengths), 10, shapes[0][0]), np.float32)
-    y, mask = rng.integers(0, 10, (len(x), 10), np.int32), np.ones(10, np.float32)
+    y = rng.integers(0, 10, (len(x), 10), np.int32)
+    mask = np.ones(10, np.float32)
     rows = iter(range(len(x)))
     data = [
         [{"x": x[row], "y": y[row], "mask": mask} for _, row in zip(range(length), rows)]
@@ -45,7 +46,8 @@ def setup(lengths, shapes):
 
 
 def scalar_call():
-    ours, bare = tff.jax_computation(lambda x: x * x, np.float32), jax.jit(lambda x: x * x)
+    ours = tff.jax_computation(lambda x: x * x, np.float32)
+    bare = jax.jit(lambda x: x * x)
     x = np.float32(3)
     pairs = [
         (seconds(lambda: ours(x), 500), seconds(lambda: np.asarray(bare(x)), 500))
@@ -86,7 +88,9 @@ def large_model():
 
 def changing_cohorts(resident):
     """500 rounds of 80 to 120 clients, whose datasets have from 1 to over 100 batches."""
-    rng, compiles, memory = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    compiles = []
+    memory = []
     one_round, weights, data = setup(1 + rng.lognormal(1, 1.2, 2000).astype(int), [(784, 10)])
     stored = tff.ClientArray(data, tff.SequenceType(data[0][0])) if resident else None
     jax.monitoring.register_event_duration_secs_listener(

@@ -1,4 +1,4 @@
-"""Times masked, plain and Flower's rounds in turn, and weighs the server. Needs Linux."""
+"""Times masked, plain and Flower's rounds in turn, and the server's memory. Needs Linux."""
 
 import argparse
 import contextlib
@@ -65,7 +65,8 @@ class Ours:
 
 class Flower:
     def __init__(self, stack, python, port):
-        script, quiet = Path(__file__).with_name("run_flower.py"), {"stderr": subprocess.DEVNULL}
+        script = Path(__file__).with_name("run_flower.py")
+        quiet = {"stderr": subprocess.DEVNULL}
         command = [python, script, provision(stack, 1, port), f"127.0.0.1:{port}"]
         self.server = spawn(stack, *command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **quiet)
         self.server.stdout.readline()

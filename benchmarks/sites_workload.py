@@ -2,7 +2,11 @@
 
 import numpy as np
 
-INPUTS, HIDDEN, CLASSES, ROWS, RATE = 3115, 3200, 10, 32, 0.01
+INPUTS = 3115
+HIDDEN = 3200
+CLASSES = 10
+ROWS = 32
+RATE = 0.01
 
 
 def first_weights():
@@ -17,5 +21,5 @@ def examples(site):
 
 
 def check(weights):
-    """How far they have moved."""
+    """Measures how far the weights have moved."""
     return float(np.linalg.norm(np.float64(weights[0]) - first_weights()[0]))

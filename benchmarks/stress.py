@@ -44,7 +44,8 @@ def threads():
 
 
 def contexts():
-    computation, seen = mean_square(), []
+    computation = mean_square()
+    seen = []
     for _ in range(20_000):
         with tff.create_local_execution_context():
             assert computation([3, 3]) == 9
@@ -66,7 +67,8 @@ def rounds():
     with tempfile.TemporaryDirectory() as out:
         watch = [lambda *_: seen.append((time.perf_counter(), megabytes("VmRSS")))]
         tff.learning.train(*regression(1), 10_000, out=out, callbacks=watch, progress=False)
-    early, late = np.subtract(seen[2000], seen[1000]), np.subtract(seen[-1], seen[-1001])
+    early = np.subtract(seen[2000], seen[1000])
+    late = np.subtract(seen[-1], seen[-1001])
     grown = seen[-1][1] - seen[1000][1]
     return f"a round: {early[0]:.2f} ms early, {late[0]:.2f} ms late; {grown:+.0f} MB"
 
@@ -120,7 +122,8 @@ def main():
     name = parser.parse_args().one
     if name:
         resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, 8 << 30))
-        start, remark = time.perf_counter(), CASES[name]()
+        start = time.perf_counter()
+        remark = CASES[name]()
         took = f"{time.perf_counter() - start:.1f} s, peak {megabytes('VmHWM'):,.0f} MB"
         print(f"{took}{f'; {remark}' if remark else ''}|{time.time()}")
         return

@@ -13,12 +13,14 @@ import tempfile
 import time
 from pathlib import Path
 
-RATES, SEEDS = ["0.01", "0.03", "0.1", "0.3"], range(4)
+RATES = ["0.01", "0.03", "0.1", "0.3"]
+SEEDS = range(4)
 FILES = "metrics.csv weights.safetensors config.json curves.png next.tffjax".split()
 
 
 def timed(cache, line):
-    env, start = {**os.environ, "TFF_JAX_CACHE": str(cache)}, time.perf_counter()
+    env = {**os.environ, "TFF_JAX_CACHE": str(cache)}
+    start = time.perf_counter()
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     subprocess.run([sys.executable, "-m", "tff_jax", *line.split(), "--quiet"], env=env, check=True)
     return time.perf_counter() - start
@@ -46,7 +48,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--warm", action="store_true")
-    args, ratios = parser.parse_args(), []
+    args = parser.parse_args()
+    ratios = []
     with tempfile.TemporaryDirectory() as scratch:
         if args.warm:
             timed(f"{scratch}/cache", f"train --out {scratch}/first")

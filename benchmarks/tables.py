@@ -21,7 +21,7 @@ SEEDS = range(3)
 
 
 def tables():
-    """Each with its label, its client column, and whether it is a regression."""
+    """Yields each table with its label, its client column, and whether it is a regression."""
 
     def shipped(name):
         return getattr(more, name).load_pandas().data
@@ -93,7 +93,8 @@ def main():
                 own = [ours(Path(scratch), label, client, seed, each) for each in ("linear", None)]
             scores.append([scikit_learn(train, test, label, client, is_regression), *own])
         scores = np.array(scores) * (1 if is_regression else 100)
-        gap, places = (scores[:, 1:] - scores[:, :1]).min(), 3 if is_regression else 1
+        gap = (scores[:, 1:] - scores[:, :1]).min()
+        places = 3 if is_regression else 1
         cells = [
             name + f", by {client}" * bool(client),
             f"{len(table):,}",

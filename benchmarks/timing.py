@@ -29,7 +29,9 @@ class Timer:
     """
 
     def __init__(self, workload):
-        self.workload, self.seconds, self.done = workload, [], False
+        self.workload = workload
+        self.seconds = []
+        self.done = False
         self.rounds = int(os.environ.get("PEER_ROUNDS", 13))
         self.budget = float(os.environ.get("PEER_SECONDS", 25))
         self.last = time.perf_counter()

@@ -48,9 +48,11 @@ class Workload:
     tolerance = 0.003  # Of the check. Rounding moves `mlp` and `cnn` by about 0.001.
 
     def __init__(self, name, shapes, count, size, cohort_size, batch):
-        self.cohort_size, self.batch = cohort_size, batch
+        self.cohort_size = cohort_size
+        self.batch = batch
         rng = np.random.RandomState(0)  # Its stream is the same in every NumPy version.
-        self.name, self.init = name, []
+        self.name = name
+        self.init = []
         for shape in shapes:
             w = rng.normal(0, np.prod(shape[:-1]) ** -0.5, shape)
             self.init += [w.astype(np.float32), np.zeros(shape[-1], np.float32)]
@@ -73,7 +75,7 @@ class Workload:
         return jax_model.logits(weights, x, **convolve)
 
     def evaluate(self, weights):
-        """What all runners must agree on after three rounds, here the test loss, and accuracy."""
+        """Returns the test loss, on which runners must agree after three rounds, and accuracy."""
         return _evaluate(weights)
 
     def cohort(self, round_index):
@@ -120,7 +122,8 @@ class Lstm(JaxOnly):
     def examples(self, rng):
         from pydoc_data.topics import topics
 
-        width, texts = self.length + 1, []
+        width = self.length + 1
+        texts = []
         for _, text in sorted(topics.items()):
             codes = np.frombuffer(" ".join(text.split()).encode("ascii", "ignore"), np.uint8)
             texts.append(codes[: len(codes) // width * width].reshape(-1, width)[:400])

@@ -36,11 +36,15 @@ def rank(threshold, values):
 
 
 def quantile(values, fraction, rounds=20):
-    low, high = EDGES[0], EDGES[-1]
+    low = EDGES[0]
+    high = EDGES[-1]
     for _ in range(rounds):
         middle = (low + high) / 2
         below, seen = rank(middle, values)
-        low, high = (low, middle) if below >= fraction * seen else (middle, high)
+        if below >= fraction * seen:
+            high = middle
+        else:
+            low = middle
     return high
 
 
@@ -48,7 +52,8 @@ def main():
     rng = np.random.default_rng(0)
     ages = [100 * rng.beta(2, 3, size) for size in rng.integers(0, 50, 200)]
     stored = tff.ClientArray(ages, VALUES)
-    counts, ninetieth = histogram(stored), quantile(stored, 0.9)
+    counts = histogram(stored)
+    ninetieth = quantile(stored, 0.9)
     print(f"by decade: {counts}\n90th percentile: {ninetieth:.2f}")
     return np.concatenate(ages), counts, ninetieth
 

@@ -15,11 +15,10 @@ import tff_jax as tff
 
 class Network(nnx.Module):
     def __init__(self, inputs, classes, rngs):
-        self.hidden, self.norm = (
-            nnx.Linear(inputs, 32, rngs=rngs),
-            nnx.BatchNorm(32, momentum=0.9, rngs=rngs),
-        )
-        self.dropout, self.output = nnx.Dropout(0.1, rngs=rngs), nnx.Linear(32, classes, rngs=rngs)
+        self.hidden = nnx.Linear(inputs, 32, rngs=rngs)
+        self.norm = nnx.BatchNorm(32, momentum=0.9, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+        self.output = nnx.Linear(32, classes, rngs=rngs)
 
     def __call__(self, x):
         return self.output(self.dropout(nnx.relu(self.norm(self.hidden(x)))))
@@ -30,7 +29,8 @@ def make_up(path):
     with open(path, "w") as file:
         print("clinic,age,pressure,outcome", file=file)
         for clinic in rng.integers(0, 12, 1500):
-            age, pressure = rng.normal(40 + 2 * clinic, 12), rng.normal(120, 15)
+            age = rng.normal(40 + 2 * clinic, 12)
+            pressure = rng.normal(120, 15)
             outcome = "ill" if age + pressure + rng.normal(0, 4) > 172 else "well"
             print(f"{clinic:03},{age:.0f},{pressure:.1f},{outcome}", file=file)
     return path

@@ -11,7 +11,11 @@ from rich.progress import track
 
 import tff_jax as tff
 
-CLIENTS, COHORT, ROUNDS, BATCH_SIZE, LEARNING_RATE = 30, 10, 200, 10, 0.2
+CLIENTS = 30
+COHORT = 10
+ROUNDS = 200
+BATCH_SIZE = 10
+LEARNING_RATE = 0.2
 
 
 def predict(model, x):
@@ -68,15 +72,18 @@ def batches(x, y):
 
 
 def main():
-    rng, console = np.random.default_rng(0), Console(highlight=False)
+    rng = np.random.default_rng(0)
+    console = Console(highlight=False)
     task = tff.data.load("digits")
-    clients, test = tff.data.partition_dirichlet(task.train, CLIENTS, 0.3), task.test[0]
+    clients = tff.data.partition_dirichlet(task.train, CLIENTS, 0.3)
+    test = task.test[0]
     data = tff.ClientArray([batches(**clients[client]) for client in clients], DATASET)
     console.print(
         f"{CLIENTS} clients with {min(clients.sizes)} to {max(clients.sizes)} images each"
     )
 
-    start, model = time.perf_counter(), initialize()
+    start = time.perf_counter()
+    model = initialize()
     for number in track(range(1, ROUNDS + 1), "Training", console=console, transient=True):
         model = one_round(model, data[rng.choice(CLIENTS, COHORT, replace=False)])
         if number in (1, 5, 10) or number % 25 == 0:

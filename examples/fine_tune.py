@@ -14,11 +14,12 @@ import transformers
 
 from tff_jax import data, learning
 
-NAME, LENGTH = "distilbert/distilgpt2", 64
+NAME = "distilbert/distilgpt2"
+LENGTH = 64
 
 
 def windows_by_topic(tokenizer):
-    """Topics repeat one another, so a paragraph goes only to the first that has it."""
+    """Yields each topic's examples. A paragraph that topics share goes only to the first."""
     seen = set()
     for topic in sorted(topics, key=lambda topic: len(topics[topic])):
         paragraphs = [" ".join(each.split()) for each in topics[topic].split("\n\n")]

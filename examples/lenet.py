@@ -12,9 +12,12 @@ from tff_jax import learning
 
 
 def convolve(x, kernel):
-    """Of [channel, row, column, example], as five matrix products. With so few channels, a CPU
-    trains that about twice as fast as `lax.conv_general_dilated`."""
-    channels, side = len(x), x.shape[1] - 4
+    """Convolves `x`, whose axes are channel, row, column and example, by five matrix products.
+
+    With so few channels, a CPU trains that about twice as fast as `lax.conv_general_dilated`.
+    """
+    channels = len(x)
+    side = x.shape[1] - 4
     x = jax.numpy.concatenate([x[:, :, j : j + side] for j in range(5)])
     rows = (x[:, i : i + side].reshape(5 * channels, -1) for i in range(5))
     total = sum(kernel[i].reshape(5 * channels, -1).T @ row for i, row in enumerate(rows))
@@ -22,7 +25,8 @@ def convolve(x, kernel):
 
 
 def apply(params, x):
-    x, window = x.reshape(-1, 1, 28, 28).transpose(1, 2, 3, 0), (1, 2, 2, 1)
+    x = x.reshape(-1, 1, 28, 28).transpose(1, 2, 3, 0)
+    window = (1, 2, 2, 1)
     for name in "conv_0", "conv_1":
         x = convolve(x, params[name]["kernel"])
         x = jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, window, "VALID")

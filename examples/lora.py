@@ -32,7 +32,8 @@ def fit(model, clients):
 
 def main():
     task = tff.data.load("digits")
-    clients, test = tff.data.partition_iid(task.train, 20), task.test.map(turned)
+    clients = tff.data.partition_iid(task.train, 20)
+    test = task.test.map(turned)
     first = [rng.normal(0, 0.1, shape) for shape in [(64, 128), (128, 10)]]
     base = fit(learning.from_jax(network, first), clients).weights
 

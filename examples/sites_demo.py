@@ -18,11 +18,12 @@ COMMAND = [sys.executable, "-m", "tff_jax"]
 
 
 def write_tables(folder):
-    """Made-up patients. Each site's are older than the last one's, and some cells are empty."""
+    """Makes up patients. Each site's are older than the last one's, and some cells are empty."""
     folder.mkdir(parents=True)
     rng = np.random.default_rng(0)
     for number, (site, count) in enumerate(SITES.items()):
-        age, pressure = rng.normal(45 + 10 * number, 12, count), rng.normal(125, 15, count)
+        age = rng.normal(45 + 10 * number, 12, count)
+        pressure = rng.normal(125, 15, count)
         smoker = rng.choice(["never", "former", "current"], count)
         risk = (age - 55) / 8 + (pressure - 125) / 10 + 1.5 * (smoker == "current")
         outcome = np.where(risk + rng.logistic(size=count) > 0.5, "ill", "well")
@@ -39,7 +40,7 @@ def free_port():
 
 @contextlib.contextmanager
 def site(folder, name):
-    """What it shows its operator goes to a file."""
+    """Runs a site as a process. What it shows its operator goes to a file."""
     own = ["--kit", folder / "kits" / name, "--data", folder / "data" / f"{name}.csv"]
     command = [*COMMAND, "site", *own, "--label-column", "outcome", "--trust-server"]
     with open(folder / f"{name}.log", "w") as log, subprocess.Popen(command, stdout=log) as process:
@@ -55,7 +56,8 @@ def run(*arguments):
 
 
 def main(folder, *more):
-    folder, options = Path(folder), ["--model", "linear", "--rounds", "20", *more]
+    folder = Path(folder)
+    options = ["--model", "linear", "--rounds", "20", *more]
     write_tables(folder / "data")
     names = [word for name in SITES for word in ("--site", name)]
     run("provision", "--server", f"127.0.0.1:{free_port()}", *names, "--out", folder / "kits")

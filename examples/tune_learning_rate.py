@@ -39,14 +39,17 @@ def main():
         x = rng.normal(size=(8, 3)).astype(np.float32)
         return {"x": x, "y": x @ np.float32([1, -2, 3])}
 
-    datasets, held_out = [[batch() for _ in range(n)] for n in (2, 3, 2, 3)], batch()
+    datasets = [[batch() for _ in range(n)] for n in (2, 3, 2, 3)]
+    held_out = batch()
 
     @jax.jit
     @jax.value_and_grad
     def loss_after_a_round(log_rate):
         return loss(one_round(jnp.zeros(3), jnp.exp(log_rate), datasets), held_out)
 
-    optimizer, log_rate, losses = optax.adam(0.1), jnp.log(0.01), []
+    optimizer = optax.adam(0.1)
+    log_rate = jnp.log(0.01)
+    losses = []
     state = optimizer.init(log_rate)
     for step in range(51):
         value, gradient = loss_after_a_round(log_rate)
