@@ -32,7 +32,7 @@ def count_bytes(name):
 
 
 def start(stack, cores, port):
-    """Starts a scheduler, and a worker on each of `cores`. Gives a client and the processes."""
+    """Starts a scheduler, and a worker on each of `cores`. Gives a context and the workers."""
 
     def spawn(*command):
         process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
