@@ -14,7 +14,14 @@ from helpers import pretending_gpu
 jax.config.update("jax_num_cpu_devices", 3)
 gc.set_threshold(50_000)  # Tracing makes so many objects that the default slows the tests.
 
-ABOUT_KERNELS = "executor/kernels", "executor/modules", "executor/test_", "test_examples"
+# LLVM optimizes the code of the tests whose paths start so, as it does for users.
+OPTIMIZED = (
+    "executor/kernels",
+    "executor/modules",
+    "executor/test_",
+    "learning/algorithms/test_generated_rounds",
+    "test_examples",
+)
 
 
 def pytest_addoption(parser):
@@ -32,6 +39,14 @@ def pytest_configure(config):
     if not config.getoption("pretrained"):
         os.environ["HF_HUB_OFFLINE"] = "1"
     helpers.FACTOR = 40 if config.getoption("thorough") else 1
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Runs each file on one worker, so that its tests share what they compile."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 def pytest_runtest_setup(item):
@@ -81,7 +96,7 @@ def federation(tmp_path):
 def quick_compiles(request):
     """Tiny programs spend longer in LLVM's optimizer than running. XLA's own passes still run."""
     path = request.path.relative_to(helpers.DATA.parent).as_posix()
-    is_quick = not (path.startswith(ABOUT_KERNELS) or request.config.getoption("optimized"))
+    is_quick = not (path.startswith(OPTIMIZED) or request.config.getoption("optimized"))
     jax.config.update("jax_disable_most_optimizations", is_quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # For a test's own processes.
 
