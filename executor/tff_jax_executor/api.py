@@ -50,30 +50,33 @@ if TYPE_CHECKING:
 
 
 def client_array(member: fl.Type, count: int, columns: list[Column]) -> ClientArray:
-    """From a column for each tensor or sequence of `member`, which stays where it is."""
+    """Makes a `ClientArray` from a column for each leaf of `member`, without moving any data."""
     return of_clients(Clients(member, count, columns))
 
 
 def columns_of(array: ClientArray) -> list[Column]:
+    """Returns the columns of `array`, one for each leaf of its member."""
     return ingest_clients(array, array.type_signature.member, "").columns
 
 
 def at_sites(
     member: fl.Type, source: remote.Source, places: Sequence[int] | None = None
 ) -> ClientArray:
-    """What stands for values that sites have: all the source's columns, or those at `places`."""
+    """Returns a placeholder for values at sites: all of `source`, or its columns at `places`."""
     return of_clients(remote.clients(member, source, places))
 
 
 def site_workers(
     kit: str, listen: str | None, min_sites: int | None, timeout: float, masked: bool
 ) -> "Sites":
+    """Starts the server that real sites connect to, and returns them as workers."""
     from tff_jax_executor.workers.sites import driver, hub  # They need the `sites` extra.
 
     return driver.Sites(hub.Hub(kit, listen, timeout), min_sites, masked)
 
 
 def dask_workers(client: "distributed.Client", shares: int | None, timeout: float) -> Workers:
+    """Returns a Dask cluster as workers. `shares` is the public name for the number of shards."""
     from tff_jax_executor.workers.dask import connection, driver  # They need the `dask` extra.
 
     return driver.Cluster(connection.Connection(client, timeout), shares)

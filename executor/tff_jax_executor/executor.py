@@ -1,4 +1,4 @@
-"""`federated_language`'s asynchronous `Executor` interface."""
+"""Implements `federated_language`'s asynchronous `Executor` interface on a `Runtime`."""
 
 import asyncio
 import functools
@@ -24,7 +24,9 @@ class _Function:
     """A function as an executor holds it. Calling it runs it, and gives `Struct`s for structs."""
 
     def __init__(self, function: Any, type_spec: fl.FunctionType, runner: Runtime) -> None:
-        self._function, self.type_signature, self._runner = function, type_spec, runner
+        self.type_signature = type_spec
+        self._function = function
+        self._runner = runner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         type_spec = self.type_signature
@@ -37,7 +39,9 @@ class XlaValue(framework.ExecutorValue):
     """A value that an `XlaExecutor` holds. Only an executor makes these."""
 
     def __init__(self, value: Value, type_spec: fl.Type, runner: Runtime) -> None:
-        self._value, self._type_signature, self._runner = value, type_spec, runner
+        self._value = value
+        self._type_signature = type_spec
+        self._runner = runner
 
     @property
     def type_signature(self) -> fl.Type:
@@ -119,16 +123,21 @@ class XlaExecutor(framework.Executor):
             raise TypeError(f"Can call only a function, not a value of type {type_spec}.")
         expected = type_spec.parameter
         actual = None if arg is None else _checked(arg).type_signature
-        if (expected is None) != (arg is None) or (arg and not expected.is_assignable_from(actual)):
+        if expected is None or actual is None:
+            fits = expected is None and actual is None
+        else:
+            fits = expected.is_assignable_from(actual)
+        if not fits:
             raise TypeError(f"Expected an argument of type {expected}, got {actual}.")
         return await asyncio.to_thread(self._call, comp, arg)
 
     def _call(self, comp: XlaValue, arg: XlaValue | None) -> XlaValue:
-        type_spec, argument = comp.type_signature, None
+        type_spec = comp.type_signature
+        argument = None
         if arg is not None:
             default = self._runner.default_num_clients
             count = arguments.count_clients(arg._value, arg.type_signature, default)
-            argument = columns.spread(_for_engine(arg._value), type_spec.parameter, count)
+            argument = columns.repeat_shared(_for_engine(arg._value), type_spec.parameter, count)
         result = self._runner.run(_unwrapped(comp._value), type_spec, argument)
         return XlaValue(jax.block_until_ready(result), type_spec.result, self._runner)
 
@@ -149,6 +158,7 @@ def to_representation_for_type(value: Any, type_spec: Any = None, backend: Any =
 
 
 def _embed(value: Any, type_spec: Any, runner: Runtime) -> XlaValue:
+    """Wraps data or a computation as an `XlaValue`, checking it against `type_spec` if given."""
     type_spec = None if type_spec is None else types.to_type(type_spec)
     if isinstance(value, framework.IntrinsicDef):
         if type_spec is None:
@@ -170,6 +180,7 @@ def _embed(value: Any, type_spec: Any, runner: Runtime) -> XlaValue:
 
 
 def _evaluate(proto: pb.Computation, runner: Runtime) -> XlaValue:
+    """Loads a function. Any other expression is run, as the body of a function of no arguments."""
     type_spec = fl.Type.from_proto(proto.type)
     if isinstance(type_spec, fl.FunctionType):
         return XlaValue(programs.from_proto(proto), type_spec, runner)
@@ -191,6 +202,7 @@ def _unwrapped(value: Value) -> Value:
 
 
 def _represent(value: Value, type_spec: fl.Type, runner: Runtime) -> Any:
+    """Converts a value to what the caller sees: NumPy values in `Struct`s and lists."""
     function: Callable[..., Any] = functools.partial(_as_function, runner=runner)
     with jax.enable_x64(True):
         return results.converter(type_spec, struct=results.struct_builder, function=function)(value)

@@ -1,6 +1,6 @@
 """The reference engine: one client at a time, and each module called unchanged.
 
-It works on values in rows (see `values.columns`), and is the oracle for the compiled engine.
+It works on values in row form (see `values.columns`), and is the oracle for the compiled engine.
 """
 
 import contextvars
@@ -25,7 +25,8 @@ from tff_jax_proto.dimensions import ShapeError
 from tff_jax_proto.local import LocalComputation
 from tff_jax_proto.module import Module
 
-# Not an attribute, since a function that one call returns may be called with another cohort.
+# This is no attribute of the engine, since a function that one call returns may be called later
+# with another cohort.
 _num_clients: contextvars.ContextVar[int] = contextvars.ContextVar("num_clients")
 
 
@@ -44,6 +45,7 @@ def run(
 
 
 def _members(value: Value) -> Sequence[Value]:
+    """Returns each client's member. A value that all clients share is repeated."""
     return value if isinstance(value, PerClient) else [value] * _num_clients.get()
 
 
@@ -58,6 +60,7 @@ def _for_each_client(function: Callable[[Value], Value], value: Value) -> PerCli
 
 
 def _zip(value: Value) -> Value:
+    """Turns a struct of per-client values into a struct for each client."""
     if type(value) is tuple and any(isinstance(x, PerClient) for x in structs.flatten(value)):
         return PerClient(zip(*(_members(_zip(child)) for child in value)))
     return value
@@ -76,6 +79,7 @@ def _leafwise(values: Sequence[Value], type_spec: fl.Type, reduce: Callable[...,
 
 
 def _total(tensors: Sequence[Value], type_spec: fl.TensorType) -> Value:
+    """Sums `tensors` in their accumulator's dtype. The sum of none is zero."""
     wide = [arithmetic.widen(tensor) for tensor in tensors or [arithmetic.zeros(type_spec)]]
     return functools.reduce(tracing.array_module().add, wide)
 
@@ -85,16 +89,20 @@ def _sum(values: Sequence[Value], type_spec: fl.Type) -> Value:
 
 
 def _mean(values: Value, weights: Value, type_spec: fl.FunctionType) -> Value:
-    def mean(tensors: Sequence[Tensor], t: fl.TensorType) -> Tensor:
-        dtype = arithmetic.accumulator_dtype(t.dtype)
+    def mean(tensors: Sequence[Tensor], leaf: fl.TensorType) -> Tensor:
+        dtype = arithmetic.accumulator_dtype(leaf.dtype)
         scales = [weight.astype(dtype) for weight in _members(weights)]
         weighted = [arithmetic.widen(tensor) * scale for tensor, scale in zip(tensors, scales)]
-        return arithmetic.divide(_total(weighted, t), _total(scales, fl.TensorType(dtype)), t.dtype)
+        total = _total(weighted, leaf)
+        total_weight = _total(scales, fl.TensorType(dtype))
+        return arithmetic.divide(total, total_weight, leaf.dtype)
 
     return _leafwise(_members(values), type_spec.result.member, mean)
 
 
 def _extreme(name: str) -> Rule:
+    """Returns the rule that reduces the clients' values by "minimum" or "maximum"."""
+
     def reduce(tensors: Sequence[Tensor], t: fl.TensorType) -> Tensor:
         if tensors:
             return functools.reduce(getattr(tracing.array_module(), name), tensors)
@@ -116,33 +124,36 @@ def _aggregate(_: Interpreter, argument: Value, type_spec: fl.FunctionType) -> V
 
 
 def _check(uri: str, value: Value, bounds: Value, type_spec: fl.FunctionType) -> None:
+    """Raises a `ValueError` for the first client whose value fails the intrinsic's check."""
     name = arithmetic.check_name(uri, type_spec.parameter[0].member)
+    limits = structs.flatten(bounds)
     for client, member in enumerate(_members(value)):
-        leaves = structs.flatten(member), structs.flatten(bounds)
-        offender = arithmetic.first_offender(uri, np.int32(client), *leaves)
+        offender = arithmetic.first_offender(uri, np.int32(client), structs.flatten(member), limits)
         arithmetic.raise_for_offender(name, offender)
 
 
 def _secure_sum(uri: str) -> Rule:
     def rule(_: Interpreter, argument: Value, type_spec: fl.FunctionType) -> Value:
-        _check(uri, argument[0], argument[1], type_spec)
-        return _sum(_members(argument[0]), type_spec.result.member)
+        value, bounds = argument
+        _check(uri, value, bounds, type_spec)
+        return _sum(_members(value), type_spec.result.member)
 
     return rule
 
 
 def _modular_sum(_: Interpreter, argument: Value, type_spec: fl.FunctionType) -> Value:
-    _check("federated_secure_modular_sum", argument[0], argument[1], type_spec)
+    value, bounds = argument
+    _check("federated_secure_modular_sum", value, bounds, type_spec)
     member = type_spec.result.member
-    moduli = iter(arithmetic.spread(structs.flatten(argument[1]), structs.leaf_types(member)))
+    moduli = iter(arithmetic.bound_for_each(structs.flatten(bounds), structs.leaf_types(member)))
 
-    def reduce(tensors: Sequence[Tensor], t: fl.TensorType) -> Tensor:
+    def reduce(tensors: Sequence[Tensor], leaf: fl.TensorType) -> Tensor:
         modulus = next(moduli)
-        residues = [arithmetic.residue(x, modulus) for x in tensors or [arithmetic.zeros(t)]]
+        residues = [arithmetic.residue(x, modulus) for x in tensors or [arithmetic.zeros(leaf)]]
         total = functools.reduce(lambda a, b: arithmetic.add_residues(a, b, modulus), residues)
-        return total.astype(t.dtype)
+        return total.astype(leaf.dtype)
 
-    return _leafwise(_members(argument[0]), member, reduce)
+    return _leafwise(_members(value), member, reduce)
 
 
 def _select(uri: str) -> Rule:
@@ -155,6 +166,8 @@ def _select(uri: str) -> Rule:
 
 
 def _generic(op: Callable[[Any, Any, np.dtype], Any]) -> Rule:
+    """Returns the rule of an intrinsic that applies `op` to two values, leaf by leaf."""
+
     def apply(a: Value, b: Value, type_spec: fl.Type) -> Value:
         if structs.is_per_client(type_spec):
             return _for_each_client(lambda x: apply(x[0], x[1], type_spec.member), _zip((a, b)))
@@ -170,6 +183,7 @@ def _same(_: Interpreter, value: Value, type_spec: fl.FunctionType) -> Value:
     return value
 
 
+# A rule takes the engine, the argument `x` or function `f`, and the intrinsic's type `t`.
 _RULES: dict[str, Rule] = {
     "federated_aggregate": _aggregate,
     "federated_apply": lambda _, x, t: x[0](x[1]),
@@ -202,6 +216,8 @@ _RULES: dict[str, Rule] = {
 
 
 class _Reference(Interpreter):
+    """Interprets building blocks on real values."""
+
     def __init__(self, target: Target | None) -> None:
         super().__init__(_RULES)
         self._target = target

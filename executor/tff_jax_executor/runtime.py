@@ -34,11 +34,25 @@ ENGINES = ("compiled", "reference")
 
 @dataclasses.dataclass
 class Profile:
+    """What one call did: a record for each stage, or why it fell back to the reference engine."""
+
     stages: list[StageRecord] = dataclasses.field(default_factory=list)
     unfusable: str | None = None
 
 
 class Runtime:
+    """Runs computations on one engine and one set of devices or workers.
+
+    Args:
+        default_num_clients: The size of the cohort when a call's argument doesn't show it.
+        device_spec: The devices to run on. By default, JAX's default device.
+        engine: "compiled", which falls back to the reference where it must, or "reference".
+        group_size: The most clients to vectorize together. By default it suits the device.
+        keep_on_device: Whether results are JAX arrays and `ClientArray`s, and not NumPy's.
+        deterministic: Whether a GPU must give the same bits each time.
+        workers: What runs the clients. By default, threads on those devices.
+    """
+
     def __init__(
         self,
         default_num_clients: int = 0,
@@ -54,13 +68,17 @@ class Runtime:
         _require_integer("default_num_clients", default_num_clients, 0)
         if group_size is not None:
             _require_integer("group_size", group_size, 1)
-        self.default_num_clients, self.engine = int(default_num_clients), engine
-        self.keep_on_device, self._deterministic = keep_on_device, deterministic
-        self._grouping = Grouping(group_size and int(group_size))
-        self._keeps_tensors = keep_on_device  # Those at the server.
+            group_size = int(group_size)
+        self.default_num_clients = int(default_num_clients)
+        self.engine = engine
+        self.keep_on_device = keep_on_device
+        self._deterministic = deterministic
+        self._grouping = Grouping(group_size)
+        self._keeps_server_tensors = keep_on_device
         # Looking up the default device starts JAX's backend, so that waits for the first call.
         self._devices = None if device_spec is None else devices.resolve(device_spec)
         self._given_workers = workers
+        # Only `for_rounds` caches these. Each is kept with its type, so that no `id` is reused.
         self._converters: dict[int, tuple[fl.Type, results.Convert]] | None = None
 
     @functools.cached_property
@@ -73,6 +91,7 @@ class Runtime:
 
     @property
     def target(self) -> devices.Target:
+        """The device on which the server's stages run."""
         assert self._workers.target
         return self._workers.target
 
@@ -81,14 +100,15 @@ class Runtime:
         return bool(self._given_workers and self._given_workers.are_sites)
 
     def for_rounds(self, usual_cohort: int | None) -> "Runtime":
-        """The same, but the server's results stay on the device, to go into the next call.
+        """Returns a copy for a training loop, which leaves the server's results on the device.
 
-        Groups of clients are made for `usual_cohort`, so that other sizes compile nothing new.
+        It makes groups of clients for `usual_cohort`, so that other sizes compile nothing new.
         """
         runtime = copy.copy(self)
-        vars(runtime).pop("_workers", None)
+        vars(runtime).pop("_workers", None)  # They were made for the old grouping.
         runtime._grouping = self._grouping._replace(usual_cohort=usual_cohort)
-        runtime._keeps_tensors, runtime._converters = True, {}
+        runtime._keeps_server_tensors = True
+        runtime._converters = {}
         return runtime
 
     def invoke(self, computation: Computation, argument: Any) -> Any:
@@ -96,7 +116,7 @@ class Runtime:
         return self._invoke(computation, lambda: ingest(argument, computation.type_signature))
 
     def invoke_later(self, computation: Computation, argument: Any) -> Coroutine[Any, Any, Any]:
-        """As `invoke`, on a thread once it is awaited. The argument is copied now."""
+        """Copies the argument now, and returns a coroutine that runs `invoke` on a thread."""
         return snapshots.read_now(
             lambda: owned(ingest(argument, computation.type_signature)),
             lambda value: self._invoke(computation, lambda: value),
@@ -114,13 +134,13 @@ class Runtime:
     def run(
         self, function: Any, spec: fl.FunctionType, value: Value, profile: Profile | None = None
     ) -> Value:
-        """Calls a `Program`, or a function that one returned, on a value in an engine's form."""
+        """Calls a `Program`, or a function that one returned, on a value in columnar form."""
         count = arguments.count_clients(value, spec.parameter, self.default_num_clients)
         is_traced = tracing.is_tracing()
         workers = Threads([None]) if is_traced else self._workers
         if not workers.are_sites:
             remote.refuse(value)
-        # All dtypes are explicit from here on, so 64 bits widen nothing.
+        # All dtypes are explicit from here on, so turning 64 bits on widens nothing.
         with contextlib.nullcontext() if is_traced else jax.enable_x64(True):
             if isinstance(function, Program) and self.engine == "compiled":
                 try:
@@ -128,42 +148,43 @@ class Runtime:
                         raise Unfusable(function.plan)
                     run = Run(function.plan, count, workers, self.keep_on_device)
                     return run(value, profile.stages if profile else None)
-                except Unfusable as reason:
-                    if workers.are_sites and function.has_clients:
-                        raise ValueError(
-                            f"Sites can't run this computation, because {reason}, so that it has "
-                            "no plan for them to check. Rewrite that part."
-                        ) from None
-                    _log.info("Running on the reference engine, because %s.", reason)
-                    if profile:
-                        profile.stages, profile.unfusable = [], str(reason)
-            if workers.are_sites:
+                except Unfusable as reason:  # Some reasons show only with the argument's shapes.
+                    _report_fallback(function, str(reason), workers, profile)
+            if workers.are_sites:  # The reference engine runs here, and can't reach their values.
                 remote.refuse(value)
             block = function.block if isinstance(function, Program) else function
             return reference.run(block, spec, value, count, workers.target)
 
     def _to_python(self, value: Value, type_spec: fl.Type) -> Any:
+        """Converts a result from columnar form to the caller's containers."""
         if tracing.is_tracing():
-            return results.converter(type_spec, tensor=lambda x: x, function=self._function)(value)
+            convert = results.converter(
+                type_spec, tensor=lambda x: x, function=self._python_function
+            )
+            return convert(value)
         with jax.enable_x64(True):
-            if not self._keeps_tensors:
-                return results.converter(type_spec, function=self._function)(self._fetching(value))
+            if not self._keeps_server_tensors:
+                convert = results.converter(type_spec, function=self._python_function)
+                return convert(self._prefetched(value))
             if self._converters is None:
-                return self._keeping(type_spec)(value)
-            if id(type_spec) not in self._converters:  # Equal types may differ in containers.
-                self._converters[id(type_spec)] = type_spec, self._keeping(type_spec)
-            return self._converters[id(type_spec)][1](value)
+                return self._device_converter(type_spec)(value)
+            key = id(type_spec)  # Equal types may differ in their containers.
+            if key not in self._converters:
+                self._converters[key] = type_spec, self._device_converter(type_spec)
+            _, convert = self._converters[key]
+            return convert(value)
 
-    def _keeping(self, type_spec: fl.Type) -> results.Convert:
+    def _device_converter(self, type_spec: fl.Type) -> results.Convert:
+        """Returns a converter that leaves the server's tensors on the device."""
         return results.converter(
             type_spec,
             tensor=self._to_device,
             at_clients=results.to_numpy,
             clients=self._client_array if self.keep_on_device else None,
-            function=self._function,
+            function=self._python_function,
         )
 
-    def _fetching(self, value: Value) -> Value:
+    def _prefetched(self, value: Value) -> Value:
         """Starts all copies to the host, so that reading them waits only once."""
         if not self.target.is_cpu:
             for leaf in jax.tree.leaves(value):
@@ -172,7 +193,7 @@ class Runtime:
         return value
 
     def _to_device(self, tensor: Any) -> Any:
-        if known := held.of(tensor):  # It is there already, whatever stands for it.
+        if known := held.of(tensor):  # The next call will find its copy on the device.
             return known.on(self.target.device) if self.keep_on_device else tensor
         # JAX may use a NumPy array in place, which the caller is free to change after the call.
         own = tensor if isinstance(tensor, jax.Array) else np.array(tensor)
@@ -183,8 +204,8 @@ class Runtime:
     def _client_array(self, clients: Clients) -> ClientArray:
         return of_clients(clients, self.target.device)
 
-    def _function(self, function: Any, type_spec: fl.FunctionType) -> Any:
-        """A function that a computation returned, as a Python function."""
+    def _python_function(self, function: Any, type_spec: fl.FunctionType) -> Any:
+        """Wraps a function that a computation returned, so that Python can call it."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             argument = ingest(pack(type_spec, args, kwargs), type_spec)
@@ -193,14 +214,19 @@ class Runtime:
         return call
 
     def explain(self, computation: Computation) -> str:
+        """Describes the stages of `computation`, or says why it has none."""
         plan = programs.from_computation(computation).plan
         if self.engine == "reference" or not isinstance(plan, Plan):
             return self._reference_line(plan if isinstance(plan, str) else None)
-        lines = [line for i, s in enumerate(plan.stages, 1) for line in report.describe(s, i)]
+        lines = []
+        for number, stage in enumerate(plan.stages, 1):
+            lines += report.describe(stage, number)
         return "\n".join(lines) or "No stages: the computation only rearranges its argument."
 
     def profile(self, computation: Computation, argument: Any) -> str:
-        type_spec, profile = computation.type_signature, Profile()
+        """Calls `computation`, and describes where the time and the bytes went."""
+        type_spec = computation.type_signature
+        profile = Profile()
         program = programs.from_computation(computation)
         times = [time.perf_counter()]
         value = ingest(argument, type_spec)
@@ -222,8 +248,23 @@ class Runtime:
         return f"Runs on the reference engine, one client at a time, because {reason}."
 
 
+def _report_fallback(
+    program: Program, reason: str, workers: Workers, profile: Profile | None
+) -> None:
+    """Logs why `program` needs the reference engine, or raises if sites would have to run it."""
+    if workers.are_sites and program.has_clients:
+        raise ValueError(
+            f"Sites can't run this computation, because {reason}, so that it has "
+            "no plan for them to check. Rewrite that part."
+        ) from None
+    _log.info("Running on the reference engine, because %s.", reason)
+    if profile:
+        profile.stages = []
+        profile.unfusable = reason
+
+
 def pack(type_spec: fl.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A computation has one parameter at most; several arguments are its fields."""
+    """Packs a Python call's arguments into the computation's one parameter, as its fields."""
     parameter = type_spec.parameter
     if parameter is None and not args and not kwargs:
         return None
@@ -239,6 +280,7 @@ def pack(type_spec: fl.FunctionType, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 def ingest(argument: Any, type_spec: fl.FunctionType) -> Value:
+    """Checks the argument of a function of this type, and returns it in columnar form."""
     if type_spec.parameter is None:
         if argument is not None:
             raise TypeError(f"A computation of type {type_spec} takes no argument.")

@@ -8,9 +8,9 @@ Result = TypeVar("Result")
 
 
 def read_now(read: Callable[[], Any], run: Callable[[Any], Result]) -> Coroutine[Any, Any, Result]:
-    """Calls `read` at once. Awaiting the result calls `run` on its value, on a thread.
+    """Calls `read` at once, and returns a coroutine that calls `run` on its value, on a thread.
 
-    An error from either comes at the `await`.
+    An error from either is raised by the `await`.
     """
     try:
         return asyncio.to_thread(run, read())

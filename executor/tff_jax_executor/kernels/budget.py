@@ -1,6 +1,7 @@
 """Keeps a stage's work within the memory that there is.
 
-The system would grant a CPU's request for too much, and kill the process when it was used.
+On a CPU this has to be checked first: the operating system would grant a request for too much, and
+kill the process when it used that memory.
 """
 
 import threading
@@ -10,7 +11,7 @@ import jax
 
 from tff_jax_executor.values import devices, host
 
-_USABLE = 0.75  # Of the memory, before workers wait for one another.
+_USABLE = 0.75  # The fraction of the memory that workers fill before they wait for one another.
 # A large model's operations keep several cores busy, and fewer clients at once take less memory.
 _CORES_FOR_A_LARGE_MODEL = 4
 _ADVICE = (
@@ -19,25 +20,28 @@ _ADVICE = (
 )
 
 
-def turns(compiled: jax.stages.Compiled, is_large: bool) -> threading.Semaphore:
-    """Admits as many runs of a CPU's program at a time as fit. It refuses one that never would."""
+def concurrency_limit(compiled: jax.stages.Compiled, is_large: bool) -> threading.Semaphore:
+    """Returns a semaphore that admits as many runs of a CPU's program at once as fit in memory.
+
+    Raises a `MemoryError` if even one would not fit.
+    """
     sizes: Any = compiled.memory_analysis()
-    given, needed = sizes.argument_size_in_bytes, sizes.temp_size_in_bytes
-    needed += sizes.output_size_in_bytes
-    allowed = min(host.allowed_memory(), 2**60)
+    needed = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+    allowed = min(host.allowed_memory(), 2**60)  # It is infinite where there is no known limit.
     if needed > allowed:
         raise MemoryError(
             f"One client's work needs {needed / 2**30:,.1f} GiB, and this process may use "
             f"{allowed / 2**30:,.1f}. {_ADVICE}"
         )
-    count = int((_USABLE * allowed - given) / max(needed, 1))
+    free = _USABLE * allowed - sizes.argument_size_in_bytes
+    count = int(free / max(needed, 1))
     if is_large:
         count = min(count, devices.core_count() // _CORES_FOR_A_LARGE_MODEL)
     return threading.Semaphore(max(count, 1))
 
 
 def explained(error: Exception, group: int) -> Exception:
-    """XLA's own refusal, of the same class, with what to do."""
+    """Returns XLA's out-of-memory error again, with advice on what to do."""
     what = "One client's work" if group == 1 else f"A group of {group} clients"
     advice = _ADVICE if group == 1 else "Lower the context's group_size, or leave it out."
     cause = str(error).partition("\n")[0]

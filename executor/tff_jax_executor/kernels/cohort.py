@@ -1,4 +1,4 @@
-"""Divides a cohort into shares, one for each worker, and shares into chunks, one for each call.
+"""Divides a cohort into shards, one for each worker, and shards into chunks, one for each call.
 
 The division depends only on the arguments and the number of workers, so runs repeat exactly.
 """
@@ -14,60 +14,74 @@ from tff_jax_executor.plan.graph import Unfusable, Var
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.values.stores import ListStore
 
-MAX_CLIENTS = 1024  # In a chunk.
-MAX_KINDS = 8  # Of elements in one sequence; the loop's body is compiled for each.
+MAX_CLIENTS = 1024  # The most in one chunk.
+MAX_KINDS = 8  # The most shapes of element in one sequence. A loop's body is compiled for each.
 
 
 @dataclasses.dataclass(eq=False)
 class Chunk:
     """Clients whose tensors have the same shapes, with the most data first."""
 
-    clients: np.ndarray
+    clients: np.ndarray  # Their indexes in the cohort.
     kinds: dict[Var, tuple[int, ...]]  # The kinds of row that each input has here.
-    stored: dict[Var, Column] = dataclasses.field(default_factory=dict)  # By earlier stages.
+    stored: dict[Var, Column] = dataclasses.field(default_factory=dict)  # Earlier stages' outputs.
 
 
-Share = list[Chunk]
+Shard = list[Chunk]
+Share = Shard
 
 
 def divide(
     inputs: Mapping[Var, Column], count: int, workers: int, room: int, most: int, static: bool
-) -> list[Share]:
-    """A chunk has up to `room` bytes to copy and `most` clients.
+) -> list[Shard]:
+    """Returns a shard for each worker, or for each client if there are fewer of those.
 
-    If `static`, the sequences in a chunk also have the same lengths.
+    Args:
+        inputs: The columns that the clients read.
+        count: The size of the cohort.
+        workers: The number of workers.
+        room: The most bytes that a chunk may have to copy from the host.
+        most: The most clients in a chunk.
+        static: Whether a chunk's sequences must have the same lengths, as under the caller's trace.
+            The two limits then don't apply.
     """
     copied = np.zeros(count, np.int64)
     for column in inputs.values():
-        rows = 1 if column.lengths is None else column.lengths
-        copied += rows * column.store.copied_bytes() if isinstance(column.store, ListStore) else 0
+        if isinstance(column.store, ListStore):
+            rows = 1 if column.lengths is None else column.lengths
+            copied += rows * column.store.copied_bytes()
 
-    def chunks(share: np.ndarray) -> Iterator[Chunk]:
-        for alike, kinds in _group_alike(share, inputs, static):
+    def chunks(clients: np.ndarray) -> Iterator[Chunk]:
+        for alike, kinds in _by_shape(clients, inputs, static):
             parts = [alike] if static else _split(alike, copied, room, most)
-            yield from (Chunk(clients, kinds) for clients in parts)
+            yield from (Chunk(part, kinds) for part in parts)
 
-    shares = balance(work(inputs.values(), count), min(workers, count))
-    return [list(chunks(share)) for share in shares]
+    assigned = balance(work(inputs.values(), count), min(workers, count))
+    return [list(chunks(clients)) for clients in assigned]
 
 
 def even_chunk(count: int, workers: int) -> int:
-    """The clients in a chunk, if `count` are divided evenly into as few chunks as possible."""
-    share = max(math.ceil(count / workers), 1)
-    return math.ceil(share / math.ceil(share / MAX_CLIENTS))
+    """Returns the size of chunk that divides `count` clients evenly, into as few as possible."""
+    shard_size = max(math.ceil(count / workers), 1)
+    chunks_per_shard = math.ceil(shard_size / MAX_CLIENTS)
+    return math.ceil(shard_size / chunks_per_shard)
 
 
 def work(inputs: Iterable[Column], count: int) -> np.ndarray:
-    """For each client: one, and one for each element of its sequences."""
+    """Estimates each client's work: one, plus one for each element of its sequences."""
     return sum((c.lengths for c in inputs if c.lengths is not None), np.ones(count, np.int64))
 
 
 def balance(work: np.ndarray, workers: int) -> list[np.ndarray]:
-    """Gives each client in turn, largest first, to the worker with the least so far."""
+    """Returns each worker's clients, largest first.
+
+    Each client in turn, starting with the largest, goes to the worker with the least work so far.
+    """
     order = np.argsort(-work, kind="stable")
-    if workers < 2 or work[order[0]] == work[order[-1]]:
+    if workers < 2 or work[order[0]] == work[order[-1]]:  # Taking turns then gives the same.
         return [order[worker::workers] for worker in range(workers)]
-    loads, owners = [(0, worker) for worker in range(workers)], []
+    loads = [(0, worker) for worker in range(workers)]
+    owners = []
     for size in work[order].tolist():
         load, worker = loads[0]
         heapq.heapreplace(loads, (load + size, worker))
@@ -77,6 +91,7 @@ def balance(work: np.ndarray, workers: int) -> list[np.ndarray]:
 
 
 def kinds_of(column: Column, client: int) -> tuple[int, ...]:
+    """Returns the kinds of row that a client has in `column`. `values.stores` defines kinds."""
     if column.store.kinds is None:
         return tuple(range(len(column.store.shapes)))
     start = column.starts[client]
@@ -87,9 +102,10 @@ def kinds_of(column: Column, client: int) -> tuple[int, ...]:
     return kinds
 
 
-def _group_alike(
+def _by_shape(
     clients: np.ndarray, inputs: Mapping[Var, Column], static: bool
 ) -> Iterator[tuple[np.ndarray, dict[Var, tuple[int, ...]]]]:
+    """Yields the sets of `clients` that can share a program, each with its inputs' kinds of row."""
     ragged = [column for column in inputs.values() if column.store.kinds is not None]
     lengths = [c.lengths for c in inputs.values() if static and c.lengths is not None]
     groups = [clients]
@@ -106,7 +122,10 @@ def _group_alike(
 def _split(
     clients: np.ndarray, copied: np.ndarray, chunk_bytes: int, chunk_clients: int
 ) -> Iterator[np.ndarray]:
-    """Limits how much host data is staged at once, which keeps memory flat."""
+    """Splits `clients` into chunks. Limiting the host data staged at once keeps memory flat.
+
+    `copied` has the bytes of each client in the cohort. A chunk gets at least one client.
+    """
     ends = np.cumsum(copied[clients])
     start = 0
     while start < len(clients):

@@ -1,4 +1,4 @@
-"""What a traced group of clients will need, found without compiling it."""
+"""Estimates what a group of clients will need from its jaxpr, without compiling it."""
 
 import collections
 import math
@@ -17,47 +17,71 @@ _VIEWS = frozenset(
 
 
 class Footprint(NamedTuple):
-    bytes: int = 0  # Of working memory, at its peak.
-    looped: tuple[str, ...] = ()  # What still runs for one client at a time.
-    refusal: str | None = None  # Why the clients can't be vectorized at all.
+    """What tracing a vectorized group showed."""
+
+    bytes: int = 0  # The peak of its working memory.
+    looped: tuple[str, ...] = ()  # The operations that still run for one client at a time.
+    refusal: str | None = None  # Why the clients can't be vectorized at all, if they can't.
 
 
 def of(stage: core.Jaxpr, name: str) -> Footprint:
-    """The memory is that of the function `name`, which holds all that grows with the group."""
+    """Returns the footprint of a traced stage.
+
+    Only the memory of the jitted function `name` counts, which holds all that grows with the group.
+    """
     (group,) = _calls(stage, name)
     return Footprint(peak_bytes(group), tuple(dict.fromkeys(groups.looped(stage))))
 
 
 def _calls(jaxpr: core.Jaxpr, name: str) -> Iterator[core.Jaxpr]:
+    """Yields the jaxpr of each call of the jitted function `name`, at any depth."""
     for equation in jaxpr.eqns:
         for inner in core.jaxprs_in_params(equation.params):
-            yield from [inner] if equation.params.get("name") == name else _calls(inner, name)
+            if equation.params.get("name") == name:
+                yield inner
+            else:
+                yield from _calls(inner, name)
 
 
 def peak_bytes(jaxpr: core.Jaxpr) -> int:
-    """The most that is live at once, beside the arguments. Fusion makes the true peak lower."""
-    holders: dict[Any, list[Any]] = collections.defaultdict(list)  # Of each value's memory.
-    last_use = {}
-    for step, equation in enumerate(jaxpr.eqns):
-        read = [holder for var in _variables(equation.invars) for holder in holders[var]]
-        is_view = equation.primitive.name in _VIEWS
-        holders.update({var: read if is_view else [var] for var in equation.outvars})
-        last_use.update(dict.fromkeys(read if is_view else [*read, *equation.outvars], step))
-    for var in _variables(jaxpr.outvars):
-        last_use.update(dict.fromkeys(holders[var], len(jaxpr.eqns)))
+    """Returns the most bytes that are live at once, not counting the arguments.
 
+    XLA's fusion makes the true peak lower.
+    """
+    last_use = _last_uses(jaxpr)
     freed: collections.Counter[int] = collections.Counter()
     for var, step in last_use.items():
         freed[step] += _bytes(var)
-    live = peak = 0
+    live = 0
+    peak = 0
     for step, equation in enumerate(jaxpr.eqns):
         made = sum(_bytes(var) for var in equation.outvars if var in last_use)
         inside = max(map(peak_bytes, core.jaxprs_in_params(equation.params)), default=0)
         # A loop holds its state beside its body's values. A call's results are its body's.
         is_loop = equation.primitive.name in ("while", "scan")
-        peak = max(peak, live + (made + inside if is_loop else max(made, inside)))
+        needed = made + inside if is_loop else max(made, inside)
+        peak = max(peak, live + needed)
         live += made - freed[step]
     return peak
+
+
+def _last_uses(jaxpr: core.Jaxpr) -> dict[Any, int]:
+    """Returns the index of the last equation that needs each variable that owns memory."""
+    # The variables whose memory each value uses: its own, or for a view those of its operands.
+    owners: dict[Any, list[Any]] = collections.defaultdict(list)
+    last_use = {}
+    for step, equation in enumerate(jaxpr.eqns):
+        read = [owner for var in _variables(equation.invars) for owner in owners[var]]
+        last_use.update(dict.fromkeys(read, step))
+        for var in equation.outvars:
+            if equation.primitive.name in _VIEWS:
+                owners[var] = read
+            else:
+                owners[var] = [var]
+                last_use[var] = step
+    for var in _variables(jaxpr.outvars):
+        last_use.update(dict.fromkeys(owners[var], len(jaxpr.eqns)))
+    return last_use
 
 
 def _variables(atoms: Any) -> list[Any]:

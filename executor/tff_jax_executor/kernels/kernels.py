@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,72 +16,90 @@ from tff_jax_executor.kernels import budget, footprints, transfers, xla_pool
 from tff_jax_executor.kernels.footprints import Footprint
 from tff_jax_executor.kernels.transfers import Bundle
 from tff_jax_executor.modules import cpu_rewrites, primitive, translation, updates
-from tff_jax_executor.modules.groups import Tensors
+from tff_jax_executor.modules.groups import Active, Tensors
 from tff_jax_executor.plan import graph, rows
-from tff_jax_executor.plan.graph import Env, Tracer, Unwritten, Var
+from tff_jax_executor.plan.graph import Env, LazySequence, TraceContext, Var
 from tff_jax_executor.plan.rows import Feed
 from tff_jax_executor.plan.stages import Stage, fixed_bytes
 from tff_jax_executor.values import host
 from tff_jax_executor.values.devices import Target
+from tff_jax_proto.module import Module
 
-Partial = list[Tensors]  # The state of each of a stage's aggregates. An empty one doesn't count.
-_LARGE_MODEL_BYTES = 64 << 20
+# The state of each of a stage's aggregates, after some clients. Merging skips an empty state.
+Partial = list[Tensors]
+
+_LARGE_MODEL_BYTES = 64 << 20  # On a CPU, a client with this much broadcast gets several cores.
 
 
 class Layout(NamedTuple):
-    """The static sizes of a stage. Each distinct one is compiled."""
+    """The static sizes of a stage. It is compiled again for each distinct layout."""
 
-    rows: tuple[int, ...] = ()  # Room for the elements of each sequence that the stage gives out.
-    capacity: int = 1  # Room for clients in a chunk.
-    group: int = 1  # Clients to vectorize together.
+    rows: tuple[int, ...] = ()  # The rows in the buffer of each output sequence.
+    capacity: int = 1  # The most clients that a chunk can hold.
+    group: int = 1  # The number of clients that are vectorized together.
     ragged: bool = False  # Whether their sequences differ in length.
 
 
 class ChunkInputs(NamedTuple):
-    feeds: list[Feed]  # For each input that differs by client.
-    starts: list[Any]  # For each sequence that the stage gives out, each client's first row.
-    count: Any  # Of clients.
+    """The arguments of a client stage that change from chunk to chunk."""
+
+    feeds: list[Feed]  # One for each input that differs by client.
+    starts: list[Any]  # For each output sequence, each client's first row.
+    count: Any  # The number of clients.
 
 
 Inputs = ChunkInputs | Bundle
 
 
 class Kernels:
-    """For a target, compiled functions. For `None`, ones to call under the user's own trace."""
+    """The functions that run one stage on one target.
+
+    They are jitted, unless the target is `None`, which stands for the caller's own trace.
+
+    Attributes:
+        run: Runs the stage. It is `_clients` or `_server`.
+        merge: Merges partial aggregates. It is `_merge`.
+        largest_group: A limit on groups, which is set once a larger one has run out of memory.
+        turn: A lock to hold while `run` runs. See `xla_pool.turn`.
+    """
 
     def __init__(self, stage: Stage, target: Target | None) -> None:
-        self._stage = stage
-        self._tracer = Tracer(lambda module, xs, _: primitive.call_differentiably(module, xs))
-        self._footprints: dict[Any, Footprint] = {}
         self.run: Any = self._clients if stage.at_clients else self._server
         self.merge: Callable[..., Any] = self._merge
-        self.largest_group: int | None = None  # Set once a larger one has run out of memory.
+        self.largest_group: int | None = None
         self.turn: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        self._moves_onto_pool = False
-        self._turns: dict[Layout, threading.Semaphore] = {}
-        self._compiling = threading.Lock()
+        self._stage = stage
         self._is_large = stage.at_clients and fixed_bytes(stage.shared) >= _LARGE_MODEL_BYTES
+        self._moves_onto_pool = False
+        self._footprints: dict[Any, Footprint] = {}
+        self._limits: dict[Layout, threading.Semaphore] = {}
+        self._compiling = threading.Lock()
         if target is None:
+            self._context = TraceContext(_call_differentiably)
             return
-        call = functools.partial(translation.call, platform=target.platform)
-        self._tracer = Tracer(call, has_secret_noise=target.has_secret_noise)
-        options = None
-        if target.is_cpu:
-            modules = list(graph.modules([*stage.ops, *stage.aggregates]))
-            if any(map(xla_pool.may_wait, modules)):
-                self.turn = xla_pool.turn()
-            else:
-                self._moves_onto_pool = True
-            shapes = map(updates.narrow_weights, modules)
-            self._tracer = self._tracer._replace(transposed=frozenset().union(*shapes))
-            tensors = len(stage.shared) + len(stage.per_client)
-            on_one_core = stage.at_clients and not self._is_large
-            options = cpu_rewrites.compiler_options(on_one_core=on_one_core, tensors=tensors)
+        translate = functools.partial(translation.call, platform=target.platform)
+        self._context = TraceContext(translate, has_secret_noise=target.has_secret_noise)
+        options = self._tune_for_cpu() if target.is_cpu else None
         self.run = target.jit(self.run, options, static_argnums=0)
         self.merge = target.jit(self.merge, options, static_argnums=0)
 
+    def _tune_for_cpu(self) -> dict[str, Any]:
+        """Chooses how to use XLA's threads and hold weights, and returns compiler options."""
+        stage = self._stage
+        modules = list(graph.modules([*stage.ops, *stage.aggregates]))
+        if any(map(xla_pool.may_wait, modules)):
+            self.turn = xla_pool.turn()
+        else:
+            self._moves_onto_pool = True
+        narrow = frozenset().union(*map(updates.narrow_weights, modules))
+        self._context = self._context._replace(transposed=narrow)
+        return cpu_rewrites.compiler_options(
+            on_one_core=stage.at_clients and not self._is_large,
+            tensors=len(stage.shared) + len(stage.per_client),
+        )
+
     def footprint(self, layout: Layout, shared: Tensors, inputs: Inputs) -> Footprint:
-        """Traces a client stage without compiling it. A run with these arguments reuses that."""
+        """Traces a client stage to find its footprint. A run on these arguments reuses the trace."""
         leaves, structure = jax.tree.flatten((shared, inputs))
         key = layout, structure, tuple(leaf.shape for leaf in leaves)
         if key not in self._footprints:
@@ -93,110 +112,142 @@ class Kernels:
         return self._footprints[key]
 
     def room(self, layout: Layout, shared: Tensors, inputs: Inputs) -> threading.Semaphore:
-        """On the CPU, to hold while it runs. The run reuses what is compiled here."""
+        """Compiles a CPU's stage, and returns the semaphore that keeps its runs within memory.
+
+        The caller holds it around `run`, which reuses the executable.
+        """
         with self._compiling:
-            if layout not in self._turns:
+            if layout not in self._limits:
                 compiled = self.run.lower(layout, shared, inputs).compile()
-                self._turns[layout] = budget.turns(compiled, self._is_large)
+                self._limits[layout] = budget.concurrency_limit(compiled, self._is_large)
                 if self._is_large:
                     host.release_freed_memory()
-        return self._turns[layout]
+        return self._limits[layout]
 
     def _env(self, shared: Tensors) -> Env:
+        """Binds the stage's shared inputs. A shared sequence comes as a feed of one client."""
         values = (value.at(np.int32(0)) if isinstance(value, Feed) else value for value in shared)
         return dict(zip(self._stage.shared, values))
 
     def _merge(self, layout: Layout, shared: Tensors, partials: Sequence[Partial]) -> Partial:
-        env, tracer = self._env(shared), self._tracer
+        """Merges `partials` in order, and returns the state of each aggregate."""
+        env = self._env(shared)
         merged = []
         for index, aggregate in enumerate(self._stage.aggregates):
             states = [partial[index] for partial in partials if partial[index]]
-            states = states or [aggregate.of_no_clients(env)]
-            merge = functools.partial(aggregate.merge, env=env, tracer=tracer)
+            if not states:
+                states = [aggregate.of_no_clients(env)]
+            merge = functools.partial(aggregate.merge, env=env, context=self._context)
             merged.append(functools.reduce(merge, states))
         return merged
 
     def _server(
         self, layout: Layout, shared: Tensors, partials: Sequence[Partial]
     ) -> tuple[Tensors, list[Tensors]]:
-        """Returns each tensor that the stage gives out, and the rows of each sequence."""
-        stage, env, tracer = self._stage, self._env(shared), self._tracer
+        """Finishes the aggregates of the stage before, and runs the server's operations.
+
+        Returns the output tensors, and the rows of each output sequence.
+        """
+        stage = self._stage
+        context = self._context
+        env = self._env(shared)
         for aggregate, state in zip(stage.aggregates, self._merge(layout, shared, partials)):
             env.update(zip(aggregate.outputs, state))
-        graph.trace(stage.ops, env, tracer)
-        sequences = [_unwritten(env, var) for var in stage.sequences]
-        shapes = [jax.eval_shape(functools.partial(each.example, tracer)) for each in sequences]
-        rooms = map(_rooms, shapes, layout.rows)
-        written = [each.write(room, np.int32(0), tracer) for each, room in zip(sequences, rooms)]
+        graph.trace(stage.ops, env, context)
+        written = []
+        for var, row_count in zip(stage.sequences, layout.rows):
+            sequence = _lazy_sequence(env, var)
+            shapes = jax.eval_shape(functools.partial(sequence.example, context))
+            written.append(sequence.write(_zero_rows(shapes, row_count), np.int32(0), context))
         return [env[var] for var in stage.tensors], written
 
     def _clients(
         self, layout: Layout, shared: Tensors, inputs: Inputs
     ) -> tuple[Tensors, list[Tensors], Partial]:
-        """Runs the clients of a chunk.
+        """Runs the clients of a chunk, in a loop over its groups.
 
-        Returns each tensor that the stage gives out, with a row for each client, the rows of each
-        sequence, and the partial aggregates.
+        Returns the output tensors with a row for each client, the rows of each output sequence,
+        and the partial aggregates.
         """
-        stage, env, group = self._stage, self._env(shared), layout.group
+        stage = self._stage
+        group = layout.group
+        env = self._env(shared)
         feeds, starts, count = transfers.unbundle(inputs)
         if self._moves_onto_pool:
             count = xla_pool.move_onto(count, jax.tree.leaves(shared))
-        tracer = self._tracer
+        context = self._context
         if group > 1:
-            tracer = tracer._replace(active=np.True_, ragged=layout.ragged)
+            context = context._replace(active=np.True_, ragged=layout.ragged)
 
         def evaluate(index: jax.Array) -> Env:
-            mine = env | {var: feed.at(index) for var, feed in zip(stage.per_client, feeds)}
-            graph.trace(stage.ops, mine, tracer)
-            return mine
+            client_env = env | {var: feed.at(index) for var, feed in zip(stage.per_client, feeds)}
+            graph.trace(stage.ops, client_env, context)
+            return client_env
 
-        def elements(index: jax.Array) -> list[Tensors]:
-            mine = evaluate(index)
-            return [_unwritten(mine, var).example(tracer) for var in stage.sequences]
+        def example_elements(index: jax.Array) -> list[Tensors]:
+            client_env = evaluate(index)
+            return [_lazy_sequence(client_env, var).example(context) for var in stage.sequences]
 
-        @jax.jit  # So that it is traced once, though called for its shapes first.
+        # It is jitted so that it is traced once, though its shapes are asked for first.
+        # `footprint` finds it by its name.
+        @jax.jit
         def client(index: jax.Array, written: list[Tensors]) -> Any:
-            mine = evaluate(index)
+            """Returns a client's tensors, `written` with its rows, and its values to aggregate."""
+            client_env = evaluate(index)
             written = [
-                _unwritten(mine, var).write(arrays, rows.pick(first_rows, index), tracer)
+                _lazy_sequence(client_env, var).write(arrays, rows.pick(first_rows, index), context)
                 for var, arrays, first_rows in zip(stage.sequences, written, starts)
             ]
-            values = [[mine[var] for var in each.values] for each in stage.aggregates]
-            return [mine[var] for var in stage.tensors], written, values
+            values = [[client_env[var] for var in each.values] for each in stage.aggregates]
+            return [client_env[var] for var in stage.tensors], written, values
+
+        def run_one(index: jax.Array, written: list[Tensors], partial: Partial) -> Any:
+            tensors, written, values = client(index, written)
+            tensors = [x[None] for x in tensors]
+            partial = [
+                aggregate.add(state, value, env, self._context)
+                for aggregate, state, value in zip(stage.aggregates, partial, values)
+            ]
+            return tensors, written, partial
+
+        def run_group(first: jax.Array, written: list[Tensors], partial: Partial) -> Any:
+            # The last group is filled up with copies of its last client, which don't count.
+            members = jnp.minimum(first + np.arange(group, dtype=np.int32), count - 1)
+            vectorized = jax.vmap(client, in_axes=(0, None), out_axes=(0, None, 0))
+            tensors, written, values = vectorized(members, written)
+            counted = jnp.minimum(count - first, group)
+            partial = [
+                aggregate.add_group(state, value, counted, env, self._context)
+                for aggregate, state, value in zip(stage.aggregates, partial, values)
+            ]
+            return tensors, written, partial
 
         def step(index: jax.Array, carry: Any) -> Any:
             stacked, written, partial = carry
-            first, folds = index * np.int32(group), zip(stage.aggregates, partial)
-            if group == 1:
-                tensors, written, values = client(first, written)
-                tensors = [x[None] for x in tensors]
-                partial = [a.add(old, x, env, self._tracer) for (a, old), x in zip(folds, values)]
-            else:
-                # The last group is filled up with copies of its last client, which don't count.
-                members = jnp.minimum(first + np.arange(group, dtype=np.int32), count - 1)
-                together = jax.vmap(client, (0, None), (0, None, 0))
-                tensors, written, values = together(members, written)
-                counted = jnp.minimum(count - first, group)
-                partial = [
-                    a.add_group(old, x, counted, env, self._tracer)
-                    for (a, old), x in zip(folds, values)
-                ]
-            return [rows.put(*pair, first) for pair in zip(stacked, tensors)], written, partial
+            first = index * np.int32(group)
+            run = run_one if group == 1 else run_group
+            tensors, written, partial = run(first, written, partial)
+            stacked = [rows.put(array, new, first) for array, new in zip(stacked, tensors)]
+            return stacked, written, partial
 
-        element_shapes = jax.eval_shape(elements, np.int32(0)) if stage.sequences else []
-        written = list(map(_rooms, element_shapes, layout.rows))
+        element_shapes = jax.eval_shape(example_elements, np.int32(0)) if stage.sequences else []
+        written = list(map(_zero_rows, element_shapes, layout.rows))
         tensor_shapes, _, value_shapes = client.trace(np.int32(0), written).out_info
-        stacked = _rooms(tensor_shapes, -(-layout.capacity // group) * group)
-        partial = [a.start(shapes, env) for a, shapes in zip(stage.aggregates, value_shapes)]
+        stacked = _zero_rows(tensor_shapes, math.ceil(layout.capacity / group) * group)
+        partial = [each.start(shapes, env) for each, shapes in zip(stage.aggregates, value_shapes)]
         groups = count if group == 1 else lax.div(count + np.int32(group - 1), np.int32(group))
-        return graph.repeat(groups, step, (stacked, written, partial), tracer)
+        return graph.repeat(groups, step, (stacked, written, partial), context)
 
 
-def _unwritten(env: Env, var: Var) -> Unwritten:
-    return env[var] if isinstance(env[var], Unwritten) else Unwritten(env[var])
+def _call_differentiably(module: Module, arguments: Sequence[Any], active: Active) -> Tensors:
+    """Calls a module under the caller's trace, where clients are never vectorized."""
+    return primitive.call_differentiably(module, arguments)
 
 
-def _rooms(shapes: Sequence[jax.ShapeDtypeStruct], count: int) -> Tensors:
-    """For each of `shapes`, an array with `count` rows of it."""
+def _lazy_sequence(env: Env, var: Var) -> LazySequence:
+    return env[var] if isinstance(env[var], LazySequence) else LazySequence(env[var])
+
+
+def _zero_rows(shapes: Sequence[jax.ShapeDtypeStruct], count: int) -> Tensors:
+    """Returns `count` rows of zeros for each of `shapes`."""
     return [jnp.zeros((count, *x.shape), x.dtype) for x in shapes]

@@ -1,4 +1,4 @@
-"""A proto made ready to run, in a bounded cache that is keyed by its content."""
+"""Parses and plans computations, and caches the latest ones by their content."""
 
 import collections
 import copy
@@ -29,27 +29,35 @@ class Plan:
     """A program's graph and stages, with the executables compiled for them so far."""
 
     def __init__(self, function: fl.framework.ComputationBuildingBlock) -> None:
-        self.function, self.result_type = function, function.type_signature.result
+        self.function = function
+        self.result_type = function.type_signature.result
         self.graph = planner.plan(function)
         self.stages = stages.cut(self.graph)
-        self.client_inputs = {var for stage in self.stages for var in stage.per_client}
-        self.client_inputs.intersection_update(self.graph.per_client)
+        read = {var for stage in self.stages for var in stage.per_client}
+        # The program's own per-client inputs that are used, without what stages store.
+        self.client_inputs = read.intersection(self.graph.per_client)
         self._kernels: dict[tuple[Stage, Target | None], Kernels] = {}
         self._constants: dict[Target, Placed] = {}
 
     @functools.cached_property
     def numbers(self) -> dict[Var, int]:
-        """Of what passes between stages, in an order that other processes agree on."""
-        used = [v for s in self.stages for v in (*s.shared, *s.per_client, *s.outputs)]
+        """A number for each variable that passes between stages, on which all processes agree."""
+        used = []
+        for stage in self.stages:
+            used += [*stage.shared, *stage.per_client, *stage.outputs]
         used += [var.length for var in used if isinstance(var.length, Var)]
-        return {var: n for n, var in enumerate(dict.fromkeys([*used, *self.graph.per_client]))}
+        used += self.graph.per_client
+        return {var: number for number, var in enumerate(dict.fromkeys(used))}
 
     def kernels(self, stage: Stage, target: Target | None) -> Kernels:
+        """Returns the functions that run `stage` on `target`. All threads get the same ones."""
         key = stage, target
-        return self._kernels.get(key) or self._kernels.setdefault(key, Kernels(stage, target))
+        if key not in self._kernels:
+            self._kernels.setdefault(key, Kernels(stage, target))
+        return self._kernels[key]
 
     def placed_constants(self, target: Target | None) -> Placed:
-        """The constants that stages read. They go to a device once, for all calls."""
+        """Returns the constants that stages read. They go to a device once, for all calls."""
         if target is None:
             return {}
         if target not in self._constants:
@@ -63,8 +71,10 @@ class Plan:
 
 
 class Program:
+    """A parsed computation. It is planned when its plan is first needed."""
+
     def __init__(self, proto: pb.Computation) -> None:
-        # A copy, since the caller can change a message.
+        # The message is copied, since the caller is free to change it.
         self.block = tff_jax_proto.programs.read(copy.deepcopy(proto))
         self.type_signature: fl.FunctionType = self.block.type_signature
 
@@ -85,6 +95,7 @@ class Program:
         return self._has(lambda spec: getattr(spec, "placement", None) is fl.CLIENTS)
 
     def _has(self, is_wanted: Callable[[fl.Type], bool]) -> bool:
+        """Whether any type in the program contains one for which `is_wanted` holds."""
         types: set[fl.Type] = set()
         fl.framework.visit_postorder(self.block, lambda block: types.add(block.type_signature))
         return any(fl.framework.type_contains(t, is_wanted) for t in types)
@@ -92,14 +103,16 @@ class Program:
 
 _lock = threading.Lock()
 _programs: collections.OrderedDict[bytes, Program] = collections.OrderedDict()
-_digests: dict[int, bytes] = {}  # By `id`, as hashing a computation serializes it.
+_digests: dict[int, bytes] = {}  # Keyed by `id`, since hashing a computation would serialize it.
 
 
 def from_proto(proto: pb.Computation) -> Program:
+    """Returns the cached program of a `Computation` message."""
     return from_digest(_digest(proto), lambda: proto)
 
 
 def from_digest(digest: bytes, proto: Callable[[], pb.Computation]) -> Program:
+    """Returns the cached program with this SHA-256. It calls `proto` only if there is none."""
     with _lock:
         if digest in _programs:
             _programs.move_to_end(digest)
@@ -113,6 +126,7 @@ def from_digest(digest: bytes, proto: Callable[[], pb.Computation]) -> Program:
 
 
 def from_computation(computation: fl.framework.ConcreteComputation) -> Program:
+    """Returns the cached program of a computation, which is hashed only on its first call."""
     key = id(computation)
     if key not in _digests:
         _digests[key] = _digest(computation.to_proto())

@@ -15,26 +15,26 @@ _MAX_BYTES = 4 << 20  # Copying a larger array costs more than a transfer of its
 class Bundle:
     """A pytree whose small integer and boolean arrays on the host are joined in `words`."""
 
-    words: Any
-    others: list[Any]
+    words: Any  # One flat array of int32.
+    others: list[Any]  # The remaining leaves, in order.
     structure: Any = dataclasses.field(metadata={"static": True})
     # For each leaf its start in `words`, its shape and its dtype, or `None` if it is in `others`.
     places: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
 
 
 def bundle(tree: Any) -> Bundle:
-    """An array that is in `tree` twice is sent once."""
+    """Joins the small arrays of `tree`. One that is in it twice is sent once."""
     leaves, structure = jax.tree.flatten(tree)
     small = {id(leaf): leaf for leaf in leaves if _is_small(leaf)}
     starts = np.cumsum([0, *(leaf.size for leaf in small.values())]).tolist()
-    found = {key: (at, x.shape, x.dtype) for (key, x), at in zip(small.items(), starts)}
+    places = {id(x): (start, x.shape, x.dtype) for x, start in zip(small.values(), starts)}
     words = np.concatenate([leaf.ravel() for leaf in small.values()], dtype=np.int32)
     others = [leaf for leaf in leaves if id(leaf) not in small]
-    return Bundle(words, others, structure, tuple(found.get(id(leaf)) for leaf in leaves))
+    return Bundle(words, others, structure, tuple(places.get(id(leaf)) for leaf in leaves))
 
 
 def unbundle(sent: Any) -> Any:
-    """The tree that a `Bundle` stands for. Anything else is returned as it is."""
+    """Returns the tree that a `Bundle` stands for. Anything else is returned as it is."""
     if not isinstance(sent, Bundle):
         return sent
 

@@ -1,4 +1,4 @@
-"""How client stages, one for each core, share the one pool of threads in XLA's CPU backend."""
+"""Helps client stages, one for each core, to share the one thread pool of XLA's CPU backend."""
 
 import contextlib
 import functools
@@ -14,13 +14,13 @@ from jax.extend.mlir import ir
 from tff_jax_proto import mlir_tools
 from tff_jax_proto.module import Module
 
-_LARGE_WEIGHT = 1 << 15  # Elements.
-_WIDE_START = 64
+_LARGE_WEIGHT = 1 << 15  # A product with a weight of this many elements counts as large.
+_WIDE_START = 64  # The number of operations that `move_onto` makes ready at once.
 _ONE_AT_A_TIME = threading.Lock()
 
 
 def move_onto(count: Any, weights: Sequence[Any]) -> Any:
-    """`count` as it is, computed so that what follows runs on a thread of the pool.
+    """Returns `count` unchanged, but computed so that what follows runs on a thread of the pool.
 
     A large product offers parts of itself to the pool. If its threads are idle they wake for
     nothing, since every core has its own clients, and that costs a fifth of the time. XLA hands a
@@ -34,7 +34,7 @@ def move_onto(count: Any, weights: Sequence[Any]) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def may_wait(module: Module) -> bool:
-    """Whether it may give the pool work and wait for it: an FFT, or LAPACK on a batch."""
+    """Whether `module` may give the pool work and wait for it, as an FFT or batched LAPACK does."""
 
     def waits(op: Any) -> bool:
         if (
@@ -50,9 +50,9 @@ def may_wait(module: Module) -> bool:
 
 
 def turn() -> contextlib.AbstractContextManager[Any]:
-    """To hold while a stage that `may_wait` runs.
+    """Returns the lock to hold while a stage that `may_wait` runs.
 
     In older JAX those libraries wait even on a thread of the pool. With a stage on each of its
-    threads, none would be left to do the work.
+    threads, none would be left to do the work. Newer JAX needs no lock.
     """
     return _ONE_AT_A_TIME if jax.__version_info__ < (0, 12, 1) else contextlib.nullcontext()

@@ -20,42 +20,48 @@ from tff_jax_executor.modules.operations import Operation, Rule
 from tff_jax_executor.values import arithmetic
 from tff_jax_proto import mlir_tools
 
-_MAX_SLICES = 256  # Of a convolution's input. More would take too long to compile.
+_MAX_SLICES = 256  # More slices of a convolution's input would take too long to compile.
 
 
 class _Axis(NamedTuple):
-    """Along it, output `i` reads the inputs `i * stride + tap * gap - low`, for each tap."""
+    """One spatial axis of a convolution. A *tap* is one position in the kernel.
+
+    Output `i` reads the inputs `i * stride + tap * gap - low`, for each tap.
+    """
 
     outputs: int
     stride: int
     taps: int
     gap: int
     low: int
-    spacing: int  # Of the inputs, with zeros in between.
+    spacing: int  # The distance between inputs, which have zeros in between: `lhs_dilation`.
 
     def swapped(self) -> "_Axis":
-        """The same inputs, with the outputs and the taps in each other's roles."""
+        """Returns the axis that reads the same inputs, with outputs and taps swapping roles."""
         return self._replace(outputs=self.taps, stride=self.gap, taps=self.outputs, gap=self.stride)
 
     def padding(self, inputs: int) -> tuple[int, int, int]:
-        """For `lax.pad`: the zeros that all taps need. It crops nothing."""
+        """Returns `lax.pad`'s configuration for the zeros that the taps read. It crops nothing."""
         read = (self.outputs - 1) * self.stride + (self.taps - 1) * self.gap + 1
         present = self.low + (inputs - 1) * self.spacing + 1
         return max(self.low, 0), max(read - present, 0), self.spacing - 1
 
     def window(self, tap: int) -> slice:
-        """Of the padded inputs, the one that `tap` reads for each output."""
+        """Returns the slice of the padded inputs that `tap` reads, one for each output."""
         start = max(-self.low, 0) + tap * self.gap
         return slice(start, start + (self.outputs - 1) * self.stride + 1, self.stride)
 
 
 def rules_for_groups(shared: Callable[..., Any]) -> dict[str, Rule]:
-    """`shared` stands for `lax.conv_general_dilated` where the clients share an operand."""
+    """Returns the rule for convolutions under `vmap`.
+
+    Where the clients share an operand, it calls `shared` in place of `lax.conv_general_dilated`.
+    """
     return {"stablehlo.convolution": functools.partial(_convolution, shared)}
 
 
 def channels_last(x: Array, kernel: Array, numbers: lax.ConvDimensionNumbers) -> tuple[Any, Any]:
-    """`x` as [batch, *space, channel], and `kernel` as [*space, input, output]."""
+    """Transposes `x` to [batch, *space, channel], and `kernel` to [*space, input, output]."""
     (batch, channel, *space), (output, inner, *taps), _ = numbers
     return lax.transpose(x, (batch, *space, channel)), lax.transpose(kernel, (*taps, inner, output))
 
@@ -72,11 +78,13 @@ def _convolution(shared: Callable[..., Any], op: Operation, x: Array, kernel: Ar
     numbers = options["dimension_numbers"]
     sizes = [op.shape[axis] for axis in numbers.out_spec[2:]]
     windows = [kernel.shape[axis] for axis in numbers.rhs_spec[2:]]
-    strides, gaps = options["window_strides"], options["rhs_dilation"]
+    strides = options["window_strides"]
+    gaps = options["rhs_dilation"]
     lows = [low for low, _ in options["padding"]]
     axes = list(map(_Axis, sizes, strides, windows, gaps, lows, options["lhs_dilation"]))
     is_reversed = mlir_tools.made_by(op.mlir.operands[1], "stablehlo.reverse")
-    outputs, taps = math.prod(a.outputs for a in axes), math.prod(a.taps for a in axes)
+    outputs = math.prod(axis.outputs for axis in axes)
+    taps = math.prod(axis.taps for axis in axes)
     form = _with_few_outputs if outputs < taps else _with_patches
     if outputs >= taps and (is_reversed or any(axis.spacing > 1 for axis in axes)):
         form = _multiplied_first
@@ -100,7 +108,10 @@ def _convolution(shared: Callable[..., Any], op: Operation, x: Array, kernel: Ar
 def _as_products(
     form: Callable[..., Any], axes: list[_Axis], options: dict[str, Any], x: Array, kernel: Array
 ) -> Array:
-    """The model's own groups become one more batch axis of the product."""
+    """Computes one client's convolution by `form`.
+
+    The convolution's own feature or batch groups become one more batch axis of the product.
+    """
     if form is _multiplied_first:  # Done first, so that XLA cancels it against JAX's reversal.
         kernel = lax.rev(kernel, sorted(options["dimension_numbers"].rhs_spec[2:]))
     x, kernel = channels_last(x, kernel, options["dimension_numbers"])
@@ -117,7 +128,7 @@ def _as_products(
 
 
 def _shifted(x: Array, axes: list[_Axis], places: Sequence[Sequence[int]]) -> list[Any]:
-    """For each place in the window, what it reads of [batch, *space, channel] for each output."""
+    """Returns the slice of `x`, which is [batch, *space, channel], that each of `places` reads."""
     sides = [axis.padding(size) for axis, size in zip(axes, x.shape[1:])]
     padded = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *sides, (0, 0, 0)])
 
@@ -133,14 +144,14 @@ def _places(axes: list[_Axis]) -> list[tuple[int, ...]]:
 
 
 def _patches(x: Array, axes: list[_Axis]) -> Array:
-    """From [batch, *space, channel] to [batch, *outputs, taps * channel]."""
+    """Makes patches, from [batch, *space, channel] to [batch, *outputs, taps * channel]."""
     return jnp.concatenate(_shifted(x, axes, _places(axes)), axis=-1)
 
 
 def _with_patches(
     axes: list[_Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
 ) -> Array:
-    """The form of a forward pass."""
+    """Multiplies the input's patches by the kernel. This form suits a forward pass."""
     matrix = kernel.reshape(-1, kernel.shape[-1])
     return _product(_patches(x, axes), matrix, [x.ndim - 1], [0], precision, dtype)
 
@@ -148,7 +159,10 @@ def _with_patches(
 def _with_few_outputs(
     axes: list[_Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
 ) -> Array:
-    """The form of a kernel's gradient. Its patches are the forward pass's, so XLA shares them."""
+    """Takes a patch for each tap, and not for each output. This form suits a kernel's gradient.
+
+    Its patches are then those of the forward pass, so XLA computes them once.
+    """
     patches = _patches(x.swapaxes(0, -1), [axis.swapped() for axis in axes])
     summed = list(range(len(axes) + 1))
     flat = _product(patches, jnp.moveaxis(kernel, -2, 0), summed, summed, precision, dtype)
@@ -158,11 +172,13 @@ def _with_few_outputs(
 def _multiplied_first(
     axes: list[_Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
 ) -> Array:
-    """The form of an input's gradient, which multiplies none of the zeros between its inputs.
+    """Multiplies by every tap, and then shifts and adds. This form suits an input's gradient.
 
-    It takes the kernel reversed, which is how the forward pass holds it.
+    It multiplies none of the zeros between dilated inputs. It takes the kernel reversed, which is
+    how the forward pass holds it.
     """
-    places, rank = _places(axes), len(axes)
+    places = _places(axes)
+    rank = len(axes)
     flat = kernel.swapaxes(-1, -2).reshape(-1, kernel.shape[-2])
     parts = jnp.split(_product(x, flat, [rank + 1], [1], precision, dtype), len(places), axis=-1)
     shifted = (_shifted(part, axes, [place])[0] for part, place in zip(parts, reversed(places)))

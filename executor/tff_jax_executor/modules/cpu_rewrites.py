@@ -19,7 +19,7 @@ _LARGE_BROADCAST = 1 << 22  # Elements.
 
 
 def compiler_options(*, on_one_core: bool, tensors: int) -> dict[str, Any]:
-    """XLA's options for a stage that reads this many tensors.
+    """Returns XLA's options for a stage that reads this many tensors.
 
     Never add `xla_cpu_copy_insertion_use_region_analysis`: it gives nested loops wrong results.
     """
@@ -42,11 +42,15 @@ def _convolution(op: Operation, x: Array, kernel: Array) -> Array:
 
 
 def convolve(x: Array, kernel: Array, **options: Any) -> Array:
-    """XLA's fast kernels need channels last. Outside loops it transposes the operands itself, but
-    inside one it falls back to plain nested loops, as it does for every gradient there."""
+    """Convolves with channels last, in whichever form is fastest for these shapes.
+
+    XLA's fast kernels need channels last. Outside loops it transposes the operands itself, but
+    inside one it falls back to plain nested loops, as it does for every gradient there.
+    """
     numbers = options["dimension_numbers"]
     x, kernel = convolutions.channels_last(x, kernel, numbers)
-    last, spatial = x.ndim - 1, range(1, x.ndim - 1)
+    last = x.ndim - 1
+    spatial = range(1, last)
     options["dimension_numbers"] = lax.ConvDimensionNumbers(
         (0, last, *spatial), (last, last - 1, *range(last - 1)), (0, last, *spatial)
     )
@@ -72,7 +76,7 @@ def _is_thin(x: Array, kernel: Array, options: dict[str, Any]) -> bool:
 
 
 def _thin_convolution(x: Array, kernel: Array, options: dict[str, Any]) -> Array:
-    """A sum of shifted products. XLA's kernels would spend longer gathering than multiplying."""
+    """Sums shifted products. XLA's kernels would spend longer gathering than multiplying."""
     padding = [(*sides, gap - 1) for sides, gap in zip(options["padding"], options["lhs_dilation"])]
     x = lax.pad(x, np.float32(0), [(0, 0, 0), *padding, (0, 0, 0)])
     x, kernel = lax.optimization_barrier((x, kernel))
@@ -120,7 +124,10 @@ def _product(op: Operation, a: Array, b: Array) -> Array:
 
 
 def _broadcast(op: Operation, x: Array) -> Array:
-    """XLA would fuse a softmax's maximum with its broadcast, and store that at full size."""
+    """Puts a barrier before a large broadcast.
+
+    Without it XLA would fuse a softmax's maximum with its broadcast, and store that at full size.
+    """
     if not 1 < x.size < _LARGE_BROADCAST <= math.prod(op.shape):
         raise NotImplementedError
     return operations.RULES[op.mlir.name](op, lax.optimization_barrier(x))

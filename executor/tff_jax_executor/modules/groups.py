@@ -25,7 +25,7 @@ _ONE_BY_ONE = "one client at a time: "
 
 @custom_vmap
 def largest(value: Any) -> Any:
-    """The largest `value` in the group, as one value that its clients share."""
+    """Returns the largest `value` in the group, as one value that its clients share."""
     return value
 
 
@@ -36,6 +36,7 @@ def _largest_of_group(size: int, varies: Sequence[bool], value: Any) -> tuple[An
 
 @custom_vmap
 def _proceeds(condition: Any, active: Any) -> Any:
+    """Whether a client takes another step of a loop. In a group, only an active one does."""
     return condition
 
 
@@ -51,6 +52,7 @@ def while_loop(
     state: Tensors,
     active: Active,
 ) -> Tensors:
+    """Runs `lax.while_loop`, and tells the condition and the body whether the client is active."""
     if active is None:
         return lax.while_loop(lambda s: condition(s, None), lambda s: body(s, None), state)
     return lax.while_loop(

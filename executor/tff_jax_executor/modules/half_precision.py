@@ -15,8 +15,11 @@ _HALVES = "bf16", "f16"
 
 
 def product(op: Operation, a: Array, b: Array) -> Array:
-    """XLA widens each weight before a loop, once for each core. A barrier with the other operand
-    makes it widen one at a time instead, where it is used."""
+    """Multiplies by a large half-precision weight, widening it only here.
+
+    XLA would widen every weight before a loop, once for each core. A barrier that ties the weight
+    to the other operand makes it widen one at a time instead, where it is used.
+    """
     sources = [_source(value) for value in op.mlir.operands]
     if not any(sources) or "algorithm" in op or op.dtype.itemsize > 4:
         raise NotImplementedError
@@ -30,7 +33,10 @@ def product(op: Operation, a: Array, b: Array) -> Array:
 
 
 def _source(value: Any) -> tuple[ir.Value, list[tuple[int, ...]]] | None:
-    """The large half-precision argument that `value` is, after some transposes or a widening."""
+    """Finds the large half-precision argument that `value` is a transposed or widened form of.
+
+    Returns that argument and the permutations, or `None`.
+    """
     orders: list[tuple[int, ...]] = []
     while not isinstance(value.owner, ir.Block):
         maker = value.owner.operation

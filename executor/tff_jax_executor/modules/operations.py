@@ -41,7 +41,7 @@ class Operation:
     mlir: Any
     regions: Sequence[Callable[[Sequence[Array], Active], Tensors]] = ()
     active: Active = None
-    values: Mapping[ir.Value, Any] = dataclasses.field(default_factory=dict)  # Of those before it.
+    values: Mapping[ir.Value, Any] = dataclasses.field(default_factory=dict)  # Those traced so far.
 
     def __getitem__(self, name: str) -> Any:
         return self.mlir.attributes[name]
@@ -50,7 +50,7 @@ class Operation:
         return name in self.mlir.attributes
 
     def has_known_attributes(self) -> bool:
-        """A name with a dialect's prefix, such as `mhlo.sharding`, is only a hint."""
+        """Whether the rules know every attribute. One with a dialect's prefix is only a hint."""
         return all(name in _KNOWN_ATTRIBUTES or "." in name for name in self.mlir.attributes)
 
     @property
@@ -82,15 +82,20 @@ class Operation:
         return tuple(lax.Precision[name] for name in names)
 
     def sole_operation(self, region: int, copies: int = 1) -> Any:
-        """The operation of a region that only applies it to its two arguments, in order, and
-        returns so many `copies` of its result."""
+        """Returns the one operation of a region, or `None` if the region does anything more.
+
+        It must take the region's arguments in order, and the region must return so many `copies` of
+        its result.
+        """
         block = self.mlir.regions[region].blocks[0]
-        first, last = block.operations[0], block.operations[len(block.operations) - 1]
+        first = block.operations[0]
+        last = block.operations[len(block.operations) - 1]
         is_sole = len(block.operations) == 2 and list(last.operands) == list(first.results) * copies
         is_in_order = list(first.operands) == list(block.arguments)
         return first.operation if is_sole and is_in_order else None
 
     def combiner(self, region: int = 0, copies: int = 1) -> Callable[..., Any] | None:
+        """Returns the `lax` function that a region applies, if it is a single elementwise one."""
         sole = self.sole_operation(region, copies)
         return _ELEMENTWISE.get(sole.name.removeprefix("stablehlo.")) if sole else None
 
@@ -225,7 +230,7 @@ def _dot(op: Operation, a: Array, b: Array) -> Array:
 
 
 def convolution_options(op: Operation) -> dict[str, Any]:
-    """The keyword arguments of `lax.conv_general_dilated`."""
+    """Returns the keyword arguments of `lax.conv_general_dilated`."""
     if "window_reversal" in op and any(op["window_reversal"]):
         raise NotImplementedError
     d = stablehlo.ConvDimensionNumbers(op["dimension_numbers"])
@@ -249,8 +254,10 @@ def convolution_options(op: Operation) -> dict[str, Any]:
 
 
 def _reducer(op: Operation, operands: tuple[Any, ...]) -> tuple[Any, Any, Callable[..., Any]]:
-    """The inputs, initial values and function of a reduction. Given a plain `lax.add` or
-    `lax.max`, JAX uses the primitive that it has for that case."""
+    """Returns the inputs, the initial values and the function of a reduction.
+
+    Given a plain `lax.add` or `lax.max`, JAX uses the primitive that it has for that case.
+    """
     count = len(operands) // 2
     if count == 1 and (combiner := op.combiner()):
         return *operands, combiner  # type: ignore[return-value]
@@ -263,13 +270,14 @@ def _reduce(op: Operation, *operands: Array) -> Array | Tensors:
 
 def _reduce_window(op: Operation, *operands: Array) -> Array | Tensors:
     ones = [1] * operands[0].ndim
-    window, strides = op.integers("window_dimensions"), op.integers("window_strides", ones)
+    window = op.integers("window_dimensions")
+    strides = op.integers("window_strides", ones)
     gaps = op.integers("base_dilations", ones), op.integers("window_dilations", ones)
     return lax.reduce_window(*_reducer(op, operands), window, strides, op.padding(len(ones)), *gaps)
 
 
 def pool_gradient_options(op: Operation, initial: Array) -> dict[str, Any]:
-    """The parameters of a `select_and_scatter` that is the gradient of max or min pooling."""
+    """Returns the parameters of a `select_and_scatter` that is max or min pooling's gradient."""
     select = op.sole_operation(0)
     if not select or select.name != "stablehlo.compare" or comparison(select) not in ("GE", "LE"):
         raise NotImplementedError
@@ -289,6 +297,7 @@ def _select_and_scatter(op: Operation, x: Array, source: Array, initial: Array) 
 
 
 def _vectors_last(indexes: Array, dimension: int, batching: list[int]) -> tuple[Any, Any]:
+    """Moves the axis of index vectors to the end, as `lax` needs, and renumbers `batching`."""
     if dimension == indexes.ndim:
         return lax.expand_dims(indexes, [dimension]), tuple(batching)
     return jnp.moveaxis(indexes, dimension, -1), tuple(d - (d > dimension) for d in batching)
@@ -338,11 +347,13 @@ def _case(op: Operation, index: Array) -> Tensors:
 
 
 def _scan(op: Operation, *operands: Array) -> tuple[Array, Array]:
-    """The cumulative sums and the like that JAX writes for a GPU."""
+    """Translates the cumulative sums and the like that JAX writes for a GPU."""
     combine = op.combiner(copies=2)
     if len(operands) != 2 or combine is None or combine not in _SCANS:
         raise NotImplementedError
-    (x, initial), axis, reverse = operands, op.integer("dimension"), op.flag("is_reverse")
+    x, initial = operands
+    axis = op.integer("dimension")
+    reverse = op.flag("is_reverse")
     initial = jnp.broadcast_to(jnp.expand_dims(initial, axis), x.shape)
     totals = combine(_SCANS[combine](x, axis, reverse), initial)
     last = 0 if reverse else x.shape[axis] - 1

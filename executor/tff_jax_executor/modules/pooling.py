@@ -16,13 +16,13 @@ from jax import Array, lax
 from tff_jax_executor.modules import operations
 from tff_jax_executor.modules.operations import Operation
 
-MAX_WINDOW = 27  # Elements; each becomes a few operations.
+MAX_WINDOW = 27  # The most elements in a window, since each becomes a few operations.
 
 
 def window_elements(
     x: Array, window: Sequence[int], strides: Sequence[int], dilations: Sequence[int] | None = None
 ) -> list[Any]:
-    """For each place in the window, in row-major order, that element of every window."""
+    """Returns that element of every window, for each place in a window in row-major order."""
     places = [range(0, size * gap, gap) for size, gap in zip(window, dilations or [1] * x.ndim)]
     if not 0 < math.prod(window) <= MAX_WINDOW:
         raise NotImplementedError
@@ -38,13 +38,15 @@ def window_elements(
 
 
 def pool(op: Operation, *operands: Array) -> Array:
-    combiner, ones = op.combiner(), (1,) * operands[0].ndim
+    combiner = op.combiner()
+    ones = (1,) * operands[0].ndim
     dilations = op.integers("base_dilations", ones), op.integers("window_dilations", ones)
     if combiner not in (lax.max, lax.min) or dilations != (ones, ones):
         raise NotImplementedError
     x, initial = operands
     padded = lax.pad(x, initial, [(low, high, 0) for low, high in op.padding(x.ndim)])
-    window, strides = op.integers("window_dimensions"), op.integers("window_strides", ones)
+    window = op.integers("window_dimensions")
+    strides = op.integers("window_strides", ones)
     pooled = functools.reduce(combiner, window_elements(padded, window, strides), initial)
     return lax.optimization_barrier(pooled)  # Fused with a reshape, it is not vectorized.
 
@@ -52,20 +54,23 @@ def pool(op: Operation, *operands: Array) -> Array:
 def gradient(op: Operation, x: Array, source: Array, initial: Array) -> Array:
     """Repeats `select_and_scatter`'s comparisons in its order, so ties and NaNs go the same way."""
     options = operations.pool_gradient_options(op, initial)
-    window, strides = options["window_dimensions"], options["window_strides"]
+    window = options["window_dimensions"]
+    strides = options["window_strides"]
     if any(map(any, options["padding"])):
         raise NotImplementedError
     best, *others = window_elements(x, window, strides)
     winner = jnp.zeros(source.shape, np.int32)
     for place, element in enumerate(others, 1):
         keep = options["select_prim"].bind(best, element)
-        best, winner = lax.select(keep, best, element), jnp.where(keep, winner, np.int32(place))
+        best = lax.select(keep, best, element)
+        winner = jnp.where(keep, winner, np.int32(place))
 
     zero = np.zeros((), source.dtype)
     if window == strides:  # The windows tile the input, so one pass writes every element.
         winner, source = lax.optimization_barrier((winner, source))
         tiles = [size for pair in zip(source.shape, window) for size in pair]
-        outer, inner = range(0, len(tiles), 2), range(1, len(tiles), 2)
+        outer = range(0, len(tiles), 2)
+        inner = range(1, len(tiles), 2)
         places = np.arange(math.prod(window), dtype=np.int32).reshape(window)
         winners = lax.broadcast_in_dim(winner, tiles, outer)
         won = winners == lax.broadcast_in_dim(places, tiles, inner)

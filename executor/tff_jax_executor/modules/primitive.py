@@ -24,6 +24,7 @@ _call_p.multiple_results = True
 
 
 def call(module: Module, arguments: Sequence[Any]) -> Tensors:
+    """Calls `module` on `arguments`, eagerly or under a trace."""
     if b"lapack_" in module.bytecode or b"blas_" in module.bytecode:
         _initialize_lapack()
     return _call_p.bind(*arguments, module=module)
@@ -31,22 +32,26 @@ def call(module: Module, arguments: Sequence[Any]) -> Tensors:
 
 @functools.cache
 def _initialize_lapack() -> None:
-    """JAX loads LAPACK when it first lowers an operation that needs it. A stored module skips
-    that step, and would crash the process."""
+    """Makes JAX load LAPACK, which it does when it first lowers an operation that needs it.
+
+    A stored module skips that step, and would crash the process.
+    """
     matrix = jax.ShapeDtypeStruct((2, 2), np.float32)
     jax.jit(jnp.linalg.cholesky).trace(matrix).lower(lowering_platforms=("cpu",))
 
 
 @functools.lru_cache(maxsize=256)
 def compiled(module: Module, target: Target | None) -> Callable[[Sequence[Any]], Tensors]:
-    """The module as a function of a list of arrays, compiled once for each set of shapes."""
+    """Returns the module as a jitted function of a list of arrays."""
     jit = jax.jit if target is None else target.jit
     return jit(lambda arguments: call(module, arguments))
 
 
 def call_differentiably(module: Module, arguments: Sequence[Any]) -> Tensors:
-    """As `call`, with gradients from the stored VJP: StableHLO has lost `stop_gradient` and
-    custom derivatives, so the module itself can't give them."""
+    """Calls `module`, with gradients from its stored VJP.
+
+    StableHLO has lost `stop_gradient` and custom derivatives, so the module itself can't give them.
+    """
 
     @jax.custom_vjp
     def function(*primals: Any) -> Tensors:
@@ -107,7 +112,7 @@ def _tensor_type(aval: Any) -> ir.Type:
 
 
 def _batch(arguments: Any, axes: Any, *, module: Module) -> tuple[Tensors, list[int]]:
-    """An opaque module is vectorized as a loop."""
+    """Implements `vmap` as a loop, since the module is opaque."""
     mapped = [None if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(arguments, axes)]
 
     def one(slices: Tensors) -> Tensors:

@@ -24,7 +24,10 @@ _STACKABLE = frozenset(
 
 
 def call_module(module: Module, arguments: Sequence[Any], name: str, active: Active) -> Tensors:
-    """Under `vmap` it becomes a loop over the active clients, which `profile` calls `name`."""
+    """Calls `module` unchanged.
+
+    Under `vmap` it becomes a loop over the active clients, which `profile` reports as `name`.
+    """
     if active is None:
         return primitive.call(module, arguments)
 
@@ -69,7 +72,7 @@ def name_of(operation: Any) -> str:
 
 
 def _isolated(operation: Any) -> tuple[Module, list[ir.Value]]:
-    """A module with only `operation`, and the values that are its arguments."""
+    """Returns a module with only `operation` in it, and the values that are its arguments."""
     nested = list(mlir_tools.nested_operations(operation))
     for inner in nested:
         if any(_names_a_function(inner.attributes[name]) for name in inner.attributes):
@@ -111,7 +114,7 @@ def _names_a_function(attribute: ir.Attribute) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _stacked(module: Module, size: int) -> Module:
-    """An isolated operation, for operands and results with a new first axis of `size`."""
+    """Returns an isolated operation whose operands and results have a new first axis of `size`."""
     with mlir_tools.context():
         parsed = ir.Module.parse(module.bytecode)
         main = mlir_tools.main(parsed)

@@ -37,7 +37,7 @@ def call(module: Module, arguments: Sequence[Any], active: Active, platform: str
 
 
 def _tables(platform: str, vectorized: bool) -> list[Mapping[str, Rule]]:
-    """Each operation gets the first rule that is sure of it."""
+    """Returns the tables of rules, in the order in which an operation tries them."""
     is_cpu = platform == "cpu"
     tables = [cpu_rewrites.RULES if is_cpu else gpu_rewrites.RULES]
     if vectorized:

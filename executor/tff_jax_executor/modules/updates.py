@@ -19,8 +19,10 @@ _FUSED_WITH_AN_UPDATE = (*_UPDATES, "stablehlo.transpose", "stablehlo.multiply",
 
 
 def weight_gradient(op: Operation, a: Array, b: Array) -> Array:
-    """With a small batch, a dense layer's gradient costs more to store and read back than to
-    compute. As a sum of outer products, it fuses into the update of the weights."""
+    """Computes a dense layer's gradient as a sum of outer products, which fuses into the update.
+
+    With a small batch, the gradient costs more to store and read back than to compute.
+    """
     if not _is_weight_gradient(op):
         raise NotImplementedError
     a, b = lax.optimization_barrier((a, b))  # Or XLA would recompute them for every product.
@@ -55,7 +57,10 @@ def _only_updates_a_result(value: ir.Value) -> bool:
 
 
 def _picks_a_platform(op: Any) -> bool:
-    """Until a module is specialized, JAX has each product in a branch for each platform."""
+    """Whether `op` is the branch by platform that JAX puts around each product.
+
+    It is there until the module is specialized.
+    """
     sizes = {len(region.blocks[0].operations) for region in op.regions}
     return op.name == "stablehlo.case" and len(op.results) == 1 and sizes == {2}
 
@@ -67,8 +72,11 @@ def _is_narrow(shape: list[int]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def narrow_weights(module: Module) -> frozenset[tuple[int, ...]]:
-    """The shapes of the weights updated as above whose rows are too short to fill a vector
-    register, as a classifier's are. A loop is faster if it holds them transposed."""
+    """Returns the shapes of the weights that a loop updates faster if it holds them transposed.
+
+    They are those that `weight_gradient` applies to, and whose rows are too short to fill a vector
+    register, as a classifier's are.
+    """
     with mlir_tools.context():
         parsed = ir.Module.parse(module.bytecode)
         shapes = [

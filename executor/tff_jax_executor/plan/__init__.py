@@ -1,1 +1,4 @@
-"""From building blocks to a flat graph, cut into stages. Nothing here knows a device."""
+"""Turns building blocks into a flat graph, and cuts that into stages. Start with `planner`.
+
+Nothing here knows about devices.
+"""

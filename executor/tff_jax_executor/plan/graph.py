@@ -24,69 +24,86 @@ from tff_jax_proto.module import Module
 
 
 class Unfusable(Exception):
-    """The program has no form as XLA loops, and runs on the reference engine. Says why."""
+    """The program can't be compiled to XLA loops, so it runs on the reference engine.
+
+    The message gives the reason, as a clause that can follow "because".
+    """
 
 
 @dataclasses.dataclass(eq=False)
 class Var:
+    """One tensor or one sequence in the graph. Variables are compared by identity."""
+
     type_signature: fl.TensorType | fl.SequenceType
-    # A sequence that the program makes is as long as this input, or has this fixed length.
+    # Only for a sequence that the program makes: the input that it is as long as, or its length.
     length: "Var | int | None" = None
-    name: str = ""  # Of an aggregate's result, in the struct that is aggregated.
+    name: str = ""  # Only for an aggregate's result: its name in the struct that is aggregated.
 
 
 Vars = Any  # Nested tuples of variables, which stand for a struct.
-Env = dict[Var, Any]
+Env = dict[Var, Any]  # The traced value of each variable so far.
 
 
 def variables(type_spec: fl.Type) -> list[Var]:
+    """Returns a new variable for each leaf of `type_spec`."""
     return [Var(leaf) for leaf in structs.leaf_types(type_spec)]
 
 
-class Tracer(NamedTuple):
-    """What differs between one trace of the graph and another."""
+class TraceContext(NamedTuple):
+    """The settings that differ between one trace of the graph and another."""
 
     call_module: Callable[[Module, Sequence[Any], Active], Tensors]
     active: Active = None  # Whether this client's result counts, where clients are vectorized.
     ragged: bool = False  # Whether the sequences of vectorized clients differ in length.
-    transposed: frozenset[tuple[int, ...]] = frozenset()  # The matrices that loops hold so.
-    has_secret_noise: bool = False
+    # The shapes of the matrices that a loop's state holds transposed. See `modules.updates`.
+    transposed: frozenset[tuple[int, ...]] = frozenset()
+    has_secret_noise: bool = False  # See `noise`.
 
 
 @dataclasses.dataclass(eq=False)
 class Op:
-    label: str
-    inputs: list[Var]  # With the variables that its bodies capture.
+    """Base class of the graph's operations."""
+
+    label: str  # Its name in `explain` and `profile`.
+    inputs: list[Var]  # These include the variables that its bodies capture.
     outputs: list[Var]
 
-    def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
+    def trace(self, env: Env, context: TraceContext) -> Sequence[Any]:
+        """Computes the values of its outputs with JAX, from those of its inputs in `env`."""
         raise NotImplementedError
 
 
-def trace(ops: Sequence[Op], env: Env, tracer: Tracer) -> None:
+def trace(ops: Sequence[Op], env: Env, context: TraceContext) -> None:
+    """Traces `ops` in order, and adds their outputs to `env`."""
     for op in ops:
-        env.update(zip(op.outputs, op.trace(env, tracer)))
+        env.update(zip(op.outputs, op.trace(env, context)))
 
 
 @dataclasses.dataclass(eq=False)
 class Body:
+    """A function inside an operation, such as a reduction's step, as a graph of its own."""
+
     parameters: list[Var]
     ops: list[Op]
     results: list[Var]
 
     def captures(self) -> list[Var]:
+        """Returns the variables that it reads from outside."""
         own = {*self.parameters, *(var for op in self.ops for var in op.outputs)}
         used = [*(var for op in self.ops for var in op.inputs), *self.results]
         return list(dict.fromkeys(var for var in used if var not in own))
 
-    def call(self, arguments: Sequence[Any], outer: Env, tracer: Tracer) -> Tensors:
+    def call(self, arguments: Sequence[Any], outer: Env, context: TraceContext) -> Tensors:
+        """Traces it on `arguments`. `outer` has the values of its captures."""
         env = {var: outer[var] for var in self.captures()} | dict(zip(self.parameters, arguments))
-        trace(self.ops, env, tracer)
+        trace(self.ops, env, context)
         return [env[var] for var in self.results]
 
-    def step(self, state: Tensors, extra: Sequence[Any], outer: Env, tracer: Tracer) -> Tensors:
-        """Calls the body of a loop, whose state XLA needs to keep its shapes."""
-        new = self.call([*state, *extra], outer, tracer)
+    def step(
+        self, state: Tensors, extra: Sequence[Any], outer: Env, context: TraceContext
+    ) -> Tensors:
+        """Calls it as the body of a loop, and checks that the state keeps its shapes for XLA."""
+        new = self.call([*state, *extra], outer, context)
         if [x.shape for x in new] != [x.shape for x in state]:
             raise Unfusable("the state of a reduction changes shape")
         return new
@@ -94,23 +111,26 @@ class Body:
 
 @dataclasses.dataclass(eq=False)
 class Apply(Op):
-    """Arithmetic of our own, from a list of tensors to another."""
+    """Applies a function of the executor's own, from a list of tensors to another."""
 
     function: Callable[[Tensors], Sequence[Any]]
 
-    def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
+    def trace(self, env: Env, context: TraceContext) -> Sequence[Any]:
         return self.function([env[var] for var in self.inputs])
 
 
 @dataclasses.dataclass(eq=False)
 class Call(Op):
+    """Calls a stored StableHLO module."""
+
     module: Module
 
-    def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
-        return tracer.call_module(self.module, [env[var] for var in self.inputs], tracer.active)
+    def trace(self, env: Env, context: TraceContext) -> Sequence[Any]:
+        return context.call_module(self.module, [env[var] for var in self.inputs], context.active)
 
 
 def modules(ops: Sequence[Op]) -> Iterator[Module]:
+    """Yields the modules that `ops` call, with those in the bodies that run for each client."""
     for op in ops:
         if isinstance(op, Call):
             yield op.module
@@ -120,28 +140,36 @@ def modules(ops: Sequence[Op]) -> Iterator[Module]:
             yield from modules(op.accumulate.ops)
 
 
-def repeat(count: Any, body: Callable[[Any, Any], Any], state: Any, tracer: Tracer) -> Any:
-    """`lax.fori_loop` with an int32 index. A `count` known while tracing keeps it reversible."""
-    flipped = jax.tree.map(lambda x: x.shape in tracer.transposed, state)
+def repeat(count: Any, body: Callable[[Any, Any], Any], state: Any, context: TraceContext) -> Any:
+    """Runs `lax.fori_loop` with an int32 index, holding some matrices of the state transposed.
 
-    def hold(state: Any) -> Any:  # Without the added axis, XLA would undo the transposition.
-        flip = lambda x: lax.reshape(x, x.shape[::-1], (1, 0))[None]  # noqa: E731
-        return jax.tree.map(lambda x, yes: flip(x) if yes else x, state, flipped)
+    JAX can differentiate the loop if `count` is known while tracing.
+    """
+    is_transposed = jax.tree.map(lambda x: x.shape in context.transposed, state)
 
-    def release(held: Any) -> Any:
-        return jax.tree.map(lambda x, yes: x[0].T if yes else x, held, flipped)
+    def transpose(x: Array) -> Array:
+        # Without the added axis, XLA would undo the transposition.
+        return lax.reshape(x, x.shape[::-1], (1, 0))[None]
 
-    def step(index: Array, held: Any) -> Any:
-        return hold(body(lax.convert_element_type(index, np.int32), release(held)))
+    def to_carry(state: Any) -> Any:
+        return jax.tree.map(lambda x, flag: transpose(x) if flag else x, state, is_transposed)
 
-    count = np.int32(count) if isinstance(count, int) else count
-    return release(lax.fori_loop(np.int32(0), count, step, hold(state)))
+    def from_carry(carry: Any) -> Any:
+        return jax.tree.map(lambda x, flag: x[0].T if flag else x, carry, is_transposed)
+
+    def step(index: Array, carry: Any) -> Any:
+        return to_carry(body(lax.convert_element_type(index, np.int32), from_carry(carry)))
+
+    if isinstance(count, int):
+        count = np.int32(count)
+    return from_carry(lax.fori_loop(np.int32(0), count, step, to_carry(state)))
 
 
-Step = Callable[[Tensors, Any, Tensors, Tracer], Tensors]  # (state, index, element, tracer).
+# Takes the state, an element's index, that element and the context, and returns the next state.
+Step = Callable[[Tensors, Any, Tensors, TraceContext], Tensors]
 
 
-def _loop(sequence: Rows, step: Step, state: Tensors, tracer: Tracer) -> Tensors:
+def _loop(sequence: Rows, step: Step, state: Tensors, context: TraceContext) -> Tensors:
     """Folds `step` over `sequence`.
 
     A group takes as many steps as its longest sequence has. A client that has finished is no
@@ -151,118 +179,138 @@ def _loop(sequence: Rows, step: Step, state: Tensors, tracer: Tracer) -> Tensors
         return state
 
     def body(index: Array, state: Tensors) -> Tensors:
-        active = tracer.active
-        if tracer.ragged:
+        active = context.active
+        if context.ragged:
             active = active & (index < sequence.length)
             index = lax.max(lax.min(index, sequence.length - np.int32(1)), np.int32(0))
 
         def at_element(element: Tensors, active: Active) -> Tensors:
-            return step(state, index, element, tracer._replace(active=active))
+            return step(state, index, element, context._replace(active=active))
 
         return sequence.read(index, at_element, state, active)
 
     count = sequence.length
-    if tracer.active is not None and not isinstance(count, int):
-        count = groups.largest(jnp.where(tracer.active, count, np.int32(0)))
-    return repeat(count, body, state, tracer)
+    if context.active is not None and not isinstance(count, int):
+        count = groups.largest(jnp.where(context.active, count, np.int32(0)))
+    return repeat(count, body, state, context)
 
 
 @dataclasses.dataclass(eq=False)
 class Reduce(Op):
+    """Folds `body` over a sequence, as `sequence_reduce` does."""
+
     sequence: Var
     initial: list[Var]
     body: Body
 
-    def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
-        def step(old: Tensors, _: Any, element: Tensors, tracer: Tracer) -> Tensors:
-            new = self.body.step(old, element, env, tracer)
-            if not tracer.ragged or tracer.active is None:
+    def trace(self, env: Env, context: TraceContext) -> Sequence[Any]:
+        def step(old: Tensors, _: Any, element: Tensors, context: TraceContext) -> Tensors:
+            new = self.body.step(old, element, env, context)
+            if not context.ragged or context.active is None:
                 return new
-            counts = lax.optimization_barrier(tracer.active)  # As in `gpu_rewrites`, to fuse.
-            return [lax.select(counts, *pair) for pair in zip(new, old)]
+            # A client that has finished keeps its state. As in `gpu_rewrites`, the barrier lets
+            # XLA fuse the select into the update.
+            active = lax.optimization_barrier(context.active)
+            return [lax.select(active, after, before) for after, before in zip(new, old)]
 
         initial = [env[var] for var in self.initial]
-        if tracer.active is not None:
-            # Or XLA keeps a second copy of a shared start for each client.
+        if context.active is not None:
+            # Without this, XLA keeps a second copy of a shared initial state for each client.
             initial = lax.optimization_barrier(initial)
-        return _loop(env[self.sequence], step, initial, tracer)
+        return _loop(env[self.sequence], step, initial, context)
 
 
 @dataclasses.dataclass(eq=False)
 class Map(Op):
-    """A mapped sequence that the program returns. One that is only reduced is never written."""
+    """Maps `body` over a sequence that the program returns.
+
+    A mapped sequence that is only reduced needs no operation: see `builder.Mapped`.
+    """
 
     sequence: Var
     body: Body
 
-    def trace(self, env: Env, tracer: Tracer) -> Sequence[Any]:
+    def trace(self, env: Env, context: TraceContext) -> Sequence[Any]:
         if len(env[self.sequence].packed.parts) > 1:
             raise Unfusable("it returns a sequence_map over elements of different shapes")
-        return [Unwritten(env[self.sequence], self.body, env)]
+        return [LazySequence(env[self.sequence], self.body, env)]
 
 
-class Unwritten(NamedTuple):
-    """A sequence that a stage gives out. All its clients write their rows to the same arrays."""
+class LazySequence(NamedTuple):
+    """A sequence that a stage outputs, whose elements are computed only as they are written.
+
+    All the clients of a chunk write their rows to the same arrays.
+    """
 
     source: Rows
-    body: Body | None = None  # Maps the source's elements, in `env`.
-    env: Env | None = None
+    body: Body | None = None  # The function to map over the source's elements, if there is one.
+    env: Env | None = None  # The values of the body's captures.
 
-    def _mapped(self, element: Tensors, tracer: Tracer) -> Tensors:
-        return element if self.body is None else self.body.call(element, self.env or {}, tracer)
+    def _mapped(self, element: Tensors, context: TraceContext) -> Tensors:
+        return element if self.body is None else self.body.call(element, self.env or {}, context)
 
-    def example(self, tracer: Tracer) -> Tensors:
-        """An element, to learn its shapes from."""
+    def example(self, context: TraceContext) -> Tensors:
+        """Returns an element, from which to learn the shapes of all."""
         if self.source.is_empty and self.body is not None:
             return [arithmetic.zeros(var.type_signature) for var in self.body.results]
-        return self._mapped(self.source.first(), tracer)
+        return self._mapped(self.source.first(), context)
 
-    def write(self, arrays: Tensors, start: Array | np.int32, tracer: Tracer) -> Tensors:
-        """`arrays`, with the elements in the rows from `start` on."""
+    def write(self, arrays: Tensors, start: Array | np.int32, context: TraceContext) -> Tensors:
+        """Returns `arrays` with the elements written in the rows from `start` on."""
 
-        def step(arrays: Tensors, index: Array, element: Tensors, tracer: Tracer) -> Tensors:
-            pairs = zip(arrays, self._mapped(element, tracer))
-            if tracer.active is None:
+        def step(arrays: Tensors, index: Array, element: Tensors, context: TraceContext) -> Tensors:
+            pairs = zip(arrays, self._mapped(element, context))
+            if context.active is None:
                 return [rows.put(array, x[None], start + index) for array, x in pairs]
-            row = jnp.where(tracer.active, start + index, np.iinfo(np.int32).max)
+            # A client that isn't active writes past the end, which changes nothing.
+            row = jnp.where(context.active, start + index, np.iinfo(np.int32).max)
             return [rows.put_shared(array, x, row) for array, x in pairs]
 
-        return _loop(self.source, step, arrays, tracer)
+        return _loop(self.source, step, arrays, context)
 
 
 @dataclasses.dataclass(eq=False)
 class Aggregate(Op):
-    """Combines the `values` of every client. Its state is a list of tensors, like its outputs."""
+    """Base class of operations that combine the `values` of every client.
+
+    Its state is a list of tensors, like its outputs. A client stage adds a chunk's clients to one
+    state, and the next server stage merges those states.
+    """
 
     values: list[Var]
 
     def start(self, values: Sequence[Any], env: Env) -> Tensors:
-        """The state before any client, given the shapes of one client's values."""
+        """Returns the state before any client, given the shapes of one client's values."""
         raise NotImplementedError
 
     def of_no_clients(self, env: Env) -> Tensors:
+        """Returns the result for an empty cohort."""
         return self.start((), env)
 
-    def add(self, state: Tensors, values: Tensors, env: Env, tracer: Tracer) -> Tensors:
+    def add(self, state: Tensors, values: Tensors, env: Env, context: TraceContext) -> Tensors:
+        """Adds one client's values to `state`."""
         raise NotImplementedError
 
     def add_group(
-        self, state: Tensors, values: Tensors, count: Any, env: Env, tracer: Tracer
+        self, state: Tensors, values: Tensors, count: Any, env: Env, context: TraceContext
     ) -> Tensors:
         """Adds the first `count` of several clients, whose values are stacked."""
 
         def add(index: Array, state: Tensors) -> Tensors:
-            return self.add(state, [rows.pick(x, index) for x in values], env, tracer)
+            return self.add(state, [rows.pick(x, index) for x in values], env, context)
 
         loop = functools.partial(lax.fori_loop, np.int32(0), count, add, state)
         return groups.marked_as_looped(f"the fold of {self.label}", loop)
 
-    def merge(self, a: Tensors, b: Tensors, env: Env, tracer: Tracer) -> Tensors:
+    def merge(self, a: Tensors, b: Tensors, env: Env, context: TraceContext) -> Tensors:
+        """Combines the states of two sets of clients."""
         raise NotImplementedError
 
 
 @dataclasses.dataclass(eq=False)
 class CustomAggregate(Aggregate):
+    """A `federated_aggregate`, with the program's own functions to accumulate and to merge."""
+
     zero: list[Var]
     accumulate: Body
     combine: Body
@@ -270,15 +318,17 @@ class CustomAggregate(Aggregate):
     def start(self, values: Sequence[Any], env: Env) -> Tensors:
         return [env[var] for var in self.zero]
 
-    def add(self, state: Tensors, values: Tensors, env: Env, tracer: Tracer) -> Tensors:
-        return self.accumulate.step(state, values, env, tracer)
+    def add(self, state: Tensors, values: Tensors, env: Env, context: TraceContext) -> Tensors:
+        return self.accumulate.step(state, values, env, context)
 
-    def merge(self, a: Tensors, b: Tensors, env: Env, tracer: Tracer) -> Tensors:
-        return self.combine.call([*a, *b], env, tracer)
+    def merge(self, a: Tensors, b: Tensors, env: Env, context: TraceContext) -> Tensors:
+        return self.combine.call([*a, *b], env, context)
 
 
 @dataclasses.dataclass(eq=False)
 class ModularSum(CustomAggregate):
+    """A `federated_secure_modular_sum`. It keeps its moduli, which real sites need for masking."""
+
     moduli: Sequence[Var]  # One for each of the values, which are residues.
 
 
@@ -301,7 +351,7 @@ class Fold(Aggregate):
         zeros = [arithmetic.zeros(var.type_signature) for var in self.values]
         return [self._identity(x.shape, x.dtype, finite=True) for x in zeros]
 
-    def add(self, state: Tensors, values: Tensors, env: Env, tracer: Tracer) -> Tensors:
+    def add(self, state: Tensors, values: Tensors, env: Env, context: TraceContext) -> Tensors:
         for a, b in zip(state, values):
             arithmetic.require_same_shape(a, b)
         return list(map(self.ufunc, state, values))
@@ -309,11 +359,11 @@ class Fold(Aggregate):
     merge = add  # type: ignore[assignment]
 
     def add_group(
-        self, state: Tensors, values: Tensors, count: Any, env: Env, tracer: Tracer
+        self, state: Tensors, values: Tensors, count: Any, env: Env, context: TraceContext
     ) -> Tensors:
         def reduce(x: Array) -> Any:
-            counted = lax.broadcasted_iota(np.int32, x.shape, 0) < count
+            counted = lax.broadcasted_iota(np.int32, x.shape, 0) < count  # The rest are padding.
             kept = lax.select(counted, x, self._identity(x.shape, x.dtype))
             return self.ufunc.reduce(kept, axis=0).astype(x.dtype)
 
-        return self.add(state, list(map(reduce, values)), env, tracer)
+        return self.add(state, list(map(reduce, values)), env, context)

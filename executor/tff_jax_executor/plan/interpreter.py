@@ -14,21 +14,28 @@ from tff_jax_executor.values import arithmetic, tensors
 from tff_jax_proto import local, structs
 from tff_jax_proto.local import LocalComputation
 
-Rule = Callable[[Any, Any, fl.FunctionType], Any]  # (engine, argument, type) to result.
+# Runs an intrinsic. It takes the interpreter, the argument and the intrinsic's type.
+Rule = Callable[[Any, Any, fl.FunctionType], Any]
 
 
 class Interpreter:
+    """Base class of the reference engine and the graph builder, given a rule for each intrinsic."""
+
     def __init__(self, rules: Mapping[str, Rule]) -> None:
         self._rules = rules
-        self._locals: dict[int, tuple[framework.CompiledComputation, LocalComputation]] = {}
+        # Each block is parsed once. It is kept here too, so that its `id` can't be reused.
+        self._parsed: dict[int, tuple[framework.CompiledComputation, LocalComputation]] = {}
 
     def constant(self, value: Any, type_spec: fl.TensorType) -> Any:
+        """Returns what stands for a literal."""
         raise NotImplementedError
 
     def call_local(self, computation: LocalComputation, argument: Any) -> Any:
+        """Calls a local computation: one that is a StableHLO module."""
         raise NotImplementedError
 
     def evaluate(self, block: Any, scope: ChainMap[str, Any]) -> Any:
+        """Returns the value of `block`. `scope` has the values of the names that it refers to."""
         match block:
             case framework.Reference():
                 return scope[block.name]
@@ -56,9 +63,9 @@ class Interpreter:
                 type_spec = block.type_signature
                 return self.constant(tensors.from_literal(block.value, type_spec), type_spec)
             case framework.CompiledComputation():
-                if id(block) not in self._locals:
-                    self._locals[id(block)] = block, local.read(block.to_proto())
-                computation = self._locals[id(block)][1]
+                if id(block) not in self._parsed:
+                    self._parsed[id(block)] = block, local.read(block.to_proto())
+                _, computation = self._parsed[id(block)]
                 return lambda value: self.call_local(computation, value)
             case framework.Intrinsic():
                 return self._intrinsic(block.uri, block.type_signature)
@@ -70,6 +77,7 @@ class Interpreter:
         )
 
     def zeros(self, type_spec: fl.Type) -> Any:
+        """Returns constant zeros of a tensor or struct type."""
         type_spec = structs.member(type_spec)
         if isinstance(type_spec, fl.StructType):
             return tuple(map(self.zeros, type_spec))

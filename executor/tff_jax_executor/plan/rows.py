@@ -1,4 +1,4 @@
-"""How a traced stage reads and writes the rows of a column."""
+"""How a traced stage reads and writes the rows of a column. `values.stores` defines the terms."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,21 +19,22 @@ Index = Any  # An int32 scalar, traced or known.
 
 
 def pick(array: Any, index: Index) -> Any:
+    """Returns `array[index]`."""
     if isinstance(array, Gather):
         return jnp.take(array.examples, pick(array.indexes, index), axis=0, mode="clip")
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def put(array: Any, rows: jax.Array, index: Index) -> Any:
-    """`array` with `rows` written from `index` on."""
+    """Returns `array` with `rows` written from `index` on."""
     return lax.dynamic_update_slice_in_dim(array, rows, index, 0, allow_negative_indices=False)
 
 
 @custom_vmap
 def put_shared(array: Any, row: jax.Array, index: Index) -> Any:
-    """`array` with `row` at `index`, unless that is past its end.
+    """Returns `array` with `row` at `index`, or unchanged if that is past its end.
 
-    The clients of a group all write to the one array.
+    Under `vmap`, all the clients of a group write to the one array, and don't get a copy each.
     """
     return array.at[index].set(row, mode="drop")
 
@@ -54,6 +55,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, part: Part, length: Any) -> "Rows":
+        """Makes a sequence of the first `length` rows of `part`."""
         return cls(Packed((part,)), np.int32(0), length)
 
     @property
@@ -61,7 +63,7 @@ class Rows(NamedTuple):
         return not self.packed.parts or (isinstance(self.length, int) and self.length == 0)
 
     def first(self) -> Tensors:
-        """The first element, of a sequence whose elements are of one kind."""
+        """Returns the first element, of a sequence whose elements are all of one kind."""
         positions = self.packed.positions
         position = self.start if positions is None else pick(positions, self.start)
         return _row(self.packed.parts[0], position)
@@ -73,9 +75,9 @@ class Rows(NamedTuple):
         like: Tensors,
         active: Active,
     ) -> Tensors:
-        """Calls `function` on the tensors of an element, tracing it for each kind of element.
+        """Calls `function` on the tensors of the element at `index`, and returns its results.
 
-        `like` has the shapes of its results.
+        The function is traced once for each kind of element. `like` has the shapes of its results.
         """
         parts, part_kinds, kinds, positions = self.packed
         row = self.start + index
@@ -95,13 +97,14 @@ def _row(part: Part, position: Index) -> Tensors:
 
 
 class Feed(NamedTuple):
-    """A column, for the clients of one chunk."""
+    """A column as an argument of a compiled stage, for the clients of one chunk."""
 
     packed: Packed
-    starts: Any  # `None` if each client has the row at its own place.
-    lengths: Any  # `None` for tensors, and an integer if it is static.
+    starts: Any  # Each client's first row, or `None` if client `i` has row `i`.
+    lengths: Any  # Each client's length, one integer if it is static, or `None` for tensors.
 
     def at(self, client: Index) -> Any:
+        """Returns one client's tensor, or its sequence as `Rows`."""
         start = client if self.starts is None else pick(self.starts, client)
         if self.lengths is None:
             return Rows(self.packed, start, 1).first()[0]

@@ -1,6 +1,7 @@
-"""Finds noise that the server of real sites could not draw in secret.
+"""Refuses a program whose noise the server of real sites could not draw in secret.
 
-A program that was saved before noise was marked has such noise, and so may a user's own code.
+Whoever knows the seed could subtract such noise. A user's own code may add it without the marks of
+`noise`, and so may a computation that was saved before there were marks.
 """
 
 import functools
@@ -21,23 +22,25 @@ _SEED_REFUSAL = (
 
 
 def refuse(stages: Sequence[Stage]) -> None:
-    """Refuses a plan whose server would add noise to a sum, and could not draw that in secret."""
+    """Raises a `ValueError` if the server would combine an aggregate with noise from a seed."""
     at_server = [op for stage in stages if not stage.at_clients for op in stage.ops]
-    marks = [op for op in at_server if isinstance(op, Noise)]
-    if not all(op.is_independent for op in marks):
+    marked = [op for op in at_server if isinstance(op, Noise)]
+    if not all(op.is_independent for op in marked):
         raise ValueError(TREE_REFUSAL)
-    replaced = {var for op in marks for var in op.inputs[-len(op.outputs) :]}
-    sent = {var for stage in stages if stage.at_clients for var in stage.shared}
-    summed = {var for stage in stages for each in stage.aggregates for var in each.outputs}
+    # The server discards these seeded results, and draws secret noise in their place.
+    replaced = {var for op in marked for var in op.inputs[-len(op.outputs) :]}
+    broadcast = {var for stage in stages if stage.at_clients for var in stage.shared}
+    # The loop grows these two: what follows from an aggregate, and what was drawn from a seed.
+    aggregated = {var for stage in stages for each in stage.aggregates for var in each.outputs}
     drawn: set[Var] = set()
     for op in at_server:
         draws = not replaced.issuperset(op.outputs) and any(map(_draws_normal, modules([op])))
-        if summed.intersection(op.inputs):
+        if aggregated.intersection(op.inputs):
             if draws or drawn.intersection(op.inputs):
                 raise ValueError(_SEED_REFUSAL)
-            summed.update(op.outputs)
+            aggregated.update(op.outputs)
         elif draws:  # What the sites get too, such as random first weights, is meant to be known.
-            drawn.update(set(op.outputs) - sent)
+            drawn.update(set(op.outputs) - broadcast)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,1 +1,1 @@
-"""Python values going into and out of a computation."""
+"""Converts the Python values that go into and out of a computation. Start with `columns`."""

@@ -1,36 +1,49 @@
-"""Arrays with more rows than they need. Every distinct shape is compiled, so there are few."""
+"""Allocates arrays with spare rows.
+
+XLA compiles again for every new shape, so sizes are rounded up to a few buckets.
+"""
 
 import math
 from typing import Any
 
 import numpy as np
 
-_LEAST_BYTES, _LEAST_ROWS, _LARGEST_STEP_BYTES = 1 << 20, 1 << 12, 256 << 20
+# The smallest bucket on a device has this many bytes or this many rows, whichever is less.
+_LEAST_BYTES = 1 << 20
+_LEAST_ROWS = 1 << 12
+_LARGEST_STEP_BYTES = 256 << 20  # Above this size, buckets grow by it and no longer double.
+_ALIGNMENT = 64  # XLA's CPU backend uses an array in place, without a copy, if it is so aligned.
 
 
-def bucket(size: int, spare: int = 1) -> int:
-    """`spare` if `size` fits in that, else the next power of two."""
-    return max(spare, 1) if size <= max(spare, 1) else 1 << (int(size) - 1).bit_length()
+def bucket(size: int, smallest: int = 1) -> int:
+    """Rounds `size` up to `smallest` if it fits in that, and otherwise to a power of two."""
+    smallest = max(smallest, 1)
+    if size <= smallest:
+        return smallest
+    return 1 << (int(size) - 1).bit_length()
 
 
 def resident_rows(count: int, row_bytes: int) -> int:
-    """The room for `count` rows that stay on a device.
+    """Returns how many rows to allocate for `count` rows that stay on a device.
 
-    All small data gets the same. Then the room doubles, and for very large data it grows in steps.
-    On the CPU, rows that are never written take no memory.
+    All small data gets the same size. Then the size doubles, and for very large data it grows in
+    steps. On the CPU, rows that are never written take no memory.
     """
-    least, step = (bucket(n // max(row_bytes, 1)) for n in (_LEAST_BYTES, _LARGEST_STEP_BYTES))
+    row_bytes = max(row_bytes, 1)
+    step = bucket(_LARGEST_STEP_BYTES // row_bytes)
     if count > step:
         return math.ceil(count / step) * step
-    return bucket(count, min(least, _LEAST_ROWS))
+    smallest = min(bucket(_LEAST_BYTES // row_bytes), _LEAST_ROWS)
+    return bucket(count, smallest)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """XLA's CPU backend uses an array in place, without a copy, if it is aligned to 64 bytes."""
+    """Returns zeros that XLA's CPU backend can use without a copy."""
     return _aligned(np.zeros, shape, dtype)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Returns an uninitialized array that XLA's CPU backend can use without a copy."""
     return _aligned(np.empty, shape, dtype)
 
 
@@ -38,15 +51,15 @@ def _aligned(allocate: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     if dtype == object:
         return np.empty(shape, object)
     size = math.prod(shape) * dtype.itemsize
-    raw = allocate(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
+    raw = allocate(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def with_rows(array: Any, count: int) -> Any:
-    """`array` with zeros after it, to `count` rows. Only an array on the host changes."""
+    """Pads a NumPy array with zeros, to `count` rows. Any other array is returned as it is."""
     if not isinstance(array, np.ndarray) or len(array) >= count:
         return array
-    room = aligned_zeros((count, *array.shape[1:]), array.dtype)
-    room[: len(array)] = array
-    return room
+    padded = aligned_zeros((count, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    return padded

@@ -53,11 +53,11 @@ class ClientArray(arguments.HasClients):
         if isinstance(index, slice):
             return of_clients(self._clients.take(np.arange(*index.indices(len(self)))))
         if np.ndim(index) == 0:
-            client = self._check(np.array([operator.index(index)]))[0]
+            client = self._positions(np.array([operator.index(index)]))[0]
             with jax.enable_x64(True):
                 member = self._clients.item(client)
             return results.converter(self._clients.member_type)(member)
-        return of_clients(self._clients.take(self._check(np.asarray(index))))
+        return of_clients(self._clients.take(self._positions(np.asarray(index))))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[client] for client in range(len(self)))
@@ -65,7 +65,8 @@ class ClientArray(arguments.HasClients):
     def __repr__(self) -> str:
         return f"ClientArray({len(self)} clients of {self._clients.member_type})"
 
-    def _check(self, clients: np.ndarray) -> np.ndarray:
+    def _positions(self, clients: np.ndarray) -> np.ndarray:
+        """Returns the clients that an index array or a mask selects, and refuses a bad one."""
         if clients.dtype == bool and clients.shape == (len(self),):
             return np.flatnonzero(clients)
         if clients.ndim != 1 or (clients.size and clients.dtype.kind not in "iu"):
@@ -80,13 +81,15 @@ class ClientArray(arguments.HasClients):
 
 
 def of_clients(clients: Clients, device: devices.Device | None = None) -> ClientArray:
-    """Wraps values that are in an engine's form. Without a `device`, they stay where they are."""
+    """Wraps columns as a `ClientArray`. Without a `device`, they stay where they are."""
     array = ClientArray.__new__(ClientArray)
     array._clients = clients if device is None else _place(clients, device)
     return array
 
 
 def _place(clients: Clients, device: devices.Device) -> Clients:
+    """Moves every column to `device`, stacking those that are still lists."""
+
     def place(column: Column) -> Column:
         store = column.store.stacked() if isinstance(column.store, ListStore) else column.store
         assert isinstance(store, ArrayStore)

@@ -1,10 +1,15 @@
-"""The form in which values enter and leave an engine.
+"""The two forms that values have inside the executor.
 
-A tensor is an array and a struct is a tuple. A value at the server, or one that all clients
-share, is its member. A value for each client is a `Clients`, which has a `Column` for each tensor
-or sequence in the member. A single sequence is a `Column` of one.
+Values enter and leave an engine in *columnar form*:
 
-The same value *in rows* has a list for a sequence, and a `PerClient` list of members.
+- A tensor is an array, and a struct is a tuple.
+- A value at the server, or one that all clients share, is just its member: the unplaced value.
+- A value that differs by client is a `Clients`. It has a `Column` for each tensor or sequence in
+  the member, which holds that leaf for the whole cohort.
+- A sequence that is not per client is a `Column` of one client.
+
+The reference engine works in *row form*, where a sequence is a list of its elements, and a value
+that differs by client is a `PerClient` list of members.
 """
 
 import dataclasses
@@ -18,7 +23,7 @@ from tff_jax_executor.values import held, tensors
 from tff_jax_executor.values.stores import ListStore, Store
 from tff_jax_proto import structs
 
-Value = Any  # In one of these forms.
+Value = Any  # A value in either form.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,32 +32,37 @@ class Column:
 
     type_signature: fl.TensorType | fl.SequenceType
     store: Store
-    starts: np.ndarray
-    lengths: np.ndarray | None  # `None` for tensors.
+    starts: np.ndarray  # Each client's first row in the store.
+    lengths: np.ndarray | None  # Each client's number of rows, or `None` for a tensor's one row.
 
     @classmethod
     def of_tensors(cls, type_spec: fl.TensorType, items: Sequence[Any]) -> "Column":
+        """Makes a column from a tensor for each client."""
         return cls(type_spec, ListStore([type_spec], [items]), np.arange(len(items)), None)
 
     @classmethod
     def of_sequences(
         cls, type_spec: fl.SequenceType, leaves: list[Sequence[Any]], lengths: Any
     ) -> "Column":
+        """Makes a column from the clients' lengths, and each leaf's rows for all of them."""
         counts = np.array(lengths, np.int64)
         store = ListStore(structs.leaf_types(type_spec.element), leaves)
         return cls(type_spec, store, np.cumsum(counts) - counts, counts)
 
     def take(self, clients: np.ndarray) -> "Column":
+        """Returns the column of these clients, which shares this one's store."""
         lengths = None if self.lengths is None else self.lengths[clients]
         return Column(self.type_signature, self.store, self.starts[clients], lengths)
 
     def as_type(self, type_spec: fl.Type) -> "Column | None":
-        """The same data with its fields in the order of `type_spec`, if it fits that type."""
-        source, target = self.type_signature, type_spec
+        """Returns this data with its fields in the order of `type_spec`, if it fits that type."""
+        source = self.type_signature
+        target = type_spec
         if type(source) is not type(target):
             return None
         if isinstance(source, fl.SequenceType):
-            source, target = source.element, target.element
+            source = source.element
+            target = target.element
         order = structs.leaf_order(source, target)
         if order is None:
             return None
@@ -63,13 +73,14 @@ class Column:
         return Column(type_spec, self.store.reordered(tuple(order)), self.starts, self.lengths)
 
     def rows(self) -> np.ndarray:
-        """The rows of every client, one client after another."""
+        """Returns the store's indexes of every client's rows, one client after another."""
         if self.lengths is None:
             return self.starts
         offsets = np.cumsum(self.lengths) - self.lengths
         return np.repeat(self.starts - offsets, self.lengths) + np.arange(self.lengths.sum())
 
     def item(self, client: int) -> Value:
+        """Returns one client's tensor or sequence, in row form."""
         start = int(self.starts[client])
         if self.lengths is None:
             return self.store.row(start)[0]
@@ -80,22 +91,27 @@ class Column:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Clients:
+    """A value for each of `count` clients, as a column for each leaf of `member_type`."""
+
     member_type: fl.Type
     count: int
     columns: list[Column]
 
     def take(self, clients: np.ndarray) -> "Clients":
+        """Returns the values of these clients, without copying them."""
         return Clients(self.member_type, len(clients), [c.take(clients) for c in self.columns])
 
     def item(self, client: int) -> Value:
+        """Returns one client's member, in row form."""
         return structs.unflatten(self.member_type, [c.item(client) for c in self.columns])
 
 
 class PerClient(list[Any]):
-    """One member for each client, in rows."""
+    """A member for each client, in row form."""
 
 
 def to_rows(value: Value) -> Value:
+    """Converts `value` from columnar form to row form."""
     if type(value) is tuple:
         return tuple([to_rows(child) for child in value])
     if isinstance(value, Clients):
@@ -104,7 +120,10 @@ def to_rows(value: Value) -> Value:
 
 
 def from_rows(value: Value, type_spec: fl.Type, num_clients: int) -> Value:
-    """The inverse of `to_rows`. Where `type_spec` is per client, a shared member is repeated."""
+    """Converts `value` from row form to columnar form.
+
+    Where `type_spec` is per client, a member that all clients share is repeated.
+    """
     if structs.is_per_client(type_spec):
         members = value if isinstance(value, PerClient) else [value] * num_clients
         leaves = _transpose(members, type_spec.member)
@@ -117,7 +136,7 @@ def from_rows(value: Value, type_spec: fl.Type, num_clients: int) -> Value:
 
 
 def owned(value: Value) -> Value:
-    """`value` with its own copy of each array on the host, which the caller may go on to change."""
+    """Copies the NumPy arrays in `value`, so that the caller is free to change the originals."""
     if type(value) is tuple or type(value) is list:
         return type(value)(map(owned, value))
     if isinstance(value, Clients):
@@ -128,17 +147,17 @@ def owned(value: Value) -> Value:
     return value.copy() if isinstance(value, np.ndarray) and not held.of(value) else value
 
 
-def spread(value: Value, type_spec: fl.Type, num_clients: int) -> Value:
+def repeat_shared(value: Value, type_spec: fl.Type, num_clients: int) -> Value:
     """Repeats a member that all clients share, wherever `type_spec` has one for each."""
     if isinstance(type_spec, fl.StructType):
-        return tuple(spread(v, t, num_clients) for v, t in zip(value, type_spec))
+        return tuple(repeat_shared(v, t, num_clients) for v, t in zip(value, type_spec))
     if structs.is_per_client(type_spec) and not isinstance(value, Clients):
         return from_rows(to_rows(value), type_spec, num_clients)
     return value
 
 
 def column_of(items: Sequence[Value], type_spec: fl.Type) -> Column:
-    """A column from one tensor or one sequence, in rows, for each client."""
+    """Makes a column from a tensor or a sequence for each client, in row form."""
     if isinstance(type_spec, fl.TensorType):
         return Column.of_tensors(type_spec, items)
     leaves = _transpose([element for item in items for element in item], type_spec.element)
@@ -146,5 +165,6 @@ def column_of(items: Sequence[Value], type_spec: fl.Type) -> Column:
 
 
 def _transpose(values: Sequence[Value], type_spec: fl.Type) -> list[Sequence[Any]]:
+    """Returns a list for each leaf of `type_spec`, which holds that leaf of every value."""
     flat = [structs.flatten(value) for value in values]
     return [[row[i] for row in flat] for i in range(len(structs.leaf_types(type_spec)))]

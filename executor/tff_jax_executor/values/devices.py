@@ -11,7 +11,10 @@ DeviceSpec = str | Device | Sequence[str | Device] | None
 
 
 def resolve(spec: DeviceSpec) -> tuple[Device, ...]:
-    """A platform's name stands for all its devices; `None` for JAX's default device."""
+    """Returns the devices that `spec` names.
+
+    A platform's name stands for all its devices, and `None` for JAX's default device.
+    """
     if spec is None:
         default = jax.config.jax_default_device
         return resolve(default)[:1] if default else (jax.local_devices()[0],)
@@ -38,27 +41,30 @@ class Target(NamedTuple):
     """A device, with all that decides what is compiled for it."""
 
     device: Device
-    platform: str  # The name that modules are lowered under, which tells CUDA from other GPUs.
+    platform: str  # "cpu", "cuda" or "rocm": the name under which modules are lowered.
     memory: int = 0  # The bytes that JAX may use, on an accelerator.
     deterministic: bool = False
-    has_secret_noise: bool = False  # As the server of real sites has.
+    # Whether privacy noise comes from the operating system, as it does at the server of real sites.
+    has_secret_noise: bool = False
 
     @property
     def is_cpu(self) -> bool:
         return self.platform == "cpu"
 
     def jit(
-        self, function: Callable[..., Any], options: dict[str, Any] | None = None, **more: Any
+        self, function: Callable[..., Any], options: dict[str, Any] | None = None, **kwargs: Any
     ) -> Any:
-        """`jax.jit` for this device, with XLA's `options`."""
-        if self.deterministic and not self.is_cpu:  # No atomic sums, and no tuning by the clock.
+        """Calls `jax.jit` for this device, with XLA's compiler `options`."""
+        if self.deterministic and not self.is_cpu:  # This rules out atomic sums and autotuning.
             options = {**(options or {}), "xla_gpu_deterministic_ops": True}
         here = jax.sharding.make_single_device_sharding(self.device)
-        more |= {"in_shardings": here, "out_shardings": here}
-        return jax.jit(function, compiler_options=options, **more)
+        return jax.jit(
+            function, compiler_options=options, in_shardings=here, out_shardings=here, **kwargs
+        )
 
 
 def target(device: Device, deterministic: bool = False) -> Target:
+    """Describes `device` as a target to compile for."""
     if device.platform == "cpu":
         return Target(device, "cpu")
     platform = device.platform
@@ -69,6 +75,7 @@ def target(device: Device, deterministic: bool = False) -> Target:
 
 
 def core_count() -> int:
+    """Returns the number of CPU cores that this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

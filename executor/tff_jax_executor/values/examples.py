@@ -14,7 +14,8 @@ import numpy as np
 from tff_jax_executor.values import buffers
 from tff_jax_executor.values.devices import Device
 
-_GAP_BYTES, _READ_BYTES = 1 << 12, 1 << 23
+_GAP_BYTES = 1 << 12  # Rows that are at most this far apart in a file are fetched by one read.
+_READ_BYTES = 1 << 23  # About the most that one read fetches.
 
 
 class Examples:
@@ -24,6 +25,7 @@ class Examples:
     shape: tuple[int, ...]
 
     def take(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the examples at `rows`, which may have any shape."""
         raise NotImplementedError
 
     @property
@@ -32,18 +34,20 @@ class Examples:
 
 
 class InMemory(Examples):
-    """Goes to each device once, when a round there first needs it."""
+    """Examples in RAM. They are copied to a device once, when a round there first needs them."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        """The caller fills `array`."""
-        self.dtype, self.shape = dtype, shape
+        """Allocates `array`, which the caller then fills."""
+        self.dtype = dtype
+        self.shape = shape
         rows = shape[0] if dtype == object else buffers.resident_rows(shape[0], self.row_bytes)
-        self._room = buffers.aligned_zeros((rows, *shape[1:]), dtype)
-        self.array = self._room[: shape[0]]
+        self._padded = buffers.aligned_zeros((rows, *shape[1:]), dtype)
+        self.array = self._padded[: shape[0]]
         self._placed: dict[Device, jax.Array] = {}
 
     @classmethod
     def of(cls, array: np.ndarray) -> "InMemory":
+        """Makes examples from a copy of `array`."""
         examples = cls(array.shape, array.dtype)
         examples.array[...] = array
         return examples
@@ -55,15 +59,18 @@ class InMemory(Examples):
         return self.array[rows]
 
     def on(self, device: Device) -> jax.Array:
-        """The examples, and then spare rows."""
+        """Returns the examples on `device`, followed by spare rows."""
         if device not in self._placed:
-            self._placed.setdefault(device, jax.device_put(self._room, device))
+            self._placed.setdefault(device, jax.device_put(self._padded, device))
         return self._placed[device]
 
 
 @dataclasses.dataclass(eq=False)
 class InFile(Examples):
-    """Raw rows in C order. They are read, not mapped, so they don't stay in the process."""
+    """Examples in a file of raw rows, in C order.
+
+    The file is read and not memory-mapped, so that its rows don't stay in the process's memory.
+    """
 
     path: Path
     dtype: np.dtype
@@ -71,24 +78,35 @@ class InFile(Examples):
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         is_ordered = rows.ndim == 1 and (rows[1:] > rows[:-1]).all()
-        distinct, inverse = (
-            (rows, np.arange(len(rows))) if is_ordered else np.unique(rows, return_inverse=True)
-        )
-        distinct, size = distinct.astype(np.int64), self.row_bytes
+        if is_ordered:
+            distinct = rows
+            inverse = np.arange(len(rows))
+        else:
+            distinct, inverse = np.unique(rows, return_inverse=True)
+        raw = self._read(distinct.astype(np.int64))
+        examples = raw.view(self.dtype).reshape(len(raw), *self.shape[1:])
+        return examples[inverse.reshape(rows.shape)]
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the bytes of `rows`, which are sorted and distinct."""
+        size = self.row_bytes
         # Rows that are close together come in one read, with those between them.
-        is_apart = (np.diff(distinct, prepend=-1) - 1) * size > _GAP_BYTES
-        is_apart |= np.diff(distinct * size // _READ_BYTES, prepend=-1) > 0
-        raw, firsts = np.empty((len(distinct), size), np.uint8), np.flatnonzero(is_apart).tolist()
+        starts_a_read = (np.diff(rows, prepend=-1) - 1) * size > _GAP_BYTES
+        starts_a_read |= np.diff(rows * size // _READ_BYTES, prepend=-1) > 0
+        firsts = np.flatnonzero(starts_a_read).tolist()
+        raw = np.empty((len(rows), size), np.uint8)
         with open(self.path, "rb") as file:
-            for first, end in zip(firsts, [*firsts[1:], len(distinct)]):
-                start, count = int(distinct[first]), int(distinct[end - 1] - distinct[first]) + 1
-                span = raw[first:end] if count == end - first else np.empty((count, size), np.uint8)
+            for first, end in zip(firsts, [*firsts[1:], len(rows)]):
+                start = int(rows[first])
+                count = int(rows[end - 1]) - start + 1
+                has_gaps = count != end - first
+                span = np.empty((count, size), np.uint8) if has_gaps else raw[first:end]
                 file.seek(start * size)
                 if size and file.readinto(span.data) != count * size:
                     raise OSError(f"{self.path} was cut short while it was in use.")
-                if count != end - first:
-                    raw[first:end] = span[distinct[first:end] - start]
-        return raw.view(self.dtype).reshape(len(raw), *self.shape[1:])[inverse.reshape(rows.shape)]
+                if has_gaps:
+                    raw[first:end] = span[rows[first:end] - start]
+        return raw
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

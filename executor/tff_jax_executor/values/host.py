@@ -12,9 +12,10 @@ _CGROUP_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def allowed_memory() -> float:
+    """Returns the bytes that this process may use: the least of RAM, its rlimits and its cgroup."""
     if sys.platform == "win32":
         return math.inf
-    import resource
+    import resource  # Windows doesn't have it.
 
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
@@ -27,6 +28,9 @@ def allowed_memory() -> float:
 
 
 def release_freed_memory() -> None:
-    """Compiling a language model leaves over 100 MB in pieces that no array can reuse."""
+    """Returns freed memory to the operating system, where the C library can.
+
+    Compiling a language model leaves over 100 MB in pieces that no array can reuse.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,8 +1,8 @@
 """The one conversion between Python containers and TFF structs.
 
-A struct type remembers a container *class*. Where the class alone can't rebuild the value (a
-dataclass with static fields, a dict with integer keys, `None`, a typed PRNG key), a class is made
-that can.
+A struct type remembers a container *class*. Sometimes the class alone can't rebuild the value, as
+with a dataclass that has static fields, a dict with integer keys, `None` or a typed PRNG key. The
+type then gets a generated class that can: a `Rebuilder`.
 """
 
 import collections
@@ -31,6 +31,7 @@ class Node(NamedTuple):
     container: type | None
 
     def struct_type(self, child_types: Sequence[fl.Type]) -> fl.StructType:
+        """Returns the type of this container, given those of its children."""
         elements = list(zip(self.names, child_types))
         if self.container is None:
             return fl.StructType(elements)
@@ -38,47 +39,55 @@ class Node(NamedTuple):
 
 
 class Rebuilder:
-    """Base of the made-up container classes. Calling one gives the user's own container."""
+    """Base of the generated container classes. Calling one gives the user's own container.
 
-    rebuild: Callable[[Sequence[Any]], Any]
+    The functions that generate them are cached, so that equal containers get the same class.
+    """
+
+    rebuild: Callable[[Sequence[Any]], Any]  # Makes the container from its children.
     named: bool
-    static: Any  # What the container holds beside its children, and a trace depends on.
+    # A list of one item: what the container holds beside its children, which a trace depends on.
+    static: Any
 
-    def __new__(cls, elements: Sequence[Any]) -> Any:  # As `federated_language` calls it.
+    def __new__(cls, elements: Sequence[Any]) -> Any:
+        # `federated_language` passes pairs of a name and a value, if the fields have names.
         return cls.rebuild([value for _, value in elements] if cls.named else elements)
 
 
-def _rebuilder(name: str, rebuild: Callable[..., Any], named: bool, static: Any = None) -> type:
+def _rebuilder(name: str, rebuild: Callable[..., Any], *, named: bool, static: Any = None) -> type:
     fields = {"rebuild": staticmethod(rebuild), "named": named, "static": [static]}
     return type(name, (Rebuilder,), fields)
 
 
 @functools.cache
 def _for_treedef(treedef: Any, name: str, named: bool) -> type:
-    return _rebuilder(name, treedef.unflatten, named, treedef)
+    return _rebuilder(name, treedef.unflatten, named=named, static=treedef)
 
 
 @functools.cache
 def _for_constant(constant: Hashable) -> type:
-    return _rebuilder(type(constant).__name__, lambda _: constant, False, constant)
+    return _rebuilder(type(constant).__name__, lambda _: constant, named=False, static=constant)
 
 
 @functools.cache
 def _for_keys(kind: type, keys: tuple[Hashable, ...]) -> type:
-    return _rebuilder(kind.__name__, lambda values: kind(zip(keys, values)), True)
+    return _rebuilder(kind.__name__, lambda values: kind(zip(keys, values)), named=True)
 
 
 @functools.cache
 def _for_fields(kind: type, fields: tuple[str, ...]) -> type:
-    return _rebuilder(kind.__name__, lambda values: kind(**dict(zip(fields, values))), True)
+    return _rebuilder(kind.__name__, lambda values: kind(**dict(zip(fields, values))), named=True)
 
 
 @functools.cache
 def _for_prng_key(impl: str) -> type:
-    return _rebuilder("Key", lambda values: jax.random.wrap_key_data(values[0], impl=impl), True)
+    return _rebuilder(
+        "Key", lambda values: jax.random.wrap_key_data(values[0], impl=impl), named=True
+    )
 
 
 def field_name(key: Hashable) -> str:
+    """Returns the struct field's name for a key. A name that TFF reserves gets an underscore."""
     name = str(key)
     return name + "_" if name in _RESERVED_NAMES else name
 
@@ -92,7 +101,8 @@ def is_prng_key(value: Any) -> bool:
 
 
 def prng_key_type(dtype: Any, shape: Sequence[int | None]) -> fl.StructType:
-    """A typed key travels as a struct whose one field is named after its implementation."""
+    """Returns the type of typed PRNG keys: a struct with a field named after their algorithm."""
+    # The key is opened under `eval_shape`, which gives its implementation and makes no array.
     nodes = []
 
     def data(key: jax.Array) -> jax.Array:
@@ -104,7 +114,7 @@ def prng_key_type(dtype: Any, shape: Sequence[int | None]) -> fl.StructType:
 
 
 def prng_impl(type_spec: fl.Type) -> str | None:
-    """The implementation of the typed key that `type_spec` stands for, if it does."""
+    """Returns the name of the PRNG implementation if `type_spec` is a typed key, else `None`."""
     if isinstance(type_spec, fl.StructType) and len(type_spec) == 1:
         ((name, child),) = type_spec.items()
         if name and name.startswith(_KEY_PREFIX) and isinstance(child, fl.TensorType):
@@ -120,7 +130,7 @@ def _open_prng_key(key: jax.Array) -> Node:
 
 
 def open_node(value: Any) -> Node | None:
-    """The top level of `value`, with dicts in their own order. `None` if it is a leaf."""
+    """Returns the top level of a container, or `None` for a leaf. Dicts keep their own order."""
     kind = type(value)
     if kind in (dict, collections.OrderedDict):
         names = [field_name(key) for key in value]
@@ -142,10 +152,12 @@ def open_node(value: Any) -> Node | None:
 
 
 def _open_registered(value: Any) -> Node | None:
+    """Opens a container that is registered with `jax.tree_util`."""
     entries, treedef = jax.tree_util.tree_flatten_with_path(value, lambda x: x is not value)
-    if entries and not entries[0][0]:
+    paths = [path for path, _ in entries]
+    if paths and not paths[0]:  # Only a leaf has an empty path.
         return None
-    names = [_entry_name(path[0]) for path, _ in entries]
+    names = [_entry_name(path[0]) for path in paths]
     if None in names:
         names = [None] * len(names)
     container = _for_treedef(treedef, type(value).__name__, any(names))
@@ -161,6 +173,7 @@ def _entry_name(entry: Any) -> str | None:
 
 
 def _open_unregistered(value: Any) -> Node | None:
+    """Opens a container that JAX would take for a leaf, such as a plain dataclass."""
     if isinstance(value, Mapping):
         return open_node(dict(value))
     if isinstance(value, tuple | list):
@@ -183,19 +196,20 @@ def is_computation(value: Any) -> bool:
 
 
 def static_mismatch(node: Node, type_spec: fl.StructType) -> str | None:
-    """Describes how `node` differs from the traced container in what is not an array."""
-    ours, traced = node.container, type_spec.python_container
-    if ours is traced or not (ours and traced):
+    """Says how the static fields of `node` differ from those that were traced, if they do."""
+    given = node.container
+    traced = type_spec.python_container
+    if given is traced or given is None or traced is None:
         return None
-    if not (issubclass(ours, Rebuilder) and issubclass(traced, Rebuilder)):
+    if not (issubclass(given, Rebuilder) and issubclass(traced, Rebuilder)):
         return None
-    if ours.__name__ != traced.__name__ or ours.static == traced.static:
+    if given.__name__ != traced.__name__ or given.static == traced.static:
         return None
-    return f"its static fields were traced as {traced.static[0]}, got {ours.static[0]}"
+    return f"its static fields were traced as {traced.static[0]}, got {given.static[0]}"
 
 
 def builder(type_spec: fl.StructType) -> Callable[[Sequence[Any]], Any]:
-    """The function that puts the children of a struct into its Python container."""
+    """Returns the function that puts the children of a struct into its Python container."""
     impl = prng_impl(type_spec)
     container: Any = _for_prng_key(impl) if impl else type_spec.python_container
     names = [name for name, _ in type_spec.items()]

@@ -1,4 +1,8 @@
-"""Columns that only stand for values, which are at real sites."""
+"""Placeholders for values that are at real sites.
+
+The server never has a site's data. In a call, its columns carry only a description, from which each
+site makes the values itself.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,30 +24,51 @@ AWAY = (
 
 @dataclasses.dataclass(eq=False)
 class Source:
-    """Something that each of these sites makes from its data."""
+    """Describes values that each site makes from its own data.
+
+    Attributes:
+        sites: The names of the sites to ask.
+        about: The description, as JSON. A site approves it together with the program.
+        details: The part of the description that changes from call to call.
+        run: The run that the call belongs to. A site's data must not change during one run.
+        needs_all: Whether every one of `sites` has to take part.
+        answered: The sites that took part. A call that uses the source fills it in.
+        rules: The strictest disclosure rules among those sites, filled in likewise.
+    """
 
     sites: Sequence[str]
-    about: dict[str, Any]  # As JSON. A site approves it together with the program.
-    details: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of this call alone.
-    run: str = ""  # In one run, a site's data must not change.
+    about: dict[str, Any]
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+    run: str = ""
     needs_all: bool = False
-    answered: Sequence[str] = ()  # Those that took part, once a call has used it.
-    rules: Rules = dataclasses.field(default_factory=Rules)  # The strictest of theirs.
+    answered: Sequence[str] = ()
+    rules: Rules = dataclasses.field(default_factory=Rules)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Memory(Source):
-    """What the sites kept in a run's earlier calls."""
+    """Describes the client state that the sites kept from a run's earlier calls.
 
-    tokens: Sequence[int]  # Each names a site's memory. One with 0 gets the `first`.
+    Attributes:
+        tokens: For each site, the name of the state that it should use, or 0 if it has none yet.
+        first: The leaves of the state that a site starts with.
+        is_renewed: Whether the call's per-client results become the new state.
+    """
+
+    tokens: Sequence[int]
     first: Sequence[np.ndarray]
-    is_renewed: bool  # By the call's results for each client.
+    is_renewed: bool
 
 
 class _AtSites(Store):
+    """A store with no rows. `place` is its index among the columns that `source` makes."""
+
     def __init__(self, types: list[fl.TensorType], source: Source, place: int) -> None:
-        self.types, self.source, self.place = types, source, place
-        self.shapes, self.kinds = [tuple(t.shape for t in types)], None
+        self.types = types
+        self.shapes = [tuple(t.shape for t in types)]
+        self.kinds = None
+        self.source = source
+        self.place = place
 
     def row(self, index: int) -> list[Any]:
         raise TypeError(AWAY)
@@ -53,34 +78,42 @@ class _AtSites(Store):
 
 
 def column(leaf: fl.Type, source: Source, place: int) -> Column:
-    is_sequence, starts = isinstance(leaf, fl.SequenceType), np.arange(len(source.sites))
-    store = _AtSites(structs.leaf_types(leaf.element if is_sequence else leaf), source, place)
-    return Column(leaf, store, starts, np.ones_like(starts) if is_sequence else None)
+    """Returns a placeholder for the column of `source` at the index `place`."""
+    starts = np.arange(len(source.sites))
+    if isinstance(leaf, fl.SequenceType):
+        store = _AtSites(structs.leaf_types(leaf.element), source, place)
+        return Column(leaf, store, starts, np.ones_like(starts))  # Only a site knows its length.
+    return Column(leaf, _AtSites(structs.leaf_types(leaf), source, place), starts, None)
 
 
 def clients(member: fl.Type, source: Source, places: Sequence[int] | None) -> Clients:
+    """Returns a placeholder for all the columns of `source`, or for those at `places`."""
     leaves = structs.leaf_types(member)
-    pairs = zip(leaves, range(len(leaves)) if places is None else places)
-    return Clients(member, len(source.sites), [column(leaf, source, at) for leaf, at in pairs])
+    if places is None:
+        places = range(len(leaves))
+    columns = [column(leaf, source, place) for leaf, place in zip(leaves, places)]
+    return Clients(member, len(source.sites), columns)
 
 
 def source_of(column: Column) -> Source | None:
+    """Returns the source of a placeholder, or `None` for an ordinary column."""
     return column.store.source if isinstance(column.store, _AtSites) else None
 
 
 def place_of(column: Column) -> int:
-    """Among its source's columns."""
+    """Returns a placeholder's index among the columns of its source."""
     assert isinstance(column.store, _AtSites)
     return column.store.place
 
 
 def tokens_of(value: Clients) -> list[int] | None:
-    """For results that stayed at the sites."""
+    """Returns the sites' tokens if `value` is client state that stayed with them, else `None`."""
     source = source_of(value.columns[0])
     return list(source.tokens) if isinstance(source, Memory) else None
 
 
 def refuse(value: Value) -> None:
+    """Raises a `TypeError` if `value` holds a placeholder."""
     if type(value) is tuple:
         for child in value:
             refuse(child)

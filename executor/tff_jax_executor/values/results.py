@@ -1,4 +1,4 @@
-"""Turns a value in an engine's form into Python containers."""
+"""Converts a value from columnar form into Python containers."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -17,8 +17,13 @@ Convert = Callable[[Any], Any]
 
 
 def to_numpy(array: Any) -> Any:
-    """A scalar, or a copy that the caller owns and may write to. A held array stays as it is."""
-    return array if held.of(array) or isinstance(array, jax.core.Tracer) else np.array(array)[()]
+    """Returns a NumPy scalar, or a copy that the caller may write to.
+
+    A held array or a tracer is returned as it is.
+    """
+    if held.of(array) or isinstance(array, jax.core.Tracer):
+        return array
+    return np.array(array)[()]
 
 
 def struct_builder(type_spec: fl.StructType) -> Callable[[Sequence[Any]], Any]:
@@ -36,14 +41,20 @@ def converter(
     clients: Callable[[Clients], Any] | None = None,
     function: Callable[[Any, fl.FunctionType], Any] | None = None,
 ) -> Convert:
-    """Walks `type_spec` once, and returns the function that converts its values.
+    """Walks `type_spec` once, and returns a function that converts values of that type.
 
-    `at_clients` stands in for `tensor` there, unless `clients` converts all their values at once.
+    Args:
+        type_spec: The type of the values.
+        tensor: Converts a tensor.
+        struct: Gives the function that builds a struct's container from its children.
+        at_clients: Converts a client's tensor, if that differs from `tensor`.
+        clients: Converts all clients' values at once. By default they become a list.
+        function: Converts a function, given its type. By default it is left as it is.
     """
 
     def make(spec: fl.Type, tensor: Convert) -> Convert:
         if structs.is_per_client(spec):
-            if clients:  # The engine's own type has no Python containers.
+            if clients:  # The type that the engine gave `value` has lost its Python containers.
                 return lambda value: clients(dataclasses.replace(value, member_type=spec.member))
             member = make(spec.member, at_clients or tensor)
             if structs.leaf_types(spec.member):
@@ -56,7 +67,8 @@ def converter(
         if isinstance(spec, fl.SequenceType):
             return each(make(spec.element, tensor))
         if isinstance(spec, fl.StructType):
-            build, children = struct(spec), [make(child, tensor) for child in spec]
+            build = struct(spec)
+            children = [make(child, tensor) for child in spec]
             return lambda value: build([convert(v) for convert, v in zip(children, value)])
         if isinstance(spec, fl.FunctionType) and function:
             return lambda value: function(value, spec)

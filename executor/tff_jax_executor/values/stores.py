@@ -1,7 +1,8 @@
 """Storage for the rows of a column, on the host or on a device.
 
-A row is one client's tensor, or one element of a sequence. Where a type has `None` dimensions,
-rows may differ in shape; the rows that share their shapes are of one *kind*.
+A *row* is one client's tensor, or one element of a sequence, which may be a struct of tensors.
+Where a type has `None` dimensions, rows may differ in shape. Rows with the same shapes are of one
+*kind*, and a *part* is the rows of one kind, stacked. Most stores have just one kind.
 """
 
 import math
@@ -23,39 +24,47 @@ Part = tuple[Any, ...]  # For each tensor in a row, the rows of one kind, stacke
 
 
 class Packed(NamedTuple):
-    """Rows as a compiled program reads them."""
+    """Rows as a compiled program reads them. With one part, the other fields are `None`."""
 
     parts: tuple[Part, ...]
-    # Only with several parts: each part's kind, then each row's kind and its place in its part.
-    part_kinds: Any = None
-    kinds: Any = None
-    positions: Any = None
+    part_kinds: Any = None  # Each part's kind.
+    kinds: Any = None  # Each row's kind.
+    positions: Any = None  # Each row's index in its part.
 
 
 class Store:
-    types: list[fl.TensorType]
-    shapes: list[Shapes]  # Of each kind, sorted.
-    kinds: np.ndarray | None  # Of each row; `None` when there is just one.
+    """Base class of what holds a column's rows."""
+
+    types: list[fl.TensorType]  # The type of each tensor in a row.
+    shapes: list[Shapes]  # The shapes of each kind, sorted.
+    kinds: np.ndarray | None  # Each row's kind, or `None` if there is just one kind.
 
     def row(self, index: int) -> list[Any]:
+        """Returns the tensors of one row."""
         raise NotImplementedError
 
     def reordered(self, order: tuple[int, ...]) -> "Store":
-        """A view with the tensors of each row in another order."""
+        """Returns a view with the tensors of each row in another order."""
         raise NotImplementedError
 
     def row_bytes(self) -> int:
-        """The size of the largest kind of row."""
-        sizes = [0 if structs.is_string(t) else t.dtype.itemsize for t in self.types]
-        rows = (sum(s * math.prod(shape) for s, shape in zip(sizes, row)) for row in self.shapes)
-        return max(rows, default=0)
+        """Returns the size of the largest kind of row. Strings count for nothing."""
+        itemsizes = [0 if structs.is_string(t) else t.dtype.itemsize for t in self.types]
+        sizes = (
+            sum(itemsize * math.prod(shape) for itemsize, shape in zip(itemsizes, shapes))
+            for shapes in self.shapes
+        )
+        return max(sizes, default=0)
 
 
 class ListStore(Store):
     """Refers to the caller's own arrays, and copies only those that a chunk of clients needs."""
 
     def __init__(self, types: list[fl.TensorType], leaves: list[Any]) -> None:
-        self.types, self.leaves, self.kinds = types, leaves, None
+        """For each of `types`, `leaves` has its rows: a list, a stacked array or `Batches`."""
+        self.types = types
+        self.leaves = leaves
+        self.kinds = None
         if all(fl.array_shape_is_fully_defined(t.shape) for t in types):
             self.shapes = [tuple(t.shape for t in types)]
             return
@@ -73,15 +82,20 @@ class ListStore(Store):
         return ListStore([self.types[i] for i in order], [self.leaves[i] for i in order])
 
     def copied_bytes(self) -> int:
-        """How much of a row `pack` copies."""
-        resident = filter(_is_resident, self.leaves)
-        saved = ((x.examples.row_bytes - x.indexes.itemsize) * x.indexes.shape[1] for x in resident)
-        return self.row_bytes() - sum(saved)
+        """Returns how many bytes of a row `pack` copies.
+
+        Of batches whose examples stay on the device, it copies only the indexes.
+        """
+        copied = self.row_bytes()
+        for batches in filter(_is_resident, self.leaves):
+            batch_size = batches.indexes.shape[1]
+            copied -= (batches.examples.row_bytes - batches.indexes.itemsize) * batch_size
+        return copied
 
     def pack(
         self, rows: np.ndarray, kinds: Sequence[int], capacity: int, device: Device | None
     ) -> Packed:
-        """Copies `rows`, in order, into buffers with room for `capacity` of them."""
+        """Copies `rows`, which are of these `kinds`, into buffers of `capacity` rows, in order."""
         if self.kinds is None or len(kinds) < 2:
             return Packed(tuple(self._stack(rows, kind, capacity, device) for kind in kinds))
         row_kinds, positions = np.zeros((2, capacity), np.int32)
@@ -94,32 +108,41 @@ class ListStore(Store):
         return Packed(tuple(parts), np.array(kinds, np.int32), row_kinds, positions)
 
     def stacked(self) -> "ArrayStore":
-        """Every row, in one array for each tensor and kind, with the room that a device needs."""
+        """Stacks every row, into buffers of the size that they will have on a device."""
         count = len(self.leaves[0]) if self.leaves else 0
         kinds = np.zeros(count, np.int32) if self.kinds is None else self.kinds
-        parts, counts, positions = [], [], np.zeros(count, np.int32)
+        positions = np.zeros(count, np.int32)
+        parts = []
+        counts = []
         for kind in range(len(self.shapes)):
             (rows,) = np.nonzero(kinds == kind)
             positions[rows] = np.arange(len(rows))
             counts.append(max(len(rows), 1))
-            room = buffers.resident_rows(counts[-1], self.row_bytes())
-            parts.append(self._stack(rows, kind, room, texts=True))
+            capacity = buffers.resident_rows(counts[-1], self.row_bytes())
+            parts.append(self._stack(rows, kind, capacity, with_strings=True))
         return ArrayStore(self.types, self.shapes, parts, self.kinds, positions, counts)
 
     def _stack(
-        self, rows: np.ndarray, kind: int, capacity: int, device: Device = None, texts: bool = False
+        self,
+        rows: np.ndarray,
+        kind: int,
+        capacity: int,
+        device: Device = None,
+        with_strings: bool = False,
     ) -> Part:
-        """Strings are left out, unless `texts` are asked for."""
-        indexes: dict[int, np.ndarray] = {}  # The features of a dataset share theirs.
+        """Makes a part of `rows`. XLA has no strings, so by default they become `None`."""
+        # A dataset's features share one array of indexes, which is stacked only once.
+        stacked_indexes: dict[int, np.ndarray] = {}
 
         def stack(items: Any, shape: tuple[int, ...], type_spec: fl.TensorType) -> Any:
             if structs.is_string(type_spec):
-                return _stack(items, rows, shape, object, capacity) if texts else None
+                return _stack(items, rows, shape, object, capacity) if with_strings else None
             if device is not None and _is_resident(items):
-                own = items.indexes
-                if id(own) not in indexes:
-                    indexes[id(own)] = _stack(own, rows, shape[:1], own.dtype, capacity)
-                return Gather(items.examples.on(device), indexes[id(own)])
+                indexes = items.indexes
+                key = id(indexes)
+                if key not in stacked_indexes:
+                    stacked_indexes[key] = _stack(indexes, rows, shape[:1], indexes.dtype, capacity)
+                return Gather(items.examples.on(device), stacked_indexes[key])
             return _stack(items, rows, shape, type_spec.dtype, capacity)
 
         return tuple(map(stack, self.leaves, self.shapes[kind], self.types))
@@ -137,15 +160,18 @@ class ArrayStore(Store):
         positions: np.ndarray | None,
         counts: list[int] | None = None,
     ) -> None:
-        """`counts` are those of each part's rows, if it has spare ones."""
-        self.types, self.shapes, self.parts = types, shapes, parts
-        self.kinds, self.positions = kinds, None if kinds is None else positions
+        """If the parts have spare rows, `counts` says how many rows of each are in use."""
+        self.types = types
+        self.shapes = shapes
+        self.parts = parts
+        self.kinds = kinds
+        self.positions = None if kinds is None else positions
         self._counts = counts or [max(map(len, part), default=0) for part in parts]
         self._placed: dict[Device, Packed] = {}
         self._reordered: dict[tuple[int, ...], ArrayStore] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a cluster: the rows alone, from the host."""
+        """Sends a cluster's worker only the rows in use, as NumPy arrays."""
         counted = zip(jax.device_get(self.parts), self._counts)
         parts = [tuple(array[:count] for array in part) for part, count in counted]
         return ArrayStore, (self.types, self.shapes, parts, self.kinds, self.positions)
@@ -168,16 +194,24 @@ class ArrayStore(Store):
         return self._reordered[order]
 
     def place(self, device: Device) -> None:
-        """Moves the rows to `device`, letting go of any copy on the host."""
-        pairs = zip(self.parts, self.packed(device).parts)
-        self.parts = [tuple(a if b is None else b for a, b in zip(*pair)) for pair in pairs]
+        """Moves the rows to `device`, and lets go of the copy on the host. Strings stay."""
+        self.parts = [
+            tuple(old if new is None else new for old, new in zip(part, placed))
+            for part, placed in zip(self.parts, self.packed(device).parts)
+        ]
 
     def packed(self, device: Device | None) -> Packed:
-        """All the parts on `device`, with spare rows. Under a trace, `None` changes nothing."""
+        """Returns all the parts on `device`, with spare rows and without strings.
+
+        Under a trace `device` is `None`, and nothing is moved or padded.
+        """
         if device in self._placed:
             return self._placed[device]
-        numeric = [not structs.is_string(t) for t in self.types]
-        parts = tuple(tuple(a if n else None for a, n in zip(p, numeric)) for p in self.parts)
+        are_strings = [structs.is_string(t) for t in self.types]
+        parts = tuple(
+            tuple(None if is_string else array for array, is_string in zip(part, are_strings))
+            for part in self.parts
+        )
         packed = Packed(parts, None, self.kinds, self.positions)
         if device is None:
             return packed
@@ -196,10 +230,12 @@ def _is_stacked(items: Sequence[Any]) -> bool:
 
 
 def _is_resident(items: Any) -> bool:
+    """Whether `items` are batches of examples that can stay on a device."""
     return isinstance(items, Batches) and isinstance(items.examples, InMemory)
 
 
 def _stack(items: Any, rows: np.ndarray, shape: tuple[int, ...], dtype: Any, capacity: int) -> Any:
+    """Copies `items[rows]` into a new array of `capacity` rows. Tracers get no spare rows."""
     if isinstance(items, jax.core.Tracer):
         return items[rows]
     if _is_stacked(items):

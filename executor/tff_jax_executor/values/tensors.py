@@ -20,7 +20,7 @@ class Mismatch(Exception):
 
 
 def kind(dtype: np.dtype) -> str:
-    """As `dtype.kind`, but unsigned integers are "i" and bfloat16 is "f"."""
+    """Returns `dtype.kind`, except that unsigned integers are "i" and bfloat16 is "f"."""
     if dtype.kind == "V" and jnp.issubdtype(dtype, jnp.floating):
         return "f"
     return "i" if dtype.kind == "u" else dtype.kind
@@ -31,21 +31,28 @@ def is_inexact(value: Any) -> bool:
 
 
 def describe(value: Any) -> str:
+    """Describes a value for an error message, as in "float32[2,3]" or "the int 7"."""
     if hasattr(value, "dtype") and hasattr(value, "shape"):
-        return f"{value.dtype}" + f"[{','.join(map(str, value.shape))}]" * bool(len(value.shape))
+        if len(value.shape) == 0:
+            return f"{value.dtype}"
+        return f"{value.dtype}[{','.join(map(str, value.shape))}]"
     if isinstance(value, int | float | complex | str | bytes):
         return f"the {type(value).__name__} {repr(value)[:40]}"
     return "None" if value is None else f"a {type(value).__name__}"
 
 
 def fits_shape(shape: tuple[Any, ...], expected: tuple[int | None, ...] | None) -> bool:
+    """Whether `shape` matches `expected`, in which `None` stands for any size or any shape."""
     if expected is None or shape == expected:
         return True
     return len(shape) == len(expected) and all(e is None or e == s for s, e in zip(shape, expected))
 
 
 def convert(value: Any, type_spec: fl.TensorType) -> Tensor:
-    """`value` as an array of `type_spec`. A JAX array that needs no change stays where it is."""
+    """Returns `value` as an array of `type_spec`, or raises `Mismatch`.
+
+    A JAX array that needs no change stays on its device.
+    """
     array = _to_strings(value) if structs.is_string(type_spec) else cast(value, type_spec.dtype)
     if not fits_shape(array.shape, type_spec.shape):
         raise Mismatch(f"got {describe(value if np.isscalar(value) else array)}")
@@ -53,12 +60,14 @@ def convert(value: Any, type_spec: fl.TensorType) -> Tensor:
 
 
 def cast(value: Any, dtype: np.dtype) -> Tensor:
+    """Returns `value` as `dtype`. Raises `Mismatch` if that takes more than rounding a float."""
     array = _to_array(value)
     if array.dtype == dtype:
         return array
-    source, target = kind(array.dtype), kind(dtype)
+    source = kind(array.dtype)
+    target = kind(dtype)
     if source == "O" and all(type(item) is int for item in array.flat):
-        source = "i"  # Python integers past 64 bits.
+        source = "i"  # NumPy holds Python's integers past 64 bits as objects.
     if source not in _ACCEPTED[target] and array.size != 0:
         listed = isinstance(value, list | tuple)
         raise Mismatch(f"got {describe(array if listed else value)}")
@@ -106,7 +115,7 @@ def _to_strings(value: Any) -> np.ndarray:
 
 
 def from_literal(value: Any, type_spec: fl.TensorType) -> np.ndarray:
-    """A proto holds strings as bytes; those that are UTF-8 come back as text."""
+    """Returns a proto's literal as an array. Its bytes come back as text if they are UTF-8."""
     if not structs.is_string(type_spec):
         return np.asarray(value, type_spec.dtype)
     array = np.asarray(value, object)

@@ -16,5 +16,5 @@ def is_tracing() -> bool:
 
 
 def array_module() -> Any:
-    """NumPy for concrete values, since it compiles nothing; `jax.numpy` under a trace."""
+    """Returns `jax.numpy` under a trace, and otherwise NumPy, which compiles nothing."""
     return jnp if is_tracing() else np

@@ -1,4 +1,4 @@
-"""TFF types from the ways that JAX users describe values, and from values themselves."""
+"""Makes TFF types from the ways that JAX users describe values, and from values themselves."""
 
 import typing
 from typing import Any
@@ -48,21 +48,22 @@ def _to_type(spec: Any, depth: int) -> fl.Type:
     if type(spec) in (list, tuple) and any(map(is_named_field, spec)):
         fields = (item if is_named_field(item) else (None, item) for item in spec)
         return fl.StructType([(name, _to_type(field, deeper(depth))) for name, field in fields])
-    node = None if isinstance(spec, jax.Array) else pytrees.open_node(spec)
+    node = _open_container(spec)
     if node is None:
-        return _leaf(spec)
+        return _leaf_type(spec)
     return node.struct_type([_to_type(x, deeper(depth)) for x in node.children])
 
 
 def infer_type(value: Any, depth: int = 0) -> fl.Type:
-    """The type of an argument. NumPy's 64-bit values narrow as they do in JAX."""
-    node = None if isinstance(value, jax.Array) else pytrees.open_node(value)
+    """Returns the type of an argument. NumPy's 64-bit values narrow as they do in JAX."""
+    node = _open_container(value)
     if node is None:
-        return _leaf(value)
+        return _leaf_type(value)
     return node.struct_type([infer_type(x, deeper(depth)) for x in node.children])
 
 
 def deeper(depth: int) -> int:
+    """Returns `depth + 1`, and refuses containers that are nested too deeply."""
     if depth >= MAX_DEPTH:
         raise ValueError(
             f"Containers are nested more than {MAX_DEPTH} deep, which protobuf can't store, or one "
@@ -72,6 +73,7 @@ def deeper(depth: int) -> int:
 
 
 def tensor_type(dtype: Any, shape: Any = ()) -> fl.Type:
+    """Returns the TFF type of an array. A symbolic size becomes `None`."""
     if shape is not None:
         shape = [None if s is None or jax.export.is_symbolic_dim(s) else int(s) for s in shape]
     if _is_prng(dtype):
@@ -86,7 +88,7 @@ def tensor_type(dtype: Any, shape: Any = ()) -> fl.Type:
 
 
 def with_plain_containers(type_spec: fl.Type) -> fl.Type:
-    """With dicts and tuples in place of `None`, typed keys, dataclasses and other pytrees."""
+    """Returns the type with dicts and tuples in place of `None`, typed keys and other pytrees."""
     if isinstance(type_spec, fl.FederatedType):
         member = with_plain_containers(type_spec.member)
         return fl.FederatedType(member, type_spec.placement, type_spec.all_equal)
@@ -99,7 +101,12 @@ def with_plain_containers(type_spec: fl.Type) -> fl.Type:
     return fl.StructWithPythonType(fields, container)
 
 
-def _leaf(value: Any) -> fl.Type:
+def _open_container(value: Any) -> pytrees.Node | None:
+    """Opens a container. A typed PRNG key counts as a leaf here, as its dtype gives its type."""
+    return None if isinstance(value, jax.Array) else pytrees.open_node(value)
+
+
+def _leaf_type(value: Any) -> fl.Type:
     if isinstance(signature := getattr(value, "type_signature", None), fl.Type):
         return signature
     if isinstance(value, jax.Array):
@@ -125,8 +132,8 @@ def _is_prng(dtype: Any) -> bool:
 
 def _is_dtype(spec: Any) -> bool:
     if isinstance(spec, type):
-        is_pythons = spec in (*_PYTHON_DTYPES, str)
-        return is_pythons or issubclass(spec, np.generic) or hasattr(spec, "dtype")
+        is_builtin = spec in (*_PYTHON_DTYPES, str)
+        return is_builtin or issubclass(spec, np.generic) or hasattr(spec, "dtype")
     return isinstance(spec, np.dtype) or _is_prng(spec)
 
 
@@ -135,7 +142,7 @@ def _is_named_tuple_class(spec: Any) -> bool:
 
 
 def _annotated(kind: Any) -> Any:
-    """An instance of a named tuple class that holds its fields' annotations."""
+    """Returns an instance of a named tuple class, with each field's annotation as its value."""
     hints = typing.get_type_hints(kind)
     if missing := [field for field in kind._fields if field not in hints]:
         raise TypeError(
@@ -153,7 +160,7 @@ def _has_no_values(spec: Any, depth: int) -> bool:
         return True
     if is_named_field(spec):
         return _has_no_values(spec[1], deeper(depth))
-    node = None if isinstance(spec, jax.Array) else pytrees.open_node(spec)
+    node = _open_container(spec)
     children = node.children if node else ()
     return bool(children) and all(_has_no_values(child, deeper(depth)) for child in children)
 
@@ -169,4 +176,5 @@ def _is_shape(spec: Any) -> bool:
 
 
 def is_named_field(spec: Any) -> bool:
+    """Whether `spec` has the form `(name, anything)`."""
     return type(spec) in (list, tuple) and len(spec) == 2 and isinstance(spec[0], str)
