@@ -99,7 +99,7 @@ class Kernels:
         )
 
     def footprint(self, layout: Layout, shared: Tensors, inputs: Inputs) -> Footprint:
-        """Traces a client stage to find its footprint. A run on these arguments reuses the trace."""
+        """Traces a client stage for its footprint. A run on these arguments reuses the trace."""
         leaves, structure = jax.tree.flatten((shared, inputs))
         key = layout, structure, tuple(leaf.shape for leaf in leaves)
         if key not in self._footprints:
