@@ -178,6 +178,7 @@ def test_the_attack_is_the_one_that_python_would_make(line, expected):
         ("--sampler poisson --seed 4", data.PoissonSampler(8, 8, seed=4)),
         ("--sampler cyclic --partition iid --clients 30", data.CyclicSampler(30, 10)),
         (f"--noise-multiplier 1 {PRIVATE}", data.PoissonSampler(8, 8)),
+        (f"--noise-multiplier 1 --mechanism tree_aggregation {PRIVATE}", data.CyclicSampler(8, 8)),
         (f"--noise-multiplier 1 --tree {PRIVATE}", data.CyclicSampler(8, 8)),
     ],
 )

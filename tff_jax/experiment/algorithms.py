@@ -9,13 +9,15 @@ from tff_jax import aggregators, learning
 from tff_jax._support.aliases import Optimizer, Rates
 from tff_jax._support.checks import Unsuitable
 from tff_jax.aggregators._clipping import Bound
-from tff_jax.aggregators._ledger import Ledger
-from tff_jax.aggregators._privacy import private_mean_after
+from tff_jax.aggregators._privacy import registry
+from tff_jax.aggregators._privacy.ledger import Ledger
+from tff_jax.aggregators._privacy.mechanism import Mechanism
+from tff_jax.aggregators._privacy.private_mean import private_mean_after
 from tff_jax.data import FederatedData
 from tff_jax.data._samplers import SeededSampler, largest_size
 from tff_jax.experiment import kinds, user_code
 from tff_jax.experiment.datasets import Datasets
-from tff_jax.experiment.spec import AlgorithmSpec, ExperimentSpec, FederationSpec
+from tff_jax.experiment.spec import AlgorithmSpec, ExperimentSpec, FederationSpec, PrivacySpec
 from tff_jax.learning.training.suggestion import Suggested
 
 AGGREGATORS = [
@@ -169,18 +171,26 @@ def make_aggregator(
     return aggregator
 
 
+def mechanism_of(spec: PrivacySpec) -> type[Mechanism]:
+    """Returns the kind of noise that a private run adds."""
+    try:
+        return registry.chosen(spec.mechanism, spec.tree)
+    except ValueError as error:
+        raise Unsuitable(str(error)) from None
+
+
 def _private_mean(
     spec: ExperimentSpec, sampler: SeededSampler, spent: Sequence[Ledger]
 ) -> aggregators.Aggregator:
     return private_mean_after(
         spent,
         sampler,
+        mechanism=mechanism_of(spec.privacy),
         clip_norm=_norm("--clip", spec.algorithm.clip or "1"),
         noise_multiplier=spec.privacy.noise_multiplier,
         epsilon=spec.privacy.epsilon,
         rounds=spec.algorithm.rounds,
         delta=spec.privacy.delta,
-        tree=spec.privacy.tree,
         accountant=spec.privacy.accountant or "rdp",
     )
 

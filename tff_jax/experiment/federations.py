@@ -1,15 +1,15 @@
 """From a spec to its federation: who takes part in a round, and where the clients run."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tff_jax import data, learning
 from tff_jax._language.running import execution
 from tff_jax._language.running.sites import SitesContext, create_sites_execution_context
 from tff_jax._support.checks import Unsuitable
-from tff_jax.data._remote import Remote
 from tff_jax.data._samplers import SeededSampler
+from tff_jax.experiment import algorithms
 from tff_jax.experiment.spec import DEFAULT_TIMEOUT, ExperimentSpec, FederationSpec
 
 _CLIENTS_PER_ROUND = 10  # By default, in a simulation.
@@ -19,23 +19,24 @@ def make_sampler(spec: ExperimentSpec, clients: data.FederatedData) -> SeededSam
     """Returns the sampler that draws each round's cohort from the clients."""
     count = spec.federation.clients_per_round
     if count is None:
-        is_remote = isinstance(clients, Remote)
-        count = len(clients) if is_remote else min(len(clients), _CLIENTS_PER_ROUND)
+        is_at_sites = spec.federation.is_at_sites
+        count = len(clients) if is_at_sites else min(len(clients), _CLIENTS_PER_ROUND)
     if count > len(clients):
         raise Unsuitable(
             f"--clients-per-round is {count}, but there are only {len(clients)} clients to "
             "train on."
         )
-    name = spec.federation.sampler or _default_sampler(spec)
-    population = clients.sizes if name == "weighted" else len(clients)
-    sampler = getattr(data, f"{name.title()}Sampler")
+    sampler = _sampler_class(spec)
+    population = clients.sizes if sampler is data.WeightedSampler else len(clients)
     return sampler(population, count, seed=spec.algorithm.seed, dropout=spec.federation.dropout)
 
 
-def _default_sampler(spec: ExperimentSpec) -> str:
-    if not spec.privacy.is_private:
-        return "uniform"
-    return "cyclic" if spec.privacy.tree else "poisson"
+def _sampler_class(spec: ExperimentSpec) -> Callable[..., SeededSampler]:
+    if spec.federation.sampler:
+        return getattr(data, f"{spec.federation.sampler.title()}Sampler")
+    if spec.privacy.is_private:
+        return algorithms.mechanism_of(spec.privacy).samplers[0]
+    return data.UniformSampler
 
 
 def make_world(spec: FederationSpec) -> learning.World:

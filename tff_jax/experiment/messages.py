@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
 from tff_jax.data import FederatedData
-from tff_jax.data._remote import Remote
 from tff_jax.data.tasks import loading, summary
 from tff_jax.experiment.datasets import Datasets
 from tff_jax.experiment.spec import AlgorithmSpec
 from tff_jax.experiment.tuning import Tuned
 from tff_jax.learning.training import display
+from tff_jax.learning.training.federations import federation_of
 
 
 def say(text: str) -> None:
@@ -22,7 +22,7 @@ def about_data(sets: Datasets) -> Iterator[str]:
     """Yields lines that say how the data was understood, for the user to check."""
     encoding, report, _ = loading.details_of(sets.task)
     clients = sets.train
-    if isinstance(clients, Remote):
+    if federation_of(clients).is_at_sites:
         counts = ""
         if report.sizes:
             counts = " with {:,} examples; {:,} to test on".format(*report.sizes)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tff_jax._support.checks import Unsuitable
 from tff_jax.experiment import algorithms, datasets, federations, kinds, pretrained
+from tff_jax.experiment.algorithms import mechanism_of
 from tff_jax.experiment.options import Group, Option
 from tff_jax.experiment.spec import OPTIONS, ExperimentSpec, options_in
 from tff_jax.learning.models.objectives import metrics
@@ -23,7 +24,7 @@ class Rule(NamedTuple):
     Attributes:
         about: The names of those options, or whole groups of them.
         only_if: The condition.
-        reason: The error. In it `{flag}` is the option's flag, and `{spec}` is the spec.
+        reason: The error. It may quote the option's `{flag}`, the `{spec}` and its `{mechanism}`.
         is_idle: The option would merely have no effect. A sweep then leaves it out of that setting.
     """
 
@@ -68,7 +69,11 @@ RULES = [
     _only_simulated(["sampler", "dropout", "availability"], _WHOLE_ROSTER),
     _only_simulated(["attack", "attackers"], "real sites would be made to send spoiled updates"),
     _only_simulated([Group.WORLD], "real sites take their own time, and all approve the same work"),
-    _only_simulated(["tree"], "every site is in every round, so the tree would restart each round"),
+    Rule(
+        ["tree", "mechanism"],
+        lambda spec: _is_simulated(spec) or not mechanism_of(spec.privacy).refusal_at_sites,
+        "{flag} is for a simulation. {mechanism.refusal_at_sites}",
+    ),
     Rule(
         ["algorithm"],
         lambda spec: _is_simulated(spec) or spec.algorithm.name != "fedbuff",
@@ -184,9 +189,10 @@ RULES = [
 
 def check(spec: ExperimentSpec) -> None:
     """Refuses a spec that breaks a rule, or that has a text in no form that its option knows."""
+    mechanism = mechanism_of(spec.privacy)
     if broken := next(_broken(spec), None):
         rule, option = broken
-        raise Unsuitable(rule.reason.format(flag=option.flag, spec=spec))
+        raise Unsuitable(rule.reason.format(flag=option.flag, spec=spec, mechanism=mechanism))
     # These are parsed again when they are used. Here they fail before any data is read.
     kinds.parse_form("--partition", spec.data.partition or "iid", datasets.PARTITIONS)
     kinds.parse_form("--aggregator", spec.algorithm.aggregator, algorithms.AGGREGATORS)

@@ -472,8 +472,14 @@ class PrivacySpec(_Part):
         "How to compute epsilon. pld is tighter, and slower.  [default: rdp]",
         kept=Kept.ALWAYS,
     )
+    mechanism: str | None = option(
+        Group.PRIVACY, Text(), "The kind of noise, by its name.  [default: gaussian]"
+    )
     tree: bool = option(
-        Group.PRIVACY, Switch(), "Use the correlated noise of DP-FTRL.", kept=Kept.ALWAYS
+        Group.PRIVACY,
+        Switch(),
+        "Use the correlated noise of DP-FTRL, as --mechanism tree_aggregation does.",
+        kept=Kept.ALWAYS,
     )
     unnoised_metrics: bool = option(
         Group.PRIVACY,
@@ -518,8 +524,8 @@ class FederationSpec(_Part):
     sampler: str | None = option(
         Group.SAMPLING,
         Choice(("uniform", "weighted", "poisson", "cyclic"), "NAME"),
-        "uniform, weighted (by size), poisson or cyclic.  [default: uniform; with noise poisson, "
-        "or cyclic for --tree]",
+        "uniform, weighted (by size), poisson or cyclic.  [default: uniform; with noise the "
+        "mechanism's own, which is poisson, or cyclic for --tree]",
         kept=Kept.ALWAYS,
     )
     dropout: float = option(

@@ -87,10 +87,10 @@ def _settings(experiment: Experiment, first_state: State) -> Json:
     """Returns all that a resumed run must match, besides its algorithm and its aggregator."""
     schedule = experiment.schedule
     selection = experiment.selection
-    accountant = experiment.budget
-    traced = schedule.design
+    accountant = experiment.accountant
+    traced = schedule.traced_round
     network = network_of(experiment.algorithm.model)
-    digests = {name: _dataset.digest(data) for name, data in experiment.assessment.sets.items()}
+    digests = {name: _dataset.digest(data) for name, data in experiment.evaluators.sets.items()}
     leaves = map(trees.to_array, jax.tree.leaves(first_state))
     weights = map(trees.to_array, jax.tree.leaves(first_state.weights))
     settings = {
@@ -119,7 +119,7 @@ def _settings(experiment: Experiment, first_state: State) -> Json:
     optional = {
         "validation_digest": digests.get("validation"),
         "monitor": selection.column if selection else None,
-        "keep_best": selection.keeps if selection else None,
+        "keep_best": selection.keeps_best if selection else None,
         "world": schedule.devices.described(),
         "attack": descriptions.of_attack(traced.attack) if traced and traced.attack else None,
         "buffer": traced.buffer if traced else None,
@@ -151,10 +151,10 @@ def _sampler(schedule: Schedule) -> Json:
     sampler = schedule.sampler
     if isinstance(sampler, UniformSampler | PoissonSampler | CyclicSampler):
         return {"kind": type(sampler).__name__, **_samplers.settings_of(sampler)}
-    cohorts = [schedule.drawn(0).tolist()]
+    cohorts = [schedule.sampled(0).tolist()]
     found = {"first_cohort": _digest(str(cohorts).encode())}
     try:
-        cohorts += [schedule.drawn(round).tolist() for round in (1, 2)]
+        cohorts += [schedule.sampled(round).tolist() for round in (1, 2)]
     except IndexError:  # A list of cohorts may have fewer than three.
         return found
     return found | {"first_cohorts": _digest(str(cohorts).encode())}

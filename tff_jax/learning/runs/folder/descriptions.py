@@ -64,8 +64,10 @@ def of_attack(attack: Attack) -> dict[str, Any]:
 
 def of_aggregator(aggregator: Aggregator) -> dict[str, Any]:
     """Describes an aggregator by the call that made it, or else by its privacy."""
-    custom = origins.Origin("custom", {"privacy": aggregator.privacy})
-    return _of_call(origins.of(aggregator) or custom)
+    arguments: dict[str, Any] = {"privacy": aggregator.privacy}
+    if aggregator.privacy:
+        arguments["mechanism"] = aggregator.privacy.name
+    return _of_call(origins.of(aggregator) or origins.Origin("custom", arguments))
 
 
 def _of_call(origin: origins.Origin) -> dict[str, Any]:

@@ -20,7 +20,6 @@ import numpy as np
 from tff_jax._support import origins, trees
 from tff_jax.data import _dataset
 from tff_jax.data._dataset import FederatedData
-from tff_jax.data._remote import Remote
 from tff_jax.data._table import path_of
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.models.objectives import losses
@@ -28,6 +27,7 @@ from tff_jax.learning.models.objectives.metrics import Builtin
 from tff_jax.learning.models.objectives.objective import Objective
 from tff_jax.learning.runs.folder import archive
 from tff_jax.learning.training.experiment import Experiment
+from tff_jax.learning.training.federations import federation_of
 from tff_jax_proto.files import write_atomically
 
 NAME = "validation.json"
@@ -49,7 +49,7 @@ def write(folder: Path, experiment: Experiment) -> None:
     if experiment.selection is None:
         return
     algorithm = experiment.algorithm
-    data = experiment.assessment.sets["validation"]
+    data = experiment.evaluators.sets["validation"]
     column = experiment.selection.column
     origin = origins.of(algorithm)
     is_clustering = origin is not None and origin.name == "k_means"
@@ -80,9 +80,9 @@ def digest(value: object) -> str:
 
 def _labels_digest(data: FederatedData) -> str | None:
     """Digests the clients' sizes, their labels and the weights of their examples."""
-    if isinstance(data, Remote):
+    rows = federation_of(data).rows()
+    if rows is None:  # Real sites have them.
         return None
-    rows = _dataset.rows_of(data)
     names = sorted(name for name in rows.table.numeric if path_of(name)[0] != "x")
     if not any(path_of(name)[0] == "y" for name in names):
         return None
