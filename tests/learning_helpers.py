@@ -5,10 +5,14 @@ from unittest import mock
 
 import numpy as np
 import optax
+import pytest
 
 from tff_jax import aggregators as agg
 from tff_jax import data, learning
 from tff_jax.learning.runs import plots
+
+# Tests with this mark run in one process, so that they compile each of these algorithms once.
+SHARES_ALGORITHMS = pytest.mark.xdist_group("runs")
 
 BATCH = 4
 SIZES = [9, 1, 4, 14, 0, 6]
@@ -77,6 +81,22 @@ def algorithm(name):
     aggregator = AGGREGATORS[name]()
     noise_seed = 0 if aggregator.privacy else None  # So that two runs can be compared.
     return learning.fed_avg(MODEL, TYPE, 0.02, aggregator=aggregator, noise_seed=noise_seed)
+
+
+@functools.cache
+def _with_a_named_rate():
+    return learning.fed_avg(MODEL, TYPE, "lr", rates={"lr": 0.1})
+
+
+def fed_avg_at(rate):
+    """FedAvg with any learning rate, from one compiled round."""
+    return _with_a_named_rate().varied(lr=rate)
+
+
+@functools.cache
+def secretly_noised(noise_multiplier):
+    """A private FedAvg whose noise follows from no seed."""
+    return learning.fed_avg(MODEL, TYPE, 0.1, aggregator=agg.gaussian(noise_multiplier, 1.0, 3))
 
 
 def run(algorithm, cohorts=COHORTS, dataset=DATA, initialize=None, next=None, **work):

@@ -1,5 +1,6 @@
 """Large frozen weights are held once: in memory, in a run's folder and in a saved computation."""
 
+import functools
 import shutil
 
 import jax
@@ -11,9 +12,11 @@ import stored_run
 import tff_jax as tff
 from helpers import DATA as SAMPLES
 from helpers import WAYS, assert_same
-from learning_helpers import COHORTS, DATA, START, TYPE, run
+from learning_helpers import SHARES_ALGORITHMS, COHORTS, DATA, START, TYPE, run, without_plots
 from tff_jax import learning
 from tff_jax_executor.values import held, host
+
+pytestmark = SHARES_ALGORITHMS
 
 TABLE = np.float32(np.random.default_rng(0).normal(size=(3, 100_000)))
 
@@ -26,14 +29,30 @@ def model(table=TABLE):
     return learning.from_jax(apply, params, frozen="table", loss=lambda a, b: (a - b) ** 2)
 
 
+@pytest.fixture(autouse=True)
+def no_plots():
+    with without_plots():
+        yield
+
+
+@functools.cache
+def traced():
+    return learning.fed_adam(model(), TYPE, 0.1, 0.1)
+
+
+def fed_adam(table=TABLE):
+    """The algorithm on a new model with this table, from one compiled round."""
+    return traced().varied(weights_of=model(table))
+
+
 def train(rounds, table=TABLE, **options):
-    algorithm = learning.fed_adam(model(table), TYPE, 0.1, 0.1)
+    algorithm = fed_adam(table)
     return learning.train(algorithm, DATA, rounds, clients_per_round=3, progress=False, **options)
 
 
 def test_a_round_returns_the_very_same_array_which_no_one_can_change(engine):
     given = TABLE.copy()
-    algorithm = learning.fed_avg(model(given), TYPE, 0.1)
+    algorithm = fed_adam(given)
     given[:] = 0
     history, _ = run(algorithm, COHORTS[:2])
     first, last = (
@@ -60,7 +79,8 @@ def test_holding_changes_no_result(seed, monkeypatch):
 
 
 def test_other_frozen_weights_in_a_state_are_the_ones_used():
-    algorithm, other = (learning.fed_avg(model(x), TYPE, 0.1) for x in (TABLE, -TABLE))
+    algorithm = traced()
+    other = learning.fed_adam(model(-TABLE), TYPE, 0.1, 0.1)
     algorithm.next(state := algorithm.initialize(), cohort := DATA.cohort([0, 3], 4))
     state = state._replace(weights=state.weights._replace(frozen={"table": -TABLE, "w": None}))
     assert_same(algorithm.next(state, cohort), other.next(other.initialize(), cohort))
@@ -84,8 +104,8 @@ def test_a_folder_has_them_once_and_resumes_only_with_the_same(tmp_path):
 
 
 def test_a_saved_initialize_has_them_after_its_proto(tmp_path):
-    algorithm, path = learning.fed_avg(model(), TYPE, 0.1), tmp_path / "initialize.tffjax"
-    tff.save(algorithm.initialize, path)
+    path = tmp_path / "initialize.tffjax"
+    tff.save(traced().initialize, path)
     content, loaded = path.read_bytes(), tff.load(path)
     assert content[12] == 2
     nested = tff.federated_computation(lambda: loaded())

@@ -5,10 +5,12 @@ import shutil
 import numpy as np
 import pytest
 
-from learning_helpers import MODEL, TYPE, algorithm, train, without_plots
-from tff_jax import aggregators, learning
+from learning_helpers import SHARES_ALGORITHMS, algorithm, secretly_noised, train, without_plots
+from tff_jax import learning
 from tff_jax.learning.runs import curves
 from tff_jax.learning.runs.folder import logs
+
+pytestmark = SHARES_ALGORITHMS
 
 ALTERED = {
     "semicolons": b"round;test_loss\r\n1;0,75\r\n",
@@ -56,7 +58,7 @@ def test_another_form_is_not_plotted_and_is_kept_when_the_run_goes_on(content, t
 
 
 def test_it_still_shows_that_a_private_run_has_spent_its_epsilon(tmp_path):
-    private = learning.fed_avg(MODEL, TYPE, 0.1, aggregator=aggregators.gaussian(1.0, 1.0, 3))
+    private = secretly_noised(0.8)
     train(private, 1, out=tmp_path)
     shutil.rmtree(tmp_path / "checkpoints")
     (tmp_path / "metrics.csv").write_bytes(ALTERED["semicolons"])

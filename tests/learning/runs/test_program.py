@@ -11,8 +11,10 @@ import pytest
 
 import tff_jax as tff
 from helpers import assert_same
-from learning_helpers import BATCH, DATA, algorithm
+from learning_helpers import SHARES_ALGORITHMS, BATCH, DATA, algorithm
 from tff_jax import learning
+
+pytestmark = SHARES_ALGORITHMS
 
 Saved = collections.namedtuple("Saved", "state round iterator")
 

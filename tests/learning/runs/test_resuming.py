@@ -10,9 +10,11 @@ import optax
 import pytest
 
 from helpers import assert_same
-from learning_helpers import DATA, MODEL, START, TYPE, algorithm, without_plots
+from learning_helpers import SHARES_ALGORITHMS, DATA, MODEL, START, TYPE, algorithm, secretly_noised, without_plots
 from tff_jax import aggregators, data, learning
 
+
+pytestmark = SHARES_ALGORITHMS
 
 @pytest.fixture(autouse=True)
 def no_plots():
@@ -41,30 +43,35 @@ def upgrade(config):
 
 @pytest.mark.slow
 def test_the_settings_are_recorded_and_others_are_refused_even_after_an_upgrade(tmp_path):
-    def make(rate=0.03125, momentum=0.5, mu=0.5, norm=3.0, start=START, name="fed_prox"):
-        model = learning.from_jax(lambda w, x: x @ w, start, loss=optax.l2_loss)
+    def make(rate=0.03125, momentum=0.5, mu=0.5, norm=3.0, name="fed_prox"):
         options = {"aggregator": aggregators.zeroing(9.0, aggregators.clipping(norm))}
         options |= {"mu": mu} if name == "fed_prox" else {}
-        return getattr(learning, name)(model, TYPE, optax.sgd(rate, momentum), **options)
+        return getattr(learning, name)(MODEL, TYPE, optax.sgd(rate, momentum), **options)
 
-    train(make(), 1, out=tmp_path)
+    original = make()
+
+    def starting_at(weights):
+        model = learning.from_jax(lambda w, x: x @ w, weights, loss=optax.l2_loss)
+        return original.varied(weights_of=model)
+
+    train(original, 1, out=tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     assert config["algorithm"]["name"] == "fed_prox"
     assert config["algorithm"]["client_optimizer"]["relative"][:2] == [0.03125, 0.03125]
     inner = {"name": "clipping", "norm": 3.0, "inner": None}
     assert config["aggregator"] == {"name": "zeroing", "norm": 9.0, "inner": inner}
     edit_config(tmp_path, upgrade)
-    for change, message in [
-        ({"rate": 0.03}, "client_optimizer was"),
-        ({"momentum": 0.6}, "client_optimizer was"),
-        ({"mu": 1}, "mu was 0.5"),
-        ({"norm": 2.0}, "inner's norm was 3.0"),
-        ({"name": "fed_avg"}, "name was 'fed_prox'"),
-        ({"start": START[::-1]}, "initial_weights was"),
+    for other, message in [
+        (make(rate=0.03), "client_optimizer was"),
+        (make(momentum=0.6), "client_optimizer was"),
+        (make(mu=1), "mu was 0.5"),
+        (make(norm=2.0), "inner's norm was 3.0"),
+        (make(name="fed_avg"), "name was 'fed_prox'"),
+        (starting_at(START[::-1]), "initial_weights was"),
     ]:
         with pytest.raises(ValueError, match=message):
-            train(make(**change), out=tmp_path)
-    assert len(train(make(start=START * (1 + 2e-7)), out=tmp_path).metrics) == 4
+            train(other, out=tmp_path)
+    assert len(train(starting_at(START * (1 + 2e-7)), out=tmp_path).metrics) == 4
 
 
 @pytest.mark.slow
@@ -77,7 +84,7 @@ def test_epsilon_is_composed_from_what_each_round_spent(accountant, tmp_path):
 
     expected = dp.rdp.RdpAccountant() if accountant == "rdp" else dp.pld.PLDAccountant()
     for noise, done, rounds in (0.8, 0, 3), (20.0, 3, 2):
-        built = learning.fed_avg(MODEL, TYPE, 0.1, aggregator=aggregators.gaussian(noise, 1.0, 3))
+        built = secretly_noised(noise)
         rows = train(built, done + rounds, out=tmp_path, accountant=accountant).metrics
         expected.compose(dp.PoissonSampledDpEvent(0.5, dp.GaussianDpEvent(noise)), rounds)
         assert rows[-1]["epsilon"] == pytest.approx(expected.get_epsilon(1e-5), 1e-3)

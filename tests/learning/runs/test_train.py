@@ -22,10 +22,12 @@ from tensorboardX.proto.event_pb2 import Event
 
 import tff_jax as tff
 from helpers import assert_same, count_compiles
-from learning_helpers import CLIENTS, DATA, MODEL, START, TYPE, algorithm, run, without_plots
+from learning_helpers import SHARES_ALGORITHMS, CLIENTS, DATA, MODEL, START, TYPE, algorithm, fed_avg_at, run, without_plots
 from tff_jax import aggregators, data, learning
 from tff_jax.learning.runs.folder import checkpoints, logs
 from tff_jax.learning.training.scheduling import schedule
+
+pytestmark = SHARES_ALGORITHMS
 
 OUTPUTS = ["metrics.csv", "weights.safetensors"]
 
@@ -290,8 +292,8 @@ def test_another_configuration_is_refused_and_nothing_is_touched(tmp_path):
         ({"dataset": DATA.map(lambda own: own | {"y": -own["y"]})}, "data_digest"),
         ({"name": learning.fed_avg(MODEL, TYPE, 0.2)}, "client_optimizer was 0.1"),
         ({"name": learning.fed_avg(other_loss, TYPE, 0.1)}, "perhaps in a loss"),
-        ({"name": learning.fed_avg(MODEL, TYPE, 0.1, seed=1)}, "algorithm_key"),
-        ({"name": learning.fed_avg(moved, TYPE, 0.1)}, "initial_weights"),
+        ({"name": algorithm("fed_avg").varied(seed=1)}, "algorithm_key"),
+        ({"name": algorithm("fed_avg").varied(weights_of=moved)}, "initial_weights"),
     ]:
         with pytest.raises(ValueError, match=f"another configuration.*{message}"):
             train(**{"name": "fed_avg"} | change, out=tmp_path)
@@ -342,6 +344,6 @@ def test_a_million_clients():
 
 def test_a_diverging_run_warns_once():
     with pytest.warns(learning.DivergenceWarning, match="Lower the learning rate") as caught:
-        result = train(learning.fed_avg(MODEL, TYPE, 1e30), test=None)
+        result = train(fed_avg_at(1e30), test=None)
     assert len(caught) == 1
     assert np.isfinite(result.weights).all()

@@ -5,19 +5,26 @@ import pytest
 import safetensors.numpy
 
 from helpers import assert_same
-from learning_helpers import DATA, MODEL, TYPE, algorithm, linear, train
+from learning_helpers import SHARES_ALGORITHMS, DATA, MODEL, TYPE, algorithm, fed_avg_at, train, without_plots
 from tff_jax import data, learning
 from tff_jax.learning.training.evaluating.selection import Best, Selection
 
-SLOW = learning.fed_avg(MODEL, TYPE, 0.02)
+pytestmark = SHARES_ALGORITHMS
+
 X = np.eye(3, dtype=np.float32)
+
+
+@pytest.fixture(autouse=True)
+def no_plots():
+    with without_plots():
+        yield
 
 
 @pytest.fixture(scope="module")
 def path():
     """The weights after each round."""
     seen = [None]
-    train(SLOW, 12, callbacks=[lambda state, _: seen.append(state.weights.params)])
+    train(fed_avg_at(0.02), 12, callbacks=[lambda state, _: seen.append(state.weights.params)])
     return seen
 
 
@@ -26,7 +33,7 @@ def test_the_best_round_is_kept_and_patience_ends_the_run(path, tmp_path):
     options = {"validation": (X, path[4]), "test": (X, path[12]), "out": tmp_path}
     options |= {"keep_best": True, "eval_every": 2}
     for rounds, patience, done, best in [(3, 2, 3, 3), (6, 2, 6, 4), (12, 2, 8, 4), (12, 3, 10, 4)]:
-        result = train(SLOW, rounds, patience=patience, **options)
+        result = train(fed_avg_at(0.02), rounds, patience=patience, **options)
         assert (len(result.metrics), result.metrics[-1]["best_round"]) == (done, best)
         stored = safetensors.numpy.load_file(tmp_path / "weights.safetensors")["params"]
         for weights in result.weights, result.state.weights.params, stored:
@@ -34,7 +41,7 @@ def test_the_best_round_is_kept_and_patience_ends_the_run(path, tmp_path):
     losses = [np.mean((path[round] - path[4]) ** 2) / 2 for round in (2, 4, 6, 8, 10)]
     np.testing.assert_allclose([r["validation_loss"] for r in result.metrics[1::2]], losses, 1e-4)
     with pytest.raises(ValueError, match="keep_best was True"):
-        train(SLOW, 12, **options | {"keep_best": False})
+        train(fed_avg_at(0.02), 12, **options | {"keep_best": False})
 
 
 def test_an_evaluation_that_sites_withheld_uses_up_no_patience():
@@ -45,15 +52,15 @@ def test_an_evaluation_that_sites_withheld_uses_up_no_patience():
 
 
 def test_a_metric_that_rises_and_the_last_weights_by_default(path):
+    metrics = {"r2": learning.builtin_metric("r2"), "gap": lambda a, b: abs(a - b)}
     model = learning.from_jax(
-        lambda w, x: x @ w, path[1], loss=lambda a, b: (a - b) ** 2 / 2, metrics=["r2"]
+        lambda w, x: x @ w, path[1], loss=lambda a, b: (a - b) ** 2 / 2, metrics=metrics
     )
     built = learning.fed_avg(model, TYPE, 0.02)  # It is a round ahead.
     result = train(built, 11, validation=(X, path[5]), monitor="r2", patience=3)
     assert len(result.metrics) == 4 + 3
-    own = linear(metrics={"gap": lambda a, b: abs(a - b)})
     with pytest.raises(ValueError, match="whether more 'gap' is better"):
-        train(learning.fed_avg(own, TYPE, 0.02), 1, validation=DATA, monitor="gap")
+        train(built, 1, validation=(X, path[5]), monitor="gap")
     assert_same(result.weights, path[8])
 
 

@@ -50,6 +50,11 @@ def algorithm(surveyed):
     return fed_avg(surveyed, "lr", rates={"lr": 0.1})
 
 
+@pytest.fixture(scope="module")
+def scaffold(surveyed, algorithm):
+    return learning.scaffold(algorithm.model, surveyed.train.batch_type(10), 0.1, population=3)
+
+
 def fed_avg(task, optimizer=0.1, **options):
     model = learning.builtin_model("linear", task)
     return learning.fed_avg(model, task.train.batch_type(10), optimizer, **options)
@@ -112,7 +117,7 @@ def test_without_client_state_checkpoints_may_be_rounds_apart(task, own, algorit
     assert_same_run(resumed, simulated(algorithm, own.train, 4))
 
 
-def test_each_noised_round_since_the_checkpoint_counts(task, own, tmp_path):
+def test_each_noised_round_since_the_checkpoint_counts(task, tmp_path):
     private = fed_avg(task, aggregator=aggregators.gaussian(2.0, 1e-4, 3))
     options = {"out": tmp_path, "checkpoint_every": 2, "public_encoding": True}
     options["test"] = np.zeros((4, 6), np.float32), np.zeros(4, np.int32)  # A public set.
@@ -125,9 +130,7 @@ def test_each_noised_round_since_the_checkpoint_counts(task, own, tmp_path):
     assert last["test_loss"] == pytest.approx(np.log(2), abs=0.01)
 
 
-def test_another_next_runs_with_the_sites_own_states(task, own):
-    model = learning.builtin_model("linear", task)
-    scaffold = learning.scaffold(model, task.train.batch_type(10), 0.1, population=3)
+def test_another_next_runs_with_the_sites_own_states(task, own, scaffold):
     wrapped = tff.federated_computation(
         lambda state, cohort, memories: scaffold.next(state, cohort, memories),
         *scaffold.next.type_signature.parameter,
@@ -183,13 +186,10 @@ def test_a_cohort_cant_be_smaller_than_the_minimum(federation, surveyed, algorit
         train(algorithm, surveyed.train.select(["east", "west"]), 1)
 
 
-def test_what_a_run_at_sites_cant_have_and_why(task, own, algorithm, tmp_path):
-    model = algorithm.model
-    batch = task.train.batch_type(10)
+def test_what_a_run_at_sites_cant_have_and_why(task, own, algorithm, scaffold, tmp_path):
     tree = fed_avg(task, aggregator=aggregators.tree_aggregation(1.0, 0.5, 3))
     attacked = fed_avg(task, attack=learning.scale_updates(0.4, population=3))
-    buffered = learning.fed_buff(model, batch, 0.1, buffer=2)
-    stateful = learning.scaffold(model, batch, 0.1, population=3)
+    buffered = learning.fed_buff(algorithm.model, task.train.batch_type(10), 0.1, buffer=2)
     for refused, options, message in [
         (algorithm, {"clients_per_round": 2}, "can't have sampling: a masked sum needs every site"),
         (algorithm, {"sampler": data.UniformSampler(3, 3, dropout=0.1)}, "can't have sampling"),
@@ -197,7 +197,7 @@ def test_what_a_run_at_sites_cant_have_and_why(task, own, algorithm, tmp_path):
         (algorithm, {"test": central(own.test), "per_client": True}, "mix of labels"),
         (buffered, {}, "can't have a buffer: a masked sum needs every site"),
         (attacked, {}, "can't have an attack"),
-        (stateful, {"checkpoint_every": 2}, "keeps only its last few states"),
+        (scaffold, {"checkpoint_every": 2}, "keeps only its last few states"),
         (tree, {}, "(?i)tree aggregation"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from learning_helpers import DATA, SIZES, START, algorithm, numpy_sgd, train
+from learning_helpers import SHARES_ALGORITHMS, DATA, SIZES, START, algorithm, numpy_sgd, train
 from tff_jax import data, learning
 from tff_jax.learning.algorithms.algorithm import traced_round_of
 from tff_jax.learning.training.scheduling import world
 from tff_jax.learning.training.scheduling.schedule import Schedule
+
+pytestmark = SHARES_ALGORITHMS
 
 MANY = data.from_arrays({"x": np.zeros(4000)}, [f"phone {n}" for n in range(4000)])
 
