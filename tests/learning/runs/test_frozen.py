@@ -12,7 +12,7 @@ import stored_run
 import tff_jax as tff
 from helpers import DATA as SAMPLES
 from helpers import WAYS, assert_same
-from learning_helpers import SHARES_ALGORITHMS, COHORTS, DATA, START, TYPE, run, without_plots
+from learning_helpers import COHORTS, DATA, SHARES_ALGORITHMS, START, TYPE, run, without_plots
 from tff_jax import learning
 from tff_jax_executor.values import held, host
 

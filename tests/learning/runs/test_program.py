@@ -11,7 +11,7 @@ import pytest
 
 import tff_jax as tff
 from helpers import assert_same
-from learning_helpers import SHARES_ALGORITHMS, BATCH, DATA, algorithm
+from learning_helpers import BATCH, DATA, SHARES_ALGORITHMS, algorithm
 from tff_jax import learning
 
 pytestmark = SHARES_ALGORITHMS

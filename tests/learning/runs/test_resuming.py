@@ -10,11 +10,20 @@ import optax
 import pytest
 
 from helpers import assert_same
-from learning_helpers import SHARES_ALGORITHMS, DATA, MODEL, START, TYPE, algorithm, secretly_noised, without_plots
+from learning_helpers import (
+    DATA,
+    MODEL,
+    SHARES_ALGORITHMS,
+    START,
+    TYPE,
+    algorithm,
+    secretly_noised,
+    without_plots,
+)
 from tff_jax import aggregators, data, learning
 
-
 pytestmark = SHARES_ALGORITHMS
+
 
 @pytest.fixture(autouse=True)
 def no_plots():

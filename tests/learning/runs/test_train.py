@@ -22,7 +22,18 @@ from tensorboardX.proto.event_pb2 import Event
 
 import tff_jax as tff
 from helpers import assert_same, count_compiles
-from learning_helpers import SHARES_ALGORITHMS, CLIENTS, DATA, MODEL, START, TYPE, algorithm, fed_avg_at, run, without_plots
+from learning_helpers import (
+    CLIENTS,
+    DATA,
+    MODEL,
+    SHARES_ALGORITHMS,
+    START,
+    TYPE,
+    algorithm,
+    fed_avg_at,
+    run,
+    without_plots,
+)
 from tff_jax import aggregators, data, learning
 from tff_jax.learning.runs.folder import checkpoints, logs
 from tff_jax.learning.training.scheduling import schedule
@@ -180,7 +191,7 @@ def newest_checkpoint(folder):
     return checkpoints.Checkpoints(folder / "checkpoints", None).numbers()[-1]
 
 
-@pytest.mark.filterwarnings("default:.*history.jsonl is missing or damaged")
+@pytest.mark.filterwarnings("ignore:.*history.jsonl is missing or damaged")
 @pytest.mark.parametrize("name", ["scaffold", "dp_fed_avg"])
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(name, unbroken, tmp_path):
     folder = tmp_path / "run"
@@ -201,7 +212,7 @@ import test_train
 
 folder = pathlib.Path(sys.argv[1])
 with test_train.dying_in("append", 4, folder, lambda: signal.raise_signal(signal.SIGKILL)):
-    test_train.train("dp_fed_avg", out=folder, checkpoint_every=2)
+    test_train.train("scaffold", out=folder, checkpoint_every=2)
 """
 
 
@@ -211,8 +222,8 @@ def test_a_process_that_is_killed_frees_its_folder_for_another(unbroken, tmp_pat
     done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, timeout=300)
     assert done.returncode == -signal.SIGKILL, done.stderr
     assert newest_checkpoint(tmp_path) == 2
-    train("dp_fed_avg", out=tmp_path)
-    assert outputs(tmp_path) == unbroken["dp_fed_avg"]
+    train("scaffold", out=tmp_path)
+    assert outputs(tmp_path) == unbroken["scaffold"]
 
 
 def stop_at(round, error):

@@ -5,7 +5,16 @@ import pytest
 import safetensors.numpy
 
 from helpers import assert_same
-from learning_helpers import SHARES_ALGORITHMS, DATA, MODEL, TYPE, algorithm, fed_avg_at, train, without_plots
+from learning_helpers import (
+    DATA,
+    MODEL,
+    SHARES_ALGORITHMS,
+    TYPE,
+    algorithm,
+    fed_avg_at,
+    train,
+    without_plots,
+)
 from tff_jax import data, learning
 from tff_jax.learning.training.evaluating.selection import Best, Selection
 

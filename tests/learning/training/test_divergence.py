@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from learning_helpers import SHARES_ALGORITHMS, CLIENTS, DATA, MODEL, TYPE, algorithm, without_plots
+from learning_helpers import CLIENTS, DATA, MODEL, SHARES_ALGORITHMS, TYPE, algorithm, without_plots
 from tff_jax import data, learning
 
-
 pytestmark = SHARES_ALGORITHMS
+
 
 def train(built, clients=DATA, **options):
     return learning.train(built, clients, 40, progress=False, **options)
@@ -26,7 +26,10 @@ def scaled(factor, chosen):
 def test_it_stops_with_the_reason_and_stays_stopped(factor, why, tmp_path):
     lengths = set()
     for _ in range(2):
-        with without_plots(), pytest.warns(learning.DivergenceWarning, match=f"{why}.*Lower the learning rate"):
+        with (
+            without_plots(),
+            pytest.warns(learning.DivergenceWarning, match=f"{why}.*Lower the learning rate"),
+        ):
             result = train(algorithm("fed_avg"), scaled(factor, range(6)), out=tmp_path)
         lengths.add(len(result.metrics))
     assert len(lengths) == 1

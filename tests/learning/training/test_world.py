@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from learning_helpers import SHARES_ALGORITHMS, DATA, SIZES, START, algorithm, numpy_sgd, train
+from learning_helpers import DATA, SHARES_ALGORITHMS, SIZES, START, algorithm, numpy_sgd, train
 from tff_jax import data, learning
 from tff_jax.learning.algorithms.algorithm import traced_round_of
 from tff_jax.learning.training.scheduling import world
