@@ -1,6 +1,5 @@
 """Ragged clients whose inputs are the model's outputs, and scikit-learn's metrics of them."""
 
-import functools
 import warnings
 
 import numpy as np
@@ -32,10 +31,11 @@ def of_classes(logits, y, weights):
     }
     if not is_binary:
         found["top_2_accuracy"] = sk.top_k_accuracy_score(y, logits, k=2, labels=classes, **w)
-    for name in "precision", "recall", "f1":
-        score = functools.partial(getattr(sk, f"{name}_score"), y, guess, zero_division=0, **w)
-        found[name] = score(average="binary" if is_binary else "macro")
-        found |= {f"{name}_{each}": score(average=each) for each in ("macro", "micro", "weighted")}
+    averages = {"": "binary" if is_binary else "macro"}
+    averages |= {f"_{each}": each for each in ("macro", "micro", "weighted")}
+    for suffix, average in averages.items():
+        scores = sk.precision_recall_fscore_support(y, guess, average=average, zero_division=0, **w)
+        found |= {name + suffix: x for name, x in zip(["precision", "recall", "f1"], scores)}
     ranked, bins = [1] if is_binary else np.unique(y), 2**17 // len(classes)
 
     def nudged(c, ways):

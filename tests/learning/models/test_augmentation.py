@@ -80,13 +80,15 @@ def pytorch():
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [plain, linen, flax_nnx, equinox, pytorch])
 def test_it_is_drawn_for_each_batch_follows_the_seed_and_is_off_in_evaluation(make):
-    def kept(seed):
-        algorithm = learning.fed_avg(make(), DATA.batch_type(1), 1.0, seed=seed)
+    def kept(algorithm):
         result = learning.train(algorithm, DATA, 1, shuffle=False, test=DATA, progress=False)
         (w,) = jax.tree.leaves(result.state.weights.params)
         assert result.metrics[0]["test_loss"] == pytest.approx(w.item() * X.mean(), rel=1e-5)
         return -w.item()
 
-    first, other, again = kept(0), kept(1), kept(0)
+    algorithm = learning.fed_avg(make(), DATA.batch_type(1), 1.0, seed=7)
+    first = kept(algorithm)
+    other = kept(algorithm.varied(seed=1))
+    again = kept(algorithm.varied(seed=7))
     assert abs(first - X.sum() / 2) < 40  # Four standard deviations.
     assert first == again != other

@@ -99,6 +99,6 @@ def test_a_probability_of_zero_has_a_finite_loss_and_gradient(dtype):
     def loss(x):
         return losses.cross_entropy(losses.as_logits(softmax(x)), np.array([1])).sum()
 
-    value, gradient = jax.value_and_grad(loss)(jnp.array([[500, -500]], dtype))
-    assert 9 < value < np.inf
-    assert jnp.isfinite(gradient).all()
+    value, gradient = jax.jit(jax.value_and_grad(loss))(np.array([[500, -500]], jnp.dtype(dtype)))
+    assert 9 < float(value) < np.inf
+    assert np.isfinite(np.float32(gradient)).all()

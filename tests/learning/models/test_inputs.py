@@ -2,7 +2,6 @@
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from helpers import assert_same
 from tff_jax import data, learning
@@ -17,26 +16,28 @@ def by_keywords(w, width, depth):
 
 
 def fit(apply, x):
-    clients, model = data.from_arrays((x, Y), OWNERS), learning.from_jax(apply, START)
+    clients = data.from_arrays((x, Y), OWNERS)
+    model = learning.from_jax(apply, START)
     algorithm = learning.fed_avg(model, clients.batch_type(3), 0.1)
     result = learning.train(algorithm, clients, 2, test=(x, Y), progress=False)
     return result.weights, result.metrics, learning.evaluate(model, result.state, clients)
 
 
-@pytest.mark.parametrize(
-    "apply", [by_keywords, lambda w, x: by_keywords(w, **x)], ids=["keywords", "whole"]
-)
-def test_training_and_evaluation(apply):
-    assert_same(fit(apply, PARTS), fit(lambda w, x: x @ w, X))
+def test_training_and_evaluation():
+    expected = fit(lambda w, x: x @ w, X)
+    assert_same(fit(by_keywords, PARTS), expected)
+    assert_same(fit(lambda w, x: by_keywords(w, **x), PARTS), expected)
 
 
 def test_a_batch_by_hand_may_have_its_keys_in_any_order():
     parts = {"width": X[:, :1], "depth": X[:, 1:2]}  # Of one shape, so that a swap would fit.
     batch = {"y": Y, "x": parts, "mask": np.ones(12, bool)}
-    clients, model = data.from_arrays((parts, Y)), learning.from_jax(by_keywords, START[:2])
+    clients = data.from_arrays((parts, Y))
+    model = learning.from_jax(by_keywords, START[:2])
+    algorithms = [learning.fed_avg(model, form, 0.1) for form in (batch, clients.batch_type(12))]
     results = [
-        (algorithm := learning.fed_avg(model, form, 0.1)).next(algorithm.initialize(), cohort).state
-        for form in (batch, clients.batch_type(12))
+        algorithm.next(algorithm.initialize(), cohort).state
+        for algorithm in algorithms
         for cohort in ([[batch]], clients.cohort([0], 12))
     ]
     logits = X[:, :2] @ START[:2]

@@ -128,7 +128,7 @@ def test_a_mean_keeps_working_however_it_is_written():
     }
     got = measured(SCORES, TARGETS, metrics=means)
     for name, function in means.items():
-        assert got[name] == pytest.approx(float(function(SCORES, TARGETS)), 1e-5)
+        assert got[name] == pytest.approx(float(jax.jit(function)(SCORES, TARGETS)), 1e-5)
 
 
 def test_a_function_that_only_real_data_shows_to_be_no_mean_gives_nan():
@@ -170,7 +170,7 @@ def test_a_loss_may_compare_examples_on_purpose():
 
     z = SCORES.reshape(15, 3)
     got = measured(z, LABELS[:15], contrastive, size=15)["loss"]
-    assert got == pytest.approx(float(contrastive(z, None).mean()), 1e-5)
+    assert got == pytest.approx(np.asarray(jax.jit(contrastive)(z, None)).mean(), 1e-5)
 
 
 def test_central_data_gets_no_clients_layers():

@@ -1,5 +1,6 @@
 """Mixed precision, against plain JAX with the casts written out."""
 
+import functools
 import re
 
 import equinox as eqx
@@ -13,11 +14,13 @@ from flax import nnx
 from jax import lax
 
 from helpers import assert_same, product_dtypes
+from learning_helpers import without_plots
 from tff_jax import data, learning
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("precision")]
 
-F32, BF16 = np.float32, jnp.bfloat16
+F32 = np.float32
+BF16 = jnp.bfloat16
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(24, 6, 6, 2)).astype(F32)
 Y = (X[..., 0].mean((1, 2)) > 0).astype(np.int32)
@@ -49,7 +52,8 @@ class Linen(nn.Module):
 
 class Nnx(nnx.Module):
     def __init__(self, rngs):
-        self.conv, self.norm = nnx.Conv(2, 4, (3, 3), rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+        self.conv = nnx.Conv(2, 4, (3, 3), rngs=rngs)
+        self.norm = nnx.BatchNorm(4, rngs=rngs)
         self.dense = nnx.Linear(4, 2, rngs=rngs)
 
     def __call__(self, x):
@@ -72,28 +76,34 @@ KEY = jax.random.key(0)
 # Compiled whole, since each of their many small operations would be compiled by itself.
 first_linen = jax.jit(lambda: Linen().init(KEY, X, False))
 first_nnx = nnx.jit(lambda: Nnx(nnx.Rngs(0)))
+first_equinox = eqx.filter_jit(lambda: eqx.nn.make_with_state(Equinox)(KEY))
 MODELS = {
     "jax": lambda **options: learning.from_jax(plain, KERNELS, **options),
     "constants": lambda **options: learning.from_jax(with_constants, KERNELS, **options),
     "linen": lambda **options: learning.from_flax(Linen(), first_linen(), **options),
     "nnx": lambda **options: learning.from_flax(first_nnx(), **options),
-    "equinox": lambda **options: learning.from_equinox(
-        *eqx.nn.make_with_state(Equinox)(KEY), **options
-    ),
+    "equinox": lambda **options: learning.from_equinox(*first_equinox(), **options),
 }
 
 
-def train(model, rate=0.1, dataset=IMAGES, rounds=3, **options):
-    algorithm = learning.fed_avg(model, dataset.batch_type(4), rate)
-    return algorithm, learning.train(
-        algorithm, dataset, rounds, test=dataset, progress=False, **options
-    )
+@functools.cache
+def fed_avg(name, compute_dtype=None):
+    # Equinox's batch norm is compiled for each length that a batch could have.
+    batch_type = IMAGES.batch_type(2 if name == "equinox" else 4)
+    model = MODELS[name](compute_dtype=compute_dtype)
+    return learning.fed_avg(model, batch_type, "lr", rates={"lr": 0.1})
+
+
+def train(algorithm, rounds=3, dataset=IMAGES, **options):
+    return learning.train(algorithm, dataset, rounds, progress=False, **options)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_products_are_narrow_and_all_that_is_kept_is_float32(name):
-    wide, expected = train(MODELS[name]())
-    narrow, result = train(MODELS[name](compute_dtype=BF16))
+    wide = fed_avg(name)
+    narrow = fed_avg(name, BF16)
+    expected = train(wide, test=IMAGES)
+    result = train(narrow, test=IMAGES)
     assert (product_dtypes(wide.next), product_dtypes(narrow.next)) == ({"f32"}, {"bf16"})
     assert narrow.next.type_signature == wide.next.type_signature
     assert_same(result.state, expected.state, rtol=0.03, atol=0.01)
@@ -106,8 +116,8 @@ def test_a_step_is_jaxs_own_with_the_casts_written_out():
         return optax.softmax_cross_entropy_with_integer_labels(logits, Y[:4]).mean()
 
     start = jax.tree.map(F32, KERNELS)
-    options = {"rate": 1.0, "dataset": data.from_arrays((X[:4], Y[:4])), "rounds": 1}
-    trained = train(MODELS["jax"](compute_dtype="bfloat16"), shuffle=False, **options)[1].weights
+    one_batch = data.from_arrays((X[:4], Y[:4]))
+    trained = train(fed_avg("jax", BF16).varied(lr=1.0), 1, one_batch, shuffle=False).weights
     for name, gradient in jax.jit(jax.grad(loss))(start).items():
         rounding = 2**-7 * float(np.abs(gradient).max())  # XLA may skip a rounding where it fuses.
         assert_same(start[name] - trained[name], gradient, atol=rounding)
@@ -118,7 +128,7 @@ def test_updates_too_small_for_bfloat16_add_up():
         ones = data.from_arrays((np.ones((400, 1), F32), np.zeros(400, F32)))
         start = np.ones(1, BF16)
         model = learning.from_jax(lambda w, x: x @ w, start, loss=optax.l2_loss, **options)
-        return train(model, 1e-4, ones, rounds=1)[1].weights[0]
+        return train(learning.fed_avg(model, ones.batch_type(4), 1e-4), 1, ones).weights[0]
 
     assert weight() == 1
     assert weight(compute_dtype=BF16) == pytest.approx((1 - 1e-4) ** 100, rel=1e-4)
@@ -131,16 +141,17 @@ def test_integers_and_tables_of_positions_are_not_rounded():
 
     table = np.zeros((1000, 2), F32)
     table[999] = 3, 0
-    model = learning.from_jax(apply, {"table": table}, compute_dtype=BF16)
+    model = learning.from_jax(apply, {"table": table}, compute_dtype="bfloat16")
     found = learning.evaluate(model, None, (np.array([999]), np.array([0])))
     assert found["loss"] == pytest.approx(np.log(1 + np.exp(1 - 3)), rel=1e-5)
 
 
+@without_plots()
 def test_a_run_resumes_only_in_its_own_precision(tmp_path):
-    train(MODELS["jax"](), out=tmp_path)
+    train(fed_avg("jax"), out=tmp_path)
     with pytest.raises(ValueError, match="compute_dtype was None and is now 'bfloat16'"):
-        train(MODELS["jax"](compute_dtype=BF16), out=tmp_path)
-    assert len(train(MODELS["jax"](compute_dtype=F32), rounds=4, out=tmp_path)[1].metrics) == 4
+        train(fed_avg("jax", BF16), out=tmp_path)
+    assert len(train(fed_avg("jax", F32), rounds=4, out=tmp_path).metrics) == 4
 
 
 @pytest.mark.parametrize(

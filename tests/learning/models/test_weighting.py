@@ -22,18 +22,20 @@ def masked_mean(logits, y):
     return (entropy(logits, jnp.maximum(y, 0)) * (y != -100)).sum() / (y != -100).sum()
 
 
+@jax.jit
+@jax.value_and_grad
+def central(w):
+    weights = OF_EXAMPLES[:, None] * OF_CLASSES[np.maximum(Y, 0)] * (Y != -100)
+    return (weights * entropy(X @ w, np.maximum(Y, 0))).sum() / weights.sum()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", [None, entropy, masked_mean], ids=["default", "optax", "a mean"])
 def test_a_round_of_fed_sgd_follows_the_central_weighted_gradient(loss):
-    weights = OF_EXAMPLES[:, None] * OF_CLASSES[np.maximum(Y, 0)] * (Y != -100)
-
-    def central(w):
-        return (weights * entropy(X @ w, np.maximum(Y, 0))).sum() / weights.sum()
-
     clients = data.from_arrays({"x": X, "y": Y, "example_weight": OF_EXAMPLES}, OWNERS)
     model = learning.from_jax(lambda w, x: x @ w, START, loss=loss, class_weights=OF_CLASSES)
     result = learning.train(learning.fed_sgd(model, clients.batch_type(5), 1.0), clients, 1)
-    value, gradient = jax.value_and_grad(central)(START)
+    value, gradient = jax.device_get(central(START))
     assert_same(result.weights, START - gradient, atol=1e-5)
     (row,), counted = result.metrics, OF_EXAMPLES[:, None] * (Y != -100)
     assert (row["clients"], row["train_loss"]) == (3, pytest.approx(float(value), 1e-5))
