@@ -1,6 +1,7 @@
 """`train --kit` against a simulation on the same files."""
 
 import csv
+import dataclasses
 import io
 import json
 import shutil
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,7 @@ import scipy.stats
 
 from cli_helpers import metrics
 from helpers import DATA, assert_same
+from learning_helpers import without_plots
 from site_helpers import (
     CONSENTING,
     LENIENT,
@@ -26,6 +29,8 @@ from site_helpers import (
     weights,
 )
 from tff_jax import data, learning
+from tff_jax.experiment import algorithms
+from tff_jax.learning.models.model import network_of
 from tff_jax_proto.schemas.sites_pb2 import Item, Message
 from tff_jax_proto.sites import rings
 
@@ -38,6 +43,30 @@ PUBLIC = (
     "--range age=0,100 --range pressure=50,200 --categories smoker=never,former,current "
     "--categories outcome=ill,well"
 )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_commands():
+    """Commands draw no plot, and those that would trace the same algorithm share one."""
+    traced = {}
+    make = algorithms.make
+
+    def make_once(spec, sets, sampler, model, **more):
+        # Only the noise for a given epsilon depends on the number of rounds.
+        rounds = spec.algorithm.rounds if spec.privacy.epsilon else 1
+        options = dataclasses.replace(spec.algorithm, rounds=rounds), spec.model, spec.privacy
+        from_data = (
+            sets.train.features,
+            sets.task.classes,
+            network_of(model).objective.class_weights,
+        )
+        key = repr([options, from_data, sampler, more])
+        if key not in traced:
+            traced[key] = make(spec, sets, sampler, model, **more)
+        return traced[key]
+
+    with without_plots(), mock.patch.object(algorithms, "make", make_once):
+        yield
 
 
 def assert_as_simulated(cli, command):

@@ -117,14 +117,6 @@ class Experiment:
     def federation(self) -> Federation:
         return self.schedule.federation
 
-    @property
-    def assessment(self) -> Evaluators:
-        return self.evaluators
-
-    @property
-    def budget(self) -> PrivacyAccountant | None:
-        return self.accountant
-
     def start(self) -> Progress:
         """Returns the progress before the first round."""
         with self.device_state.context:

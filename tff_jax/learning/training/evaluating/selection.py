@@ -55,10 +55,6 @@ class Selection:
     keeps_best: bool
     patience: int | None
 
-    @property
-    def keeps(self) -> bool:
-        return self.keeps_best
-
     def better_of(self, best: Best, row: Row, state: State) -> Best:
         """Returns the round of `row` and `state` if it beats `best`, and otherwise `best`."""
         value = row.get(self.column, math.nan)

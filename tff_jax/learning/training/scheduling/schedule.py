@@ -79,15 +79,8 @@ class Schedule:
         return self.traced_round.buffer if self.traced_round else None
 
     @property
-    def design(self) -> TracedRound | None:
-        return self.traced_round
-
-    @property
     def by_id(self) -> bool:
         return self.seeded_by is None
-
-    def drawn(self, round: int) -> np.ndarray:
-        return self.sampled(round)
 
     def check(self) -> None:
         """Refuses now what would otherwise fail in the first round."""
