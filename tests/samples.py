@@ -39,21 +39,35 @@ def define():
     return sample
 
 
+MODEL = {"w": F32([1, -2, 3]), "b": F32(1.5)}
+ROWS = np.arange(15, dtype=F32).reshape(5, 3) / 10
+CLIENTS = [[ROWS[:3], ROWS[3:]], [ROWS[:1]]]
+
+
+def total(model):
+    return sum(map(jnp.sum, model.values()))
+
+
+@jax.jit
+def expected(model, key):
+    """Returns the sample's mean, its draw and the gradient of its mean, from plain JAX."""
+
+    def mean(model):
+        first = step(step(model, CLIENTS[0][0]), CLIENTS[0][1])
+        second = step(model, CLIENTS[1][0])
+        return jax.tree.map(lambda a, b: (a + b) / 2, first, second)
+
+    return mean(model), draw(key, 3), jax.grad(lambda m: total(mean(m)))(model)
+
+
 def check_sample(computation, rtol=1e-4):
-    model = {"w": F32([1, -2, 3]), "b": F32(1.5)}
-    rows = np.arange(15, dtype=F32).reshape(5, 3) / 10
-    data, key = [[rows[:3], rows[3:]], [rows[:1]]], jax.random.key(4)
+    key = jax.random.key(4)
+    result = computation(MODEL, CLIENTS, key)
+    gradient = jax.grad(lambda model: total(computation(model, CLIENTS, key)[0]))(MODEL)
 
-    def plain(model):
-        trained = step(step(model, data[0][0]), data[0][1]), step(model, data[1][0])
-        return jax.tree.map(lambda a, b: (a + b) / 2, *trained)
-
-    assert_same(computation(model, data, key), (plain(model), draw(key, 3), "done"), rtol, 1e-5)
-
-    def gradient(function):
-        return jax.grad(lambda m: sum(map(jnp.sum, function(m).values())))(model)
-
-    assert_same(gradient(lambda m: computation(m, data, key)[0]), gradient(plain), rtol, 1e-5)
+    mean, drawn, expected_gradient = expected(MODEL, key)
+    assert_same(result, (mean, drawn, "done"), rtol, 1e-5)
+    assert_same(gradient, expected_gradient, rtol, 1e-5)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Each aggregator in a federated computation of its own, against an independent check."""
 
+import functools
+
 import dp_accounting as dp
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,17 @@ from tff_jax import data
 RNG = np.random.default_rng(0)
 VALUES = RNG.normal(size=(9, 5)).astype(np.float32)
 WEIGHTS = np.float32([1, 2, 0, 4, 5, 1, 1, 3, 2])
+SUM = agg.sum()
+MEAN = agg.mean()
+
+
+@functools.cache
+def traced_next(aggregator, state_type, value_type, memory_type):
+    """Returns one call of the aggregator as a computation, which tests can share."""
+    types = map(clients, (value_type, np.float32, np.int32, memory_type))
+    return tff.federated_computation(
+        lambda s, v, w, i, m: aggregator(s, v, w, i, m), state_type, *types
+    )
 
 
 class Process:
@@ -25,13 +38,12 @@ class Process:
         initialize = tff.federated_computation(
             lambda: aggregator.initialize(like, seed, noise_seed=0)
         )
+        self.state = initialize()
         self.memory = jax.device_get(aggregator.memory(jax.tree.map(np.zeros_like, like)))
-        self.state, self.memories = initialize(), None
-        types = map(clients, (like, np.float32, np.int32, self.memory))
-        self.next = tff.federated_computation(
-            lambda s, v, w, i, m: aggregator(s, v, w, i, m),
-            initialize.type_signature.result,
-            *types,
+        self.memories = None
+        state_type = initialize.type_signature.result
+        self.next = traced_next(
+            aggregator, state_type, clients(like).member, clients(self.memory).member
         )
 
     def __call__(self, values, weights=None):
@@ -50,9 +62,9 @@ def once(aggregator, values=VALUES, weights=None):
 
 def test_sum_and_mean(engine):
     dirty = np.where(WEIGHTS[:, None] == 0, np.float32("nan"), VALUES)
-    assert_same(once(agg.sum(), dirty, WEIGHTS), WEIGHTS @ VALUES)
-    assert_same(once(agg.mean(), dirty, WEIGHTS), np.average(VALUES, 0, WEIGHTS))
-    assert_same(once(agg.mean(), VALUES, 0 * WEIGHTS), 0 * VALUES[0])
+    assert_same(once(SUM, dirty, WEIGHTS), WEIGHTS @ VALUES)
+    assert_same(once(MEAN, dirty, WEIGHTS), np.average(VALUES, 0, WEIGHTS))
+    assert_same(once(MEAN, VALUES, 0 * WEIGHTS), 0 * VALUES[0])
 
 
 def test_they_take_any_struct_with_no_more_than_values():
@@ -91,10 +103,8 @@ def test_zeroing_keeps_the_weight():
 )
 def test_a_quantile_moves_geometrically_to_its_target(make):
     values = np.arange(1, 101, dtype=np.float32)[:, None]
-    process, estimate = (
-        Process(make(agg.quantile(0.8, initial=2.5, learning_rate=0.5)), values[0]),
-        2.5,
-    )
+    estimate = 2.5
+    process = Process(make(agg.quantile(0.8, initial=estimate, learning_rate=0.5)), values[0])
     for _ in range(40):
         assert_same(process(values), np.minimum(values, np.float32(estimate)).mean(0), rtol=1e-4)
         estimate *= np.exp(-0.5 * (np.mean(values <= estimate) - 0.8))
@@ -106,7 +116,9 @@ ZERO = np.zeros((1, 20_000), np.float32)
 
 def test_gaussian_noise_has_its_scale_and_is_new_each_round_leaf_and_seed():
     like = (ZERO[0], ZERO[0])
-    process, other = (Process(agg.gaussian(1.5, 2.0, 10), like, seed) for seed in (0, 1))
+    private = agg.gaussian(1.5, 2.0, 10)
+    process = Process(private, like, seed=0)
+    other = Process(private, like, seed=1)
     draws = np.array([*process([like]), *process([like]), *other([like])])
     np.testing.assert_allclose(draws.std(axis=1), 1.5 * 2 / 10, rtol=0.02)
     np.testing.assert_allclose(np.corrcoef(draws), np.eye(6), atol=0.03)
@@ -121,11 +133,9 @@ def test_no_weight_or_value_lets_a_client_move_a_private_sum_past_the_norm():
 
 def test_adaptive_clipping_spends_part_of_the_noise_multiplier():
     bound = agg.quantile(0.5, learning_rate=0.01)
-    process, on_values, on_count = (
-        Process(agg.gaussian(1.0, bound, 4, count_noise=0.7), ZERO[0]),
-        [],
-        [],
-    )
+    process = Process(agg.gaussian(1.0, bound, 4, count_noise=0.7), ZERO[0])
+    on_values = []
+    on_count = []
     for _ in range(400):
         before = process.state[0]
         on_values.append(process([]).std() * 4 / before)
@@ -170,10 +180,8 @@ def test_epsilon_is_dp_accountings_for_the_sampling_in_use():
     assert agg.epsilon(noise, data.UniformSampler(1000, 50), 70, 1e-6) == direct(
         "REPLACE_ONE", (fixed, 70)
     )
-    cyclic, tree = (
-        data.CyclicSampler(1000, 50),
-        agg.tree_aggregation(1.2, 1.0, 50, restart_every=20),
-    )
+    cyclic = data.CyclicSampler(1000, 50)
+    tree = agg.tree_aggregation(1.2, 1.0, 50, restart_every=20)
     assert agg.epsilon(noise, cyclic, 70, 1e-6) == direct(
         "REPLACE_SPECIAL", (dp.GaussianDpEvent(1.2), 4)
     )

@@ -8,21 +8,36 @@ import jax
 import numpy as np
 import pytest
 
+from learning_helpers import without_plots
 from tff_jax import aggregators as agg
 from tff_jax import data, learning
 
 GRADIENT = np.random.default_rng(0).normal(size=1000).astype(np.float32)
+TOP_K = agg.top_k(0.01)
+COMPRESSED_PRIVATE = agg.clipping(
+    5.0, agg.top_k(0.5, agg.quantization(1, agg.gaussian(0, 0.01, 1), rotate=True))
+)
+
+
+def clients_with(gradients):
+    """Returns clients that each have their own gradient, the same in every round."""
+    return data.from_clients(
+        {i: (np.float32([own]), np.zeros(1, "f")) for i, own in enumerate(gradients)}
+    )
+
+
+@functools.cache
+def algorithm(aggregator, size, make):
+    """Returns an algorithm for so many weights, whose clients' learning rate is 1."""
+    first = np.zeros(size, "f")
+    model = learning.from_jax(lambda w, x: x @ w, first, loss=lambda out, y: out + 0 * y)
+    return make(model, clients_with([first]).batch_type(1), 1.0, aggregator=aggregator)
 
 
 def train(aggregator, rounds=1, gradients=(GRADIENT,), make=learning.fed_avg, **options):
-    """A client's gradient is the same in every round, and its rate is 1."""
-    clients = data.from_clients(
-        {i: (np.float32([own]), np.zeros(1, "f")) for i, own in enumerate(gradients)}
-    )
-    first = np.zeros(len(gradients[0]), "f")
-    model = learning.from_jax(lambda w, x: x @ w, first, loss=lambda out, y: out + 0 * y)
-    algorithm = make(model, clients.batch_type(1), 1.0, aggregator=aggregator)
-    return learning.train(algorithm, clients, rounds, progress=False, **options)
+    built = algorithm(aggregator, len(gradients[0]), make)
+    with without_plots():
+        return learning.train(built, clients_with(gradients), rounds, progress=False, **options)
 
 
 def error_of(result):
@@ -81,22 +96,20 @@ def test_a_reports_own_factor_comes_after_clipping():
 
 @pytest.mark.parametrize("size", [1e-3, 1e3, 1e37])
 def test_no_compression_lets_a_client_move_a_private_sum_past_the_norm(size):
-    private = agg.gaussian(0, 0.01, 1)
-    aggregator = agg.clipping(5.0, agg.top_k(0.5, agg.quantization(1, private, rotate=True)))
     models = [0 * GRADIENT]
     remember = [lambda state, row: models.append(np.array(state.weights.params))]
-    train(aggregator, 4, [size * GRADIENT], callbacks=remember)
+    train(COMPRESSED_PRIVATE, 4, [size * GRADIENT], callbacks=remember)
     assert np.linalg.norm(np.diff(models, axis=0), axis=1).max() <= 0.01 * (1 + 1e-5)
 
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_fednova_drops_an_error_that_an_earlier_release_kept_in_other_units(version, tmp_path):
     options = {"make": learning.fed_nova, "out": tmp_path}
-    error = error_of(train(agg.top_k(0.01), **options))
+    error = error_of(train(TOP_K, **options))
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"version": version}))
     assert error.any()
-    resumed = error_of(train(agg.top_k(0.01), **options))
+    resumed = error_of(train(TOP_K, **options))
     np.testing.assert_array_equal(resumed, error if version > 2 else 0)
 
 

@@ -1,6 +1,7 @@
 """Aggregators written from the public names alone, as docs/aggregators.md tells."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +10,23 @@ import optax
 import pytest
 
 import tff_jax as tff
+from learning_helpers import without_plots
 from tff_jax import aggregators, data, learning
 
 TARGETS = {0: 1.0, 1: 2.0, 2: 6.0}
 CLIENTS = data.from_clients({c: (np.ones(1, "f"), np.float32([y])) for c, y in TARGETS.items()})
 
 
-def train(aggregator, rounds, **options):
-    """A client's update is the weight minus its target."""
+@functools.cache
+def algorithm(aggregator):
+    """Returns FedAvg in which a client's update is the weight minus its target."""
     model = learning.from_jax(lambda w, x: w * x, np.float32(0), loss=optax.l2_loss)
-    algorithm = learning.fed_avg(model, CLIENTS.batch_type(1), 1.0, aggregator=aggregator)
-    return learning.train(algorithm, CLIENTS, rounds, progress=False, **options)
+    return learning.fed_avg(model, CLIENTS.batch_type(1), 1.0, aggregator=aggregator)
+
+
+def train(aggregator, rounds, **options):
+    with without_plots():
+        return learning.train(algorithm(aggregator), CLIENTS, rounds, progress=False, **options)
 
 
 @pytest.mark.slow

@@ -30,6 +30,14 @@ def path(tmp_path):
     return tmp_path / "computation.tffjax"
 
 
+@pytest.fixture(scope="module")
+def defined_sample(tmp_path_factory):
+    """The path of the sample program, as this process traces and saves it."""
+    path = tmp_path_factory.mktemp("sample") / "sample.tffjax"
+    tff.save(samples.define(), path)
+    return path
+
+
 def test_there_is_a_sample_from_each_jax_series():
     assert {sample.name[:11] for sample in SAMPLES} >= {"v1-jax-0.10", "v1-jax-0.12"}
 
@@ -57,22 +65,20 @@ def test_a_new_process_runs_a_custom_call_first(path, engine):
 
 
 @pytest.mark.slow
-def test_a_new_process_runs_and_differentiates_a_whole_program(path):
-    tff.save(samples.define(), path)
+def test_a_new_process_runs_and_differentiates_a_whole_program(defined_sample):
     code = "import sys, samples, tff_jax; samples.check_sample(tff_jax.load(sys.argv[1])); print(1)"
-    assert run_python(code, path, cwd=DATA.parent) == "1"
+    assert run_python(code, defined_sample, cwd=DATA.parent) == "1"
 
 
 @pytest.mark.slow
-def test_the_same_program_gives_the_same_bytes_from_any_folder(tmp_path):
+def test_the_same_program_gives_the_same_bytes_from_any_folder(defined_sample, tmp_path):
     folder = tmp_path / "private-folder"
     folder.mkdir()
     for name in ("samples.py", "helpers.py"):
         shutil.copy(DATA.parent / name, folder)
     run_python("import samples, tff_jax; tff_jax.save(samples.define(), 'there')", cwd=folder)
-    tff.save(samples.define(), tmp_path / "here")
     saved = (folder / "there").read_bytes()
-    assert saved == (tmp_path / "here").read_bytes()
+    assert saved == defined_sample.read_bytes()
     for text in (b"private-folder", b".py", b"site-packages"):
         assert text not in saved
 
@@ -237,7 +243,8 @@ def test_to_hlo_writes_what_an_older_xla_reads(engine):
     )
     converted = tff.to_hlo(program)
     xs = [F32([1, 0, -1]), F32([0.5, 0.25, 0])]
-    assert_same(converted(xs), jax.tree.map(jnp.add, *(gradient(model, x) for x in xs)))
+    gradients = [jax.device_get(jax.jit(gradient)(model, x)) for x in xs]
+    assert_same(converted(xs), jax.tree.map(np.add, *gradients))
     (payload,) = [
         n.xla.hlo_module for n in subcomputations(converted.to_proto()) if n.HasField("xla")
     ]

@@ -14,10 +14,12 @@ import pytest
 import tff_jax as tff
 from learning_helpers import CLIENTS, DATA, MODEL, TYPE, algorithm, train, without_plots
 from tff_jax import aggregators, data, learning
+from tff_jax.learning.algorithms.algorithm import with_noise_seed
 from tff_jax.learning.runs.folder import checkpoints, privacy_file
 from tff_jax.learning.training import experiment
 
 SAMPLER = data.PoissonSampler(6, 3)
+CYCLIC = data.CyclicSampler(6, 3)  # The search for an epsilon's noise is quick with this one.
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +29,15 @@ def no_plots():
 
 
 @functools.cache
-def private(**noise):
-    aggregator = aggregators.private_mean(SAMPLER, **noise or {"noise_multiplier": 2.0})
+def private():
+    aggregator = aggregators.private_mean(SAMPLER, noise_multiplier=2.0)
+    return learning.fed_avg(MODEL, TYPE, 0.1, aggregator=aggregator)
+
+
+@functools.cache
+def limited():
+    """Returns an algorithm whose noise is for epsilon 4, over four rounds of `CYCLIC`."""
+    aggregator = aggregators.private_mean(CYCLIC, epsilon=4.0, rounds=4, delta=1e-3)
     return learning.fed_avg(MODEL, TYPE, 0.1, aggregator=aggregator)
 
 
@@ -45,6 +54,7 @@ def cohorts(monkeypatch):
     return found
 
 
+@functools.cache
 def rdp_epsilon(*events, delta=1e-5):
     accountant = dp.rdp.RdpAccountant()
     for event, count in events:
@@ -105,12 +115,10 @@ def test_an_initialize_is_not_exported_to_where_its_key_would_be_a_constant():
 
 
 def test_an_initialize_with_its_key_built_in_gives_only_a_simulated_epsilon():
-    seeded = algorithm("gaussian")
+    seeded = with_noise_seed(private(), 0)
     foreign = tff.federated_computation(lambda: seeded.initialize())
-    built = learning.fed_avg(MODEL, TYPE, 0.02, aggregator=seeded.aggregator)
-    assert (
-        "simulated_epsilon" in train(dataclasses.replace(built, initialize=foreign), 1).metrics[0]
-    )
+    (row,) = train(dataclasses.replace(private(), initialize=foreign), 1).metrics
+    assert "simulated_epsilon" in row
 
 
 def test_a_sampler_without_a_seed_has_secret_cohorts_for_a_loop_by_hand():
@@ -150,21 +158,20 @@ def test_rounds_that_are_run_again_have_the_same_noise_and_cohorts(tmp_path, coh
 
 
 def test_a_run_never_exceeds_the_epsilon_that_its_noise_was_chosen_for(tmp_path):
-    limited = private(epsilon=2.0, rounds=4, delta=1e-3)
-    with pytest.raises(ValueError, match=r"chosen for 2\. Run at most 4;"):
-        train(limited, 5)
-    with pytest.raises(ValueError, match="chosen for 2"):
-        train(limited, 4, clients_per_round=6)
-    train(limited, 2, out=tmp_path)
+    with pytest.raises(ValueError, match=r"chosen for 4\. Run at most 4;"):
+        train(limited(), 5, sampler=CYCLIC)
+    with pytest.raises(ValueError, match="chosen for 4"):
+        train(limited(), 4, clients_per_round=6)
+    train(limited(), 2, sampler=CYCLIC, out=tmp_path)
     stored = checkpoints.Checkpoints(tmp_path / "checkpoints", None)
     checkpoint = stored.read(2)
     checkpoint.facts["spent"][0]["rounds"] = 3  # As after a round that was lost at sites.
     stored.write(2, checkpoint)
     with pytest.warns(UserWarning, match="ends after round 3"):
-        rows = train(limited, 4, out=tmp_path).metrics
-    noise = limited.aggregator.privacy.noise_multiplier
+        rows = train(limited(), 4, sampler=CYCLIC, out=tmp_path).metrics
+    noise = limited().aggregator.privacy.noise_multiplier
     assert len(rows) == 3
-    assert 2 >= rows[-1]["epsilon"] == rdp_epsilon((poisson(noise), 4), delta=1e-3)
+    assert 4 >= rows[-1]["epsilon"] == rdp_epsilon((dp.GaussianDpEvent(noise), 2), delta=1e-3)
 
 
 def started(folder, built=None, **options):
@@ -176,11 +183,11 @@ def test_warm_starts_add_up(tmp_path):
     train(started(tmp_path / "first"), 2, out=tmp_path / "second")
     rows = train(started(tmp_path / "second"), 1).metrics
     assert rows[0]["epsilon"] == rdp_epsilon((poisson(2.0), 6))
-    limited = started(tmp_path / "first", private(epsilon=4.0, rounds=4))
     with pytest.raises(ValueError, match="what the earlier run spent") as refusal:
-        train(limited, 4)
+        train(started(tmp_path / "first", limited()), 4, sampler=CYCLIC)
     needed = float(str(refusal.value).split("noise_multiplier=")[1].split()[0])
-    assert rdp_epsilon((poisson(2.0), 3), (poisson(needed), 4)).expected == pytest.approx(4, 0.01)
+    both = rdp_epsilon((poisson(2.0), 3), (dp.GaussianDpEvent(needed), 2), delta=1e-3)
+    assert both.expected == pytest.approx(4, 0.01)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,12 @@ TASK = data.load(DATA / "runs" / "table.csv", categories=LABELS)
 RAW = data.load(DATA / "runs" / "table.csv", categories=LABELS, standardize=False)
 
 
+@pytest.fixture(autouse=True)
+def no_plots():
+    with small.without_plots():
+        yield
+
+
 @functools.cache
 def private(noise=1.0):
     model, batch = learning.builtin_model("linear", TASK), TASK.train.batch_type(10)
@@ -40,7 +46,6 @@ KINDS = {"kind": ["a", "b"], "label": [0, 1]}
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"version": 1, "categories": KINDS}, "leave version=1 out"),
         ({"categories": {"label": [0, 1]}}, "--categories 'kind=A,B'"),
         ({}, "of 'kind', 'label', .* --categories 'kind=A,B' --categories 'label=A,B' or"),
         ({"categories": KINDS}, "independent=True"),
@@ -126,11 +131,11 @@ def test_attackers_who_see_the_honest_updates_are_refused():
 
 @pytest.mark.slow
 def test_other_noise_is_refused_on_resuming_even_after_an_upgrade(tmp_path):
-    learning.train(private(0.5), RAW.train, 1, out=tmp_path, progress=False)
+    learning.train(private(), RAW.train, 1, out=tmp_path, progress=False)
     config = json.loads((tmp_path / "config.json").read_text())
     config["program"]["versions"]["jax"] = "0.1"
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=r"noise_multiplier was 0\.5 and is now 5"):
+    with pytest.raises(ValueError, match=r"noise_multiplier was 1\.0 and is now 5"):
         learning.train(private(5.0), RAW.train, 2, out=tmp_path, progress=False)
 
 

@@ -1,5 +1,6 @@
 """Gates, and the metrics' statistics behind them, against plain counting and scikit-learn."""
 
+import jax
 import numpy as np
 import pytest
 import sklearn.metrics
@@ -12,6 +13,8 @@ from tff_jax_proto.schemas.sites_pb2 import Item
 from tff_jax_proto.sites import circles, statistics
 from tff_jax_proto.sites.circles import Rules
 from tff_jax_proto.sites.statistics import Standing
+
+histogram = jax.jit(lambda batch: classification.histogram(batch, None))
 
 
 def total_of(people, rules, may_be_none=False, secret=b"secret"):
@@ -101,7 +104,7 @@ def test_the_server_gets_the_auc_and_no_histogram(classes, is_weighted):
     logits = (rng.normal(size=(3, 60, classes)) + np.eye(classes)[labels]).astype(np.float32)
     weights = (rng.uniform(0.5, 2, (3, 60)) if is_weighted else np.ones((3, 60))).astype(np.float32)
     batches = map(classification.Scored, logits, labels, weights)
-    each = [np.asarray(classification.histogram(batch, None)) for batch in batches]
+    each = [np.asarray(histogram(batch)) for batch in batches]
     found, total = released(Item.RANKS, each, weights, is_weighted)
     chances = np.exp(logits.reshape(-1, classes).astype(float))
     chances /= chances.sum(axis=1, keepdims=True)
