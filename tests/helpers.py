@@ -1,3 +1,5 @@
+"""What the tests of every layer share: ways to run a program, and ways to compare results."""
+
 import contextlib
 import subprocess
 import sys
@@ -17,7 +19,7 @@ from tff_jax_proto.module import Module
 from tff_jax_proto.programs import subcomputations
 
 DATA = Path(__file__).parent / "data"
-FACTOR = 1  # Of the numbers of generated programs. `--thorough` raises it.
+FACTOR = 1  # It multiplies the numbers of generated programs. `--thorough` raises it.
 
 # Every way to run a program, as options of a context.
 STRATEGIES = {
@@ -31,8 +33,11 @@ STRATEGIES = {
 
 @contextlib.contextmanager
 def pretending_gpu(memory=1 << 36):
-    """Contexts made in here take a GPU's path on whatever device there is: its strategy, its
-    rewrites, and the half of each module that was lowered for CUDA, unless that calls a library."""
+    """Makes the contexts that are created inside it take a GPU's path, on whatever device there is.
+
+    They use its strategy, its rewrites, and the code that each module has for CUDA, unless that
+    calls a CUDA library.
+    """
 
     def target(device, deterministic=False):
         return devices.Target(device, "cuda", memory, deterministic)
@@ -55,6 +60,7 @@ def pretending_gpu(memory=1 << 36):
 
 @contextlib.contextmanager
 def gpu_path(memory=1 << 36, **options):
+    """Enters a context with these options that takes a GPU's path."""
     with pretending_gpu(memory), tff.create_local_execution_context(**options):
         yield
 
@@ -67,9 +73,30 @@ WAYS = {
 }
 
 
+@contextlib.contextmanager
+def unoptimized():
+    """Compiles without LLVM's optimizer, which takes seconds over one `jax.random.normal`.
+
+    It is for an oracle or an input, never for a kernel or a rewrite whose results are under test.
+    With `--thorough` it changes nothing.
+    """
+    name = "jax_disable_most_optimizations"
+    before = jax.config.read(name)
+    jax.config.update(name, before or FACTOR == 1)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
+
+
 def at_clients(function, member):
-    traced = tff.jax_computation(function, member)
-    return tff.federated_computation(lambda xs: tff.federated_map(traced, xs), clients(member))
+    """Traces a JAX function for the type `member`, and maps it over the clients."""
+    return map_over_clients(tff.jax_computation(function, member), member)
+
+
+def map_over_clients(computation, member):
+    """Maps a computation that is traced already over clients that each have a `member`."""
+    return tff.federated_computation(lambda xs: tff.federated_map(computation, xs), clients(member))
 
 
 def clients(member):
@@ -81,7 +108,7 @@ def server(member):
 
 
 def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
-    """Equal containers, dtypes and shapes, and close values."""
+    """Asserts equal containers, dtypes and shapes, and close values."""
     actual_leaves, actual_tree = jax.tree.flatten(actual)
     expected_leaves, expected_tree = jax.tree.flatten(expected)
     assert actual_tree == expected_tree
@@ -91,8 +118,10 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
             continue
         if isinstance(want, jax.Array) and jax.dtypes.issubdtype(want.dtype, jax.dtypes.prng_key):
             assert got.dtype == want.dtype
-            got, want = jax.random.key_data(got), jax.random.key_data(want)
-        got, want = np.asarray(got), np.asarray(want)
+            got = jax.random.key_data(got)
+            want = jax.random.key_data(want)
+        got = np.asarray(got)
+        want = np.asarray(want)
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         if want.dtype.kind in "biu":
             np.testing.assert_array_equal(got, want)
@@ -102,7 +131,7 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
 
 
 def product_dtypes(computation):
-    """The element types of the operands of its matrix products and convolutions."""
+    """Returns the element types of the operands of its matrix products and convolutions."""
     found = set()
     for node in subcomputations(computation.to_proto()):
         if node.HasField("xla"):

@@ -1,4 +1,4 @@
-"""Stages, shares, chunks and data that stays on the device."""
+"""Stages, shards, chunks and data that stays on the device."""
 
 import os
 import re
@@ -135,7 +135,7 @@ def test_a_client_value_is_computed_in_the_stage_that_needs_it():
     assert_same(program([np.full(100, 2), np.full(100, 4)]), np.full(100, 5, F32))
 
 
-def test_profile_shows_shares_balanced_by_size_over_devices():
+def test_profile_shows_shards_balanced_by_size_over_devices():
     data = population([12, 1, 1, 1, 1, 1, 1, 5, 6])
     with tff.create_local_execution_context(devices=jax.devices("cpu"), group_size=2):
         report = tff.profile(define_round(), W, data=data)

@@ -1,5 +1,6 @@
 """A GPU's strategy and rewrites, on whatever device there is."""
 
+import functools
 import re
 import tracemalloc
 
@@ -12,7 +13,7 @@ import pytest
 from jax import lax
 
 import tff_jax as tff
-from helpers import assert_same, at_clients, clients, count_compiles, gpu_path
+from helpers import assert_same, at_clients, clients, count_compiles, gpu_path, unoptimized
 from tff_jax import data, learning
 from tff_jax_executor.kernels import strategy
 from tff_jax_executor.kernels.kernels import Kernels
@@ -33,20 +34,26 @@ def images(sizes):
 
 class Network(nn.Module):
     groups: int = 1
+    dropout: float = 0.0
 
     @nn.compact
     def __call__(self, x, train):
         x = nn.relu(nn.BatchNorm(not train)(nn.Conv(8, (3, 3), use_bias=False)(x)))
         x = nn.Conv(8, (3, 3), 2, feature_group_count=self.groups)(x) + nn.Conv(8, (1, 1), 2)(x)
         x = nn.max_pool(nn.ConvTranspose(4, (2, 2), (2, 2))(jnp.tanh(x)), (2, 2), (2, 2))
-        return nn.Dense(4)(nn.Dropout(0.1, deterministic=not train)(x.reshape(len(x), -1)))
+        x = nn.Dropout(self.dropout, deterministic=not train)(x.reshape(len(x), -1))
+        return nn.Dense(4)(x)
 
 
-def network_algorithm(dataset, groups=1):
-    module = Network(groups)
-    variables = jax.jit(lambda: module.init(jax.random.key(0), np.ones((1, 8, 8, 3)), False))()
-    model = learning.from_flax(module, variables)
-    return learning.fed_avg(model, dataset.batch_type(4), optax.sgd(0.05, 0.5))
+@functools.cache
+def network_algorithm(groups):
+    """Returns FedAvg on a `Network`, for batches of four `images`."""
+    # Dropout is slow to compile and has no bearing on the groups, so only one network has it.
+    module = Network(groups, dropout=0.1 if groups == 1 else 0.0)
+    with unoptimized():
+        variables = jax.jit(lambda: module.init(jax.random.key(0), np.ones((1, 8, 8, 3)), False))()
+        model = learning.from_flax(module, variables)
+        return learning.fed_avg(model, images([4]).batch_type(4), optax.sgd(0.05, 0.5))
 
 
 @pytest.fixture
@@ -66,9 +73,9 @@ def lowered_for_cuda(monkeypatch):
 @pytest.mark.parametrize("groups", [1, 2, 8])
 def test_convolutions_become_products_with_the_same_results(groups, lowered_for_cuda):
     dataset = images([5, 12, 0, 3, 8])
-    algorithm = network_algorithm(dataset, groups)
+    algorithm = network_algorithm(groups)
     options = {"test": dataset, "progress": False}
-    with tff.create_local_execution_context(engine="reference"):
+    with unoptimized(), tff.create_local_execution_context(engine="reference"):
         expected = learning.train(algorithm, dataset, 2, **options)
     with gpu_path():
         result = learning.train(algorithm, dataset, 2, **options)
@@ -198,7 +205,7 @@ def test_a_steady_round_moves_only_indexes_and_metrics(capfd, tmp_path):
         return True
 
     options = {"clients_per_round": 3, "out": tmp_path, "checkpoint_every": 100, "progress": False}
-    with gpu_path():
+    with unoptimized(), gpu_path():
         result = learning.train(algorithm, dataset, 9, callbacks=[watch], **options)
         report = tff.profile(algorithm.next, result.state, dataset.cohort([0, 1, 2], 4))
     *kinds, host_bytes = seen
@@ -218,7 +225,7 @@ def test_a_steady_round_moves_only_indexes_and_metrics(capfd, tmp_path):
 def test_a_run_whose_cohorts_vary_compiles_only_at_first(sampler):
     dataset, counts = images([6] * 60), []
     algorithm = dense_algorithm(dataset, sampler.clients_per_round)
-    with gpu_path(), count_compiles() as compiles:
+    with unoptimized(), gpu_path(), count_compiles() as compiles:
         callbacks = [lambda *_: counts.append(len(compiles))]
         result = learning.train(
             algorithm, dataset, 40, sampler=sampler, callbacks=callbacks, progress=False
@@ -236,12 +243,12 @@ def test_a_deterministic_run_asks_xla_for_that_and_resumes_bit_for_bit(tmp_path,
         return jit(function, **options)
 
     dataset = images([5, 12, 1, 3, 8, 9, 2])
-    algorithm = network_algorithm(dataset)
+    algorithm = network_algorithm(1)
     monkeypatch.setattr(jax, "jit", spy)
 
     def train(rounds, name):
         sampler = data.PoissonSampler(7, 4)
-        with gpu_path(deterministic=True):
+        with unoptimized(), gpu_path(deterministic=True):
             learning.train(
                 algorithm, dataset, rounds, sampler=sampler, out=tmp_path / name, progress=False
             )

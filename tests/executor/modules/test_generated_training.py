@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import tff_jax as tff
-from helpers import WAYS, assert_same, clients, server
+from helpers import WAYS, assert_same, clients, server, unoptimized
 from tff_jax_executor.kernels import kernels
 from tff_jax_executor.modules import cpu_rewrites, half_precision
 
@@ -22,7 +22,9 @@ class Network:
     """Convolutions and pools, then dense layers, some of which repeat in a scan."""
 
     def __init__(self, seed, has_halves=False):
-        self.rng, self.layers, self.weights = np.random.default_rng(seed), [], []
+        self.rng = np.random.default_rng(seed)
+        self.layers = []
+        self.weights = []
         self.batch = self.pick(1, 3, 10, 20, 24)
         self.shape = self.input = (self.batch, self.pick(6, 9), self.pick(7, 8), self.pick(1, 3, 8))
         for _ in range(self.pick(0, 1, 2, 3)):
@@ -115,7 +117,7 @@ class Network:
         return weights, rate / 2, total
 
 
-@pytest.mark.seeds(4)
+@pytest.mark.seeds(8)
 def test_local_training(seed):
     assert_trains_alike(Network(seed), WAYS.values())
 
@@ -141,7 +143,8 @@ def assert_trains_alike(network, ways):
     def program(start, data):
         return tff.sequence_reduce(data, tff.federated_broadcast(start), tff.jax_computation(step))
 
-    expected = [functools.reduce(jax.jit(step), batches, start) for batches in data]
+    with unoptimized():
+        expected = [functools.reduce(jax.jit(step), batches, start) for batches in data]
     for way in ways:
         with way():
             assert_same(program(start, data), expected, rtol=1e-3, atol=1e-4)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import tff_jax as tff
-from helpers import FACTOR, WAYS, at_clients
+from helpers import WAYS, map_over_clients, unoptimized
 
 # They use deprecated and lossy forms.
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.slow]
@@ -31,7 +31,8 @@ def harnesses():
 def pytest_generate_tests(metafunc):
     names = sorted(harnesses())
     if not metafunc.config.getoption("thorough"):
-        groups, rng = collections.defaultdict(list), random.Random(0)
+        groups = collections.defaultdict(list)
+        rng = random.Random(0)
         for name in names:
             groups[harnesses()[name].group_name].append(name)
         names = [rng.choice(group) for group in groups.values()]
@@ -52,7 +53,8 @@ def assert_close(actual, expected, rounding):
             np.testing.assert_array_equal(got, want)
             continue
         tolerance = 8 * max(float(jnp.finfo(want.dtype).eps), rounding)
-        got, want = got.astype(np.complex128), want.astype(np.complex128)
+        got = got.astype(np.complex128)
+        want = want.astype(np.complex128)
         scale = np.abs(want[np.isfinite(want)]).max(initial=0)
         np.testing.assert_allclose(got, want, tolerance, tolerance * scale)
 
@@ -70,23 +72,23 @@ def test_harness(name):
         return np.int32(seed), *jax.tree.map(jnp.asarray, made)
 
     try:
-        values = list(map(arguments, range(3)))
-        expected = jax.block_until_ready(list(map(jax.jit(function), values)))
+        with unoptimized():
+            values = list(map(arguments, range(3)))
+            expected = jax.block_until_ready(list(map(jax.jit(function), values)))
     except Exception:
         pytest.skip("jax.jit does not run it")
     dtypes = [x.dtype for x in jax.tree.leaves((values[0], expected[0]))]
     try:
-        local, program = tff.jax_computation(function, values[0]), at_clients(function, values[0])
+        local = tff.jax_computation(function, values[0])
     except TypeError as refusal:
         assert "TFF has no dtype" in str(refusal)
         pytest.xfail("refused: TFF has no such dtype")
     rounding = max((jnp.finfo(d).eps for d in dtypes if jnp.issubdtype(d, jnp.inexact)), default=0)
     check = functools.partial(assert_close, rounding=float(rounding))
     check(local(values[0]), expected[0])
-    with tff.create_local_execution_context(engine="reference"):
+    with unoptimized(), tff.create_local_execution_context(engine="reference"):
         check(local(values[0]), expected[0])
-    # A GPU's path is vectorized too, so the sample gives each case one of the two.
-    sampled = ["looped", random.Random(name).choice(["vectorized", "gpu"])]
-    for way in WAYS if FACTOR > 1 else sampled:
-        with WAYS[way]():
+    program = map_over_clients(local, values[0])
+    for way in WAYS.values():
+        with way():
             check(program(values), expected)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import tff_jax as tff
-from helpers import FACTOR, WAYS, assert_same, at_clients, clients, server
+from helpers import FACTOR, WAYS, assert_same, at_clients, clients, server, unoptimized
 
 pytestmark = pytest.mark.slow
 
@@ -21,12 +21,18 @@ F32 = np.float32
 
 
 def assert_engines_agree(program, *args, **tolerance):
-    with tff.create_local_execution_context(engine="reference"):
+    """Compares each way of the compiled engine with the reference, whose result it returns."""
+    with unoptimized(), tff.create_local_execution_context(engine="reference"):
         expected = program(*args)
     for way in WAYS.values():
         with way():
             assert_same(program(*args), expected, **tolerance)
     return expected
+
+
+def plain_jit(function, *args):
+    with unoptimized():
+        return jax.jit(function)(*args)
 
 
 def normal(seed, *shape):
@@ -116,7 +122,7 @@ def test_translated_operations(name, caplog):
     values = [normal(seed, 4, 6) for seed in range(3)]
     with caplog.at_level(logging.DEBUG, "tff_jax"):
         results = assert_engines_agree(at_clients(TRANSLATED[name], values[0]), values)
-    assert_same(results[0], jax.jit(TRANSLATED[name])(values[0]), atol=1e-5)
+    assert_same(results[0], plain_jit(TRANSLATED[name], values[0]), atol=1e-5)
     assert not [record.message for record in caplog.records if record.name == "tff_jax"]
 
 
@@ -125,7 +131,7 @@ def test_other_operations_run_as_stored(name, caplog):
     values = [normal(seed, 4, 6) for seed in range(3)]
     with caplog.at_level(logging.DEBUG, "tff_jax"):
         results = assert_engines_agree(at_clients(AS_STORED[name], values[0]), values)
-    assert_same(results[0], jax.jit(AS_STORED[name])(values[0]))
+    assert_same(results[0], plain_jit(AS_STORED[name], values[0]))
     assert "as stored" in caplog.text
 
 
@@ -171,7 +177,7 @@ class Everything(nn.Module):
 
 def test_a_real_model_is_translated_throughout(caplog):
     tokens = np.arange(12).reshape(2, 6) % 7
-    params = jax.jit(Everything().init)(jax.random.key(0), tokens)
+    params = plain_jit(Everything().init, jax.random.key(0), tokens)
     optimizer = optax.adam(0.01, eps=1e-3)
 
     def step(tokens):
@@ -212,7 +218,7 @@ def convolutions(draw):
     return [sizes[axis] for axis in layouts[0]], [window[axis] for axis in layouts[1]], options
 
 
-@settings(max_examples=14 * min(FACTOR, 8))  # More would pass the limit on one test's time.
+@settings(max_examples=30 * min(FACTOR, 4))  # More would pass the limit on one test's time.
 @given(convolutions())
 def test_generated_convolutions_and_their_gradients(case):
     x_shape, kernel_shape, options = case
