@@ -12,6 +12,7 @@ CASES = sorted(path.name for path in (DATA / "conformance").iterdir() if path.is
 
 
 def read_case(name):
+    """Returns a case's computation, its arguments, TFF's result, and the rest of `case.json`."""
     folder = DATA / "conformance" / name
     case = json.loads((folder / "case.json").read_text())
     with np.load(folder / "arrays.npz") as arrays:

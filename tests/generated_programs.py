@@ -86,17 +86,25 @@ recipes = st.lists(steps, min_size=4, max_size=10)
 one_client = st.tuples(members, st.lists(members, max_size=4))
 
 
+def _earlier(values, age):
+    """Returns the value `age` places before the latest, wrapping around if there are few."""
+    return values[-1 - age % len(values)]
+
+
 def program_of(recipe, returned="scq"):
-    """Its results are of the kinds that are `returned`."""
+    """Builds the program that `recipe` describes. Its results are of the `returned` kinds."""
 
     @tff.federated_computation(server(MEMBER), clients(MEMBER), clients(tff.SequenceType(MEMBER)))
     def program(s, c, q):
-        values, results = {"s": [s], "c": [c], "q": [q]}, []
+        values = {"s": [s], "c": [c], "q": [q]}
+        results = []
         for index, ages, is_returned in recipe:
             takes, gives, step = STEPS[index]
-            inputs = [values[kind][~(age % len(values[kind]))] for kind, age in zip(takes, ages)]
-            values[gives].append(step(*inputs))
-            results += values[gives][-1:] * (is_returned and gives in returned)
+            inputs = [_earlier(values[kind], age) for kind, age in zip(takes, ages)]
+            output = step(*inputs)
+            values[gives].append(output)
+            if is_returned and gives in returned:
+                results.append(output)
         return results, [values[kind][-1] for kind in returned]
 
     return program

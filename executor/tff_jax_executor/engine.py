@@ -21,7 +21,7 @@ from tff_jax_executor.plan.graph import Var, Vars
 from tff_jax_executor.plan.stages import Stage
 from tff_jax_executor.values import arithmetic, columns, remote
 from tff_jax_executor.values.columns import Clients, Column, Value
-from tff_jax_executor.workers.interface import Shares, Workers
+from tff_jax_executor.workers.interface import Shards, Workers
 from tff_jax_executor.workers.report import StageRecord
 from tff_jax_proto import structs
 
@@ -73,7 +73,7 @@ class Run:
                 self._bind(child_variables, child)
 
     @functools.cached_property
-    def _shards(self) -> Shares:
+    def _shards(self) -> Shards:
         """The cohort, divided among the workers when a stage first needs it."""
         index = self._plan.graph.client_index
         if index in self._plan.client_inputs:

@@ -140,7 +140,7 @@ def test_profile_shows_shards_balanced_by_size_over_devices():
     with tff.create_local_execution_context(devices=jax.devices("cpu"), group_size=2):
         report = tff.profile(define_round(), W, data=data)
     assert "vectorized in groups of 2, in 3 chunks" in report
-    assert "shares: 1 on cpu:0, 4 on cpu:1, 4 on cpu:2" in report
+    assert "shards: 1 on cpu:0, 4 on cpu:1, 4 on cpu:2" in report
     assert re.search(r"Stage \d at clients, [\d.,]+ ms", report)
 
 

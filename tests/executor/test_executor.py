@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tff_jax as tff
-from helpers import assert_same, clients, count_compiles, run_python, server
+from helpers import assert_same, clients, count_compiles, run_python, server, unoptimized
 from tff_jax.executor import XlaExecutor, XlaValue, to_representation_for_type
 from tff_jax_executor import runtime
 from tff_jax_executor.kernels import programs
@@ -21,6 +21,13 @@ from tff_jax_executor.kernels import programs
 I32, F32 = np.int32, np.float32
 subtract = tff.jax_computation(lambda x, y: x - y, I32, I32)
 total = tff.federated_computation(tff.federated_sum, clients(I32))
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles_for_plumbing():
+    """These tests are about calls and contexts, and check no kernel's arithmetic."""
+    with unoptimized():
+        yield
 
 
 async def test_values_structs_selections_and_calls():

@@ -28,7 +28,6 @@ class Chunk:
 
 
 Shard = list[Chunk]
-Share = Shard
 
 
 def divide(

@@ -245,14 +245,16 @@ def test_generated_convolutions_and_their_gradients(case):
         ((2, 2), (3, 1), (1, 1), "VALID"),
     ],
 )
-@pytest.mark.parametrize(("combine", "initial"), [(lax.max, -np.inf), (lax.min, np.inf)])
-def test_pooling_breaks_ties_as_the_original_does(
-    shape, window, strides, padding, combine, initial
-):
-    def function(x):
-        pool = lambda x: lax.reduce_window(x, initial, combine, window, strides, padding)  # noqa: E731
+def test_pooling_breaks_ties_as_the_original_does(shape, window, strides, padding):
+    def with_gradient(x, combine, initial):
+        def pool(x):
+            return lax.reduce_window(x, initial, combine, window, strides, padding)
+
         y, pullback = jax.vjp(pool, x)
         return y, pullback(jnp.arange(1.0, y.size + 1).reshape(y.shape))
+
+    def function(x):
+        return {"max": with_gradient(x, lax.max, -np.inf), "min": with_gradient(x, lax.min, np.inf)}
 
     choices = np.random.default_rng(0).choice
     values = [

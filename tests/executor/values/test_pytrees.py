@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import typing
 
 import equinox as eqx
@@ -199,35 +200,46 @@ def test_a_model_that_jax_has_sorted_keeps_its_type():
     assert update.type_signature.result == update.type_signature.parameter
 
 
+def draw(key):
+    key, use = jax.random.split(key)
+    return key, jax.random.normal(use, (3,))
+
+
+def add_a_draw(state, _):
+    key, noise = draw(state[0])
+    return key, state[1] + noise
+
+
+@functools.cache
+def program_with_keys(impl):
+    """Returns a program that takes typed keys in every place, one key, and an array of keys."""
+    key = jax.random.key(7, impl=impl)
+    keys = jax.random.split(key, 3)
+    traced_draw = tff.jax_computation(draw)
+
+    @tff.federated_computation(server(key), clients(key), clients(tff.SequenceType(I32)), keys)
+    def program(one, each, data, many):
+        start = tff.federated_map(traced_draw, each)
+        return (
+            tff.federated_map(traced_draw, one),
+            tff.sequence_reduce(data, start, tff.jax_computation(add_a_draw)),
+            tff.jax_computation(lambda k: k[::-1])(many),
+        )
+
+    return program, key, keys
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
 @pytest.mark.parametrize("options", [{"engine": "reference"}, {}, {"group_size": 2}])
 def test_typed_keys(impl, options, tmp_path):
-    def draw(key):
-        key, use = jax.random.split(key)
-        return key, jax.random.normal(use, (3,))
-
-    def step(state, _):
-        key, noise = draw(state[0])
-        return key, state[1] + noise
-
-    key = jax.random.key(7, impl=impl)
-    keys = jax.random.split(key, 3)
-
-    @tff.federated_computation(server(key), clients(key), clients(tff.SequenceType(I32)), keys)
-    def program(one, each, data, many):
-        start = tff.federated_map(tff.jax_computation(draw), each)
-        return (
-            tff.federated_map(tff.jax_computation(draw), one),
-            tff.sequence_reduce(data, start, tff.jax_computation(step)),
-            tff.jax_computation(lambda k: k[::-1])(many),
-        )
-
-    states = [draw(keys[0]), step(draw(keys[1]), 0), step(step(draw(keys[2]), 0), 0)]
+    program, key, keys = program_with_keys(impl)
+    data = [[], [0], [0, 0]]
+    states = [functools.reduce(add_a_draw, own, draw(start)) for start, own in zip(keys, data)]
     tff.save(program, tmp_path / "f")
     with tff.create_local_execution_context(**options):
         for computation, each in [(program, list(keys)), (tff.load(tmp_path / "f"), keys)]:
-            result = computation(key, each, [[], [0], [0, 0]], keys)
+            result = computation(key, each, data, keys)
             assert_same(result, (draw(key), states, keys[::-1]))
 
 
