@@ -2,16 +2,20 @@
 
 import csv
 from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
+import pytest
 
+from tff_jax import data, experiment, learning
 from tff_jax._cli import options, train
 
 TABLE = "--data table.csv --client-column clinic --label-column outcome"
-
-
-class Stop(BaseException):
-    """Ends a command early, once a test has seen what it wanted to."""
+_MAKERS = (
+    "fed_avg fed_sgd fed_prox ditto fed_buff fed_avgm fed_adam fed_yogi fed_adagrad scaffold "
+    "fed_nova mime mime_lite k_means"
+).split()
 
 
 def write_table():
@@ -28,6 +32,34 @@ def spec_of(flags):
     with train.train.make_context("train", flags.split()) as context:
         config = context.params.pop("config")
         return options.spec_of(context.params, config)
+
+
+class Calls(NamedTuple):
+    """What a spec had the library do."""
+
+    maker: str  # The function of `learning` that was to make the algorithm.
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    clients: data.FederatedData
+    training: dict[str, Any]  # The keywords of `train`.
+
+
+class _Enough(Exception):
+    """Ends a run before its first round."""
+
+
+def library_calls(flags):
+    """Runs the spec of those flags as far as `learning.train`, and traces nothing."""
+    makers = {name: mock.Mock() for name in _MAKERS}
+    for maker in makers.values():
+        maker.return_value.aggregator.privacy = None
+    training = mock.Mock(side_effect=_Enough)
+    with mock.patch.multiple(learning, train=training, **makers), pytest.raises(_Enough):
+        experiment.run(spec_of(f"{flags} --quiet"))
+    ((name, maker),) = [(name, maker) for name, maker in makers.items() if maker.called]
+    algorithm, clients = training.call_args.args
+    assert algorithm is maker.return_value
+    return Calls(name, *maker.call_args, clients, training.call_args.kwargs)
 
 
 def metrics(folder="run"):

@@ -1,6 +1,7 @@
 """The `tff-jax` command."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,6 @@ import tff_jax as tff
 from cli_helpers import TABLE, metrics
 from helpers import DATA, clients, product_dtypes, run_python
 from tff_jax._cli import main, train
-
-RNG = np.random.default_rng(0)
-
 
 SHORT = f"train {TABLE} --model linear --rounds 12 --clients-per-round 5 --out run"
 
@@ -36,31 +34,80 @@ def test_no_arguments_train_on_digits_and_the_same_command_resumes(cli):
     assert "lr was 0.1 and is now 0.2" in cli(f"train --rounds 103 --lr 0.2 --out {folder}", 1)
 
 
+def described(path):
+    """Looks up such as "aggregator.bits" in the run's `config.json`, which is made from the objects."""
+    found = json.loads(Path("run/config.json").read_text())
+    for key in path.split("."):
+        found = found[key]
+    return found
+
+
+def moves(rate, decay):
+    """Describes plain SGD as `config.json` does: by its moves at some steps, on falling gradients."""
+    steps = np.array([0, 1, 2, 9, 99, 999])
+    return {"relative": pytest.approx(rate * decay**steps / (steps + 1), 1e-4)}
+
+
+# Each command, with what the algorithm that it ran must show of its flags.
+LEARNERS = {
+    "--algorithm fedsgd --lr 1 --sampler weighted": {"algorithm.name": "fed_sgd"},
+    "--algorithm fedprox --mu 0.1 --steps 3 --unweighted --aggregator secure:5": {
+        "algorithm.mu": 0.1,
+        "algorithm.weighted": False,
+        "settings.steps": 3,
+        "aggregator.total.name": "secure_sum",
+    },
+    "--algorithm fedavgm --momentum 0.5 --clip quantile:0.8 --zero 100": {
+        "algorithm.momentum": 0.5,
+        "aggregator.name": "zeroing",
+        "aggregator.inner.name": "clipping",
+    },
+    "--algorithm fedadam --server-lr 0.1 --top-k 0.5 --quantize 4 --rotate": {
+        "algorithm.rates.server_lr": 0.1,
+        "aggregator.fraction": 0.5,
+        "aggregator.inner.bits": 4,
+        "aggregator.inner.rotate": True,
+    },
+    "--algorithm fedyogi --server-lr 0.1 --aggregator median --sampler poisson": {
+        "algorithm.name": "fed_yogi",
+        "aggregator.name": "median",
+        "settings.sampler.kind": "PoissonSampler",
+    },
+    "--algorithm fedadagrad --server-lr 0.2 --aggregator multi-krum:1,2 --dropout 0.2": {
+        "aggregator.select": 2,
+        "settings.sampler.dropout": 0.2,
+    },
+    "--algorithm scaffold --aggregator trimmed-mean:0.2 --partition dirichlet:0.5 --clients 6": {
+        "algorithm.population": 6,
+        "aggregator.name": "trimmed_mean",
+    },
+    "--algorithm fednova --optimizer momentum --partition quantity:1 --clients 6": {
+        "algorithm.name": "fed_nova"
+    },
+    "--algorithm mime --lr-decay 0.9 --aggregator geometric-median": {
+        "algorithm.optimizer": moves(0.1, decay=0.9),
+        "aggregator.name": "geometric_median",
+    },
+    "--algorithm mimelite --optimizer momentum --local output/bias": {
+        "algorithm.name": "mime_lite"
+    },
+    "--algorithm dp-fedavg --noise-multiplier 0.2 --clip quantile:0.5": {
+        "aggregator.noise_multiplier": 0.2
+    },
+    "--noise-multiplier 0.2 --tree --unnoised-metrics": {"aggregator.name": "tree_aggregation"},
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options",
-    [
-        "--algorithm fedsgd --lr 1 --sampler weighted",
-        "--algorithm fedprox --mu 0.1 --steps 3 --unweighted --aggregator secure:5",
-        "--algorithm fedavgm --momentum 0.5 --clip quantile:0.8 --zero 100",
-        "--algorithm fedadam --server-lr 0.1 --top-k 0.5 --quantize 4 --rotate",
-        "--algorithm fedyogi --server-lr 0.1 --aggregator median --sampler poisson",
-        "--algorithm fedadagrad --server-lr 0.2 --aggregator multi-krum:1,2 --dropout 0.2",
-        "--algorithm scaffold --aggregator trimmed-mean:0.2 --partition dirichlet:0.5 --clients 6",
-        "--algorithm fednova --optimizer momentum --partition quantity:1 --clients 6",
-        "--algorithm mime --lr-decay 0.9 --aggregator geometric-median",
-        "--algorithm mimelite --optimizer momentum --local output/bias",
-        "--algorithm dp-fedavg --noise-multiplier 0.2 --clip quantile:0.5",
-        "--noise-multiplier 0.2 --tree --unnoised-metrics",
-    ],
-)
-def test_algorithms_aggregators_and_privacy_learn(options, cli):
+@pytest.mark.parametrize(("options", "expected"), LEARNERS.items(), ids=list(LEARNERS))
+def test_algorithms_aggregators_and_privacy_learn(options, expected, cli):
     if "noise" in options:  # Then the columns are left in their own scales.
-        x = RNG.normal(size=(400, 2))
+        x = np.random.default_rng(0).normal(size=(400, 2))
         np.savez("table.npz", x=x, outcome=x[:, 0] > x[:, 1], clinic=np.arange(400) % 8)
         options += " --data table.npz --categories outcome=0,1 --noise-seed 0"
-    cli(f"{SHORT} {options}")
+    cli(f"{SHORT} {options} --eval-every 12")
     assert float(metrics()[-1]["test_accuracy"]) > 0.85
+    assert {path: described(path) for path in expected} == expected
 
 
 @pytest.mark.slow
@@ -72,27 +119,45 @@ def test_a_target_epsilon_is_spent_and_cannot_be_stretched(cli):
     assert "noise_multiplier was" in cli(f"{command} --rounds 6", 1)
 
 
+FEW_DIGITS = "--clients 40 --clients-per-round 2 --test-fraction 0.05"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
-        "--model cnn --partition shards:2 --clients 20",
-        "--model lstm --clients 10 --freeze lstm/bias",
+        f"--model cnn {FEW_DIGITS} --partition shards:10",
+        f"--model lstm {FEW_DIGITS} --freeze lstm/bias",
         "--algorithm kmeans",
         "--data play.txt --lr 1",
         "--data table.csv --client-column clinic --label-column weight --lr 0.001",
-        f"{TABLE} --model mine:make",
     ],
 )
 def test_models_lower_the_loss(options, cli):
     Path("play.txt").write_text(f"ONE:\n{'to and fro ' * 90}\n\nTWO:\n{'fro and to ' * 50}\n")
+    cli(f"train --rounds 4 --out run {options}")
+    assert float(metrics()[-1]["test_loss"]) < float(metrics()[0]["test_loss"])
+
+
+def test_a_model_of_ones_own_learns_and_its_run_repeats_from_its_config(cli, monkeypatch):
     Path("mine.py").write_text(
         "import numpy as np, tff_jax as tff\n"
         "def make(task):\n"
         "    return tff.learning.from_jax(lambda w, x: x @ w, np.zeros((2, len(task.classes))))\n"
     )
-    cli(f"train --rounds 4 --out run {options}")
+    Path("spec.toml").write_text(
+        "model = 'mine:make'\nrounds = 2\nout = 'run'\n"
+        "[data]\nsource = 'table.csv'\nclient-column = 'clinic'\nlabel-column = 'outcome'\n"
+    )
+    cli("train --config spec.toml")
+    assert "Resuming after round 2" in cli(f"train {TABLE} --model mine:make --rounds 4 --out run")
     assert float(metrics()[-1]["test_loss"]) < float(metrics()[0]["test_loss"])
+
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    cli("train --config ../run/config.json --model mine:make --out run")
+    for name in "metrics.csv", "weights.safetensors", "config.json":
+        assert Path("run", name).read_bytes() == Path("../run", name).read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -121,7 +186,7 @@ def test_models_lower_the_loss(options, cli):
         ("train --metric f2", "The built-in ones are"),
         ("train --metric r2", "needs a regression"),
         ("train --class-weights 1,9", "2 class weights for a model of 10"),
-        ("train --class-weights balanced --epsilon 1", "void the privacy guarantee"),
+        ("train --class-weights balanced --noise-multiplier 1", "void the privacy guarantee"),
         ("train --accountant pld", "--accountant needs"),
         ("train --epsilon 1 --accountant pld --sampler uniform", "can't account for uniform"),
         (f"train {TABLE} --categories outcome=well,dead", "has 'ill'. Add it"),
@@ -130,7 +195,10 @@ def test_models_lower_the_loss(options, cli):
         ("train --algorithm dp-fedavg", "--noise-multiplier or --epsilon"),
         ("train --epsilon 1 --aggregator median", "only for the mean"),
         ("train --noise-multiplier 1 --algorithm scaffold", "void the privacy guarantee"),
-        ("train --out table.csv", "is a file"),
+        ("train --epsilon 1 --mechanism laplace", "no privacy mechanism 'laplace'"),
+        ("train --config absent.toml", "No such file or directory: absent.toml"),
+        ("train --config table.csv", "not valid TOML"),
+        (f"train {TABLE} --model linear --out table.csv", "is a file"),
         ("plot .", "no metrics.csv"),
         ("plot table.csv", "no column `round`"),
         ("run table.csv", "neither a file from tff_jax.save"),
@@ -182,6 +250,9 @@ def test_help_lists_every_flag_and_does_not_load_jax():
     """
     text = run_python(code)
     assert all(param.opts[0] in text and param.help for param in train.train.params)
+    usual = re.findall(r"^  (--[\w-]+)", text.split("Usual options:")[1].split("\n\n")[0], re.M)
+    assert {"--data", "--model", "--algorithm", "--rounds", "--lr", "--config"} < set(usual)
+    assert len(usual) <= 13
 
 
 @pytest.mark.slow
@@ -193,11 +264,9 @@ def test_precision_narrows_the_products_and_still_learns(cli):
 
 
 def test_plot_compares_runs(cli):
-    for name, delimiter in [("_first", ","), ("$second^$", ";")]:
+    for name in "_first", "$second^$":
         Path("runs", name).mkdir(parents=True)
-        Path("runs", name, "metrics.csv").write_text(
-            "Title\nround,test_loss,x\n1,n/a,\n2.0,1,3\n3,".replace(",", delimiter)
-        )
+        Path("runs", name, "metrics.csv").write_text("round,test_loss,x\n1,,\n2,1,3\n3,,\n")
     cli("plot runs -o figures/both.svg")
     drawn = Path("figures/both.svg").read_text()
     assert all(text in drawn for text in ["test loss", "_first", r"second^"])

@@ -1,6 +1,7 @@
 """The command's cache of compiled programs. Only a new process shows what it holds."""
 
 import os
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,8 +10,6 @@ import pytest
 import tff_jax as tff
 from helpers import run_python
 from tff_jax._cli import compile_cache
-
-pytestmark = pytest.mark.slow
 
 RUN = """
     import jax
@@ -23,33 +22,35 @@ RUN = """
 
 
 @pytest.fixture
-def run(tmp_path):
-    tff.save(tff.jax_computation(lambda x: x * x, np.int32), tmp_path / "square.tffjax")
-    (tmp_path / "in.json").write_text("7")
-
-    def run(**variables):
-        env = os.environ | {"TFF_JAX_CACHE": str(tmp_path / "cache")} | variables
-        result, source = run_python(RUN, cwd=tmp_path, env=env).split()
-        assert result == "49"
-        return source
-
-    return run
+def square(cli):
+    """The current folder has a computation and its argument."""
+    tff.save(tff.jax_computation(lambda x: x * x, np.int32), "square.tffjax")
+    Path("in.json").write_text("7")
 
 
-def test_a_second_run_compiles_nothing_and_a_damaged_cache_is_rebuilt(run, tmp_path):
-    assert [run(), run()] == ["compiled", "hit"]
-    for entry in (tmp_path / "cache" / "compiled").glob("*-cache"):
+@pytest.mark.slow
+def test_a_second_run_compiles_nothing_and_a_damaged_entry_is_passed_over(square, monkeypatch):
+    monkeypatch.setenv("TFF_JAX_CACHE", "cache")
+    assert run_python(RUN).split() == ["49", "compiled"]
+    assert run_python(RUN).split() == ["49", "hit"]
+    for entry in Path("cache/compiled").glob("*-cache"):
         entry.write_bytes(entry.read_bytes()[:20])
-    assert [run(), run(), run()] == ["compiled", "compiled", "hit"]
+    assert run_python(RUN).split() == ["49", "compiled"]
 
 
-def test_a_cache_that_cannot_be_written_is_done_without(run, tmp_path):
-    assert run(TFF_JAX_CACHE=str(tmp_path / "in.json")) == "compiled"
+def test_a_cache_that_cannot_be_written_is_done_without(square, cli, monkeypatch):
+    monkeypatch.setenv("TFF_JAX_CACHE", "in.json")
+    assert not is_on()
+    assert cli("run square.tffjax in.json") == "49\n"
 
 
-def test_jaxs_own_setting_turns_it_off(run, tmp_path):
-    assert run(JAX_ENABLE_COMPILATION_CACHE="false") == "compiled"
-    assert not (tmp_path / "cache").exists()
+def test_jaxs_own_setting_turns_it_off(square, cli, monkeypatch, request):
+    monkeypatch.setenv("TFF_JAX_CACHE", "cache")
+    jax.config.update("jax_enable_compilation_cache", False)
+    request.addfinalizer(lambda: jax.config.update("jax_enable_compilation_cache", True))
+    assert not is_on()
+    assert cli("run square.tffjax in.json") == "49\n"
+    assert not Path("cache").exists()
 
 
 def is_on():

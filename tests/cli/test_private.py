@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import dp_accounting as dp
@@ -9,15 +10,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cli_helpers import metrics
-from tff_jax import learning
+from cli_helpers import library_calls, metrics
+from helpers import DATA
 from tff_jax.experiment import ModelSpec, pretrained
 
 pytestmark = pytest.mark.filterwarnings("ignore:These columns are no inputs")
 
 TRAIN = "train --data visits.csv --label-column outcome --model linear --rounds 1"
 PUBLIC = "--categories outcome=ill,well --no-standardize"
-PRIVATE = f"{TRAIN} {PUBLIC} --epsilon 1"
+PRIVATE = f"{TRAIN} {PUBLIC} --noise-multiplier 1"
 
 
 @pytest.fixture(autouse=True)
@@ -31,29 +32,20 @@ def visits(cli):
     return table
 
 
-@pytest.fixture
-def sets(cli, monkeypatch):
+def sets(line):
     """Gives the patients that a command would train, validate and test on, client by client."""
 
     def patients(data):
         return [set((data[client]["x"][:, 0] * 64).astype(int).tolist()) for client in data or ()]
 
-    def find(line):
-        found = []
-
-        def note(algorithm, data, test, validation, **options):
-            found.extend(map(patients, (data, validation, test)))
-            raise ValueError("Enough.")
-
-        monkeypatch.setattr(learning, "train", note)
-        assert "Enough." in cli(line, 1)
-        return found
-
-    return find
+    calls = library_calls(line.removeprefix("train"))
+    return list(
+        map(patients, [calls.clients, calls.training["validation"], calls.training["test"]])
+    )
 
 
 @pytest.mark.parametrize("flags", ["", "--client-column patient_id", "--clients 60"])
-def test_each_person_is_a_client_in_one_set_whatever_the_seed(flags, sets):
+def test_each_person_is_a_client_in_one_set_whatever_the_seed(flags):
     found = sets(f"{PRIVATE} {flags} --validation-fraction 0.2")
     assert all(found)
     assert sorted(sorted(client) for each in found for client in each) == [[n] for n in range(60)]
@@ -61,7 +53,7 @@ def test_each_person_is_a_client_in_one_set_whatever_the_seed(flags, sets):
 
 
 @pytest.mark.parametrize("flags", ["", "--client-column patient_id"])
-def test_a_test_file_of_the_same_people_is_used_only_for_those_held_out(flags, sets, visits):
+def test_a_test_file_of_the_same_people_is_used_only_for_those_held_out(flags, visits):
     visits[:200].to_csv("visits.csv", index=False)
     visits[100:].to_csv("later.csv", index=False)
     trained, _, tested = (
@@ -80,10 +72,10 @@ def test_a_refusal_names_all_the_flags_that_make_it_run(cli):
     assert named == [("--range", "a"), ("--range", "b"), ("--categories", "outcome")]
     assert not Path("run").exists()
     flags = "--range a=0,1 --range b=0,1 --categories outcome=ill,well"
-    said = cli(f"{TRAIN} --epsilon 1 --out run {flags}")
+    said = cli(f"{TRAIN} --noise-multiplier 1 --out run {flags}")
     assert re.search(r"Test set: \d+ of the 60 clients", said)
     assert "The unit of privacy is one client: all the rows with one value of 'patient_id'" in said
-    said = cli(f"{TRAIN} --epsilon 1 --out other --public-encoding")
+    said = cli(f"{TRAIN} --noise-multiplier 1 --out other --public-encoding")
     assert "found in the data count as public" in said
 
 
@@ -103,7 +95,7 @@ def test_mistakes_are_named(flags, message, cli):
 
 @pytest.mark.slow
 def test_epsilon_is_what_a_run_and_the_one_it_starts_from_spend_together(cli):
-    cli(f"{PRIVATE} --out first")
+    cli(f"{TRAIN} {PUBLIC} --epsilon 1 --out first")
     assert "Raise --epsilon" in cli(f"{TRAIN} {PUBLIC} --epsilon 0.9 --start-from first", 2)
     cli(f"{TRAIN} {PUBLIC} --epsilon 2 --start-from first --seed 1 --out run")
     accountant = dp.rdp.RdpAccountant()
@@ -116,7 +108,7 @@ def test_epsilon_is_what_a_run_and_the_one_it_starts_from_spend_together(cli):
 
 
 def test_a_model_that_a_run_saved_is_a_start_from_that_run(cli):
-    cli(f"{TRAIN} --out first")
+    shutil.copytree(DATA / "runs/v2-wards", "first")
     for folder in "first/pretrained", "downloads/bert":
         Path(folder).mkdir(parents=True)
     assert pretrained.run_of(ModelSpec(name="hf:first/pretrained")) == Path("first").resolve()

@@ -1,48 +1,23 @@
 """Each field of a spec reaches the data, the model, the algorithm or the call of `train`."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from cli_helpers import TABLE, Stop, spec_of
+from cli_helpers import TABLE, library_calls, spec_of
 from tff_jax import aggregators as agg
-from tff_jax import data, experiment, learning
+from tff_jax import data, learning
 from tff_jax.experiment import pretrained
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs.folder import descriptions
 
-MAKERS = (
-    "fed_avg fed_sgd fed_prox ditto fed_buff fed_avgm fed_adam fed_yogi fed_adagrad scaffold "
-    "fed_nova mime mime_lite k_means"
-).split()
 PRIVATE = "--public-encoding --test-fraction 0"
 
 
-class Calls(NamedTuple):
-    """What a spec had the library do."""
-
-    maker: str  # The function of `learning` that was to make the algorithm.
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-    clients: data.FederatedData
-    training: dict[str, Any]  # The keywords of `train`.
-
-
 def calls_of(line):
-    """Runs a command line's spec up to `learning.train`, with nothing traced."""
-    makers = {name: mock.Mock() for name in MAKERS}
-    for maker in makers.values():
-        maker.return_value.aggregator.privacy = None
-    train = mock.Mock(side_effect=Stop)
-    with mock.patch.multiple(learning, train=train, **makers), pytest.raises(Stop):
-        experiment.run(spec_of(f"{TABLE} --model linear --quiet {line}"))
-    ((name, maker),) = [(name, maker) for name, maker in makers.items() if maker.called]
-    algorithm, clients = train.call_args.args
-    assert algorithm is maker.return_value
-    return Calls(name, *maker.call_args, clients, train.call_args.kwargs)
+    return library_calls(f"{TABLE} --model linear {line}")
 
 
 @pytest.mark.parametrize(
@@ -266,3 +241,9 @@ def test_the_model_and_the_batches_get_their_options():
 def test_a_pretrained_model_has_its_own_defaults(line, optimizer, lr):
     algorithm = pretrained.with_defaults(spec_of(line)).algorithm
     assert (algorithm.optimizer, algorithm.lr) == (optimizer, lr)
+
+
+def test_k_means_gets_its_clusters_or_the_number_of_classes():
+    for line, count in ("", 2), ("--clusters 5", 5):
+        calls = library_calls(f"{TABLE} --algorithm kmeans {line}")
+        assert (calls.maker, calls.arguments[0]) == ("k_means", count)

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import json
 import threading
 
@@ -10,18 +11,18 @@ import numpy as np
 import optax
 import pytest
 
-from learning_helpers import MODEL, START, TYPE, train
+from learning_helpers import MODEL, START, TYPE, train, without_plots
 from tff_jax import learning
-from tff_jax.learning.runs import curves, plots
+from tff_jax.learning.runs import curves
 
 BASE = learning.fed_avg(MODEL, TYPE, "lr", rates={"lr": 0.1})
 WORLD = learning.World("lognormal:5,1")
 
 
 @pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    """Drawing takes longer than these runs."""
-    monkeypatch.setattr(plots, "_draw", lambda *_: None)
+def no_pictures():
+    with without_plots():
+        yield
 
 
 def run(out, seed, lr, rounds=8, **options):
@@ -134,12 +135,6 @@ def test_a_mean_curve_goes_as_far_as_all_its_seeds():
         learning.plot({"a": train(BASE, 1).metrics}, "unwritten.png", against="time")
 
 
-def test_clients_results_as_a_spreadsheet_saves_them(tmp_path):
-    (tmp_path / "clients.csv").write_text("Client;Examples;Test Accuracy\r\neast;4;0,75\r\n")
-    (row,) = curves.of_clients([tmp_path / "metrics.csv"])
-    assert (row["examples"], row["test_accuracy"]) == (4, 0.75)
-
-
 def stored_rows(folder):
     with open(folder / "summary.csv") as file:
         return list(csv.DictReader(file))
@@ -185,6 +180,12 @@ def huber(delta):
     return lambda outputs, y: optax.huber_loss(outputs, y, delta=delta)
 
 
+@functools.cache
+def with_huber_loss(delta, lr):
+    model = learning.from_jax(lambda w, x: x @ w, START, loss=huber(delta), metrics=["mae"])
+    return learning.fed_avg(model, TYPE, "lr", rates={"lr": lr})
+
+
 @pytest.mark.parametrize(
     ("varied", "monitor", "reason"),
     [
@@ -197,11 +198,9 @@ def huber(delta):
     ],
 )
 def test_settings_are_ranked_only_by_what_they_share(varied, monitor, reason, tmp_path):
-    def one(out, seed, delta=1.0, lr=0.1, label=1.0, input=1.0, weight=1.0):
-        model = learning.from_jax(lambda w, x: x @ w, START, loss=huber(delta), metrics=["mae"])
+    def one(out, seed, delta=0.2, lr=0.2, label=1.0, input=1.0, weight=1.0):
         held = {"x": input * HELD[0], "y": label * HELD[1], "example_weight": [1.0, 1.0, weight]}
-        algorithm = learning.fed_avg(model, TYPE, "lr", rates={"lr": lr})
-        return train(algorithm, 1, out=out, validation=held, monitor=monitor)
+        return train(with_huber_loss(delta, lr), 1, out=out, validation=held, monitor=monitor)
 
     with pytest.warns(UserWarning, match=reason) if reason else contextlib.nullcontext():
         rows = learning.sweep(one, {varied: [0.01, 0.2]}, tmp_path, progress=False)
