@@ -50,7 +50,7 @@ class _Enough(Exception):
 
 def library_calls(flags):
     """Runs the spec of those flags as far as `learning.train`, and traces nothing."""
-    makers = {name: mock.Mock() for name in _MAKERS}
+    makers = {name: mock.create_autospec(getattr(learning, name)) for name in _MAKERS}
     for maker in makers.values():
         maker.return_value.aggregator.privacy = None
     training = mock.Mock(side_effect=_Enough)

@@ -35,7 +35,7 @@ def test_no_arguments_train_on_digits_and_the_same_command_resumes(cli):
 
 
 def described(path):
-    """Looks up such as "aggregator.bits" in the run's `config.json`, which is made from the objects."""
+    """Looks up such as "aggregator.bits" in `config.json`, which describes what the run used."""
     found = json.loads(Path("run/config.json").read_text())
     for key in path.split("."):
         found = found[key]
@@ -43,7 +43,7 @@ def described(path):
 
 
 def moves(rate, decay):
-    """Describes plain SGD as `config.json` does: by its moves at some steps, on falling gradients."""
+    """Describes plain SGD as `config.json` does: by its moves on falling gradients."""
     steps = np.array([0, 1, 2, 9, 99, 999])
     return {"relative": pytest.approx(rate * decay**steps / (steps + 1), 1e-4)}
 
