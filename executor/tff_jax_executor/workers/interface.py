@@ -29,9 +29,6 @@ class Shards(Protocol):
         """
 
 
-Shares = Shards
-
-
 class Workers(Protocol):
     """Where a context runs its clients."""
 

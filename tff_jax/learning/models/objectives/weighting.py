@@ -8,9 +8,7 @@ from jax import Array
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Batch, Tree
-from tff_jax.data._dataset import IGNORED, WEIGHT, FederatedData, rows_of
-from tff_jax.data._remote import Remote
-from tff_jax.data.tasks.at_sites import questions
+from tff_jax.data._dataset import WEIGHT
 from tff_jax.learning.models.objectives import losses
 
 ClassWeights = Sequence[float] | Mapping[int, float] | None
@@ -18,35 +16,6 @@ ClassWeights = Sequence[float] | Mapping[int, float] | None
 
 class Balanced(tuple[float, ...]):
     """Class weights that were counted from all clients' labels. A private run refuses them."""
-
-
-def balanced_weights(data: FederatedData, classes: int | None = None) -> Sequence[float]:
-    """Weights for `class_weights=` under which each class counts equally, as in scikit-learn.
-
-    Args:
-        data: The training set, whose labels `y` number the classes.
-        classes: How many there are. By default, up to the largest label.
-
-    Returns:
-        For each class, `examples / (classes * its examples)`. One that doesn't occur gets 1.
-
-    Example:
-        >>> from tff_jax import data, learning
-        >>> learning.balanced_weights(data.from_arrays(([1.0] * 5, [0, 0, 0, 0, 1])))
-        (0.625, 2.5)
-    """
-    counts = questions.class_counts(data) if isinstance(data, Remote) else _counts(data)
-    counts += [0] * ((classes or 0) - len(counts))
-    even = sum(counts) / max(int(np.count_nonzero(counts)), 1)
-    return Balanced(even / count if count else 1.0 for count in counts)
-
-
-def _counts(data: FederatedData) -> list[int]:
-    labels = rows_of(data).column("y").ravel()
-    labels = labels[labels != IGNORED]
-    if labels.dtype == object or ((labels % 1 != 0) | (labels < 0)).any():
-        raise checks.Unsuitable("Class weights need labels that number classes: 0, 1, ...")
-    return np.bincount(labels.astype(np.int64)).tolist()
 
 
 def checked(given: ClassWeights) -> ClassWeights:
