@@ -62,6 +62,7 @@ def test_flags_override_the_file_even_with_their_defaults():
         ("a.toml", "split = 2024-01-01", "is not a text"),
         ("a.toml", "[categories]\nblood = ['A']", "categories, {'blood': ['A']}, is not a text"),
         ("a.toml", "\ndata = wards.csv", "(at line 2, column 8)"),
+        ("a.toml", "# Nothing.", "It has no options"),
         ("a.yaml", "rounds: 5", "not valid TOML"),
         ("a.toml", "lr = " + "[" * 5000, "a.toml"),
         ("a.json", "{", "not valid JSON"),

@@ -36,6 +36,8 @@ def read_spec(path: str | os.PathLike[str], /, **options: object) -> ExperimentS
     is_of_a_run = file.suffix.lower() == ".json"
     try:
         content = _spec_of_run(file) if is_of_a_run else tomllib.loads(_text_of(file))
+        if not content:  # It would quietly train on the built-in digits.
+            raise ValueError("It has no options. Write some in it, or leave it out.")
         spec = ExperimentSpec().with_options(**_by_name(content))
     except tomllib.TOMLDecodeError as error:
         raise Unsuitable(
