@@ -1,7 +1,6 @@
-"""From a file format to columns, with a module for each format.
+"""Reads files into examples, with a module for each format.
 
-Its `pieces(source, options)` streams a file's examples, and if a file can hold several splits,
-its `splits(source)` names them. `formats` chooses the module, `folders` the files, `naming`
-their splits and clients, and `files` reads them. Tables of every kind go through `tables`; those
-of text first go through `grid`.
+`files` is the way in. It has `folders` choose a folder's files, `naming` tell their splits and
+clients, and `formats` find each file's reader. The readers are in `tabular` and `datasets`, and
+`base` has the options that they all take. To add one, see `formats`.
 """

@@ -1,4 +1,4 @@
-"""What all readers share: their inputs, and how the names of columns are understood."""
+"""What all readers share: their options, and how the names of columns are matched."""
 
 import dataclasses
 import re
@@ -9,43 +9,69 @@ from typing import NamedTuple
 
 from tff_jax._support import checks
 from tff_jax.data._dataset import NOBODY
-from tff_jax.data._splits import VERSION
 
+# Columns with these names need not be named by the user. An earlier name is preferred.
 CLIENT_NAMES = ["client", "client_id", "client_ids", "writer_id", "character_id", "user", "user_id"]
 LABEL_NAMES = ["label", "labels", "target", "targets", "class", "character", "y"]
 
 Column = str | int  # A name, or a position.
 
+_INVISIBLE = re.compile("[\ufeff\u200b\x1a\0]")
+
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    path: Path  # Decompressed, if it was not plain.
-    name: Path  # As the user knows it.
-    split: str | None = None  # Within the file.
-    client: str | int = NOBODY  # Who has the examples if the file does not say.
-    constants: Mapping[str, str] = dataclasses.field(default_factory=dict)  # From `site=A/`.
+    """One file for a reader to read.
+
+    Attributes:
+        path: Where its bytes are. For a compressed file, that is a decompressed copy.
+        name: The path that the user knows, for messages.
+        split: Which split to read, if the file holds several.
+        client: Who has the examples, if the file does not say.
+        constants: Columns that come from its path, as `site` does from a folder `site=A`.
+    """
+
+    path: Path
+    name: Path
+    split: str | None = None
+    client: str | int = NOBODY
+    constants: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
 class Known:
-    """What a dataset's files have shown so far. Its later files are read to match."""
+    """What a dataset's files have shown so far. Its later files are read to match.
 
-    order: list[str] = dataclasses.field(default_factory=list)  # The first file's columns.
-    names: dict[str, str] = dataclasses.field(default_factory=dict)  # Of all columns, by `key`.
-    features: dict[str, None] = dataclasses.field(default_factory=dict)  # Those that are read.
-    present: set[str] = dataclasses.field(default_factory=set)  # In the split last read.
+    Attributes:
+        order: The first file's columns, to which positions refer.
+        names: The name of every column, by its `key`, as the first file to have it spells it.
+        features: The columns that are read, as an ordered set.
+        present: The columns that some file of the split last read has.
+        is_text: For each column that has shown a value, whether it is text.
+        client: The column of clients.
+        has_colours: Whether its images have colours.
+        habits: The encoding, decimal mark and delimiter that a trained run was given. They apply to
+            new data that doesn't show its own.
+        notes: What the user should be warned of, as an ordered set.
+    """
+
+    order: list[str] = dataclasses.field(default_factory=list)
+    names: dict[str, str] = dataclasses.field(default_factory=dict)
+    features: dict[str, None] = dataclasses.field(default_factory=dict)
+    present: set[str] = dataclasses.field(default_factory=set)
     is_text: dict[str, bool] = dataclasses.field(default_factory=dict)
     client: str | None = None
-    has_colours: bool | None = None  # Its images.
-    # The encoding, decimal mark or delimiter of a run's own data, for a file that shows none.
+    has_colours: bool | None = None
     habits: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # What the user should be told, in order and once each.
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
 
     def named(self, column: Column) -> str:
-        text, count = str(column), len(self.order)
+        """Returns the name of a column that was given by its name or by its position."""
+        text = str(column)
         is_position = re.fullmatch(r"-?\d+", text) and text not in self.order
-        return self.order[int(text)] if is_position and -count <= int(text) < count else text
+        if is_position and -len(self.order) <= int(text) < len(self.order):
+            return self.order[int(text)]
+        return text
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -79,6 +105,15 @@ class Conventions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """How a dataset is to be read. `data.load` describes those that it takes too.
+
+    Attributes:
+        only: The columns that a trained model needs. No other is read, and any may be missing.
+        is_raw: Whether images stay files and texts keep their lines, for a pretrained model.
+        known: The one part that changes, as the files are read.
+        conventions: The rules by which files are understood.
+    """
+
     client_column: Column | None = None
     label_column: Column | None = None
     ignore_columns: Sequence[Column] = ()
@@ -88,77 +123,95 @@ class Options:
     delimiter: str | None = None
     header: bool | None = None
     missing: Sequence[str | float] = ()
-    version: int = VERSION
-    only: Collection[str] | None = None  # The columns that a trained model needs.
-    is_raw: bool = False  # For a pretrained model: images stay files, and texts keep their lines.
+    version: int = 2
+    only: Collection[str] | None = None
+    is_raw: bool = False
     person_column: Column | None = None
     known: Known = dataclasses.field(default_factory=Known)
     conventions: Conventions = dataclasses.field(default_factory=Conventions)
 
     def __post_init__(self) -> None:
+        if self.version == 1:
+            old = Conventions(("-", "?", "na", "none"), True, False, True, True)
+            object.__setattr__(self, "conventions", old)
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', got {self.decimal!r}.")
         for name in "ignore_columns", "text_columns", "missing":
-            if isinstance(getattr(self, name), str | int | float):
+            if isinstance(getattr(self, name), str | int | float):  # One may come without a list.
                 object.__setattr__(self, name, [getattr(self, name)])
 
-    def columns(self, header: Sequence[str]) -> tuple[str | None, dict[str, str]]:
-        """A file's client column, and the features to read, each with its name in the dataset."""
-        known, names = self.known, [name for name in header if name]
+    def choose_columns(self, header: Sequence[str]) -> tuple[str | None, dict[str, str]]:
+        """Decides which of a file's columns to read, and adds them to what is known.
+
+        Returns:
+            The file's column of clients, if it has one; and for each column to read as a feature,
+            its name in the dataset. That is its spelling in the first file that had it.
+        """
+        known = self.known
         known.order = known.order or list(header)
-        keys = list(map(key, names))
-        are_distinct = len(set(keys)) == len(keys)
-        spelled = {name: known.names.setdefault(each, name) for name, each in zip(names, keys)}
+        names = [name for name in header if name]
+        keys = [key(name) for name in names]
+        dataset_names = {name: known.names.setdefault(each, name) for name, each in zip(names, keys)}
+        if len(set(keys)) < len(keys):  # In this file, case or spacing tells two columns apart.
+            dataset_names = {name: name for name in names}
         ignored = set(self.among(self.ignore_columns, names))
-        if self.client_column is None:
-            others = ignored.union(self.among([self.label_column], names))
-            client = guess(CLIENT_NAMES, [name for name in names if name not in others])
-        elif self.only is None:
-            client = find(known.named(self.client_column), names)
-        else:
-            client = next(iter(self.among([self.client_column], names)), None)
+        client = self._client_among(names, ignored)
         known.client = known.client or client
-        features = {
-            name: spelled[name] if are_distinct else name
-            for name in names
-            if name != client and name not in ignored
-        }
-        only = set(features.values() if self.only is None else self.only)
-        return client, {name: own for name, own in features.items() if own in only}
+        features = {n: dataset_names[n] for n in names if n != client and n not in ignored}
+        if self.only is not None:
+            needed = set(self.only)
+            features = {name: feature for name, feature in features.items() if feature in needed}
+        return client, features
+
+    def _client_among(self, names: list[str], ignored: set[str]) -> str | None:
+        if self.client_column is None:
+            taken = ignored.union(self.among([self.label_column], names))
+            return guess(CLIENT_NAMES, [name for name in names if name not in taken])
+        wanted = self.known.named(self.client_column)
+        if self.only is None:
+            return find(wanted, names)
+        return match(wanted, names)
 
     def among(self, columns: Iterable[Column | None], names: Collection[str]) -> list[str]:
-        """Those of `columns` that `names` has. Another file may have the rest."""
+        """Returns those of `names` that the `columns` mean. Another file may have the rest."""
         found = (match(self.known.named(each), names) for each in columns if each is not None)
         return [name for name in found if name is not None]
 
     def check_columns(self) -> None:
-        """That some file had each column that was named."""
+        """Raises unless each ignored column and each text column was in some file."""
         for column in *self.ignore_columns, *self.text_columns:
             find(self.known.named(column), list(self.known.names.values()))
 
 
 def tidy(text: str) -> str:
-    """Without invisible characters and stray spaces, and with accents in one form."""
-    visible = re.sub("[\ufeff\u200b\x1a\0]", "", unicodedata.normalize("NFC", text))
+    """Returns a text without invisible characters and stray spaces, and with composed accents."""
+    visible = _INVISIBLE.sub("", unicodedata.normalize("NFC", text))
     return " ".join(visible.split())
 
 
 def key(name: str) -> str:
+    """Returns what two spellings of a column share, such as `Heart rate` and `heart_rate`."""
     return re.sub("[ _-]", "", tidy(name).casefold())
 
 
 def guess(likely: Iterable[str], names: Collection[str]) -> str | None:
-    by_key = {key(name): name for name in reversed(list(names))}
+    """Returns the one of `names` that spells the earliest of the `likely` ones, if any does."""
+    by_key: dict[str, str] = {}
+    for name in names:
+        by_key.setdefault(key(name), name)
     return next((by_key[key(name)] for name in likely if key(name) in by_key), None)
 
 
 def match(wanted: str, names: Collection[str]) -> str | None:
-    """The one of `names` that `wanted` means, whatever its case and spacing."""
-    exact = [name for name in (wanted, tidy(wanted).lower()) if name in names]
-    return exact[0] if exact else guess([wanted], names)
+    """Returns the one of `names` that `wanted` means, whatever its case and spacing."""
+    for spelling in wanted, tidy(wanted).lower():
+        if spelling in names:
+            return spelling
+    return guess([wanted], names)
 
 
 def find(wanted: str, names: Collection[str]) -> str:
+    """Returns what `match` does, but raises an error with the choices in place of `None`."""
     found = match(wanted, names)
     if found is None:
         raise ValueError(f"There is no column {wanted!r}. {checks.choices(wanted, names)}")
@@ -166,4 +219,5 @@ def find(wanted: str, names: Collection[str]) -> str:
 
 
 def label_column(given: str | None, names: Collection[str]) -> str | None:
+    """Returns the label's column: the one that was given, or else one with a usual name."""
     return guess(LABEL_NAMES, names) if given is None else find(given, names)

@@ -1,24 +1,28 @@
 """Reads a dataset's files, or a data frame, split by split."""
 
-import collections
+import contextlib
 import dataclasses
+import errno
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tff_jax._support import checks
 from tff_jax.data import _table
 from tff_jax.data._dataset import FederatedData, Piece, collect
 from tff_jax.data.readers import base, folders, formats
 from tff_jax.data.readers.base import Column, Known, Options, Source
-from tff_jax.data.readers.naming import File, plain_name
-from tff_jax.data.readers.splits import split_in
+from tff_jax.data.readers.compression import Decompressor, plain_name
+from tff_jax.data.readers.datasets import idx
+from tff_jax.data.readers.formats import Format, Kind
+from tff_jax.data.readers.naming import File
+from tff_jax.data.readers.splits import Mention, split_in
 
 Readable = Any  # The path of a file or a folder, or a data frame.
 
-_MOST_NOTES = 10
+_MAX_WARNINGS = 10
 
 
 def read(
@@ -55,153 +59,224 @@ def read(
         The clients, with their features as they are stored. A missing number is NaN, and a missing
         text is empty. `load` also encodes them for a model.
     """
-    spelling = encoding, decimal, delimiter, header, missing
-    options = Options(client_column, None, ignore_columns, text_columns, *spelling)
+    options = Options(
+        client_column=client_column,
+        ignore_columns=ignore_columns,
+        text_columns=text_columns,
+        encoding=encoding,
+        decimal=decimal,
+        delimiter=delimiter,
+        header=header,
+        missing=missing,
+    )
     data = Files(path, options).read(split)
     tell(options.known)
     return data
 
 
 def tell(known: Known) -> None:
-    """Warns of what was noted, on behalf of the function that calls this."""
+    """Turns the notes so far into warnings, on behalf of the function that calls this."""
     notes = list(known.notes)
     known.notes.clear()
-    if len(notes) > _MOST_NOTES + 1:
-        notes[_MOST_NOTES:] = [f"And {len(notes) - _MOST_NOTES:,} more such warnings."]
+    if len(notes) > _MAX_WARNINGS + 1:
+        notes[_MAX_WARNINGS:] = [f"And {len(notes) - _MAX_WARNINGS:,} more such warnings."]
     for note in notes:
         warnings.warn(note, stacklevel=3)
 
 
 def title(source: Readable) -> str:
+    """Returns what messages call a source."""
     return str(source) if isinstance(source, str | os.PathLike) else "the data frame"
 
 
+class _Opened(NamedTuple):
+    format: Format
+    source: Source
+
+
 class Files:
-    """The files of one dataset, by split."""
+    """The files of one dataset. Making one finds their formats and splits, and `read` reads one.
+
+    Attributes:
+        splits: The files of each split, by its name.
+    """
 
     def __init__(self, source: Readable, options: Options) -> None:
-        self._path, self._options = Path(title(source)).expanduser(), options
-        self._unpacker, self._frame = formats.Unpacker(), None
-        self.splits: dict[str, list[tuple[str, Source]]] = {}  # Each with its format.
-        if not isinstance(source, str | os.PathLike):
-            if not (hasattr(source, "columns") or isinstance(source, dict)):
-                raise TypeError(f"Expected a path or a data frame, got a {type(source).__name__}.")
-            self._frame, self.splits["train"] = source, [("frames", Source(self._path, self._path))]
-            return
-        sheets = set[frozenset[str]]()
-        for file in self._listed():
-            with formats.reading(file.path):
-                format, own = self._opened(file.path)
-                reader = formats.reader(format)
-                inner = reader.splits(own) if hasattr(reader, "splits") else []
-            own = dataclasses.replace(own, client=file.client, constants=dict(file.constants))
-            sheets.add(frozenset(inner if format == "excel" else ()))
-            if len(sheets) > 1 and not frozenset.intersection(*sheets):
-                raise ValueError(
-                    f"{file.path} and the files before it have no sheet in common. Leave only the "
-                    "table's sheet in each workbook."
-                )
-            for split in inner or [None]:
-                sources = self.splits.setdefault(split or file.split or "train", [])
-                sources.append((format, dataclasses.replace(own, split=split)))
-
-    def _listed(self) -> list[File]:
-        if not self._path.exists():
-            raise FileNotFoundError(f"There is no file or folder {str(self._path)!r}.")
-        if self._path.is_dir() and self._options.version == 1:
-            return folders.files_in_version_1(self._path)
-        if self._path.is_dir():
-            return folders.files_in(self._path, self._options.known, self._is_like)
-        if plain_name(self._path).lower().endswith("-ubyte"):  # Its labels are beside it.
-            return folders.files_beside(self._path, "-ubyte")
-        return [File(self._path)]
-
-    def _opened(self, path: Path) -> tuple[str, Source]:
-        source = Source(self._unpacker.plain(path), path)
-        return formats.format_of(source, self._options), source
-
-    def _is_like(self, path: Path, other: Path) -> bool:
-        def columns(path: Path) -> set[str]:
-            options = dataclasses.replace(self._options, only=(), known=Known())
-            with formats.reading(path):
-                format, source = self._opened(path)
-                next(formats.reader(format).pieces(source, options), None)
-            return set(options.known.names)
-
-        usual = columns(other)
-        try:
-            own, problem = columns(path), "it doesn't have the columns of the others"
-        except ValueError as error:
-            own, problem = set(), f"of this: {error}"
-        if 2 * len(own & usual) <= len(usual):
-            self._options.known.note(f"{path} went unread, because {problem.rstrip('.')}.")
-        return 2 * len(own & usual) > len(usual)
+        self._path = Path(title(source)).expanduser()
+        self._options = options
+        self._decompressor = Decompressor()
+        self._frame = None
+        self._current = self._path  # The file that an error is about.
+        self.splits: dict[str, list[_Opened]] = {}
+        if isinstance(source, str | os.PathLike):
+            self._sort_into_splits(self._list_files())
+        elif hasattr(source, "columns") or isinstance(source, dict):
+            self._frame = source
+            self.splits["train"] = [_Opened(formats.FRAME, Source(self._path, self._path))]
+        else:
+            raise TypeError(f"Expected a path or a data frame, got a {type(source).__name__}.")
 
     def training_split(self) -> str:
-        found = [name for name in self.splits if split_in(name)[0] == "train"]
-        if len(found or self.splits) > 1:
+        """Returns the one split that is named for training, or else the only split."""
+        candidates = [name for name in self.splits if split_in(name).split == "train"]
+        candidates = candidates or list(self.splits)
+        if len(candidates) > 1:
             listed = checks.choices("", self.splits)
             raise ValueError(f"Choose a split or a sheet of {self._path}, with --split. {listed}")
-        return next(iter(found or self.splits))
+        return candidates[0]
 
     def test_split(self, training: str) -> str | None:
-        """The split that goes with `training`, as `all_test` does with `all_train`."""
-        parts = {split_in(name): name for name in self.splits if name != training}
-        rest = split_in(training)[1]
-        return parts.get(("test", rest)) or parts.get(("validation", rest))
+        """Returns the split that goes with `training`, as `all_test` does with `all_train`."""
+        others = {split_in(name): name for name in self.splits if name != training}
+        rest = split_in(training).rest
+        return others.get(Mention("test", rest)) or others.get(Mention("validation", rest))
 
     def read(self, split: str | None) -> FederatedData:
-        split = self.training_split() if split is None else split
+        """Reads a split, by default the one for training."""
+        if split is None:
+            split = self.training_split()
         if split not in self.splits:
             raise ValueError(
                 f"{self._path} has no split {split!r}. {checks.choices(split, self.splits)}"
             )
-        sources, current, options = self.splits[split], [self._path], self._options
-        is_table = sources[0][0] in [*formats.TABLES, "frames"]
-        if options.client_column is not None and not is_table and options.only is None:
+        files = self.splits[split]
+        options = self._options
+        has_columns = files[0].format.has_columns
+        if options.client_column is not None and not has_columns and options.only is None:
             options.known.note(f"{self._path} is no table, so the client column is unused.")
         options.known.present.clear()
-        with formats.reading(current):
-            data = _collected(lambda: self._pieces(sources, current))
-            current[0] = self._path
+        with self._naming_errors(self._path):
+            data = _collect_all_columns(lambda: self._pieces(files))
+        with self._naming_errors(self._path):
             if not data.sizes.any():
                 raise ValueError("It has no examples.")
             if options.only is None:
                 options.check_columns()
         return data
 
-    def _pieces(self, sources: list[tuple[str, Source]], current: list[Path]) -> Iterator[Piece]:
-        """`current` holds the name of the file that is being read."""
-        first, options = formats.reader(sources[0][0]), self._options
+    def _list_files(self) -> list[File]:
+        if not self._path.exists():
+            raise FileNotFoundError(f"There is no file or folder {str(self._path)!r}.")
+        if self._path.is_dir() and self._options.conventions.simple_folders:
+            return folders.simple_files_in(self._path)
+        if self._path.is_dir():
+            return folders.files_in(self._path, self._options.known, self._has_columns_of)
+        if plain_name(self._path).lower().endswith(idx.SUFFIX):  # Its labels are beside it.
+            return folders.files_beside(self._path, idx.SUFFIX)
+        return [File(self._path)]
+
+    def _sort_into_splits(self, files: list[File]) -> None:
+        sheet_sets = set[frozenset[str]]()
+        for file in files:
+            with self._naming_errors(file.path):
+                format, source = self._open(file.path)
+                reader = format.reader
+                inner_splits = reader.splits(source) if hasattr(reader, "splits") else []
+            # Among tables, only a workbook holds several splits, and those are its sheets.
+            sheet_sets.add(frozenset(inner_splits if format.kind == Kind.TABLE else ()))
+            if len(sheet_sets) > 1 and not frozenset.intersection(*sheet_sets):
+                raise ValueError(
+                    f"{file.path} and the files before it have no sheet in common. Leave only the "
+                    "table's sheet in each workbook."
+                )
+            for inner_split in inner_splits or [None]:
+                part = dataclasses.replace(
+                    source, split=inner_split, client=file.client, constants=dict(file.constants)
+                )
+                split = inner_split or file.split or "train"
+                self.splits.setdefault(split, []).append(_Opened(format, part))
+
+    def _open(self, path: Path) -> _Opened:
+        source = Source(self._decompressor.plain_path(path), path)
+        return _Opened(formats.format_of(source, self._options), source)
+
+    def _has_columns_of(self, path: Path, other: Path) -> bool:
+        """Whether a table has most of another's columns. If not, it notes that it goes unread."""
+        expected = self._column_keys(other)
+        try:
+            if 2 * len(self._column_keys(path) & expected) > len(expected):
+                return True
+            reason = "it doesn't have the columns of the others"
+        except ValueError as error:
+            reason = f"of this: {str(error).rstrip('.')}"
+        self._options.known.note(f"{path} went unread, because {reason}.")
+        return False
+
+    def _column_keys(self, path: Path) -> set[str]:
+        """Begins to read a table, with none of its columns, to learn which it has."""
+        options = dataclasses.replace(self._options, only=(), known=Known())
+        with self._naming_errors(path):
+            format, source = self._open(path)
+            next(format.reader.pieces(source, options), None)
+        return set(options.known.names)
+
+    def _pieces(self, files: list[_Opened]) -> Iterator[Piece]:
+        options = self._options
+        first_reader = files[0].format.reader
         if self._frame is not None:
-            yield from first.pieces(self._frame, sources[0][1], options)
-        elif hasattr(first, "pieces_of_all"):
-            pieces = first.pieces_of_all([source for _, source in sources], options)
+            yield from first_reader.pieces(self._frame, files[0].source, options)
+        elif hasattr(first_reader, "pieces_of_all"):
+            pieces = first_reader.pieces_of_all([file.source for file in files], options)
             yield from map(self.adapted, pieces)
         else:
-            for format, source in sources:
-                current[0], is_empty = source.name, True
-                for piece in formats.reader(format).pieces(source, options):
+            for format, source in files:
+                self._current = source.name
+                is_empty = True
+                for piece in format.reader.pieces(source, options):
                     is_empty = False
-                    yield piece if format in formats.TABLES else self.adapted(piece)
-                if is_empty and len(sources) > 1:
+                    yield piece if format.has_columns else self.adapted(piece)
+                if is_empty and len(files) > 1:
                     options.known.note(f"{source.name} has no examples.")
 
     def adapted(self, piece: Piece) -> Piece:
-        """A piece of what is no table, without the columns that are ignored."""
-        names, options = piece.features, self._options
-        for name in names.keys() - options.known.present:
-            options.known.names[base.key(name)] = name
-            options.known.present.add(name)
-        ignored = options.among(options.ignore_columns, names)
-        return piece._replace(features={n: x for n, x in names.items() if n not in ignored})
+        """Notes a piece's features and drops the ignored ones, which a table's reader does itself."""
+        known = self._options.known
+        for name in piece.features.keys() - known.present:
+            known.names[base.key(name)] = name
+            known.present.add(name)
+        ignored = self._options.among(self._options.ignore_columns, piece.features)
+        features = {name: x for name, x in piece.features.items() if name not in ignored}
+        return piece._replace(features=features)
+
+    @contextlib.contextmanager
+    def _naming_errors(self, path: Path) -> Iterator[None]:
+        """Makes any fault of a file a `ValueError` with its name: this one, or a later `_current`."""
+        self._current = path
+        try:
+            yield
+        except (ImportError, Warning):
+            raise
+        except Exception as error:  # A library may fail on a damaged file in any way at all.
+            if _is_fault_of_the_system(error):
+                raise
+            raise ValueError(f"Can't read {self._current}. {_explain(error)}") from error
 
 
-def _collected(pieces: Callable[[], Iterator[Piece]]) -> FederatedData:
-    """A column may first appear, or first show that it is text, in a late row or file. Then all is
-    read through to learn of the columns, and again to store them."""
+def _is_fault_of_the_system(error: Exception) -> bool:
+    """Whether an error is such as a full disk. Libraries also raise `OSError` for bad content."""
+    if not isinstance(error, OSError) or error.errno == errno.EINVAL:  # That is a bad seek.
+        return False
+    return bool(error.errno or error.__cause__)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return f"It is not in the encoding {getattr(error, 'encoding', '')}. Set the right one."
+    message = str(error) or type(error).__name__
+    if type(error) in (ValueError, _table.Unlike):  # A reader's own, which is in plain words.
+        return message
+    return f"It is damaged, cut short or nested too deeply ({message})."
+
+
+def _collect_all_columns(pieces: Callable[[], Iterator[Piece]]) -> FederatedData:
+    """Stores the pieces, and reads them again if a late one has other columns than the first.
+
+    A column may first appear, or first show that it is text, in a late row or file. Then one pass
+    lets the readers learn all the columns, and another stores them.
+    """
     try:
         return collect(pieces())
     except _table.Unlike:
-        collections.deque(pieces(), 0)
+        for _ in pieces():
+            pass
         return collect(pieces())

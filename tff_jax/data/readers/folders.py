@@ -1,105 +1,138 @@
-"""Which of a folder's files hold its data."""
+"""Chooses which of a folder's files hold its data."""
 
 import collections
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from tff_jax.data.readers import naming
 from tff_jax.data.readers.base import Known
-from tff_jax.data.readers.naming import File, plain_name, stem
+from tff_jax.data.readers.compression import plain_name
+from tff_jax.data.readers.formats import FORMATS, Format, Kind
+from tff_jax.data.readers.naming import File, stem
 from tff_jax.data.readers.splits import split_in, split_in_file
 
-IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
-# A folder is in the first of these that it has.
-SUFFIXES = [
-    (".sqlite", ".db"), (".h5", ".hdf5"), (".parquet",), (".npz",), ("-ubyte",), (".csv", ".tsv"),
-    (".jsonl", ".ndjson"), (".data", ".train", ".test", ".dat", ".tab"), (".xlsx", ".xls", ".ods"),
-    (".json",), IMAGES, (".txt",),
-]  # fmt: skip
-_TABLES = [each for each in SUFFIXES if each[0] in ".parquet .csv .jsonl .data .xlsx .txt".split()]
-_IN_VERSION_1 = [*SUFFIXES[:6], (".json",), (".txt",)]
-_ABOUT = re.compile(r"readme|licen[cs]e|dataset_infos?", re.IGNORECASE)
+HasColumnsOf = Callable[[Path, Path], bool]  # Whether a table has most of another's columns.
+
+_DOCUMENTATION = re.compile(r"readme|licen[cs]e|dataset_infos?", re.IGNORECASE)
+
+# What `simple_files_in` looks for, by each format's first suffix.
+_SIMPLE_SUFFIXES = ".sqlite .h5 .parquet .npz -ubyte .csv .json .txt".split()
+_SIMPLE_CLIENT_SUFFIXES = ".csv", ".npz", ".txt"
+_SIMPLE_DEPTH = 3
 
 
-def files_in(root: Path, known: Known, is_like: Callable[[Path, Path], bool]) -> list[File]:
-    """`is_like` says whether one table has mostly the columns of another."""
-    paths = [path for path in _visible(root) if not _ABOUT.fullmatch(path.stem)]
-    suffixes, found = _first_format(root, paths, SUFFIXES)
-    if suffixes == IMAGES:
+def files_in(root: Path, known: Known, has_columns_of: HasColumnsOf) -> list[File]:
+    """Returns a folder's data files, each with its split and its client."""
+    paths = [path for path in _visible_files(root) if not _DOCUMENTATION.fullmatch(path.stem)]
+    format, found = _first_format(root, paths, [each for each in FORMATS if each.suffixes])
+    if format.kind == Kind.IMAGES:
         return naming.of_images(root, found)
-    if suffixes not in [*_TABLES, (".npz",)]:
-        return _by_last_word(root, found)  # Each file names its own clients.
-    others = [p for each in _TABLES if each != suffixes for p in _with_suffixes(paths, each)]
-    taken = {path.with_name(stem(path)) for path in found}
-    for copy in [path for path in others if path.with_name(stem(path)) in taken][:1]:
-        known.note(f"{copy} went unread, as do all that have a namesake in {suffixes[0]}.")
-    others = [p for p in others if p.with_name(stem(p)) not in taken and suffixes in _TABLES]
-    # One with other columns, such as a codebook, is no client's.
-    others = [path for path in others if is_like(path, found[0])]
-    # Beside one that is just called train, a file may be a client's or a sample of submissions.
-    for training in [path for path in found if stem(path).lower() == "train"][:1]:
-        found = [p for p in found if split_in_file(stem(p))[0] or is_like(p, training)]
-    return naming.of_tables(root, found + others, known)
+    if format.kind == Kind.DATASET:
+        return _with_splits_by_last_word(root, found)
+    others = _tables_in_other_formats(paths, format, found, known)
+    if format.kind == Kind.TABLE:
+        # One with other columns, such as a codebook, is no client's.
+        others = [path for path in others if has_columns_of(path, found[0])]
+    else:
+        others = []
+    return naming.of_tables(root, _without_strays(found, has_columns_of) + others, known)
 
 
-def files_in_version_1(root: Path) -> list[File]:
-    """As a run that began then found them: any split's word made a split."""
-    paths = [path for path in _visible(root) if len(path.relative_to(root).parts) <= 3]
-    suffixes, found = _first_format(root, paths, _IN_VERSION_1)
-    splits = collections.defaultdict(list)
-    for file in _by_last_word(root, found):
-        splits[file.split or "train"].append(file)
-    for files in splits.values():
-        if len(files) > 1 and suffixes[0] in (".csv", ".npz", ".txt"):
-            by_folder = files[0].path.name == files[1].path.name
-            stems = [plain_name(file.path).rpartition(".")[0] for file in files]
-            ids = [file.path.parent.name for file in files] if by_folder else stems
-            files[:] = [file._replace(client=id) for file, id in zip(files, ids)]
-    return [file for files in splits.values() for file in files]
+def simple_files_in(root: Path) -> list[File]:
+    """Returns a folder's data files under the convention `simple_folders`."""
+    paths = [p for p in _visible_files(root) if len(p.relative_to(root).parts) <= _SIMPLE_DEPTH]
+    formats = [each for each in FORMATS if each.suffixes and each.suffixes[0] in _SIMPLE_SUFFIXES]
+    format, found = _first_format(root, paths, formats)
+    by_split = collections.defaultdict(list)
+    for file in _with_splits_by_last_word(root, found):
+        by_split[file.split or "train"].append(file)
+    listed = []
+    for files in by_split.values():
+        if len(files) == 1 or format.suffixes[0] not in _SIMPLE_CLIENT_SUFFIXES:
+            listed += files
+        elif files[0].path.name == files[1].path.name:
+            listed += [file._replace(client=file.path.parent.name) for file in files]
+        else:
+            listed += [f._replace(client=plain_name(f.path).rpartition(".")[0]) for f in files]
+    return listed
 
 
 def files_beside(path: Path, suffix: str) -> list[File]:
+    """Returns the files with a suffix that are in the same folder as a file, itself included."""
     paths = sorted(each for each in path.parent.iterdir() if _is_visible(each.name))
-    return _by_last_word(path.parent, _with_suffixes(paths, (suffix,)))
+    return _with_splits_by_last_word(path.parent, _with_suffixes(paths, (suffix,)))
+
+
+def _tables_in_other_formats(
+    paths: list[Path], main_format: Format, found: list[Path], known: Known
+) -> list[Path]:
+    """Returns the tables beside those `found`, but for copies, as `a.xlsx` is beside `a.csv`."""
+    formats = [each for each in FORMATS if each.kind == Kind.TABLE and each is not main_format]
+    tables = [path for each in formats for path in _with_suffixes(paths, each.suffixes)]
+    taken = {path.with_name(stem(path)) for path in found}
+    copies = [path for path in tables if path.with_name(stem(path)) in taken]
+    if copies:
+        suffix = main_format.suffixes[0]
+        known.note(f"{copies[0]} went unread, as do all that have a namesake in {suffix}.")
+    return [path for path in tables if path.with_name(stem(path)) not in taken]
+
+
+def _without_strays(found: list[Path], has_columns_of: HasColumnsOf) -> list[Path]:
+    """Beside a file that is just called `train`, leaves out such as a sample of submissions."""
+    training = next((path for path in found if stem(path).lower() == "train"), None)
+    if training is None:
+        return found
+    return [p for p in found if split_in_file(stem(p)).split or has_columns_of(p, training)]
 
 
 def _is_visible(name: str) -> bool:
+    """Whether a name is none of a hidden file, Excel's lock file, and such as `__MACOSX`."""
     return not name.startswith((".", "~$", "__"))
 
 
-def _visible(root: Path) -> list[Path]:
-    paths, seen = [], set()
-    for folder, inner, names in os.walk(root, followlinks=True):
-        is_new = os.path.realpath(folder) not in seen  # A link may lead back.
-        is_new &= not ("config.json" in names and "checkpoints" in inner)  # A run's own folder.
-        seen.add(os.path.realpath(folder))
-        inner[:] = sorted(filter(_is_visible, inner)) if is_new else []
-        paths += [Path(folder, name) for name in names if is_new and _is_visible(name)]
+def _visible_files(root: Path) -> list[Path]:
+    """Returns the files at any depth, also through links, but none in a run's own folder."""
+    paths = []
+    visited = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        real_path = os.path.realpath(folder)
+        is_a_run = "config.json" in names and "checkpoints" in subfolders
+        if real_path in visited or is_a_run:  # A link may lead back.
+            subfolders.clear()
+        else:
+            subfolders[:] = sorted(filter(_is_visible, subfolders))
+            paths += [Path(folder, name) for name in names if _is_visible(name)]
+        visited.add(real_path)
     return sorted(paths)
 
 
 def _with_suffixes(paths: Iterable[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    """Returns those with one of the suffixes. A file and its compressed copy count once."""
     found: dict[tuple[Path, str], Path] = {}
     for path in paths:
-        if plain_name(path).lower().endswith(suffixes):  # A file beside its archive counts once.
-            found.setdefault((path.parent, plain_name(path).replace(".idx", "-idx")), path)
+        name = plain_name(path)
+        if name.lower().endswith(suffixes):
+            # Some tools unpack MNIST's `-idx3-ubyte.gz` as `.idx3-ubyte`.
+            found.setdefault((path.parent, name.replace(".idx", "-idx")), path)
     return list(found.values())
 
 
 def _first_format(
-    root: Path, paths: list[Path], formats: list[tuple[str, ...]]
-) -> tuple[tuple[str, ...], list[Path]]:
-    for suffixes in formats:
-        if found := _with_suffixes(paths, suffixes):
-            return suffixes, found
-    listed = ", ".join(suffixes[0] for suffixes in formats)
+    root: Path, paths: list[Path], formats: Sequence[Format]
+) -> tuple[Format, list[Path]]:
+    """Returns the first of the formats that some of the files are named for, and those files."""
+    for format in formats:
+        if found := _with_suffixes(paths, format.suffixes):
+            return format, found
+    listed = ", ".join(format.suffixes[0] for format in formats)
     raise ValueError(f"{root} has no data files; their names end in such as {listed}.")
 
 
-def _by_last_word(root: Path, paths: list[Path]) -> list[File]:
-    files = [File(path, split_in(str(path.relative_to(root)))[0]) for path in paths]
-    # Beside files that name a split, others are such as LEAF's `all_data`.
-    has_training = any(file.split == "train" for file in files)
-    return [file for file in files if file.split or not has_training]
+def _with_splits_by_last_word(root: Path, paths: list[Path]) -> list[File]:
+    """Gives each file the split that its path mentions last."""
+    files = [File(path, split_in(str(path.relative_to(root))).split) for path in paths]
+    if any(file.split == "train" for file in files):
+        return [file for file in files if file.split]  # Any other is such as LEAF's `all_data`.
+    return files

@@ -1,117 +1,156 @@
-"""Finds out which format a file is in, and unpacks it."""
+"""The table of file formats, and the search for the one that a file is in.
 
-import bz2
-import contextlib
-import errno
-import gzip
+A new format is a module and a row in `FORMATS`. The module has `pieces(source, options)`, which
+yields a file's examples as `Piece`s of bounded size. If a file can hold several splits, it also has
+`splits(source)`, which names them. One that needs all of a split's files at once has
+`pieces_of_all(sources, options)` in place of `pieces`.
+"""
+
+import enum
+import functools
 import importlib
-import lzma
-import os
 import re
-import shutil
 import zipfile
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable
 from types import ModuleType
+from typing import NamedTuple
 
-from tff_jax.data import _storage, _table
-from tff_jax.data.readers import folders, text
+from tff_jax.data.readers import text
 from tff_jax.data.readers.base import Options, Source
+from tff_jax.data.readers.compression import plain_name
 from tff_jax.data.readers.datasets import idx, play
-from tff_jax.data.readers.naming import plain_name
-
-# These choose their own columns to read.
-TABLES = ["csv_table", "excel", "json_lines", "npz", "parquet"]
-
-_TABULAR = ["csv_table", "excel", "frames", "json_lines", "parquet"]
-_COMPRESSED: dict[bytes, ModuleType] = {
-    b"\x1f\x8b": gzip,
-    b"\xfd7zXZ": lzma,
-    b"]\x00\x00": lzma,
-    b"BZh91AY": bz2,
-}
-_MAGIC = {
-    b"SQLite format 3": "sqlite",
-    b"\x89HDF": "hdf5",
-    b"PAR1": "parquet",
-    b"\xd0\xcf\x11\xe0": "excel",
-}
-_WORKBOOKS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 
 
-def reader(name: str) -> ModuleType:
-    """Each is imported when it is needed, since its library may take a while."""
-    folder = "tabular" if name in _TABULAR else "datasets"
-    return importlib.import_module(f"{__package__}.{folder}.{name}")
+class Kind(enum.Enum):
+    """What a format holds, which decides how a folder of such files is understood."""
+
+    TABLE = enum.auto()  # Each file is a client's, and a folder may mix the formats of this kind.
+    ARRAYS = enum.auto()  # Each file is a client's.
+    IMAGES = enum.auto()  # Each file is an example, and its folders name its class and its client.
+    DATASET = enum.auto()  # The files say who has which examples, if anyone does.
 
 
-def format_of(source: Source, options: Options) -> str:
-    """The name of its reader."""
-    with open(source.path, "rb") as file:
-        head = file.read(32)
-    name = plain_name(source.name).lower()
-    if not head:
+class Probe:
+    """A file whose format is sought. Its costlier parts are read only when a test asks for them."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self._path = source.path
+        self._encoding = options.encoding
+        self.name = plain_name(source.name).lower()
+        with open(source.path, "rb") as file:
+            self.head = file.read(32)
+
+    @property
+    def is_zip(self) -> bool:
+        return self.head.startswith(b"PK") and self.head[2:3] < b"\x08"
+
+    @functools.cached_property
+    def is_zipped_workbook(self) -> bool:
+        if not self.is_zip:
+            return False
+        with zipfile.ZipFile(self._path) as archive:
+            members = set(archive.namelist())
+        return bool(members & {"xl/workbook.xml", "xl/workbook.bin", "content.xml"})
+
+    @functools.cached_property
+    def text(self) -> str:
+        """The start of the file as text, from its first character that is no space."""
+        with text.open_text(self._path, self._encoding) as file:
+            return file.read(1 << 16).lstrip()
+
+
+class Format(NamedTuple):
+    """A row of `FORMATS`.
+
+    Attributes:
+        module: Its reader, within this package.
+        kind: What it holds.
+        suffixes: How the names of its files end, by which they are found in a folder.
+        by_bytes: For a binary format, whether a file is in it. That decides before any name does.
+        sure_suffixes: Those which settle the format of a file that is in no binary one.
+        by_text: Whether a text is in it, where the name has settled nothing.
+    """
+
+    module: str
+    kind: Kind
+    suffixes: tuple[str, ...] = ()
+    by_bytes: Callable[[Probe], bool] | None = None
+    sure_suffixes: tuple[str, ...] = ()
+    by_text: Callable[[Probe], bool] | None = None
+
+    @property
+    def reader(self) -> ModuleType:
+        """Its module, which is imported only now, since its library may take a while."""
+        return importlib.import_module(f"{__package__}.{self.module}")
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether its reader chooses among columns, and so can take a column of clients."""
+        return self.kind in (Kind.TABLE, Kind.ARRAYS)
+
+
+def _begins_with(signature: bytes) -> Callable[[Probe], bool]:
+    return lambda file: file.head.startswith(signature)
+
+
+def _is_npz(file: Probe) -> bool:
+    return file.is_zip and not file.is_zipped_workbook
+
+
+def _is_workbook(file: Probe) -> bool:
+    return file.head.startswith(b"\xd0\xcf\x11\xe0") or file.is_zipped_workbook
+
+
+def _has_json_lines(file: Probe) -> bool:
+    return bool(re.match(r"\{.*\}\s*\n\s*\{", file.text))
+
+
+def _is_json(file: Probe) -> bool:
+    return file.text.startswith(("{", "[")) or file.name.endswith(".json")
+
+
+_CSV = ".csv", ".tsv"
+_JSON_LINES = ".jsonl", ".ndjson"
+_OTHER_TEXT_TABLES = ".data", ".train", ".test", ".dat", ".tab"
+_IMAGES = ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp"
+
+# A folder with files of several formats is taken to be in the first of them.
+FORMATS = [
+    Format("datasets.sqlite", Kind.DATASET, (".sqlite", ".db"), _begins_with(b"SQLite format 3")),
+    Format("datasets.hdf5", Kind.DATASET, (".h5", ".hdf5"), _begins_with(b"\x89HDF")),
+    Format("tabular.parquet", Kind.TABLE, (".parquet",), _begins_with(b"PAR1")),
+    Format("datasets.npz", Kind.ARRAYS, (".npz",), _is_npz),
+    Format("datasets.idx", Kind.DATASET, (idx.SUFFIX,), lambda file: idx.is_idx(file.head)),
+    Format("tabular.csv_table", Kind.TABLE, _CSV, sure_suffixes=_CSV),
+    Format(
+        "tabular.json_lines",
+        Kind.TABLE,
+        _JSON_LINES,
+        sure_suffixes=_JSON_LINES,
+        by_text=_has_json_lines,
+    ),
+    Format("tabular.csv_table", Kind.TABLE, _OTHER_TEXT_TABLES, sure_suffixes=(".data",)),
+    Format("tabular.excel", Kind.TABLE, (".xlsx", ".xls", ".ods"), _is_workbook),
+    Format("datasets.leaf", Kind.DATASET, (".json",), by_text=_is_json),
+    Format("datasets.images", Kind.IMAGES, _IMAGES, sure_suffixes=_IMAGES),
+    Format("datasets.play", Kind.DATASET, by_text=lambda file: play.is_play(file.text)),
+    Format("tabular.csv_table", Kind.TABLE, (".txt",), by_text=lambda file: True),
+]
+
+FRAME = Format("tabular.frames", Kind.TABLE)  # A data frame is no file, so nothing is in it.
+
+
+def format_of(source: Source, options: Options) -> Format:
+    """Returns a file's format: by its first bytes, or else by its name, or else by its text."""
+    file = Probe(source, options)
+    if not file.head:
         raise ValueError("The file is empty.")
-    for magic, found in _MAGIC.items():
-        if head.startswith(magic):
-            return found
-    if head.startswith(b"PK") and head[2:3] < b"\x08":
-        with zipfile.ZipFile(source.path) as archive:
-            return "excel" if _WORKBOOKS.intersection(archive.namelist()) else "npz"
-    if head[:2] == b"\0\0" and head[2:3] and head[2] in idx.DTYPES:
-        return "idx"
-    if head.startswith(b"version https://git-lfs"):
+    if file.head.startswith(b"version https://git-lfs"):
         raise ValueError("It is a Git LFS pointer; run `git lfs pull`.")
-    if name.endswith(folders.IMAGES):
-        return "images"
-    if name.endswith((".jsonl", ".ndjson")):
-        return "json_lines"
-    if name.endswith((".csv", ".tsv", ".data")):
-        return "csv_table"
-    with text.open_text(source.path, options.encoding) as lines:
-        sample = lines.read(1 << 16).lstrip()
-    if re.match(r"\{.*\}\s*\n\s*\{", sample):
-        return "json_lines"
-    if sample[:1] in ("{", "[") or name.endswith(".json"):
-        return "leaf"
-    return "play" if play.is_play(sample) else "csv_table"
-
-
-class Unpacker:
-    """What it unpacks lasts as long as it does."""
-
-    def __init__(self) -> None:
-        self._scratch: _storage.Scratch | None = None
-
-    def plain(self, path: Path) -> Path:
-        with open(path, "rb") as file:
-            head = file.read(8)
-        for magic, library in _COMPRESSED.items():
-            if re.sub(b"^BZh.", b"BZh9", head).startswith(magic):
-                self._scratch = self._scratch or _storage.Scratch()
-                target = self._scratch.path / f"unpacked-{os.urandom(8).hex()}"
-                with library.open(path) as packed, open(target, "wb") as plain:
-                    shutil.copyfileobj(packed, plain)
-                return target
-        return path
-
-
-@contextlib.contextmanager
-def reading(name: Path | list[Path]) -> Iterator[None]:
-    """Names the file in an error. In a list, the name may change as reading goes on."""
-    try:
-        yield
-    except (ImportError, Warning):
-        raise
-    except Exception as error:  # A library may fail on a damaged file in any way at all.
-        where = name[0] if isinstance(name, list) else name
-        is_the_systems = isinstance(error, OSError) and (error.errno or error.__cause__)
-        if is_the_systems and getattr(error, "errno", None) != errno.EINVAL:  # That is a bad seek.
-            raise
-        problem = str(error) or type(error).__name__
-        if isinstance(error, UnicodeError):
-            encoding = getattr(error, "encoding", "")
-            problem = f"It is not in the encoding {encoding}. Set the right one."
-        elif type(error) not in (ValueError, _table.Unlike):
-            problem = f"It is damaged, cut short or nested too deeply ({problem})."
-        raise ValueError(f"Can't read {where}. {problem}") from error
+    for format in FORMATS:
+        if format.by_bytes and format.by_bytes(file):
+            return format
+    for format in FORMATS:
+        if file.name.endswith(format.sure_suffixes):
+            return format
+    return next(format for format in FORMATS if format.by_text and format.by_text(file))

@@ -1,4 +1,8 @@
-"""What the paths of a folder's tables or images say of their splits, clients and classes."""
+"""Tells the splits, clients and classes of a folder's tables or images from their paths.
+
+A path may name a split in a folder or in a file, as `train/east.csv` and `east_train.csv` do. What
+is left of it without that word tells the clients apart.
+"""
 
 import collections
 import re
@@ -9,137 +13,192 @@ from typing import NamedTuple
 
 from tff_jax.data._dataset import NOBODY
 from tff_jax.data.readers.base import Known
+from tff_jax.data.readers.compression import plain_name
 from tff_jax.data.readers.splits import split_in, split_in_file
 
-_SHARD = re.compile(r"(.*\d+-of-\d+.*|part[-._]\d.*)\.parquet")
-_NO_ONE = ["", "set", "data", "dataset"]  # What a name such as `test_set` has beside its split.
+Parts = tuple[str, ...]
+
+# The names that Hugging Face and Spark give to the pieces of one table.
+_PARQUET_PIECE = re.compile(r"(.*\d+-of-\d+.*|part[-._]\d.*)\.parquet")
+_FILLERS = ["", "set", "data", "dataset"]  # What a name such as `test_set` has beside its split.
 
 
 class File(NamedTuple):
+    """A data file, and what its path says. `base.Source` describes the fields."""
+
     path: Path
     split: str | None = None
     client: str | int = NOBODY
     constants: Sequence[tuple[str, str]] = ()
 
 
-def plain_name(path: Path) -> str:
-    return re.sub(r"\.(gz|xz|lzma|bz2)$", "", path.name, flags=re.IGNORECASE)
+class _Name(NamedTuple):
+    """A file's path within the dataset's folder, taken apart.
+
+    Attributes:
+        parts: Its folders and its stem, but for those in `constants`.
+        split: The one that it mentions.
+        rest: Its parts without that word.
+        is_only_split: Whether a folder or the file is named after that split and nothing else.
+        constants: The column and the value of each folder such as `site=A`.
+    """
+
+    parts: Parts
+    split: str | None
+    rest: Parts
+    is_only_split: bool
+    constants: list[tuple[str, str]]
 
 
 def stem(path: Path) -> str:
+    """Returns a file's name without its suffix, unless that names a split as in `adult.test`."""
     name = plain_name(path)
     return name if name.lower().endswith((".train", ".test")) else name.rpartition(".")[0]
 
 
-class _Name(NamedTuple):
-    """A file's path within the dataset's folder."""
-
-    parts: tuple[str, ...]
-    split: str | None  # That it mentions.
-    rest: tuple[str, ...]  # Its parts without that.
-    is_plain: bool  # A folder or the file is named after that split and nothing else.
-    constants: list[tuple[str, str]]
-
-
-def _name(parts: Sequence[str]) -> _Name:
-    *folders, last = parts
-    pairs = [tuple(map(urllib.parse.unquote, x.split("=", 1))) for x in folders if "=" in x]
-    constants = [(name, x.replace("__HIVE_DEFAULT_PARTITION__", "")) for name, x in pairs]
-    constants = [pair for pair in constants if pair[0] != "split" or not split_in(pair[1])[0]]
-    parts = [x for x in folders if "=" not in x or x.startswith("split=")] + [last]
-    found = [(place, *split_in_file(part)) for place, part in enumerate(parts)]
-    mentions = [each for each in found if each[1]]
-    plain = [each for each in mentions if each[2].lower() in _NO_ONE]
-    if not mentions:
-        return _Name(tuple(parts), None, tuple(parts), False, constants)
-    plain.sort(key=lambda each: each[1] == "validation")  # In dev/train, dev is a client.
-    place, split, rest = plain[0] if plain else mentions[-1]
-    others = [*parts[:place], *[rest] * (not plain), *parts[place + 1 :]]
-    return _Name(tuple(parts), split, tuple(others), bool(plain), constants)
-
-
 def of_tables(root: Path, paths: list[Path], known: Known) -> list[File]:
-    names = {path: _name([*path.relative_to(root).parent.parts, stem(path)]) for path in paths}
-    names = _with_true_splits(_without_repeated_words(names))
-    mentioned = {name.split for name in names.values()}
-    if {None, "train"} <= mentioned:  # Those may hold the test rows too.
-        unread = [path for path, name in names.items() if not name.split]
-        names = {path: name for path, name in names.items() if name.split}
-        known.note(
-            f"{', '.join(map(str, unread[:3]))}{' and others' * (len(unread) > 3)} went unread, "
-            "since other files there are named for training and testing. To read a file, give "
-            "its name one of those words."
-        )
-    are_shards = all(
-        _SHARD.fullmatch(path.name) or (name.constants and path.suffix == ".parquet")
-        for path, name in names.items()
-    )
-    whole = {path: name.rest[:-1] if are_shards else name.rest for path, name in names.items()}
-    for path, name in names.items():
-        if name.constants and not are_shards:
-            whole[path] = (*(f"{column}={value}" for column, value in name.constants), *name.rest)
-    ids = _ids(set(whole.values()))
-    if len({name.split for name in names.values()}) == len(names):  # A file for each split.
+    """Gives each table its split and its client."""
+    names = {path: _parse(path.relative_to(root).parent.parts, stem(path)) for path in paths}
+    names = _without_repeated_split(names)
+    names = _without_false_splits(names)
+    names = _without_unsplit_files(names, known)
+    are_pieces = all(_is_piece_of_a_table(path, name) for path, name in names.items())
+    owners = {path: _owner(name, are_pieces) for path, name in names.items()}
+    ids = _client_ids(set(owners.values()))
+    has_one_file_a_split = len({name.split for name in names.values()}) == len(names)
+    if has_one_file_a_split:
         ids = dict.fromkeys(ids, NOBODY)
-    return [File(path, n.split, ids[whole[path]], n.constants) for path, n in names.items()]
-
-
-def _without_repeated_words(names: dict[Path, _Name]) -> dict[Path, _Name]:
-    """So that train/a_train and test/a_test are one client's."""
-    stems = {p: split_in_file(name.rest[-1]) for p, name in names.items() if name.rest}
-    if not all(split and split == names[path].split for path, (split, _) in stems.items()):
-        return names
-    return names | {
-        path: names[path]._replace(rest=(*names[path].rest[:-1], rest))
-        for path, (_, rest) in stems.items()
-    }
-
-
-def _with_true_splits(names: dict[Path, _Name]) -> dict[Path, _Name]:
-    """A client may be called Dev, or Train Station."""
-    mentioned = {name.split for name in names.values()}
-    are_distinct = len({name.rest for name in names.values()}) == len(names)
-    is_one_split = len(mentioned) == 1 and (
-        are_distinct or any(n.constants for n in names.values())
-    )
-    if None not in mentioned and ("train" in mentioned or is_one_split):
-        return names
-    splits = collections.defaultdict(set)
-    for name in names.values():
-        splits[name.rest].add(name.split)
-        splits[name.parts].add(None)
-    plain = {name.split for name in names.values() if name.is_plain}
-
-    def is_true(name: _Name) -> bool:
-        if name.is_plain and (name.split == "test" or ("train" in plain and len(plain) > 1)):
-            return True
-        return bool(name.rest) and len(splits[name.rest]) > 1
-
-    return {
-        path: name if is_true(name) else name._replace(split=None, rest=name.parts)
-        for path, name in names.items()
-    }
-
-
-def _ids(names: set[tuple[str, ...]]) -> dict[tuple[str, ...], str | int]:
-    """The files' own names if those differ, else their folders', else their paths."""
-    owned = [name for name in names if name]
-    for part in slice(-1, None), slice(-2, -1), slice(None):
-        ids: dict[tuple[str, ...], str | int] = {name: "/".join(name[part]) for name in owned}
-        if len(set(ids.values()) - {""}) == len(owned):
-            break
-    return dict.fromkeys(names, NOBODY) | (ids if len(owned) > 1 else {})
+    return [
+        File(path, name.split, ids[owners[path]], name.constants) for path, name in names.items()
+    ]
 
 
 def of_images(root: Path, paths: list[Path]) -> list[File]:
-    """An image's folder is its class, and any folders above that are its client."""
-    names = {path.parent: _name([*path.relative_to(root).parent.parts, ""]) for path in paths}
-    is_split = all(name.is_plain for name in names.values())  # Otherwise a class may be trains.
-    rests = {folder: (name.rest if is_split else name.parts)[:-1] for folder, name in names.items()}
-    ids = _ids({rest[:-1] for rest in rests.values()})
+    """Gives each image its folder as its class, and any folders above that as its client."""
+    folders = {path.parent for path in paths}
+    names = {folder: _parse(folder.relative_to(root).parts, "") for folder in folders}
+    # Unless every path has a split, a folder `train` is a class, with pictures of trains.
+    has_splits = all(name.is_only_split for name in names.values())
+    parts = {
+        folder: (name.rest if has_splits else name.parts)[:-1] for folder, name in names.items()
+    }
+    ids = _client_ids({each[:-1] for each in parts.values()})
+    files = []
+    for path in paths:
+        folder_parts = parts[path.parent]
+        split = names[path.parent].split if has_splits else None
+        label = folder_parts[-1] if folder_parts else ""
+        files.append(File(path, split, ids[folder_parts[:-1]], [("label", label)]))
+    return files
 
-    def file(path: Path) -> File:
-        rest, split = rests[path.parent], names[path.parent].split if is_split else None
-        return File(path, split, ids[rest[:-1]], [("label", "".join(rest[-1:]))])
 
-    return list(map(file, paths))
+def _parse(folders: Sequence[str], file_stem: str) -> _Name:
+    constants = _partition_columns(folders)
+    named = [folder for folder in folders if "=" not in folder or folder.startswith("split=")]
+    parts = (*named, file_stem)
+    mentions = [split_in_file(part) for part in parts]
+    places = [place for place, mention in enumerate(mentions) if mention.split]
+    if not places:
+        return _Name(parts, None, parts, False, constants)
+    bare_places = [place for place in places if mentions[place].rest.lower() in _FILLERS]
+    if bare_places:
+        # In dev/train, dev is a client.
+        place = min(bare_places, key=lambda each: mentions[each].split == "validation")
+        rest = (*parts[:place], *parts[place + 1 :])
+    else:
+        place = places[-1]
+        rest = (*parts[:place], mentions[place].rest, *parts[place + 1 :])
+    return _Name(parts, mentions[place].split, rest, bool(bare_places), constants)
+
+
+def _partition_columns(folders: Sequence[str]) -> list[tuple[str, str]]:
+    """Returns the column and the value of each of Hive's folders, but for such as `split=train`."""
+    columns = []
+    for folder in folders:
+        if "=" not in folder:
+            continue
+        column, value = map(urllib.parse.unquote, folder.split("=", 1))
+        value = value.replace("__HIVE_DEFAULT_PARTITION__", "")
+        if column != "split" or not split_in(value).split:
+            columns.append((column, value))
+    return columns
+
+
+def _without_repeated_split(names: dict[Path, _Name]) -> dict[Path, _Name]:
+    """Makes train/a_train and test/a_test one client's, if all the files repeat their split."""
+    repeats = {path: split_in_file(name.rest[-1]) for path, name in names.items() if name.rest}
+    if not all(again.split and again.split == names[p].split for p, again in repeats.items()):
+        return names
+    return names | {
+        path: names[path]._replace(rest=(*names[path].rest[:-1], again.rest))
+        for path, again in repeats.items()
+    }
+
+
+def _without_false_splits(names: dict[Path, _Name]) -> dict[Path, _Name]:
+    """Takes a split's word for a part of a client's name where it is one, as in Train Station."""
+    mentioned = {name.split for name in names.values()}
+    are_distinct = len({name.rest for name in names.values()}) == len(names)
+    has_constants = any(name.constants for name in names.values())
+    is_one_split = len(mentioned) == 1 and (are_distinct or has_constants)
+    if None not in mentioned and ("train" in mentioned or is_one_split):
+        return names
+
+    splits_by_client = collections.defaultdict(set)
+    for name in names.values():
+        splits_by_client[name.rest].add(name.split)
+        splits_by_client[name.parts].add(None)
+    bare_splits = {name.split for name in names.values() if name.is_only_split}
+    has_train_and_another = "train" in bare_splits and len(bare_splits) > 1
+
+    def is_true_split(name: _Name) -> bool:
+        if name.is_only_split and (name.split == "test" or has_train_and_another):
+            return True
+        # Otherwise the same client must have a file in another split.
+        return bool(name.rest) and len(splits_by_client[name.rest]) > 1
+
+    return {
+        path: name if is_true_split(name) else name._replace(split=None, rest=name.parts)
+        for path, name in names.items()
+    }
+
+
+def _without_unsplit_files(names: dict[Path, _Name], known: Known) -> dict[Path, _Name]:
+    """Beside training files, leaves out those that name no split. They may hold test rows too."""
+    unsplit = [path for path, name in names.items() if not name.split]
+    if not unsplit or not any(name.split == "train" for name in names.values()):
+        return names
+    listed = ", ".join(map(str, unsplit[:3]))
+    if len(unsplit) > 3:
+        listed += " and others"
+    known.note(
+        f"{listed} went unread, since other files there are named for training and testing. To "
+        "read a file, give its name one of those words."
+    )
+    return {path: name for path, name in names.items() if name.split}
+
+
+def _is_piece_of_a_table(path: Path, name: _Name) -> bool:
+    is_partitioned = bool(name.constants) and path.suffix == ".parquet"
+    return is_partitioned or bool(_PARQUET_PIECE.fullmatch(path.name))
+
+
+def _owner(name: _Name, is_piece: bool) -> Parts:
+    """Returns the parts of a path that say whose file it is. A piece's own name says nothing."""
+    if is_piece:
+        return name.rest[:-1]
+    return (*(f"{column}={value}" for column, value in name.constants), *name.rest)
+
+
+def _client_ids(owners: set[Parts]) -> dict[Parts, str | int]:
+    """Names each owner by its last part if those differ, else by the one before, else by all."""
+    ids: dict[Parts, str | int] = dict.fromkeys(owners, NOBODY)
+    named = [parts for parts in owners if parts]
+    if len(named) < 2:
+        return ids
+    for chosen in slice(-1, None), slice(-2, -1), slice(None):
+        candidates = {parts: "/".join(parts[chosen]) for parts in named}
+        if len(set(candidates.values()) - {""}) == len(named):
+            break
+    ids.update(candidates)
+    return ids

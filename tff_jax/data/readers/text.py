@@ -5,49 +5,62 @@ from pathlib import Path
 from typing import TextIO
 
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-_BLOCK = 1 << 16
-_CONTROLS = bytes(range(32))
+_EXAMINED_BYTES = 1 << 24
 
 
 def open_text(path: Path, encoding: str | None, newline: str | None = None) -> TextIO:
-    """Without a byte-order mark."""
-    encoding = checked(encoding or detect(path))
-    return open(path, encoding="utf-8-sig" if encoding == "utf-8" else encoding, newline=newline)
+    """Opens a file in the given encoding, or else in its own. A byte-order mark is skipped."""
+    codec = codec_name(encoding or detect(path))
+    return open(path, encoding="utf-8-sig" if codec == "utf-8" else codec, newline=newline)
 
 
-def checked(encoding: str) -> str:
+def codec_name(encoding: str) -> str:
+    """Returns Python's usual name for an encoding."""
     try:
         return codecs.lookup(encoding).name
     except LookupError:
         raise ValueError(f"Unknown encoding {encoding!r}; try one such as 'cp1251'.") from None
 
 
-def detect(path: Path, other: str | None = None) -> str:
-    """Unicode, or one `other`, by default Windows-1252: the old encodings can't be told apart."""
-    if not (sample := _sample(path)):
-        return "utf-8"
+def detect(path: Path, legacy: str | None = None) -> str:
+    """Returns a file's encoding: one of Unicode's, or else `legacy`, by default Windows-1252.
+
+    There is only one such candidate, since a table has too little prose to tell several apart.
+    """
     import chardet  # It takes a while to import.
 
-    choices = [*_UNICODE, other or "cp1252"]
-    found = chardet.detect(sample, include_encodings=choices, no_match_encoding=choices[-1])
-    if found["encoding"] is None:
-        raise ValueError("It is not text, nor in a binary format that tff-jax knows.")
-    return found["encoding"]
-
-
-def _sample(path: Path) -> bytes:
-    """The first line that isn't ASCII, which may be far down. UTF-16 has no such lines."""
+    legacy = legacy or "cp1252"
     with open(path, "rb") as file:
-        while block := file.read(_BLOCK):
-            if 0 in block:
-                return block
-            if not block.isascii():
-                lines = (block + file.readline(_BLOCK)).splitlines()
-                line = next(line for line in lines if not line.isascii())
-                return line.translate(None, _CONTROLS) + b"\n"
-    return b""
+        head = file.read(_EXAMINED_BYTES)
+    encoding = chardet.detect(
+        head,
+        max_bytes=_EXAMINED_BYTES,
+        include_encodings=[*_UNICODE, legacy],
+        no_match_encoding=legacy,
+    )["encoding"]
+    if encoding is None:
+        raise ValueError("It is not text, nor in a binary format that tff-jax knows.")
+    if codec_name(encoding) not in _UNICODE:
+        _refuse_mixed_encodings(path, head)
+    return encoding
 
 
-def first_bad_line(path: Path, encoding: str) -> int:
+def check_decodes(path: Path, encoding: str) -> None:
+    """Raises an error with the number of the first line that is not in an encoding, if any."""
     with open(path, encoding=encoding, errors="replace") as file:
-        return next((number for number, line in enumerate(file, 1) if "\ufffd" in line), 1)
+        for number, line in enumerate(file, 1):
+            if "\N{REPLACEMENT CHARACTER}" in line:
+                raise ValueError(
+                    f"Line {number} is not in the encoding {encoding}. Correct that line, or give "
+                    "the file's --encoding."
+                ) from None
+
+
+def _refuse_mixed_encodings(path: Path, head: bytes) -> None:
+    """Raises if a file begins in UTF-8 and goes on in another encoding, which would garble it."""
+    try:
+        head.decode("utf-8")
+    except UnicodeDecodeError as error:
+        earlier_lines, _, _ = head[: error.start].rpartition(b"\n")
+        if not earlier_lines.isascii():
+            check_decodes(path, "utf-8")

@@ -13,6 +13,8 @@ MAX_EXAMPLE_BYTES = 1 << 30
 
 
 class Stream(NamedTuple):
+    """An open file that is at the next row of an array."""
+
     file: IO[bytes]
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -22,6 +24,7 @@ class Stream(NamedTuple):
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def read(self, count: int) -> np.ndarray:
+        """Returns the next `count` rows."""
         raw = self.file.read(count * self.row_bytes)
         if len(raw) != count * self.row_bytes:
             raise ValueError("It ends before its last example. Download or copy it again.")
@@ -29,16 +32,18 @@ class Stream(NamedTuple):
 
 
 def together(streams: dict[str, Stream]) -> Iterator[Features]:
+    """Yields the same few rows of each array, until all are read."""
     lengths = {name: stream.shape[0] for name, stream in streams.items()}
     if len(set(lengths.values())) != 1:
         raise ValueError(f"Its arrays must have one number of examples, but they have {lengths}.")
     count = max(lengths.values())
-    if sum(stream.row_bytes for stream in streams.values()) > MAX_EXAMPLE_BYTES or count >= 2**31:
+    example_bytes = sum(stream.row_bytes for stream in streams.values())
+    if example_bytes > MAX_EXAMPLE_BYTES or count >= 2**31:
         shapes = {name: list(stream.shape) for name, stream in streams.items()}
         raise ValueError(
             f"It claims the shapes {shapes}, past the limits of 2**31 examples and 1 GiB for each. "
             "It may be damaged, or its examples may not be along the first axis."
         )
-    step = _table.rows_in_a_piece(sum(stream.row_bytes for stream in streams.values()))
+    step = _table.rows_in_a_piece(example_bytes)
     for start in range(0, count, step):
         yield {name: stream.read(min(step, count - start)) for name, stream in streams.items()}

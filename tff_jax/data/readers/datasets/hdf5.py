@@ -1,7 +1,6 @@
-"""TFF's HDF5: `examples/<client>/<feature>`."""
+"""Reads TFF's HDF5, which has an array at `examples/<client>/<feature>`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from tff_jax._support import checks
 from tff_jax.data import _table
@@ -15,10 +14,13 @@ def pieces(source: Source, options: Options) -> Iterator[Piece]:
         if not isinstance(file.get("examples"), h5py.Group):
             raise ValueError(f"Expected TFF's group `examples`, found {list(file)[:9]}.")
         for client, group in file["examples"].items():
-            arrays: Any = dict(group.items()) if isinstance(group, h5py.Group) else {client: ()}
-            if not all(isinstance(x, h5py.Dataset) and x.shape for x in arrays.values()):
+            is_group = isinstance(group, h5py.Group)
+            arrays = dict(group.items()) if is_group else {}
+            are_arrays = all(isinstance(x, h5py.Dataset) and x.shape for x in arrays.values())
+            if not (is_group and are_arrays):
                 raise ValueError(f"Expected an array for each feature under examples/{client}.")
-            count = max(map(len, arrays.values()), default=0) or 1
+            # A client without examples still gets a piece, so that it is listed.
+            count = max([1, *map(len, arrays.values())])
             step = _table.rows_in_a_piece(sum(x.nbytes for x in arrays.values()) // count)
             for start in range(0, count, step):
                 yield Piece({name: x[start : start + step] for name, x in arrays.items()}, [client])

@@ -1,4 +1,4 @@
-"""NumPy's `.npz`, with an array for each feature. Names such as `x_train` give the split."""
+"""Reads NumPy's `.npz`, with an array for each feature. Names such as `x_train` give the split."""
 
 import contextlib
 import io
@@ -11,42 +11,53 @@ import numpy as np
 from tff_jax.data._dataset import Piece
 from tff_jax.data.readers.base import Options, Source
 from tff_jax.data.readers.datasets import arrays
-from tff_jax.data.readers.splits import split_in
+from tff_jax.data.readers.splits import Mention, split_in
 
 
-def _members(archive: zipfile.ZipFile) -> dict[str, tuple[str | None, str]]:
-    """The split and the feature of each member."""
+def splits(source: Source) -> list[str]:
+    with zipfile.ZipFile(source.path) as archive:
+        named = {mention.split for mention in _members(archive).values()}
+    if not any(named):
+        return []
+    # Arrays that name no split, beside `x_test`, are the training split.
+    return sorted({split or "train" for split in named})
+
+
+def pieces(source: Source, options: Options) -> Iterator[Piece]:
+    with zipfile.ZipFile(source.path) as archive, contextlib.ExitStack() as stack:
+        members = _members_of(archive, source.split) or _members_of(archive, None)
+        client, features = options.choose_columns(list(members))
+        options.known.present.update(features)
+        streams = {}
+        for name in [*features, client] if client else features:
+            stream = _stream(name, stack.enter_context(archive.open(members[name])))
+            if stream.shape:  # A scalar is a note about the data, and no column.
+                streams[name] = stream
+        for piece in arrays.together(streams):
+            clients = piece.pop(client).tolist() if client else [source.client]
+            yield Piece(piece, clients)
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, Mention]:
+    """Returns the split and the feature that each member of the archive is named for."""
     names = archive.namelist()
     if not names or not all(name.endswith(".npy") for name in names):
         raise ValueError("It is a zip archive and no .npz; extract it first.")
     return {name: split_in(name.removesuffix(".npy")) for name in names}
 
 
-def splits(source: Source) -> list[str]:
-    with zipfile.ZipFile(source.path) as archive:
-        members = _members(archive).values()
-    named = {split for split, _ in members}
-    # Arrays that name no split, beside `x_test`, are the training split.
-    return sorted({split or "train" for split in named} if any(named) else ())
-
-
-def pieces(source: Source, options: Options) -> Iterator[Piece]:
-    with zipfile.ZipFile(source.path) as archive, contextlib.ExitStack() as stack:
-        members = _members(archive)
-        own = {feature: m for m, (split, feature) in members.items() if split == source.split}
-        own = own or {feature: m for m, (split, feature) in members.items() if split is None}
-        client, features = options.columns(list(own))
-        options.known.present.update(features)
-        names = [*features, *filter(None, [client])]
-        streams = {n: _stream(n, stack.enter_context(archive.open(own[n]))) for n in names}
-        for piece in arrays.together({n: s for n, s in streams.items() if s.shape}):
-            yield Piece(piece, piece.pop(client).tolist() if client else [source.client])
+def _members_of(archive: zipfile.ZipFile, split: str | None) -> dict[str, str]:
+    """Returns the member that holds each feature of a split."""
+    members = _members(archive).items()
+    return {mention.rest: member for member, mention in members if mention.split == split}
 
 
 def _stream(name: str, file: IO[bytes]) -> arrays.Stream:
-    is_first = np.lib.format.read_magic(file) == (1, 0)
-    read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-    shape, is_fortran, dtype = read(file)
+    """Reads the header of an `.npy`, and returns the stream of its rows."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(file)
     if dtype.hasobject:
         raise ValueError(
             f"The array {name!r} holds Python objects, which would have to be unpickled. Save it "

@@ -1,4 +1,4 @@
-"""A play, in which each speech starts a paragraph with a line `ROLE:`. Each role is a client."""
+"""Reads a play, whose speeches are paragraphs under a line `ROLE:`. Each role is a client."""
 
 import collections
 import re
@@ -13,24 +13,33 @@ _ROLE = re.compile(r"(?:\A|\n)\n([^\n:]{1,60}):$", re.MULTILINE)
 
 
 def is_play(sample: str) -> bool:
-    return len(_ROLE.findall(_even(sample))) >= 2
-
-
-def _even(content: str) -> str:
-    return "\n" + "\n".join(map(base.tidy, content.splitlines()))
+    """Whether the start of a text has two speeches."""
+    return len(_ROLE.findall(_tidy_lines(sample))) >= 2
 
 
 def pieces(source: Source, options: Options) -> Iterator[Piece]:
-    """`x` is `LENGTH` characters, and `y` the character after each. A role's last window overlaps
-    the one before, and a role with less than one window has no examples."""
+    """Yields each role's examples: `x` is `LENGTH` characters, and `y` the character after each."""
     with text.open_text(source.path, options.encoding) as file:
-        _, *parts = _ROLE.split(_even(file.read()))
+        _title, *roles_and_speeches = _ROLE.split(_tidy_lines(file.read()))
     speeches = collections.defaultdict(list)
-    for role, speech in zip(parts[::2], parts[1::2]):
+    for role, speech in zip(roles_and_speeches[::2], roles_and_speeches[1::2]):
         speeches[role.strip()].append(speech.strip())
-    for role, own in speeches.items():
-        said = "\n".join(own)
-        last = len(said) - LENGTH - 1
-        starts = [*range(0, last, LENGTH), last] if last >= 0 else []
-        windows = [said[start : start + LENGTH + 1] for start in starts]
-        yield Piece({"x": [w[:-1] for w in windows], "y": [w[1:] for w in windows]}, [role])
+    for role in speeches:
+        windows = _windows("\n".join(speeches[role]))
+        x = [window[:-1] for window in windows]
+        y = [window[1:] for window in windows]
+        yield Piece({"x": x, "y": y}, [role])
+
+
+def _tidy_lines(content: str) -> str:
+    """Removes stray spaces, and adds an empty first line so that a text may begin with a role."""
+    return "\n" + "\n".join(map(base.tidy, content.splitlines()))
+
+
+def _windows(spoken: str) -> list[str]:
+    """Cuts a text into windows of `LENGTH + 1` characters. The last overlaps the one before."""
+    last_start = len(spoken) - LENGTH - 1
+    if last_start < 0:
+        return []
+    starts = [*range(0, last_start, LENGTH), last_start]
+    return [spoken[start : start + LENGTH + 1] for start in starts]

@@ -1,97 +1,141 @@
-"""Arrow's typed columns as NumPy's arrays."""
+"""Converts Arrow's typed columns to NumPy's arrays."""
 
 import io
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import types
 
 from tff_jax.data.readers.datasets import images
 
-types = pa.types
-
 
 def column_of(values: Any) -> pa.Array:
-    """Values of several kinds, such as numbers and "?", become the texts that a CSV would have."""
+    """Returns a frame's column, an array or a list as one array of Arrow's.
+
+    Values of several kinds, such as numbers and "?", become the strings that a CSV would have.
+    """
     if getattr(values, "ndim", 1) > 1:
         return pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(values))
-    try:
-        column = (
-            values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True)
-        )
-    except (pa.ArrowException, OverflowError):
-        column = pa.array([x if x is None else str(x) for x in values], pa.string())
+    column = values
+    if not isinstance(values, pa.ChunkedArray):
+        try:
+            column = pa.array(values, from_pandas=True)
+        except (pa.ArrowException, OverflowError):
+            column = pa.array([x if x is None else str(x) for x in values], pa.string())
     if isinstance(column, pa.ChunkedArray):
-        return pa.concat_arrays(list(map(decoded, column.chunks)))
+        return pa.concat_arrays([decoded(chunk) for chunk in column.chunks])
     return column
 
 
 def decoded(column: pa.Array) -> pa.Array:
+    """Returns a dictionary-encoded column with its values in place, and any other as it is."""
     if not types.is_dictionary(column.type):
         return column
     values = column.dictionary
-    return (values.cast(pa.string()) if is_text(values.type) else values).take(column.indices)
+    if is_text(values.type):
+        values = values.cast(pa.string())
+    return values.take(column.indices)
 
 
 def is_text(kind: pa.DataType) -> bool:
-    """Dates count, as they would in a CSV."""
+    """Whether a type is strings, or dates and times, which would be strings in a CSV."""
     return kind in (pa.string(), pa.large_string(), pa.string_view()) or types.is_temporal(kind)
 
 
 def is_scalar(kind: pa.DataType) -> bool:
+    """Whether a type has one number or one text in a cell, or nothing at all."""
     tests = is_text, types.is_integer, types.is_floating, types.is_decimal, types.is_boolean
     return types.is_null(kind) or any(test(kind) for test in tests)
 
 
-def numbers(column: pa.Array) -> np.ndarray:
-    """NaN stands for null."""
-    is_widened = column.null_count or types.is_decimal(column.type)
-    return (column.cast(pa.float64(), False) if is_widened else column).to_numpy(False)
+def to_numbers(column: pa.Array) -> np.ndarray:
+    """Returns a column in its own dtype, or as floats if it needs NaN for its nulls."""
+    if column.null_count or types.is_decimal(column.type):
+        column = column.cast(pa.float64(), safe=False)
+    return column.to_numpy(zero_copy_only=False)
 
 
-def array(
-    name: str, column: pa.Array, first: int, per_row: int = 1, is_raw: bool = False
-) -> np.ndarray:
-    """A column of lists, tensors, images or bytes, whose first row has the number `first`.
+class _Origin(NamedTuple):
+    """Where some values are in a table, for errors. Those of lists have been flattened."""
 
-    If it `is_raw`, images stay the bytes of their files.
+    column: str
+    first_row: int
+    values_per_row: int = 1
+
+    def error(self, index: int, problem: str) -> ValueError:
+        row = self.first_row + index // self.values_per_row
+        return ValueError(f"Row {row}, column {self.column!r} {problem}.")
+
+
+def to_array(name: str, column: pa.Array, first_row: int, is_raw: bool) -> np.ndarray:
+    """Returns a column of lists, tensors, images or bytes as one array.
+
+    Args:
+        name: The column's, for errors.
+        column: Some of its cells, of which none may be null.
+        first_row: The number of the first, for errors.
+        is_raw: Whether images stay the bytes of their files.
     """
+    return _convert(column, _Origin(name, first_row), is_raw)
 
-    def refuse(item: int, problem: str) -> ValueError:
-        return ValueError(f"Row {first + item // per_row}, column {name!r} {problem}.")
 
+def _convert(column: pa.Array, origin: _Origin, is_raw: bool = False) -> np.ndarray:
     column = decoded(column)
     kind = column.type
-    is_image = types.is_struct(kind) and kind.get_field_index("bytes") >= 0
+    is_image = types.is_struct(kind) and kind.get_field_index("bytes") >= 0  # As Hugging Face's.
     if (types.is_struct(kind) and not is_image) or types.is_map(kind):
-        raise refuse(0, "has fields of its own. Give each a column, or name it in --ignore-column")
+        raise origin.error(
+            0, "has fields of its own. Give each a column, or name it in --ignore-column"
+        )
     if column.null_count:
-        empty = column.is_null().index(True).as_py()
-        raise refuse(empty, "is empty. Fill it in, remove the row, or ignore the column")
+        index = column.is_null().index(True).as_py()
+        raise origin.error(index, "is empty. Fill it in, remove the row, or ignore the column")
     if isinstance(column, pa.ExtensionArray):
-        stored = array(name, column.storage, first, per_row)
-        stored = stored.reshape(len(stored), *getattr(kind, "shape", stored.shape[1:]))
-        axes = getattr(kind, "permutation", None) or range(stored.ndim - 1)
-        return stored.transpose(0, *(axis + 1 for axis in axes))
-    if is_image and is_raw:
-        files = column.field("bytes").to_pylist()
-        for item, file in enumerate(files):
-            if images.pixels(io.BytesIO(file or b"")) is None:
-                raise refuse(item, "is no readable image")
-        return np.array(files, object)
+        return _tensors(column, origin)
     if is_image:
-        found = [images.pixels(io.BytesIO(x or b"")) for x in column.field("bytes").to_pylist()]
-        for item, image in enumerate(found):
-            if image is None or image.shape != getattr(found[0], "shape", None):
-                raise refuse(item, "is no readable image of the first one's size and colours")
-        return np.array(found)
+        files = column.field("bytes").to_pylist()
+        return _image_files(files, origin) if is_raw else _images(files, origin)
     if hasattr(column, "value_lengths") or types.is_fixed_size_list(kind):
-        lengths = pc.list_value_length(column).to_numpy()
-        length = int(lengths[0]) if len(lengths) else 0
-        if (lengths != length).any():
-            item = int(np.argmax(lengths != length))
-            raise refuse(item, f"has {lengths[item]} values, not {length}. Pad them to one length")
-        inner = array(name, column.flatten(), first, per_row * max(length, 1))
-        return inner.reshape(len(column), length, *inner.shape[1:])
-    return column.cast(pa.string()).to_numpy(False) if is_text(kind) else numbers(column)
+        return _lists(column, origin)
+    if is_text(kind):
+        return column.cast(pa.string()).to_numpy(zero_copy_only=False)
+    return to_numbers(column)
+
+
+def _tensors(column: pa.ExtensionArray, origin: _Origin) -> np.ndarray:
+    """Converts an extension type by its storage. One of tensors has their shape and axes' order."""
+    stored = _convert(column.storage, origin)
+    stored = stored.reshape(len(stored), *getattr(column.type, "shape", stored.shape[1:]))
+    axes = getattr(column.type, "permutation", None) or range(stored.ndim - 1)
+    return stored.transpose(0, *(axis + 1 for axis in axes))
+
+
+def _lists(column: pa.Array, origin: _Origin) -> np.ndarray:
+    lengths = pc.list_value_length(column).to_numpy()
+    length = int(lengths[0]) if len(lengths) else 0
+    if (lengths != length).any():
+        index = int(np.argmax(lengths != length))
+        problem = f"has {lengths[index]} values, not {length}. Pad them to one length"
+        raise origin.error(index, problem)
+    inner_origin = origin._replace(values_per_row=origin.values_per_row * max(length, 1))
+    inner = _convert(column.flatten(), inner_origin)
+    return inner.reshape(len(column), length, *inner.shape[1:])
+
+
+def _image_files(files: list[bytes | None], origin: _Origin) -> np.ndarray:
+    for index, file in enumerate(files):
+        if images.pixels(io.BytesIO(file or b"")) is None:
+            raise origin.error(index, "is no readable image")
+    return np.array(files, object)
+
+
+def _images(files: list[bytes | None], origin: _Origin) -> np.ndarray:
+    arrays: list[np.ndarray] = []
+    for index, file in enumerate(files):
+        pixels = images.pixels(io.BytesIO(file or b""))
+        if pixels is None or (arrays and pixels.shape != arrays[0].shape):
+            raise origin.error(index, "is no readable image of the first one's size and colours")
+        arrays.append(pixels)
+    return np.array(arrays)

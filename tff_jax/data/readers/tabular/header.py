@@ -13,90 +13,122 @@ from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.tabular import dates, numbers
 from tff_jax.data.readers.tabular.cells import Cells
 
-Row = tuple[int, list[str]]  # Its number as a spreadsheet shows it, and its cells.
-
-_CELLS = 20_000  # That are looked at, if that leaves ten rows.
+_SAMPLED_CELLS = 20_000
+_MIN_SAMPLED_ROWS = 10
+_MAX_PREAMBLE = 8  # Rows above the header that may look like data, such as "Patients,60".
 _PLAIN_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
-_PREAMBLE = 8  # Rows above the header that may look like data, such as "Patients,60".
+
+
+class Row(NamedTuple):
+    number: int  # As a spreadsheet shows it.
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        """The number of cells that aren't empty."""
+        return sum(map(bool, self.cells))
 
 
 class Header(NamedTuple):
     names: list[str]  # Empty for a column that has none.
-    end: int  # The number of the last row before the data.
+    last_row: int  # The number of the last row before the data.
 
 
 def find(rows: Sequence[Row], options: Options) -> Header:
-    """`rows` are the first ones that aren't blank."""
-    if options.header is not False and _begins_as_before(rows, options.known.order):
-        return Header(options.known.order, rows[0][0])
-    rows = rows[: max(_CELLS // max(len(cells) for _, cells in rows), 10)]
-    rows = [(number, [base.tidy(cell) for cell in cells]) for number, cells in rows]
-    counts = collections.Counter(_filled(row) for row in rows if _filled(row) > 1)
-    width = max(counts, key=lambda count: (counts[count], count), default=1)
-    body = [row for row in rows if _filled(row) >= min(width, 2)]
+    """Returns a table's header, from its first rows that aren't blank."""
+    if options.header is not False and _begins_like_earlier_file(rows, options.known.order):
+        return Header(options.known.order, rows[0].number)
+    count = max(_SAMPLED_CELLS // max(len(row.cells) for row in rows), _MIN_SAMPLED_ROWS)
+    rows = [Row(row.number, [base.tidy(cell) for cell in row.cells]) for row in rows[:count]]
+    width = _usual_width(rows)
+    body = [row for row in rows if row.filled >= min(width, 2)]  # A title has one cell.
     if options.header is False:
-        return _numbered([row for row in body if not row[1][0].startswith("# ")] or body, options)
+        uncommented = [row for row in body if not row.cells[0].startswith("# ")]
+        return _numbered_columns(uncommented or body, options)
+
     sample = _Sample(body, options)
-    full = [row for row in body if _filled(row) >= width - 1]
-    known = _expected(full, sample, options)
-    exact = [row for row in full if len(row[1]) >= width]
-    covering = (
-        row for row in exact if _filled(row) + (not row[1][0]) >= width and options.version > 1
-    )
-    number, cells = row = known or next(covering, exact[0])
-    if not (options.header or options.version == 1) and sample.is_data(row):
+    candidates = [row for row in body if row.filled >= width - 1]
+    named = _first_with_expected_name(candidates, sample, options)
+    header = named or _first_full_row(candidates, width, options)
+    if not (options.header or options.conventions.header_by_name) and sample.is_data(header):
         raise ValueError(
-            f"Row {number} looks like data ({', '.join(cells)[:60]}), and not like a header. If "
-            "the columns have no names, pass --no-header or header=False, and give them by "
-            "position; if those are their names, pass --header or header=True."
+            f"Row {header.number} looks like data ({', '.join(header.cells)[:60]}), and not like a "
+            "header. If the columns have no names, pass --no-header or header=False, and give "
+            "them by position; if those are their names, pass --header or header=True."
         )
-    is_a_text_column = options.is_raw and cells[0].isidentifier()
-    if width == 1 and not (known or options.only or options.delimiter or is_a_text_column):
+    # A single column is more often a table whose delimiter wasn't found.
+    is_text_for_a_model = options.is_raw and header.cells[0].isidentifier()
+    if width == 1 and not (named or options.only or options.delimiter or is_text_for_a_model):
         raise ValueError(
             "Expected a table of two or more columns. If it is one, give the character between "
             "them as --delimiter."
         )
-    following = next((row for row in rows if row[0] > number), None)
-    while following and options.version > 1 and sample.is_units(following, cells):
-        number = following[0]
-        options.known.note(f"Row {number} looks like units or more of the header, and is left out.")
-        following = next((row for row in rows if row[0] > number), None)
-    return Header(_names(cells), number)
+    last_row = header.number
+    for row in rows[rows.index(header) + 1 :]:
+        if not (options.conventions.skips_annotations and sample.is_units(row, header.cells)):
+            break
+        last_row = row.number
+        options.known.note(
+            f"Row {row.number} looks like units or more of the header, and is left out."
+        )
+    return Header(_column_names(header.cells), last_row)
 
 
-def _begins_as_before(rows: Sequence[Row], names: list[str]) -> bool:
-    """With an earlier file's header and then data, as each of thousands of clients' files may."""
-    first, second = ([cell.strip().lower() for cell in cells] for _, cells in [*rows, (0, [])][:2])
-    return first == names and any(_PLAIN_NUMBER.fullmatch(cell) for cell in second)
+def _begins_like_earlier_file(rows: Sequence[Row], names: list[str]) -> bool:
+    """Whether an earlier file's header is followed by data. That is quick, for many small files."""
+    if len(rows) < 2 or [cell.strip().lower() for cell in rows[0].cells] != names:
+        return False
+    return any(_PLAIN_NUMBER.fullmatch(cell.strip()) for cell in rows[1].cells)
 
 
-def _expected(rows: Sequence[Row], sample: "_Sample", options: Options) -> Row | None:
-    """The first row with a name that is looked for. What comes before it is titles, so it can't
-    come after the data has begun: a cell there may happen to be `y`."""
+def _usual_width(rows: Sequence[Row]) -> int:
+    """Returns the most common number of filled cells, among the rows that have several."""
+    counts = collections.Counter(row.filled for row in rows if row.filled > 1)
+    return max(counts, key=lambda width: (counts[width], width), default=1)
+
+
+def _first_with_expected_name(
+    rows: Sequence[Row], sample: "_Sample", options: Options
+) -> Row | None:
+    """Returns the first row that names a column which is looked for, such as the label.
+
+    All that comes before that row is taken for titles. So it must not come after the data has
+    begun, where a cell may happen to be `y`.
+    """
+    if options.conventions.header_by_name:
+        return next((row for row in rows if sample.has_expected_name(row)), None)
     data_rows = 0
     for place, row in enumerate(rows):
-        is_expected = sample.expected & set(map(base.key, row[1]))
-        if is_expected and options.version == 1:
+        if sample.is_data(row):
+            data_rows += 1
+            if data_rows > _MAX_PREAMBLE:
+                break
+        elif sample.has_expected_name(row) and (
+            place == 0 or sample.has_only_names(row, must_name_numbers=data_rows > 0)
+        ):
             return row
-        is_data = options.version > 1 and sample.is_data(row)
-        if is_expected and not is_data and (place == 0 or sample.is_only_names(row, data_rows > 0)):
-            return row
-        data_rows += is_data
-        if data_rows > _PREAMBLE:
-            break
     return None
 
 
-def _filled(row: Row) -> int:
-    return sum(map(bool, row[1]))
+def _first_full_row(rows: Sequence[Row], width: int, options: Options) -> Row:
+    """Returns the first row with a name for each column, or else the first with a cell for each."""
+    wide_enough = [row for row in rows if len(row.cells) >= width]
+    if not options.conventions.header_by_name:
+        for row in wide_enough:
+            unnamed_index = 0 if row.cells[0] else 1
+            if row.filled + unnamed_index >= width:
+                return row
+    return wide_enough[0]
 
 
-def _numbered(body: Sequence[Row], options: Options) -> Header:
-    lengths = collections.Counter(len(cells) for _, cells in body)
-    width, known = lengths.most_common(1)[0][0], options.known.order
-    while width > max(len(known), 1) and not any(any(row[width - 1 : width]) for _, row in body):
-        width -= 1  # Each row ends in a delimiter.
-    names = known or list(map(str, range(width)))
+def _numbered_columns(body: Sequence[Row], options: Options) -> Header:
+    """Names the columns of a file without a header: as those of the data before, or 0, 1, ..."""
+    known_names = options.known.order
+    ((width, _),) = collections.Counter(len(row.cells) for row in body).most_common(1)
+    # If each row ends in a delimiter, the last column is empty.
+    while width > max(len(known_names), 1) and _is_empty_column(body, width - 1):
+        width -= 1
+    names = known_names or list(map(str, range(width)))
     if width == len(names) - 1 and options.only is not None:  # New rows come without their label.
         unwanted = set(options.among([options.label_column], names)) - set(options.only)
         names = [name for name in names if name not in unwanted]
@@ -105,11 +137,16 @@ def _numbered(body: Sequence[Row], options: Options) -> Header:
             f"It has {width} columns where the other data has {len(names)}, and no header to tell "
             "which is which. Give it the same columns, with empty cells where there is no value."
         )
-    return Header(names, body[0][0] - 1)
+    return Header(names, body[0].number - 1)
 
 
-def _names(header: list[str]) -> list[str]:
-    names = [cell.lower() for cell in header]
+def _is_empty_column(rows: Sequence[Row], place: int) -> bool:
+    return not any(row.cells[place] for row in rows if place < len(row.cells))
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    """Returns a header's names in lower case, without the empty ones at its end."""
+    names = [cell.lower() for cell in cells]
     while not names[-1]:
         names.pop()
     for name, count in collections.Counter(filter(None, names)).items():
@@ -117,77 +154,122 @@ def _names(header: list[str]) -> list[str]:
             raise ValueError(
                 f"The header has {name!r} {count} times. Give each column its own name."
             )
-    return ["" if place == 0 and name == "unnamed: 0" else name for place, name in enumerate(names)]
+    if names[0] == "unnamed: 0":  # The index of a frame that pandas has read and saved again.
+        names[0] = ""
+    return names
+
+
+class _Below(NamedTuple):
+    """The rows under some row, without any copies of it."""
+
+    cells: np.ndarray
+    is_numeric: np.ndarray  # For each column, whether it has numbers there, and no more words.
+    is_textual: np.ndarray  # For each column, whether it has more words than numbers there.
 
 
 class _Sample:
-    """The first rows, in which each cell is a number, a word or neither."""
+    """A table's first rows, in which each cell is a number, a word or a gap.
+
+    A row is judged by how its cells compare with those under them.
+    """
 
     def __init__(self, rows: Sequence[Row], options: Options) -> None:
-        width = max(len(cells) for _, cells in rows)
-        self._options, self._places = options, {row[0]: place for place, row in enumerate(rows)}
-        self._cells = np.array([cells + [""] * (width - len(cells)) for _, cells in rows], object)
-        present = Cells(options, lambda: None, True).present(pa.array(self._cells.ravel()))
-        self._values = numbers.read(present).values(".").reshape(self._cells.shape)
-        self._numbers = ~np.isnan(self._values)
-        self._words = numbers.flags(present.is_valid()).reshape(self._cells.shape) & ~self._numbers
-        given = [str(x) for x in (options.client_column, options.label_column) if x is not None]
-        names = [name for name in given if not name.lstrip("-").isdigit()]
-        self.expected = set(map(base.key, names or base.CLIENT_NAMES + base.LABEL_NAMES))
-        self.expected |= set(map(base.key, options.only or ()))
+        self._options = options
+        self._places = {row.number: place for place, row in enumerate(rows)}
+        width = max(len(row.cells) for row in rows)
+        padded = [row.cells + [""] * (width - len(row.cells)) for row in rows]
+        self._cells = np.array(padded, object)
+        reader = Cells(options, find_mark=lambda: None, prefers_point=True)
+        present = reader.with_gaps_as_null(pa.array(self._cells.ravel()))
+        self._values = numbers.parse(present).values(".").reshape(self._cells.shape)
+        self._is_number = ~np.isnan(self._values)
+        is_present = numbers.to_bools(present.is_valid()).reshape(self._cells.shape)
+        self._is_word = is_present & ~self._is_number
+        self._expected_keys = _expected_keys(options)
 
-    def _below(self, row: Row) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
-        """Its place, the other rows under it, and the columns of numbers and of texts in those."""
-        place = self._places[row[0]]
-        below = np.flatnonzero((self._cells != self._cells[place]).any(axis=1))
-        below = below[below > place]
-        counts, words = self._numbers[below].sum(axis=0), self._words[below].sum(axis=0)
-        return place, self._cells[below], (counts >= words) & (counts > 0), words > counts
+    def has_expected_name(self, row: Row) -> bool:
+        return any(base.key(cell) in self._expected_keys for cell in row.cells)
 
     def is_data(self, row: Row) -> bool:
-        place, below, numeric, textual = self._below(row)
-        cells, words = self._cells[place], self._words[place]
-        recurs = words & textual & (below == cells).any(axis=0)
-        values = self._values[place, self._numbers[place] & numeric]
-        if not words.any():
-            return bool(self._numbers[place].any())
+        """Whether a row looks like one more of the rows under it, and not like their names."""
+        place = self._places[row.number]
+        cells = self._cells[place]
+        is_word = self._is_word[place]
+        if not is_word.any():
+            return bool(self._is_number[place].any())
+        below = self._below(place)
         # A header comes again where files were joined, but not at once.
         is_repeated = (self._cells[place + 1 : place + 2] == cells).all(axis=1).any()
-        if is_repeated and not numeric[words].any():
+        if is_repeated and not below.is_numeric[is_word].any():
             return True
-        is_expected = np.array([base.key(cell) in self.expected for cell in cells])
-        is_lettered = np.array([any(map(str.isalpha, cell)) for cell in cells])
-        names = (words & ~recurs & (is_expected | (numeric & is_lettered))).sum()
-        if names:
-            return bool(recurs.any() and recurs.sum() + len(values) > names)
-        if (len(values) and not _is_a_series(values)) or all(map(dates.is_date, cells[words])):
-            return True
-        repeating = sum(len(set(column)) < len(column) for column in below.T[textual])
-        return bool(recurs.any() and 2 * recurs.sum() >= repeating)
 
-    def is_only_names(self, row: Row, must_name_numbers: bool) -> bool:
-        place, _, numeric, _ = self._below(row)
-        values = self._values[place, self._numbers[place]]
+        # These speak for data: a word that its column has again, and a number above numbers.
+        recurs = is_word & below.is_textual & (below.cells == cells).any(axis=0)
+        values = self._values[place, self._is_number[place] & below.is_numeric]
+        # These speak for a header: a name that is looked for, and a word above numbers.
+        is_expected = np.array([base.key(cell) in self._expected_keys for cell in cells])
+        has_letters = np.array([any(map(str.isalpha, cell)) for cell in cells])
+        is_name = is_word & ~recurs & (is_expected | (below.is_numeric & has_letters))
+        if is_name.any():
+            return bool(recurs.any() and recurs.sum() + len(values) > is_name.sum())
+        if len(values) and not _is_a_series(values):
+            return True
+        if all(map(dates.is_date, cells[is_word])):
+            return True
+        # Only words are left. It is data if they recur in half of the columns of categories.
+        text_columns = below.cells.T[below.is_textual]
+        category_columns = sum(len(set(column)) < len(column) for column in text_columns)
+        return bool(recurs.any() and 2 * recurs.sum() >= category_columns)
+
+    def has_only_names(self, row: Row, must_name_numbers: bool) -> bool:
+        """Whether all of a row's cells could be names, and if asked, one is a word above numbers."""
+        place = self._places[row.number]
+        values = self._values[place, self._is_number[place]]
         if len(values) and not _is_a_series(values):
             return False
-        return not must_name_numbers or bool((self._words[place] & numeric).any())
+        if must_name_numbers:
+            return bool((self._is_word[place] & self._below(place).is_numeric).any())
+        return True
 
     def is_units(self, row: Row, header: list[str]) -> bool:
-        if row[0] not in self._places or row[1] == header:
+        """Whether a row has a word above numbers, but no number and no word that comes again."""
+        if row.number not in self._places or row.cells == header:
             return False
-        place, below, numeric, _ = self._below(row)
-        words, options = self._words[place], self._options
-        unread = options.among([*options.ignore_columns, *options.text_columns], header)
-        numeric[[at for at, name in enumerate(header) if name in unread]] = False
-        recurs = words & (below == self._cells[place]).any(axis=0)
-        return bool((words & numeric).any() and not (self._numbers[place] | recurs).any())
+        place = self._places[row.number]
+        below = self._below(place)
+        options = self._options
+        not_numbers = options.among([*options.ignore_columns, *options.text_columns], header)
+        is_numeric = below.is_numeric
+        is_numeric[[index for index, name in enumerate(header) if name in not_numbers]] = False
+        is_word = self._is_word[place]
+        recurs = is_word & (below.cells == self._cells[place]).any(axis=0)
+        return bool((is_word & is_numeric).any() and not (self._is_number[place] | recurs).any())
+
+    def _below(self, place: int) -> _Below:
+        differing = np.flatnonzero((self._cells != self._cells[place]).any(axis=1))
+        places = differing[differing > place]
+        number_counts = self._is_number[places].sum(axis=0)
+        word_counts = self._is_word[places].sum(axis=0)
+        return _Below(
+            cells=self._cells[places],
+            is_numeric=(number_counts >= word_counts) & (number_counts > 0),
+            is_textual=word_counts > number_counts,
+        )
+
+
+def _expected_keys(options: Options) -> set[str]:
+    """Returns the keys of the columns that the user or a trained model names, or of usual ones."""
+    given = [str(x) for x in (options.client_column, options.label_column) if x is not None]
+    names = [name for name in given if not name.lstrip("-").isdigit()]
+    names = names or base.CLIENT_NAMES + base.LABEL_NAMES
+    return {base.key(name) for name in [*names, *(options.only or ())]}
 
 
 def _is_a_series(values: np.ndarray) -> bool:
-    """Such as the years or the wavelengths that name columns."""
+    """Whether numbers rise or fall as the years or the wavelengths that name columns do."""
     steps = np.diff(values)
+    if not len(steps) or not ((steps > 0).all() or (steps < 0).all()):
+        return False
     are_years = (values == values.round()).all() and 1800 <= values.min() <= values.max() <= 2200
-    is_regular = len(values) >= 10 or (len(values) >= 3 and np.allclose(steps, steps[0]))
-    return bool(
-        len(steps) and ((steps > 0).all() or (steps < 0).all()) and (are_years or is_regular)
-    )
+    are_evenly_spaced = len(values) >= 3 and np.allclose(steps, steps[0])
+    return bool(are_years or are_evenly_spaced or len(values) >= 10)

@@ -1,4 +1,4 @@
-"""Parquet, with a row for each example, as on Hugging Face."""
+"""Reads Parquet, with a row for each example, as on Hugging Face."""
 
 from collections.abc import Iterator
 
@@ -11,13 +11,17 @@ from tff_jax.data.readers.base import Options, Source
 from tff_jax.data.readers.tabular import tables
 from tff_jax.data.readers.tabular.tables import Batch
 
+_MAX_BATCH_ROWS = 4096  # Decoding an image can make a row far larger than it is in the file.
+
 
 def pieces(source: Source, options: Options) -> Iterator[Piece]:
     with pyarrow.parquet.ParquetFile(source.path, buffer_size=1 << 20, pre_buffer=False) as file:
-        names = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
-        groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
-        row_bytes = sum(g.total_byte_size for g in groups) // max(file.metadata.num_rows, 1)
-        size = min(_table.rows_in_a_piece(row_bytes), 4096)  # Decoding can make a row far larger.
+        # pandas stores an index that has no name as such a column.
+        names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+        total_bytes = sum(group.total_byte_size for group in groups)
+        row_bytes = total_bytes // max(file.metadata.num_rows, 1)
+        size = min(_table.rows_in_a_piece(row_bytes), _MAX_BATCH_ROWS)
 
         def batches(wanted: list[str]) -> Iterator[Batch]:
             first = 1

@@ -1,4 +1,4 @@
-"""From the Arrow columns of any kind of table to features and clients."""
+"""Makes features and clients from the Arrow columns of any kind of table."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,30 +12,49 @@ from tff_jax.data.readers.base import Options, Source
 from tff_jax.data.readers.tabular import arrow, numbers
 from tff_jax.data.readers.tabular.cells import Cells
 
+_FIRST_CELLS = 256  # Of each column, which usually show the decimal mark.
+
 
 class Batch(NamedTuple):
+    """Some rows of a table."""
+
     rows: np.ndarray  # Their numbers, as the user would count them.
     columns: Mapping[str, pa.Array]
 
 
 class Table(NamedTuple):
+    """What a reader provides.
+
+    Attributes:
+        names: Of all the columns. One that has no name has an empty one.
+        batches: Yields the rows from the start, with at least the columns that it is given.
+        is_typed: Whether a column of strings is text even if it spells numbers, as in Parquet.
+        prefers_point: Whether 1.250 is a fraction unless some cell shows that it is not. That is so
+            wherever a decimal comma would be unusual, as between commas.
+    """
+
     names: Sequence[str]
-    batches: Callable[[list[str]], Iterator[Batch]]  # From the start, with at least these columns.
-    is_typed: bool = False  # A column of text is text, even if it spells numbers.
-    has_points: bool = True  # 1.250 is a fraction, unless a cell shows that it is not.
+    batches: Callable[[list[str]], Iterator[Batch]]
+    is_typed: bool = False
+    prefers_point: bool = True
 
 
 def pieces(table: Table, source: Source, options: Options) -> Iterator[Piece]:
+    """Yields a piece for each of a table's batches."""
     return _Reader(table, source, options).pieces()
 
 
 class _Reader:
+    """Converts one table. A column's `name` is the file's, and its `feature` the dataset's."""
+
     def __init__(self, table: Table, source: Source, options: Options) -> None:
-        self._table, self._source, self._options = table, source, options
+        self._table = table
+        self._source = source
+        self._options = options
         self._constants = {n: x for n, x in source.constants.items() if n not in table.names}
-        options.known.order = options.known.order or list(table.names)
-        self._client, self._features = options.columns([*table.names, *self._constants])
-        self._cells = Cells(options, lambda: self._mark, table.has_points)
+        options.known.order = options.known.order or list(table.names)  # Without the constants.
+        self._client, self._features = options.choose_columns([*table.names, *self._constants])
+        self._cells = Cells(options, lambda: self._decimal_mark, table.prefers_point)
         self._is_text = options.known.is_text
         for name in options.among(options.text_columns, self._features):
             self._is_text[self._features[name]] = True
@@ -43,65 +62,73 @@ class _Reader:
     def pieces(self) -> Iterator[Piece]:
         for rows, columns in self._batches():
             features = {
-                own: self._values(own, columns[name], rows) for name, own in self._features.items()
+                feature: self._values(feature, columns[name], rows)
+                for name, feature in self._features.items()
             }
-            clients: Any = [self._source.client]
+            clients: list[Any] = [self._source.client]
             if self._client:
-                clients = self._ids(self._client, columns[self._client], rows)
-            yield Piece(self._completed(features, len(rows)), clients)
+                clients = self._client_ids(self._client, columns[self._client], rows)
+            yield Piece(self._with_lacking_columns(features, len(rows)), clients)
 
     def _batches(self) -> Iterator[Batch]:
-        wanted = [*self._features, *filter(None, [self._client])]
+        """Yields the table's batches, with the columns that come from the file's path."""
+        wanted = [*self._features, self._client] if self._client else list(self._features)
         for rows, columns in self._table.batches([n for n in wanted if n not in self._constants]):
             constants = {name: pa.repeat(x, len(rows)) for name, x in self._constants.items()}
             yield Batch(rows, {**columns, **constants})
 
-    def _completed(self, features: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
-        """With the columns that only other files have."""
+    def _with_lacking_columns(
+        self, features: dict[str, np.ndarray], count: int
+    ) -> dict[str, np.ndarray]:
+        """Adds the columns that only other files have, as gaps."""
         known = self._options.known
         known.features.update(dict.fromkeys(features))
         known.present.update(features)
-        lacking = (name for name in known.features if name not in features)
-        return features | {name: self._nothing(name, count) for name in lacking}
+        lacking = [feature for feature in known.features if feature not in features]
+        return features | {feature: self._gaps(feature, count) for feature in lacking}
 
-    def _nothing(self, name: str, count: int) -> np.ndarray:
-        return np.full(count, "", object) if self._is_text.get(name) else np.full(count, np.nan)
+    def _gaps(self, feature: str, count: int) -> np.ndarray:
+        return np.full(count, "", object) if self._is_text.get(feature) else np.full(count, np.nan)
 
-    def _values(self, name: str, column: pa.Array, rows: np.ndarray) -> np.ndarray:
+    def _values(self, feature: str, column: pa.Array, rows: np.ndarray) -> np.ndarray:
+        """Converts a batch of one column to numbers, texts or arrays."""
         column = arrow.decoded(column)
         if not arrow.is_scalar(column.type):
-            return arrow.array(name, column, int(rows[0]), is_raw=self._options.is_raw)
-        is_text = self._kind(name, column)
-        if is_text is None:
-            return self._nothing(name, len(rows))
-        if self._is_text.setdefault(name, is_text):
+            return arrow.to_array(feature, column, int(rows[0]), is_raw=self._options.is_raw)
+        if feature not in self._is_text:  # The first batch that has a value decides.
+            is_text = self._looks_like_text(column)
+            if is_text is None:
+                return self._gaps(feature, len(rows))
+            self._is_text[feature] = is_text
+        if self._is_text[feature]:
             return self._texts(column)
         if arrow.is_text(column.type):
-            values = self._cells.numbers(name, column.cast(pa.string()), rows)
+            values = self._cells.to_numbers(feature, column.cast(pa.string()), rows)
         else:
-            values = arrow.numbers(column)
-        are_missing = np.isin(values, self._missing_numbers) if self._missing_numbers else None
-        return values if are_missing is None else np.where(are_missing, np.nan, values)
+            values = arrow.to_numbers(column)
+        if self._missing_numbers:
+            return np.where(np.isin(values, self._missing_numbers), np.nan, values)
+        return values
 
-    def _kind(self, name: str, column: pa.Array) -> bool | None:
-        """Whether it is text; None while it has shown no value."""
-        if name in self._is_text or column.null_count == len(column):
-            return self._is_text.get(name)
+    def _looks_like_text(self, column: pa.Array) -> bool | None:
+        """Returns whether a column is text, or `None` if these cells have no value to show it."""
+        if column.null_count == len(column):
+            return None
         if self._table.is_typed or not arrow.is_text(column.type):
             return arrow.is_text(column.type)
         return self._cells.are_text(column.cast(pa.string()))
 
     def _texts(self, column: pa.Array) -> np.ndarray:
-        texts = column.cast(pa.string())
+        strings = column.cast(pa.string())
         if self._table.is_typed and not self._options.missing:
-            return texts.fill_null("").to_numpy(zero_copy_only=False)
-        return self._cells.texts(texts)
+            return strings.fill_null("").to_numpy(zero_copy_only=False)
+        return self._cells.to_texts(strings)
 
-    def _ids(self, name: str, column: pa.Array, rows: np.ndarray) -> list[Any]:
+    def _client_ids(self, name: str, column: pa.Array, rows: np.ndarray) -> list[Any]:
         column = arrow.decoded(column)
         ids = self._texts(column).tolist() if arrow.is_text(column.type) else column.to_pylist()
-        for place, each in enumerate(ids):
-            if each is None or each == "" or each != each:
+        for place, client in enumerate(ids):
+            if client is None or client == "" or client != client:  # The last is NaN.
                 raise ValueError(
                     f"Row {rows[place]}, column {name!r} has no value, so the row has no client. "
                     "Fill it in, or remove the row."
@@ -110,21 +137,26 @@ class _Reader:
 
     @functools.cached_property
     def _missing_numbers(self) -> list[float]:
-        given = pa.array(list(map(str, self._options.missing)), pa.string())
-        values = numbers.read(given).values(".") if len(given) else np.zeros(0)
+        """Those of the user's marks for no value that are numbers, so that -999 is -999.0 too."""
+        if not len(self._options.missing):
+            return []
+        marks = pa.array(list(map(str, self._options.missing)), pa.string())
+        values = numbers.parse(marks).values(".")
         return values[~np.isnan(values)].tolist()
 
     @functools.cached_property
-    def _mark(self) -> str | None:
-        """The file's decimal mark: the one that the first cells to show it all agree on."""
+    def _decimal_mark(self) -> str | None:
+        """The file's decimal mark, if the first cells to show one agree. It may read all rows."""
         if self._options.decimal:
             return self._options.decimal
         for _, columns in self._batches():
-            texts = [
+            candidates = [
                 columns[name].cast(pa.string())
-                for name, own in self._features.items()
-                if arrow.is_text(columns[name].type) and not self._is_text.get(own)
+                for name, feature in self._features.items()
+                if arrow.is_text(columns[name].type) and not self._is_text.get(feature)
             ]
-            if shown := self._cells.marks(x[:256] for x in texts) or self._cells.marks(texts):
-                return shown.pop() if len(shown) == 1 else None
-        return None if self._table.has_points else self._options.known.habits.get("decimal")
+            marks = self._cells.decimal_marks(cells[:_FIRST_CELLS] for cells in candidates)
+            marks = marks or self._cells.decimal_marks(candidates)
+            if marks:
+                return marks.pop() if len(marks) == 1 else None
+        return None if self._table.prefers_point else self._options.known.habits.get("decimal")
