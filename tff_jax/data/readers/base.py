@@ -108,6 +108,7 @@ class Options:
     """How a dataset is to be read. `data.load` describes those that it takes too.
 
     Attributes:
+        client_names: Those by which a column of clients is found, if none is given.
         only: The columns that a trained model needs. No other is read, and any may be missing.
         is_raw: Whether images stay files and texts keep their lines, for a pretrained model.
         known: The one part that changes, as the files are read.
@@ -124,6 +125,7 @@ class Options:
     header: bool | None = None
     missing: Sequence[str | float] = ()
     version: int = 2
+    client_names: Sequence[str] = tuple(CLIENT_NAMES)
     only: Collection[str] | None = None
     is_raw: bool = False
     person_column: Column | None = None
@@ -166,7 +168,7 @@ class Options:
     def _client_among(self, names: list[str], ignored: set[str]) -> str | None:
         if self.client_column is None:
             taken = ignored.union(self.among([self.label_column], names))
-            return guess(CLIENT_NAMES, [name for name in names if name not in taken])
+            return guess(self.client_names, [name for name in names if name not in taken])
         wanted = self.known.named(self.client_column)
         if self.only is None:
             return find(wanted, names)
