@@ -153,7 +153,9 @@ class Options:
         known.order = known.order or list(header)
         names = [name for name in header if name]
         keys = [key(name) for name in names]
-        dataset_names = {name: known.names.setdefault(each, name) for name, each in zip(names, keys)}
+        dataset_names = {
+            name: known.names.setdefault(each, name) for name, each in zip(names, keys)
+        }
         if len(set(keys)) < len(keys):  # In this file, case or spacing tells two columns apart.
             dataset_names = {name: name for name in names}
         ignored = set(self.among(self.ignore_columns, names))

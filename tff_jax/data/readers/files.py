@@ -229,7 +229,7 @@ class Files:
                     options.known.note(f"{source.name} has no examples.")
 
     def adapted(self, piece: Piece) -> Piece:
-        """Notes a piece's features and drops the ignored ones, which a table's reader does itself."""
+        """Notes a piece's features and drops the ignored ones, as a table's reader does."""
         known = self._options.known
         for name in piece.features.keys() - known.present:
             known.names[base.key(name)] = name
@@ -240,7 +240,7 @@ class Files:
 
     @contextlib.contextmanager
     def _naming_errors(self, path: Path) -> Iterator[None]:
-        """Makes any fault of a file a `ValueError` with its name: this one, or a later `_current`."""
+        """Turns a fault into a `ValueError` that names this file, or a later `_current` one."""
         self._current = path
         try:
             yield

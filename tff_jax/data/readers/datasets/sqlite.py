@@ -57,7 +57,9 @@ def pieces(source: Source, options: Options) -> Iterator[Piece]:
             yield from _fedjax_pieces(database)
 
 
-def _tff_pieces(database: sqlite3.Connection, split: str | None, has_metadata: bool) -> Iterator[Piece]:
+def _tff_pieces(
+    database: sqlite3.Connection, split: str | None, has_metadata: bool
+) -> Iterator[Piece]:
     """Reads a split in one scan of the table, since the files that users save have no index."""
     if has_metadata:  # It alone lists the clients that have no examples.
         query = "SELECT client_id FROM client_metadata WHERE split_name = ? ORDER BY rowid"

@@ -128,7 +128,7 @@ class Parser:
         by_width = collections.defaultdict(list)
         for row in rows:
             by_width[row.actual_columns].append(row)
-        cells = {}
+        cells: dict[int, list[str]] = {}
         for width, alike in by_width.items():
             text = "".join(f"{row.text}\n" for row in alike)
             cells.update(zip([row.number for row in alike], self._cells_of(text, width)))

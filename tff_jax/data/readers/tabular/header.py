@@ -222,7 +222,7 @@ class _Sample:
         return bool(recurs.any() and 2 * recurs.sum() >= category_columns)
 
     def has_only_names(self, row: Row, must_name_numbers: bool) -> bool:
-        """Whether all of a row's cells could be names, and if asked, one is a word above numbers."""
+        """Whether each of a row's cells could be a name, and if asked, one is above numbers."""
         place = self._places[row.number]
         values = self._values[place, self._is_number[place]]
         if len(values) and not _is_a_series(values):

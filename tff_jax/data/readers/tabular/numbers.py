@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 _SPACE = "[ \t\u00a0\u202f\u2009]"
 _THOUSANDS_GAP = "[ \u00a0\u202f\u2009'\u2019]"
 _CURRENCY = "[$€£¥]?"
-# A number's digits and what surrounds them. It may be negative by brackets or by one of three signs,
+# A number's digits and what surrounds them. It may be negative by brackets or by a sign,
 # as in (5), -$5, $-5 and 5-.
 _PARTS = (
     rf"^(?P<opening>\(?)(?P<first>[-+]?){_CURRENCY}{_SPACE}?(?P<second>[-+]?)"
@@ -52,7 +52,7 @@ class Readings(NamedTuple):
         return marks
 
     def values(self, mark: str | None) -> np.ndarray:
-        """Returns the readings with a mark. A cell that makes sense only with the other gets that."""
+        """Returns the readings with a mark. A cell that needs the other mark gets that."""
         if mark == ",":
             return np.where(np.isnan(self.comma), self.point, self.comma)
         return np.where(np.isnan(self.point), self.comma, self.point)
