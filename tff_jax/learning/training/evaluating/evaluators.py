@@ -59,8 +59,9 @@ class Evaluators:
         self._uses_local_layers = may_read_states and has_local_layers and not has_personal_models
         for name, data in sets.items():
             if self._uses_local_layers and not self._belongs_to_the_clients(data):
+                whose = "central" if is_central(data) else "not the clients' own"
                 warnings.warn(
-                    f"The {name} set is central, so it is evaluated with the initial local weights "
+                    f"The {name} set is {whose}, so it is evaluated with the initial local weights "
                     "and not with any client's. To test theirs, make it with the clients' "
                     "split_examples.",
                     stacklevel=4,
