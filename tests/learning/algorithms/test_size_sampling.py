@@ -1,10 +1,12 @@
 """Sampling by size, with a mean that weighs by size too."""
 
+import functools
 import itertools
 
 import numpy as np
 import pytest
 
+from learning_helpers import without_plots
 from tff_jax import data, learning
 
 SIZES = np.array([1, 2, 3, 20, 40, 0])
@@ -13,7 +15,11 @@ CLIENTS = data.from_clients(
     {i: (np.tile(GRADIENTS[i], (n, 1)), np.zeros(n, "f")) for i, n in enumerate(SIZES)}
 )
 MODEL = learning.from_jax(lambda w, x: x @ w, np.zeros(6, "f"), loss=lambda out, y: out + 0 * y)
-ALGORITHM = learning.fed_sgd(MODEL, CLIENTS.batch_type(40), 1.0)
+
+
+@functools.cache
+def fed_sgd():
+    return learning.fed_sgd(MODEL, CLIENTS.batch_type(40), 1.0)
 
 
 class Fixed(data.WeightedSampler):
@@ -23,12 +29,12 @@ class Fixed(data.WeightedSampler):
         return np.array(self.cohort)
 
 
-def shares(weights, cohort, algorithm=ALGORITHM, **options):
+def shares(weights, cohort, algorithm=None):
+    """Each client's part of the mean, if a sampler with these weights draws `cohort`."""
     sampler = Fixed(weights, len(cohort))
     sampler.cohort = cohort
-    return -learning.train(
-        algorithm, CLIENTS, 1, sampler=sampler, progress=False, **options
-    ).weights
+    algorithm = algorithm or fed_sgd()
+    return -learning.train(algorithm, CLIENTS, 1, sampler=sampler, progress=False).weights
 
 
 def chance(cohort):
@@ -67,22 +73,28 @@ def test_an_unweighted_mean_stays_so():
 
 
 @pytest.mark.parametrize(
-    ("field", "wanted"), [("weight", [0.5, 0.5, 0, 0, 0, 0]), ("size", [1 / 3, 2 / 3, 0, 0, 0, 0])]
+    ("weight_of", "wanted"),
+    [
+        pytest.param(lambda inputs: 2 * inputs.weight, [1 / 2, 1 / 2], id="from the weight"),
+        pytest.param(lambda inputs: inputs.size, [1 / 2, 1 / 2], id="the size itself"),
+        pytest.param(lambda inputs: 2 * inputs.size, [1 / 3, 2 / 3], id="from the size"),
+    ],
 )
-def test_a_client_of_ones_own_is_corrected_in_its_weight_and_not_its_size(field, wanted):
+def test_which_weights_of_a_client_of_ones_own_are_corrected(weight_of, wanted):
     plain = learning.optimizer_client(1.0)
 
     def finish(inputs, carry, params):
-        return plain.finish(inputs, carry, params)._replace(weight=1.0 * getattr(inputs, field))
+        return plain.finish(inputs, carry, params)._replace(weight=weight_of(inputs))
 
     client = plain._replace(finish=finish)
     own = learning.build(MODEL, CLIENTS.batch_type(40), client, learning.optimizer_server())
-    np.testing.assert_allclose(shares(SIZES, [0, 1], own), wanted, atol=0.03)
+    np.testing.assert_allclose(shares(SIZES, [0, 1], own)[:2], wanted, atol=0.03)
 
 
 def test_a_run_resumes(tmp_path):
     options = {"sampler": data.WeightedSampler(SIZES, 2), "progress": False}
-    whole = learning.train(ALGORITHM, CLIENTS, 4, **options)
-    for rounds in 2, 4:
-        resumed = learning.train(ALGORITHM, CLIENTS, rounds, out=tmp_path, **options)
+    whole = learning.train(fed_sgd(), CLIENTS, 4, **options)
+    with without_plots():
+        for rounds in 2, 4:
+            resumed = learning.train(fed_sgd(), CLIENTS, rounds, out=tmp_path, **options)
     np.testing.assert_array_equal(resumed.weights, whole.weights)

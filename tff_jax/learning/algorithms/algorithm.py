@@ -10,8 +10,8 @@ import numpy as np
 from tff_jax._language.bound import Bound
 from tff_jax._language.computations import Computation
 from tff_jax._support import checks, origins
-from tff_jax.aggregators import _secrets
 from tff_jax.aggregators._base import Aggregator
+from tff_jax.aggregators._privacy import keys
 from tff_jax.learning.algorithms import attacks
 from tff_jax.learning.algorithms.attacks import Attack
 from tff_jax.learning.algorithms.buffering import Buffering
@@ -142,7 +142,7 @@ def assembled(
     if noise_seed is None:
         initialize = Bound(traced.start, given)
     else:
-        initialize = Bound(traced.seeded_start(), (*given, _secrets.checked_seed(noise_seed)))
+        initialize = Bound(traced.seeded_start(), (*given, keys.checked_seed(noise_seed)))
 
     extras = {}
     attackers: tuple[int, ...] = ()

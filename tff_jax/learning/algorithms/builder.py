@@ -15,9 +15,9 @@ from tff_jax._language.tracing.decorators import federated_computation
 from tff_jax._support import checks, trees
 from tff_jax._support.aliases import Optimizer, Params, Placed, Rates, Tree, TypeSpec
 from tff_jax._support.origins import recorded
-from tff_jax.aggregators import _privacy, _secrets
 from tff_jax.aggregators._base import Aggregator
 from tff_jax.aggregators._mean import nested
+from tff_jax.aggregators._privacy import keys, noisy_mean
 from tff_jax.data._dataset import cohort_type
 from tff_jax.learning.algorithms import clients, local_training, measured, size_sampling
 from tff_jax.learning.algorithms.algorithm import Algorithm, TracedRound, assembled, checked_rates
@@ -182,7 +182,7 @@ def build(
 
     @functools.cache
     def expecting(cohort: float) -> TracedRound:
-        with _privacy.expecting(aggregator, cohort) as changed:
+        with noisy_mean.expecting(aggregator, cohort) as changed:
             return traced_with(changed)
 
     return assembled(traced_with(aggregator), model, seed, rates, noise_seed)
@@ -246,9 +246,9 @@ def _trace_start(
         seed = given[1]
         clients_key, aggregator_key = placed.apply(split, seed)
         if has_noise_seed:
-            aggregator_key = _secrets.seeded(aggregator_key, given[2])
+            aggregator_key = keys.seeded(aggregator_key, given[2])
         elif aggregator.privacy:
-            aggregator_key = _secrets.secret_like(aggregator_key)
+            aggregator_key = keys.secret_like(aggregator_key)
         round, of_server, of_aggregator = placed.apply(initialize, weights.params, aggregator_key)
         return federated_zip(State(round, weights, of_server, of_aggregator, clients_key))
 

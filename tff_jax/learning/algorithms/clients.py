@@ -96,7 +96,8 @@ def phases_of(trainer: Trainer, client_metrics: ClientMetrics | None = None) -> 
 
     def report(context: Context, work: Work) -> Draft:
         inputs = context.inputs._replace(weight=_total_weight(context, work))
-        report = trees.as_arrays(trainer.client.finish(inputs, work.carry, work.shared.params))
+        report = trainer.client.finish(inputs, work.carry, work.shared.params)
+        report = trees.as_arrays(_with_size_as_weight(report, inputs))
         if report.factor is not None:
             report = report._replace(factor=for_each_array(report.factor, report.update))
         metrics = {}
@@ -137,6 +138,16 @@ def _total_weight(context: Context, work: Work) -> Array:
     if context.weight_factor is not None:
         mean_weight *= context.weight_factor
     return context.inputs.size * mean_weight
+
+
+def _with_size_as_weight(report: Report, inputs: Inputs) -> Report:
+    """Takes a reported weight that is `Inputs.size` itself for `Inputs.weight`.
+
+    A client that reports its size means to count by its examples, as `Report` documents.
+    """
+    if report.weight is inputs.size:
+        return report._replace(weight=inputs.weight)
+    return report
 
 
 def _weight_seen(work: Work) -> Array:

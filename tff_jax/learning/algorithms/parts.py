@@ -70,7 +70,8 @@ class Report(NamedTuple):
 
     Attributes:
         update: Goes through the aggregator. Start minus end makes it like a gradient.
-        weight: How much the client counts, such as `Inputs.weight` or 1.
+        weight: How much the client counts, such as `Inputs.weight` or 1. `Inputs.size` itself
+            stands for `Inputs.weight`, but a number that is computed from the size does not.
         memory: What it keeps for its next round, shaped as `Client.memory` gives it.
         averaged: Bypasses the aggregator, and goes to a plain weighted mean.
         factor: What the server multiplies the update by, after zeroing and clipping and before

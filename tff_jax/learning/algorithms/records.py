@@ -50,10 +50,6 @@ class Start(NamedTuple):
     server: ServerState = ()  # Kept only if the server shares some of it, as SCAFFOLD's does.
 
 
-def start_of(state: Tree) -> Start:
-    return Start(state.round, state.weights.params, state.weights.state)
-
-
 class Traffic(NamedTuple):
     """The bytes that pass between the server and one client in a round."""
 
