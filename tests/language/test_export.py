@@ -11,6 +11,8 @@ import tff_jax as tff
 from conformance_cases import CASES, read_case
 from helpers import assert_same, clients, server
 
+pytestmark = pytest.mark.xdist_group("named algorithms")
+
 F32, I32 = np.float32, np.int32
 # Those that gave the right results on TFF 0.52's XLA runtime, with no TensorFlow.
 IN_TFF = {"sequence_map", "sequence_reduce"} | {

@@ -143,7 +143,7 @@ def test_result_sizes_may_be_any_expression(engine):
 
     computation = tff.jax_computation(function, VECTOR)
     for size in (1, 5):
-        assert_same(computation(ramp(size)), function(jnp.asarray(ramp(size))))
+        assert_same(computation(ramp(size)), jax.jit(function)(ramp(size)))
 
 
 def test_a_symbolic_computation_calls_another(engine):

@@ -11,7 +11,9 @@ import pytest
 import tff_jax as tff
 from helpers import DATA as SAMPLES
 from helpers import assert_same, clients, server
-from learning_helpers import DATA, MODEL, TYPE, run
+from learning_helpers import DATA, MODEL, TYPE, algorithm, run, without_plots
+
+pytestmark = pytest.mark.xdist_group("named algorithms")
 
 Output = tff.templates.MeasuredProcessOutput
 
@@ -83,7 +85,7 @@ def test_an_aggregation_process_by_itself():
 def test_an_aggregation_process_is_an_algorithms_aggregator():
     process = tff.aggregators.clipping(1e6, counting_mean((np.float32, [3])))
     ours, _ = run(tff.learning.fed_avg(MODEL, TYPE, 0.1, aggregator=process))
-    plain, _ = run(tff.learning.fed_avg(MODEL, TYPE, 0.1))
+    plain, _ = run(algorithm("fed_avg"))
     assert_same(ours[-1][0].weights, plain[-1][0].weights)
     assert [(m["mean/calls"], m["mean/weight"]) for _, m in ours[:2]] == [(1, 24), (2, 11)]
     with pytest.raises(TypeError, match=r"values of float32\[2\], and is given float32\[3\]"):
@@ -101,14 +103,13 @@ def test_an_unweighted_process_on_fields_in_another_order(tmp_path):
     def step(state, values):
         return Output(state, tff.federated_mean(values), state)
 
-    process, data = tff.templates.AggregationProcess(empty, step), DATA.select([0, 2, 3])
-    ours, plain = (
-        tff.learning.train(
-            tff.learning.fed_avg(model, TYPE, 0.02, **options), data, 2, out=out, progress=False
-        )
-        for options, out in [({"aggregator": process}, tmp_path), ({"weighted": False}, None)]
-    )
-    assert_same(ours.weights, plain.weights)
+    def weights(out=None, **options):
+        built = tff.learning.fed_avg(model, TYPE, 0.02, **options)
+        return tff.learning.train(built, DATA.select([0, 2, 3]), 2, out=out, progress=False).weights
+
+    with without_plots():
+        ours = weights(tmp_path, aggregator=tff.templates.AggregationProcess(empty, step))
+    assert_same(ours, weights(weighted=False))
 
 
 def test_serialization():

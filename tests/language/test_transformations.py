@@ -136,12 +136,33 @@ def test_a_differentiable_computation_calls_another(engine):
     assert_same(jax.grad(outer)(F32([1, 2])), F32([3, 5]))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("transform", [jax.grad, lambda f: jax.jit(jax.grad(f))])
-def test_gradients_flow_through_a_federated_round(transform, engine, tmp_path):
-    def sgd(state, x):
-        w, rate = state
-        return w - rate * (w - x.mean()), rate
+def sgd(state, x):
+    w, rate = state
+    return w - rate * (w - x.mean()), rate
+
+
+def plain_round(w, rate, data, weights):
+    trained = []
+    for batches in data:
+        state = w, rate
+        for x in batches:
+            state = sgd(state, x)
+        trained.append(state[0])
+    trained = jnp.stack(trained)
+    weights = jnp.stack(weights)
+    return trained.mean(), trained @ weights / weights.sum(), (trained**2).sum()
+
+
+def product_of_results(round):
+    return lambda inputs: jnp.prod(jnp.stack(round(*inputs)))
+
+
+plain_gradient = jax.jit(jax.grad(product_of_results(plain_round)))
+
+
+@pytest.fixture(scope="module")
+def federated_round(tmp_path_factory):
+    """The same as `plain_round`, after it was saved and loaded."""
 
     @tff.federated_computation(
         server(F32), server(F32), clients(tff.SequenceType(VECTOR)), clients(F32)
@@ -150,24 +171,19 @@ def test_gradients_flow_through_a_federated_round(transform, engine, tmp_path):
         start = tff.federated_zip((tff.federated_broadcast(w), tff.federated_broadcast(rate)))
         trained = tff.sequence_reduce(data, start, differentiable(sgd))[0]
         squares = tff.federated_map(differentiable(jnp.square), trained)
-        mean, weighted = tff.federated_mean(trained), tff.federated_mean(trained, weights)
-        return mean, weighted, tff.federated_sum(squares)
+        mean = tff.federated_mean(trained)
+        return mean, tff.federated_mean(trained, weights), tff.federated_sum(squares)
 
-    def plain_round(w, rate, data, weights):
-        trained = []
-        for batches in data:
-            state = w, rate
-            for x in batches:
-                state = sgd(state, x)
-            trained.append(state[0])
-        trained, weights = jnp.stack(trained), jnp.stack(weights)
-        return trained.mean(), trained @ weights / weights.sum(), (trained**2).sum()
+    return reloaded(one_round, tmp_path_factory.mktemp("round"))
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", [jax.grad, lambda f: jax.jit(jax.grad(f))])
+def test_gradients_flow_through_a_federated_round(federated_round, transform, engine):
     data = [[F32([1, 2]), F32([5])], [], [F32([3, 4])], [F32([0, 1])]]
     inputs = F32(0.5), F32(0.3), data, list(F32([1, 2, 3, 4]))
-    loss = lambda f: lambda inputs: jnp.prod(jnp.stack(f(*inputs)))  # noqa: E731
-    actual = transform(loss(reloaded(one_round, tmp_path)))(inputs)
-    assert_same(actual, jax.grad(loss(plain_round))(inputs), rtol=1e-4)
+    actual = transform(product_of_results(federated_round))(inputs)
+    assert_same(actual, plain_gradient(inputs), rtol=1e-4)
 
 
 def test_without_the_option_the_error_says_to_add_it(engine):

@@ -20,6 +20,12 @@ from learning_helpers import (
 )
 from tff_jax import aggregators, data, learning
 
+# The files of this group share the algorithms of `learning_helpers`, and their compiled programs.
+pytestmark = [
+    pytest.mark.xdist_group("named algorithms"),
+    pytest.mark.usefixtures("shared_executables"),
+]
+
 EPOCHS = 2
 
 
@@ -81,7 +87,9 @@ def adaptive(b1, second):
 
 
 def scaffold(w, cohort, kept):
-    c, moves, changes = kept.get("c", 0), [], []
+    c = kept.get("c", 0)
+    moves = []
+    changes = []
     for client in cohort:
         own = kept.get(client, 0)
         end = local(w, client, lambda v, x, y, own=own: gradient(v, x, y) - own + c)
@@ -93,9 +101,12 @@ def scaffold(w, cohort, kept):
 
 
 def fed_nova(w, cohort, _, rho=0.5):
-    directions, norms = [], []
+    directions = []
+    norms = []
     for client in cohort:
-        v, velocity, steps = w, 0, len(batches(client))
+        v = w
+        velocity = 0
+        steps = len(batches(client))
         for x, y in batches(client):
             velocity = rho * velocity + gradient(v, x, y)
             v = v - 0.05 * velocity
@@ -106,7 +117,8 @@ def fed_nova(w, cohort, _, rho=0.5):
 
 def mime(corrects):
     def rule(w, cohort, kept):
-        c, momentum = full_gradient(w, cohort), kept.get("m", 0)
+        c = full_gradient(w, cohort)
+        momentum = kept.get("m", 0)
 
         def direction(v, x, y):
             return gradient(v, x, y) + corrects * (c - gradient(w, x, y)) + 0.5 * momentum
@@ -123,7 +135,8 @@ def lloyd(decay):
         nearest = np.linalg.norm(x[:, None] - centroids, axis=2).argmin(axis=1)
         moved = centroids.copy()
         for k in range(len(centroids)):
-            before, own = decay * kept.get(k, 0), x[nearest == k]
+            before = decay * kept.get(k, 0)
+            own = x[nearest == k]
             kept[k] = before + len(own)
             if len(own):
                 moved[k] = (before * centroids[k] + own.sum(axis=0)) / kept[k]
@@ -146,7 +159,8 @@ RULES = {
 
 
 def assert_follows(built, rule, w=START):
-    w, kept = w.astype(np.float64), {}
+    w = w.astype(np.float64)
+    kept = {}  # What the rule remembers between rounds.
     for cohort, (state, _) in zip(COHORTS, run(built, epochs=EPOCHS)[0]):
         w = rule(w, [client for client in cohort if SIZES[client]], kept)
         np.testing.assert_allclose(built.model.weights(state), w, rtol=2e-5, atol=2e-6)
@@ -235,10 +249,12 @@ def test_padding_changes_nothing_even_if_it_is_nan_or_a_whole_batch():
 
     cohort = [[padded([-1, 0, -1, 1]), padded([-1] * 4), padded([2, 3, 4, -1])]]
     state, metrics, _ = built.next(built.initialize(), cohort)
-    w, optimizer = START, optax.adamw(0.1, weight_decay=0.3)
+    w = START
+    optimizer = optax.adamw(0.1, weight_decay=0.3)
     moments = optimizer.init(w)
+    update = jax.jit(optimizer.update)
     for rows in [slice(0, 2), slice(2, 5)]:
-        updates, moments = optimizer.update(gradient(w, x[rows], y[rows]), moments, w)
+        updates, moments = update(gradient(w, x[rows], y[rows]), moments, w)
         w = w + updates
     np.testing.assert_allclose(state.weights.params, w, rtol=1e-5)
     assert (metrics["examples"], metrics["rejected"]) == (5, 0)
@@ -308,12 +324,14 @@ def test_what_would_leak_past_a_private_aggregator_is_refused():
 
 @pytest.mark.slow
 def test_keys_differ_by_client_round_step_and_seed():
-    def draws(seed):
-        def apply(w, seen, x, key):
-            return x @ w, jax.numpy.roll(seen, 1).at[0].set(jax.random.uniform(key))
+    def apply(w, seen, x, key):
+        return x @ w, jax.numpy.roll(seen, 1).at[0].set(jax.random.uniform(key))
 
-        model = learning.from_jax(apply, START, np.zeros(4), loss=optax.l2_loss, local_state=True)
-        _, memories = run(learning.fed_avg(model, TYPE, 0.1, seed=seed), [[0, 3], [3, 0]], steps=2)
+    model = learning.from_jax(apply, START, np.zeros(4), loss=optax.l2_loss, local_state=True)
+    built = learning.fed_avg(model, TYPE, 0.1)
+
+    def draws(seed):
+        _, memories = run(built.varied(seed=seed), [[0, 3], [3, 0]], steps=2)
         return [draw for memory in memories for draw in memory.weights.state.tolist()]
 
     assert len(set(draws(0) + draws(1)) - {0}) == 16

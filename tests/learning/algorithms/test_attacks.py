@@ -29,7 +29,8 @@ def numpy_rounds(
 
 
 def test_scaled_updates_meet_the_aggregator():
-    attack, median = learning.scale_updates(1 / 3, -7, population=6), aggregators.median(capacity=6)
+    attack = learning.scale_updates(1 / 3, -7, population=6)
+    median = aggregators.median(capacity=6)
     first = learning.fed_avg(MODEL, TYPE, 0.1, attack=attack, aggregator=median)
     chosen = [first.varied(seed=seed) for seed in range(4)]
     assert len({each.attackers for each in chosen}) > 1

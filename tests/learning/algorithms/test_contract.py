@@ -6,10 +6,14 @@ import pytest
 
 import tff_jax as tff
 from helpers import assert_same, gpu_path
-from learning_helpers import DATA, EVERYTHING, algorithm, run
+from learning_helpers import BATCH, COHORTS, DATA, EVERYTHING, algorithm, run
 from tff_jax_executor.values import pytrees
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("named algorithms"),
+    pytest.mark.usefixtures("shared_executables"),
+]
 
 
 def leaves(tree):
@@ -29,9 +33,8 @@ def test_contract(name, tmp_path):
     expected = run(built, seed=3)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))
     assert not np.allclose(expected[0][0][0].weights.params, expected[0][-1][0].weights.params)
-    assert "reference engine" not in tff.profile(
-        built.next, built.initialize(), DATA.cohort([0], 4)
-    )
+    cohort = DATA.cohort(COHORTS[0], BATCH, seed=3)
+    assert "reference engine" not in tff.profile(built.next, built.initialize(), cohort)
 
     again = algorithm.__wrapped__(name)  # Built anew, past the cache.
     assert again.next.to_proto() == built.next.to_proto()
@@ -46,7 +49,7 @@ def test_contract(name, tmp_path):
     with tff.create_local_execution_context(engine="reference"):
         assert_same(run(built, seed=3), expected, rtol=1e-4, atol=1e-5)
         unshuffled = run(built)
-    with gpu_path():
+    with gpu_path(group_size=2):  # One program then takes every cohort, some with a padded group.
         assert_same(run(built), unshuffled, rtol=1e-4, atol=1e-5)
 
 
@@ -56,3 +59,9 @@ def test_other_strategies_agree(name, options):
     expected = run(algorithm(name), seed=3)
     with tff.create_local_execution_context(**options):
         assert_same(run(algorithm(name), seed=3), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_the_groups_that_a_gpu_chooses_agree():
+    expected = run(algorithm("scaffold"))
+    with gpu_path():
+        assert_same(run(algorithm("scaffold")), expected, rtol=1e-4, atol=1e-5)

@@ -3,7 +3,18 @@
 import numpy as np
 import pytest
 
-from learning_helpers import CLIENTS, DATA, MODEL, SIZES, START, TYPE, linear, numpy_sgd, train
+from learning_helpers import (
+    CLIENTS,
+    DATA,
+    MODEL,
+    SIZES,
+    START,
+    TYPE,
+    linear,
+    numpy_sgd,
+    train,
+    without_plots,
+)
 from tff_jax import data, learning
 from tff_jax.data import _partitions
 
@@ -16,7 +27,8 @@ def losses(w, client):
 
 
 def test_it_is_the_papers_algorithm_and_each_client_is_tested_on_its_own_model(tmp_path):
-    w, own = START, {}
+    w = START
+    own = {}
     for cohort in COHORTS:
         for client in cohort:
             own[client] = numpy_sgd(own.get(client, START), client, 0.2, 2, mu=0.6, anchor=w)
@@ -25,15 +37,17 @@ def test_it_is_the_papers_algorithm_and_each_client_is_tested_on_its_own_model(t
 
     ditto = learning.ditto(MODEL, TYPE, 0.1, mu=0.6, personal_optimizer=0.2)
     options = {"sampler": COHORTS.__getitem__, "epochs": 2, "test": DATA, "out": tmp_path}
-    for rounds in 2, 4:
-        result = train(ditto, rounds, per_client=True, **options)
+    with without_plots():
+        for rounds in 2, 4:
+            result = train(ditto, rounds, per_client=True, **options)
     np.testing.assert_allclose(result.weights, w, 1e-4)
     for client in range(4):
         ours = MODEL.weights(result.state, result.memories[client])
         np.testing.assert_allclose(ours, own[client], 1e-4)
 
     personal = [losses(own.get(client, w), client) for client in range(6)]
-    last, shared = result.metrics[-1], np.concatenate([losses(w, client) for client in range(6)])
+    shared = np.concatenate([losses(w, client) for client in range(6)])
+    last = result.metrics[-1]
     assert last["test_loss"] == pytest.approx(shared.mean(), 1e-4)
     assert last["test_personal_loss"] == pytest.approx(np.concatenate(personal).mean(), 1e-4)
     assert last["bytes_up"] == last["bytes_down"] == 2 * START.nbytes

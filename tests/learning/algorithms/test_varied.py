@@ -35,8 +35,11 @@ MAKERS = [
 @pytest.mark.slow
 @pytest.mark.seeds(len(MAKERS))
 def test_a_varied_algorithm_is_one_that_was_built_so_and_compiles_nothing(seed):
-    rng, make = np.random.default_rng(seed), MAKERS[seed % len(MAKERS)]
-    a, b, w = rng.uniform(0.01, 0.1), rng.uniform(0.1, 1), rng.normal(size=3)
+    make = MAKERS[seed % len(MAKERS)]
+    rng = np.random.default_rng(seed)
+    a = rng.uniform(0.01, 0.1)
+    b = rng.uniform(0.1, 1)
+    w = rng.normal(size=3)
     other = learning.from_jax(lambda w, x: x @ w, w, loss=optax.l2_loss)
     first = make(MODEL, "a", "b", rates={"a": 0.5, "b": 0.0})
     run(first)
@@ -48,8 +51,13 @@ def test_a_varied_algorithm_is_one_that_was_built_so_and_compiles_nothing(seed):
     assert learning.evaluate(varied.model, None, DATA) == learning.evaluate(other, None, DATA)
 
 
-def test_a_saved_round_has_its_rates(tmp_path):
-    varied = learning.fed_avg(MODEL, TYPE, "lr", rates={"lr": 9.0}).varied(lr=0.1)
+@pytest.fixture(scope="module")
+def with_a_rate():
+    return learning.fed_avg(MODEL, TYPE, "lr", rates={"lr": 9.0})
+
+
+def test_a_saved_round_has_its_rates(with_a_rate, tmp_path):
+    varied = with_a_rate.varied(lr=0.1)
     tff.save(varied.next, tmp_path / "next")
     loaded = tff.load(tmp_path / "next")
     assert loaded.type_signature.is_equivalent_to(varied.next.type_signature)
@@ -64,9 +72,9 @@ def test_a_saved_round_has_its_rates(tmp_path):
         ({"weights_of": learning.from_jax(np.dot, np.zeros(4))}, "weights differ"),
     ],
 )
-def test_a_change_that_would_need_another_program_is_refused(change, message):
+def test_a_change_that_would_need_another_program_is_refused(with_a_rate, change, message):
     with pytest.raises(ValueError, match=message):
-        learning.fed_avg(MODEL, TYPE, "lr", rates={"lr": 0.1}).varied(**change)
+        with_a_rate.varied(**change)
 
 
 def test_a_servers_optimizer_that_keeps_its_rate_in_its_state_follows_the_round_and_the_run():
