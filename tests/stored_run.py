@@ -1,4 +1,4 @@
-"""The program that made the runs stored from Python. It is written against version 1."""
+"""The programs that made the runs stored from Python. `loading` may have `like=`."""
 
 from pathlib import Path
 

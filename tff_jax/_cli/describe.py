@@ -9,7 +9,7 @@ from tff_jax._language.bound import Bound
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.files import tell
-from tff_jax.data.tasks import loading, preparation, summary
+from tff_jax.data.tasks import preparation, sources, summary
 from tff_jax.experiment import DataSpec, datasets
 from tff_jax_proto import files, local, payloads, programs
 
@@ -66,7 +66,7 @@ def dataset(source: str, spec: DataSpec) -> str:
     """Describes a dataset's columns and clients. If it can't be trained on, the text says why."""
     reading = Options(**datasets.reading_keywords(spec))
     options = datasets.task_options(spec)
-    splits = loading.read_splits(source, reading, spec.split, 0, spec.test_data)
+    splits = sources.read_splits(source, reading, spec.split, 0, spec.test_data)
     label = None if spec.label_column is None else reading.known.named(spec.label_column)
     clients = tff_jax.data.describe(splits.train, splits.test, label_column=label)
     has_label = base.label_column(label, splits.train.features) is not None

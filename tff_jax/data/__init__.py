@@ -11,12 +11,14 @@ from tff_jax.data._partitions import (
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler, WeightedSampler
 from tff_jax.data.readers.files import read
 from tff_jax.data.tasks.description import describe
-from tff_jax.data.tasks.loading import Task, load
+from tff_jax.data.tasks.loading import load
+from tff_jax.data.tasks.stored.migration import as_in_run
+from tff_jax.data.tasks.task import Task
 
 __all__ = [
     "CyclicSampler", "FederatedData", "PoissonSampler", "Task", "UniformSampler", "WeightedSampler",
-    "describe", "from_arrays", "from_clients", "load", "partition_by_column", "partition_dirichlet",
-    "partition_iid", "partition_quantity", "partition_shards", "read",
+    "as_in_run", "describe", "from_arrays", "from_clients", "load", "partition_by_column",
+    "partition_dirichlet", "partition_iid", "partition_quantity", "partition_shards", "read",
 ]  # fmt: skip
 
 

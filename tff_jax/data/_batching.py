@@ -10,21 +10,24 @@ MAX_PLACES = 1 << 28  # In a round's batches. Planning takes up to 50 bytes for 
 
 
 class Plan(NamedTuple):
-    steps: np.ndarray  # For each client.
+    """The batches of a cohort, client after client."""
+
+    steps: np.ndarray  # Each client's number of batches.
     positions: np.ndarray  # For each batch and place in it, a position among its client's examples.
     mask: np.ndarray  # False where a short batch repeats its first example.
 
 
 def checked_work(epochs: int | None, steps: int | None) -> dict[str, int]:
-    """The one that is given, by its name."""
+    """Returns `{"epochs": n}` or `{"steps": n}`, whichever is given. The default is one epoch."""
     if epochs is not None and steps is not None:
         raise ValueError("Count local work in epochs or in steps, not in both.")
-    name, count = ("epochs", 1 if epochs is None else epochs) if steps is None else ("steps", steps)
-    return {name: checks.integer(name, count, 1, MAX_PLACES)}
+    if steps is not None:
+        return {"steps": checks.integer("steps", steps, 1, MAX_PLACES)}
+    return {"epochs": checks.integer("epochs", 1 if epochs is None else epochs, 1, MAX_PLACES)}
 
 
 def ranges(lengths: np.ndarray) -> np.ndarray:
-    """`arange(n)` for each `n` in `lengths`, joined."""
+    """Returns `arange(n)` for each `n` in `lengths`, joined."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
@@ -36,11 +39,17 @@ def plan(
     steps: int | None,
     seed: np.random.SeedSequence | None,
 ) -> Plan:
-    """An epoch ends with a short batch. `steps` goes through as many epochs as it takes.
+    """Plans each client's batches. An epoch ends with a short batch, if its size calls for one.
 
-    With a `seed`, each epoch has its own order, which depends on the number in `clients` alone.
+    Args:
+        clients: Each client's key. With the seed, it is all that the client's order depends on.
+        sizes: Each client's number of examples.
+        batch_size: The places in a batch.
+        epochs: The passes over a client's examples: one number, or one for each client.
+        steps: Instead, each client's number of batches, over as many epochs as that takes.
+        seed: Shuffles each epoch anew. Without it, the examples keep their order.
     """
-    per_epoch = -(-sizes // batch_size)
+    per_epoch = _batches_per_epoch(sizes, batch_size)
     batches = int((per_epoch * epochs).sum()) if steps is None else len(sizes) * steps
     if batches * batch_size > MAX_PLACES:
         raise ValueError(
@@ -50,10 +59,12 @@ def plan(
     counts = per_epoch * epochs if steps is None else np.where(sizes > 0, steps, 0)
     owner = np.repeat(np.arange(len(sizes)), counts)
     epoch, batch = np.divmod(ranges(counts), per_epoch[owner])
-    first, places = (batch * batch_size)[:, None], np.arange(batch_size)
+    first = (batch * batch_size)[:, None]
+    places = np.arange(batch_size)
     mask = places < sizes[owner, None] - first
     positions = first + places * mask
     if seed is not None:
+        # Each epoch of each client has a permutation, at some offset in `orders`.
         starts = batch == 0
         lengths = sizes[owner[starts]]
         orders = permutations(lengths, clients[owner[starts]], epoch[starts], seed)
@@ -62,20 +73,29 @@ def plan(
     return Plan(counts, positions, mask)
 
 
+def _batches_per_epoch(sizes: np.ndarray, batch_size: int) -> np.ndarray:
+    return (sizes + batch_size - 1) // batch_size
+
+
 def examples(
     sizes: np.ndarray, batch_size: int, epochs: int | np.ndarray, steps: int | None
 ) -> np.ndarray:
-    """How many each client's batches hold in all."""
+    """Returns the number of examples that each client's batches hold in all."""
     if steps is None:
         return sizes * epochs
-    whole, rest = np.divmod(steps, np.maximum(-(-sizes // batch_size), 1))
-    return whole * sizes + rest * batch_size
+    per_epoch = np.maximum(_batches_per_epoch(sizes, batch_size), 1)
+    whole_epochs, more_batches = np.divmod(steps, per_epoch)
+    return whole_epochs * sizes + more_batches * batch_size
 
 
 def permutations(
     lengths: np.ndarray, clients: np.ndarray, epochs: np.ndarray, seed: np.random.SeedSequence
 ) -> np.ndarray:
-    """A permutation of each length, joined. One sort by hashes makes them all."""
+    """Returns a permutation of each length, joined.
+
+    Each depends only on the seed, its client's key and its epoch. One sort makes them all: by the
+    permutation's number in the high bits, and by a hash of the position in the low bits.
+    """
     by_client = mix(seed.generate_state(1, np.uint64) + clients.astype("u8"))
     salts = mix(by_client + epochs.astype("u8"))
     positions = ranges(lengths)
@@ -85,7 +105,7 @@ def permutations(
 
 
 def mix(x: np.ndarray) -> np.ndarray:
-    """The output function of SplitMix64."""
+    """Hashes 64-bit integers, with the output function of SplitMix64."""
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
     return x ^ x >> 31

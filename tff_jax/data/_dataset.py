@@ -24,7 +24,7 @@ _INT32 = fl.TensorType(np.int32)
 
 
 class Nobody(int):
-    """The id that holds central data. It reads as 0, but can be told from a client's."""
+    """The id of the one client of central data. It reads as 0, but can be told from a real id."""
 
 
 NOBODY = Nobody(0)
@@ -41,11 +41,14 @@ class FederatedData:
         sizes: The number of examples of each client.
     """
 
+    is_at_sites = False  # Whether real sites have the examples, so that they can't be read here.
+
     def __init__(self, ids: Sequence[ClientId], sizes: np.ndarray, rows: Rows) -> None:
         self.ids: Sequence[ClientId] = ids if isinstance(ids, range) else tuple(ids)
         self.sizes = np.array(sizes, np.int64)
         self.sizes.flags.writeable = False
-        self._rows, self._starts = rows, np.cumsum(self.sizes) - self.sizes
+        self._rows = rows  # Client after client.
+        self._starts = np.cumsum(self.sizes) - self.sizes
         self._cohort_types: dict[int, fl.StructType] = {}
 
     @functools.cached_property
@@ -94,61 +97,51 @@ class FederatedData:
             A dataset of the same clients, with storage of its own.
         """
         mapped = from_clients((client, function(self[client])) for client in self.ids)
-        rows = mapped._rows.leaking(*self._rows.leaks)
+        rows = mapped._rows._replace(leaks=self._rows.leaks, splitter=self._rows.splitter)
         if np.array_equal(mapped.sizes, self.sizes):  # Each client then still has the same people.
             rows = self._rows.moved(rows.table, rows.numbers)
         return FederatedData(mapped.ids, mapped.sizes, rows)
 
     def split_clients(
-        self,
-        fraction: float,
-        seed: int = 0,
-        *,
-        independent: bool = False,
-        version: int = _splits.VERSION,
+        self, fraction: float, seed: int = 0, *, independent: bool = False
     ) -> "tuple[FederatedData, ...]":
         """Holds out whole clients, to test on those that training never saw.
 
         Args:
-            fraction: Of the clients, from 0 to 1.
+            fraction: The part of the clients to hold out, from 0 to 1.
             seed: Chooses them, together with their ids.
             independent: Choose each client by itself, as a private run needs. The number held out
                 is then only about that fraction.
-            version: 1 gives the split that a run stored in that version of the format began with.
 
         Returns:
             The rest, and the clients held out.
         """
-        fraction, seed = checks.number("fraction", fraction, "[0, 1]"), checks.seed(seed)
-        checks.integer("version", version, 1 + independent, _splits.VERSION)
-        held = _splits.clients(self._keys, fraction, seed, independent, version)
-        rows = self._rows if independent else self._rows.leaking(_splits.EXACT_COUNT)
-        whole = FederatedData(self.ids, self.sizes, rows)
-        return whole._subset(np.flatnonzero(~held)), whole._subset(np.flatnonzero(held))
+        fraction = checks.number("fraction", fraction, "[0, 1]")
+        choice = self._rows.splitter.clients(self._keys, fraction, checks.seed(seed), independent)
+        whole = FederatedData(self.ids, self.sizes, self._rows.leaking(*choice.leaks))
+        rest = whole._subset(np.flatnonzero(~choice.is_held))
+        return rest, whole._subset(np.flatnonzero(choice.is_held))
 
-    def split_examples(
-        self, fraction: float, seed: int = 0, *, version: int = _splits.VERSION
-    ) -> "tuple[FederatedData, ...]":
+    def split_examples(self, fraction: float, seed: int = 0) -> "tuple[FederatedData, ...]":
         """Holds out part of each client's examples, whatever the other clients have.
 
         Args:
             fraction: From 0 to 1. A client's count is rounded up or down at random.
             seed: Chooses them, together with the client's id.
-            version: 1 gives the split that a run stored in that version of the format began with.
 
         Returns:
             The rest, and the examples held out. Both have all the clients, if only as empty ones.
         """
-        fraction, seed = checks.number("fraction", fraction, "[0, 1]"), checks.seed(seed)
-        rows = self._rows
-        if checks.integer("version", version, 1, _splits.VERSION) == 1 or is_central(self):
-            held = _splits.examples_altogether(self.sizes, fraction, seed)
-            rows = rows.leaking(_splits.ALTOGETHER) if len(self) > 1 and fraction else rows
+        fraction = checks.number("fraction", fraction, "[0, 1]")
+        seed = checks.seed(seed)
+        if is_central(self):
+            choice = _splits.central_examples(int(self.sizes[0]), fraction, seed)
         else:
-            held = _splits.examples(self.sizes, self._keys, fraction, seed)
-        counts = np.bincount(owners(self)[held], minlength=len(self))
-        rest = FederatedData(self.ids, self.sizes - counts, rows.at(~held))
-        return rest, FederatedData(self.ids, counts, rows.at(held))
+            choice = self._rows.splitter.examples(self.sizes, self._keys, fraction, seed)
+        rows = self._rows.leaking(*choice.leaks)
+        counts = np.bincount(owners(self)[choice.is_held], minlength=len(self))
+        rest = FederatedData(self.ids, self.sizes - counts, rows.at(~choice.is_held))
+        return rest, FederatedData(self.ids, counts, rows.at(choice.is_held))
 
     def batch_type(self, batch_size: int) -> fl.Type:
         """The type of a batch, which an algorithm is built for.
@@ -162,12 +155,14 @@ class FederatedData:
         size = checks.integer("batch_size", batch_size, 1, _batching.MAX_PLACES)
         if "mask" in self.features:
             raise ValueError("Batches mark their padding with 'mask'. Rename the feature with map.")
-        numeric = {name: form for name, form in self.features.items() if form[0] != object}
-        fields = {n: (_table.narrow(d), [size, *shape]) for n, (d, shape) in numeric.items()}
+        fields = {
+            name: (_table.narrow(dtype), [size, *shape])
+            for name, (dtype, shape) in self.features.items()
+            if dtype != object
+        }
         fields["mask"] = np.dtype(bool), [size]
-        return api.to_type(
-            _table.nested({n: fields[n] for n in sorted(fields, key=_table.path_of)})
-        )
+        in_order = {name: fields[name] for name in sorted(fields, key=_table.path_of)}
+        return api.to_type(_table.nested(in_order))
 
     def cohort(
         self,
@@ -182,7 +177,7 @@ class FederatedData:
 
         Args:
             indexes: The clients, as positions in `ids`.
-            batch_size: That of the algorithm.
+            batch_size: The algorithm's batch size.
             epochs: The passes over each client's examples; by default one.
             steps: Instead, each client's number of batches.
             seed: Such as `(run_seed, round)`, to shuffle each epoch. Without it, none is. A
@@ -197,31 +192,45 @@ class FederatedData:
         self,
         indexes: ArrayLike,
         batch_size: int,
-        by_id: bool,
-        epochs: Any = None,  # A run may give an array, with a number for each of the cohort.
+        is_for_a_run: bool,
+        epochs: Any = None,
         steps: int | None = None,
         seed: int | Sequence[int] | None = None,
     ) -> api.ClientArray:
-        member, clients = self._cohort_type(batch_size), positions(self, indexes)
+        """In a run, `index` comes from a client's id, and `epochs` may have a number for each."""
+        member = self._cohort_type(batch_size)
+        clients = positions(self, indexes)
         sizes = self.sizes[clients]
-        if not (by_id and isinstance(epochs, np.ndarray)):
-            work = _batching.checked_work(epochs, steps)
-            epochs, steps = work.get("epochs", 1), work.get("steps")
-        shuffle = None if seed is None else np.random.SeedSequence(seed)
         keys = self._keys[clients]
+        if not (is_for_a_run and isinstance(epochs, np.ndarray)):
+            work = _batching.checked_work(epochs, steps)
+            epochs = work.get("epochs", 1)
+            steps = work.get("steps")
+        shuffle = None if seed is None else np.random.SeedSequence(seed)
         plan = _batching.plan(keys, sizes, batch_size, epochs, steps, shuffle)
+
+        table = self._rows.table
         starts = np.repeat(self._starts[clients], plan.steps)[:, None]
-        table, rows = self._rows.table, self._rows.numbers[starts + plan.positions].astype(np.int32)
+        rows = self._rows.numbers[starts + plan.positions].astype(np.int32)
         leaves: list[Any] = [
             plan.mask if name == "mask" else api.Batches(table.narrowed(name), rows)
             for name in sorted([*table.numeric, "mask"], key=_table.path_of)
         ]
-        numbers: Any = np.array([keys % 2**31 if by_id else clients, sizes], np.int32)
-        columns = [api.Column.of_sequences(member[0], leaves, plan.steps)]
-        columns += [api.Column.of_tensors(_INT32, each) for each in numbers]
+        index = keys % 2**31 if is_for_a_run else clients
+        numbers: Any = np.array([index, sizes], np.int32)
+        columns = [
+            api.Column.of_sequences(member[0], leaves, plan.steps),
+            api.Column.of_tensors(_INT32, numbers[0]),
+            api.Column.of_tensors(_INT32, numbers[1]),
+        ]
         return api.client_array(member, len(clients), columns)
 
     def _digest(self) -> str:
+        return self._content_digest
+
+    @functools.cached_property
+    def _content_digest(self) -> str:
+        """It takes a pass over the data, and a run needs it for more than one file."""
         names = sorted(self._rows.table.numeric)
         hashes = {name: hashlib.sha256(self.sizes.tobytes()) for name in names}
         for piece in self._rows.pieces(*hashes):
@@ -261,7 +270,7 @@ class FederatedData:
 
 
 def _keys(ids: Sequence[ClientId]) -> np.ndarray:
-    """A number for each id that depends on no other. An integer is its own."""
+    """Returns a 64-bit number for each id, which depends on no other id. An integer is its own."""
 
     def key(client: ClientId) -> int:
         if isinstance(client, int):
@@ -273,13 +282,15 @@ def _keys(ids: Sequence[ClientId]) -> np.ndarray:
 
 
 def people(data: FederatedData) -> np.ndarray | None:
-    """For each example, a number that stands for the id of its person.
+    """Returns for each example a number that stands for the id of its person.
 
     Where no column names the people, they are the clients that the data came with. Central data
     then has none.
     """
     rows = data._rows
-    return _keys(rows.people.ids)[rows.people.codes[rows.numbers]] if rows.people else None
+    if rows.people is None:
+        return None
+    return _keys(rows.people.ids)[rows.people.codes[rows.numbers]]
 
 
 def is_as_at_sites(data: FederatedData) -> bool:
@@ -288,19 +299,26 @@ def is_as_at_sites(data: FederatedData) -> bool:
 
 
 def only(data: FederatedData, is_kept: np.ndarray) -> FederatedData:
-    """The same clients, with the examples that are marked."""
+    """Returns the same clients, with only the examples that are marked."""
     if is_kept.all():
         return data
     sizes = np.bincount(owners(data)[is_kept], minlength=len(data))
     return FederatedData(data.ids, sizes, data._rows.at(is_kept))
 
 
+def with_splitter(data: FederatedData, splitter: _splits.Splitter) -> FederatedData:
+    """Returns the same data, whose splits and partitions `splitter` is to choose."""
+    if type(data._rows.splitter) is type(splitter):
+        return data
+    return FederatedData(data.ids, data.sizes, data._rows._replace(splitter=splitter))
+
+
 def rows_of(data: FederatedData, indexes: np.ndarray | None = None) -> Rows:
-    """The examples of the clients at `indexes`, or of all, client after client."""
+    """Returns the examples of the clients at `indexes`, or of all, client after client."""
     return data._rows if indexes is None else data._rows_of(indexes)
 
 
-def cohort_by_id(
+def cohort_of_run(
     data: FederatedData, indexes: ArrayLike, size: int, **work: Any
 ) -> api.ClientArray:
     """As `data.cohort`, but a client's `index`, and so its random keys, come from its id."""
@@ -308,20 +326,22 @@ def cohort_by_id(
 
 
 def chances(data: FederatedData, seed: int, stream: int) -> np.ndarray:
-    """For each client a number from 0 to below 1, which depends on its id and on no other."""
+    """Returns for each client a number from 0 to below 1, which depends on no other client."""
     return _splits.chances(data._keys, seed, stream)
 
 
 def is_central(data: FederatedData) -> bool:
+    """Whether the examples belong to no client, as in a table with no column of clients."""
     return len(data) == 1 and isinstance(data.ids[0], Nobody)
 
 
 def owners(data: FederatedData) -> np.ndarray:
-    """For each example, its client's position."""
+    """Returns for each example its client's position."""
     return np.repeat(np.arange(len(data)), data.sizes)
 
 
 def positions(data: FederatedData, indexes: ArrayLike) -> np.ndarray:
+    """Checks a cohort's positions in `data.ids`, and returns them as an array."""
     array = np.asarray(indexes)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError("Choose a cohort by a list of positions in data.ids, not by ids.")
@@ -331,29 +351,32 @@ def positions(data: FederatedData, indexes: ArrayLike) -> np.ndarray:
 
 
 def position(data: FederatedData, client: ClientId) -> int:
+    """Returns a client's position in `data.ids`."""
     return data._index(client)
 
 
 def without_empty(data: FederatedData) -> FederatedData:
+    """Returns the clients that have any examples."""
     return data if data.sizes.all() else data._subset(np.flatnonzero(data.sizes))
 
 
 def digest(data: FederatedData) -> str:
-    """Changes with the clients' sizes, or with any numeric value."""
+    """Returns a digest that changes with the clients' sizes, or with any numeric value."""
     return data._digest()
 
 
 def leaks_of(data: FederatedData) -> tuple[str, ...]:
-    """Each way in which a client's examples depend on other clients."""
+    """Returns each way in which a client's examples depend on other clients."""
     return data._leaks()
 
 
 def ids_digest(data: FederatedData) -> str:
+    """Returns a digest of all the clients' ids, in order."""
     return hashlib.sha256(data._keys.tobytes()).hexdigest()[:16]
 
 
 def cohort_type(batch_type: fl.Type) -> fl.StructType:
-    """What each client brings to a round."""
+    """Returns the type of what each client brings to a round."""
     return api.to_type({"batches": fl.SequenceType(batch_type), "index": _INT32, "size": _INT32})
 
 
@@ -365,31 +388,39 @@ class Piece(NamedTuple):
 
 
 def collect(pieces: Iterable[Piece]) -> FederatedData:
-    """Clients come in the order in which they first appear."""
-    writer, codes = _table.Writer(), dict[ClientId, int]()
-    runs: list[int] = []  # A client's code and its number of examples, in turn.
-    owners = []
+    """Stores examples as a dataset, whose clients are in the order in which they first appear."""
+    writer = _table.Writer()
+    codes: dict[ClientId, int] = {}
+    owners = []  # Arrays with a client's code for each example.
+    # Pieces of one client each may be millions, so their arrays are made together.
+    pending_codes: list[int] = []
+    pending_counts: list[int] = []
 
     def flush() -> None:
-        owners.append(np.repeat(np.array(runs[::2], np.int32), np.array(runs[1::2], int)))
-        runs.clear()
+        owners.append(np.repeat(np.array(pending_codes, np.int32), np.array(pending_counts, int)))
+        pending_codes.clear()
+        pending_counts.clear()
 
     for features, clients in pieces:
         count = writer.append(features)
         numbers = [codes.setdefault(client, len(codes)) for client in clients]
         if len(numbers) == 1:
-            runs += numbers[0], count
+            pending_codes.append(numbers[0])
+            pending_counts.append(count)
         elif len(numbers) == count:
             flush()
             owners.append(np.array(numbers, np.int32))
         else:
             raise ValueError(f"There are {len(numbers)} client ids for {count} examples.")
     flush()
-    joined = np.concatenate(owners)
+
+    all_owners = np.concatenate(owners)
     ids = list(map(as_id, codes))
-    are_people = not any(isinstance(client, Nobody) for client in ids[:1])
-    rows = Rows(writer.finish(), np.arange(len(joined)))
-    return group(ids, joined, rows._replace(people=People(ids, joined)) if are_people else rows)
+    rows = Rows(writer.finish(), np.arange(len(all_owners)))
+    has_no_clients = bool(ids) and isinstance(ids[0], Nobody)
+    if not has_no_clients:  # Until a column says otherwise, each client is one person.
+        rows = rows._replace(people=People(ids, all_owners))
+    return group(ids, all_owners, rows)
 
 
 def group(ids: Sequence[ClientId], owners: np.ndarray, rows: Rows) -> FederatedData:
@@ -401,6 +432,7 @@ def group(ids: Sequence[ClientId], owners: np.ndarray, rows: Rows) -> FederatedD
 
 
 def as_id(value: Any) -> ClientId:
+    """Returns a value as a client's id. A whole float becomes an integer."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, float) and abs(value) >= 2**53:
         raise ValueError(f"The id {value!r} has been rounded. Read its column as text.")
@@ -445,7 +477,8 @@ def from_arrays(examples: Examples, client_ids: Any = None) -> FederatedData:
             arrays[name] = _table.as_column(name, values)
     ids = client_ids.tolist() if hasattr(client_ids, "tolist") else client_ids
     lengths = {name: len(array) for name, array in arrays.items()}
-    lengths |= {} if ids is None else {"client_ids": len(ids)}
+    if ids is not None:
+        lengths["client_ids"] = len(ids)
     if len(set(lengths.values())) != 1:
         raise ValueError(f"Expected arrays with one number of examples, got {lengths}.")
     step = _table.rows_in_a_piece(sum(array[:1].nbytes for array in arrays.values()))
@@ -454,7 +487,8 @@ def from_arrays(examples: Examples, client_ids: Any = None) -> FederatedData:
         features = {name: array[start : start + step] for name, array in arrays.items()}
         return Piece(features, [NOBODY] if ids is None else ids[start : start + step])
 
-    return collect(map(piece, range(0, max(lengths.values()) or 1, step)))
+    count = max(lengths.values())
+    return collect(map(piece, range(0, max(count, 1), step)))  # An empty piece shows the features.
 
 
 def from_clients(

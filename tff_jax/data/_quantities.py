@@ -2,21 +2,26 @@
 
 import numpy as np
 
-_FEW = 20  # So many values can be classes, whatever they are.
-_SEVERAL = 5  # Examples, which a class has and many of a quantity's values don't.
+_ALWAYS_CLASSES = 10  # So few different values are classes, whatever they are.
+_MAY_BE_CLASSES = 20  # So many are classes if each occurs four times on average.
+_SEVERAL = 5  # A class has at least so many examples, and many values of a quantity have fewer.
 
 
 def are_quantities(values: np.ndarray, counts: np.ndarray) -> bool:
-    """From the different `values`, in order, and how often each occurs."""
-    count = len(values)
-    if count <= _FEW // 2 or (count <= _FEW and counts.sum() >= 4 * count):
+    """Whether a column measures something, given its different values in order and their counts."""
+    distinct = len(values)
+    if distinct <= _ALWAYS_CLASSES:
+        return False
+    if distinct <= _MAY_BE_CLASSES and counts.sum() >= 4 * distinct:
         return False
     if (values != np.round(values)).any():
         return True
     span = float(values[-1]) - float(values[0]) + 1
-    are_numbered = values[0] in (0, 1) and count >= 0.9 * span
-    if are_numbered:  # A count or an age thins out towards one end.
-        return bool(
-            (counts.min() < _SEVERAL and counts.max() > 10 * counts.min()) or counts.mean() < 2
-        )
-    return not (counts.min() >= _SEVERAL and span > 3 * count)  # Such as codes of diagnoses.
+    are_numbered = values[0] in (0, 1) and distinct >= 0.9 * span
+    if are_numbered:
+        # Classes are numbered like this too, but a count or an age thins out towards one end.
+        thins_out = counts.min() < _SEVERAL and counts.max() > 10 * counts.min()
+        return bool(thins_out or counts.mean() < 2)
+    # Codes, such as those of diagnoses, are far apart and each is common.
+    are_codes = counts.min() >= _SEVERAL and span > 3 * distinct
+    return not are_codes

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tff_jax._support import checks
-from tff_jax.data import _batching, _splits
+from tff_jax.data import _batching
 from tff_jax.data._dataset import ClientId, FederatedData, positions
 from tff_jax_executor import api
 
@@ -72,10 +72,7 @@ class Remote(FederatedData):
         chosen = Remote(names, self.features, self.recipe, self.leaks)
         return chosen.changed(run=self.run, everyone=self.everyone)
 
-    def split_examples(
-        self, fraction: float, seed: int = 0, *, version: int = _splits.VERSION
-    ) -> "tuple[Remote, ...]":
-        checks.integer("With sites, version", version, _splits.VERSION, _splits.VERSION)
+    def split_examples(self, fraction: float, seed: int = 0) -> "tuple[Remote, ...]":
         split = [checks.number("fraction", fraction, "[0, 1]"), checks.seed(seed)]
         lists = ([*self.recipe["splits"], [*split, part]] for part in (0, 1))
         return tuple(self.changed(recipe=self.recipe | {"splits": each}) for each in lists)
@@ -84,7 +81,7 @@ class Remote(FederatedData):
         self,
         indexes: ArrayLike,
         batch_size: int,
-        by_id: bool,
+        is_for_a_run: bool,
         epochs: Any = None,
         steps: int | None = None,
         seed: int | Sequence[int] | None = None,
@@ -105,7 +102,7 @@ class Remote(FederatedData):
             run=self.run,
         )
         columns = api.columns_of(api.at_sites(member, source))
-        numbers: Any = np.array(self._keys[clients] % 2**31 if by_id else clients, np.int32)
+        numbers: Any = np.array(self._keys[clients] % 2**31 if is_for_a_run else clients, np.int32)
         columns[_INDEX_COLUMN] = api.Column.of_tensors(fl.TensorType(np.int32), numbers)
         return api.client_array(member, len(clients), columns)
 

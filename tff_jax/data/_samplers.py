@@ -1,4 +1,4 @@
-"""Choose each round's cohort, from the round's number and a seed or a secret."""
+"""Samplers, which choose each round's cohort from its number and a seed or a secret."""
 
 import copy
 import dataclasses
@@ -11,12 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tff_jax._support import checks
+from tff_jax.data._streams import Stream
 
 Sampler = Callable[[int], ArrayLike]  # From a round, counted from 0, to positions in `data.ids`.
 
 
 @dataclasses.dataclass(frozen=True)
 class SeededSampler:
+    """What the built-in samplers share: their settings, each round's generator, and dropout."""
+
     population: int
     clients_per_round: int
     _: dataclasses.KW_ONLY
@@ -34,7 +37,8 @@ class SeededSampler:
 
     def __call__(self, round: int) -> np.ndarray:
         """The positions of the cohort's clients, in ascending order."""
-        rng = np.random.default_rng([self._entropy, checks.integer("round", round, 0), 1])
+        round = checks.integer("round", round, 0)
+        rng = np.random.default_rng([self._entropy, round, Stream.COHORT])
         chosen = np.sort(self._choose(rng, round))
         return chosen[rng.random(len(chosen)) >= self.dropout]
 
@@ -103,7 +107,7 @@ class CyclicSampler(SeededSampler):
 
 @functools.lru_cache(maxsize=2)
 def _order(population: int, seed: int, cycle: int) -> np.ndarray:
-    return np.random.default_rng([seed, cycle, 2]).permutation(population)
+    return np.random.default_rng([seed, cycle, Stream.CYCLE_ORDER]).permutation(population)
 
 
 class WeightedSampler(SeededSampler):
@@ -142,39 +146,41 @@ class WeightedSampler(SeededSampler):
 
 
 def new_secret() -> int:
-    """As many bits as NumPy's generator takes, from the operating system."""
+    """Returns as many bits as NumPy's generator takes, from the operating system."""
     return secrets.randbits(128)
 
 
 def with_secret(sampler: SeededSampler, secret: int) -> SeededSampler:
-    """A copy whose cohorts follow from `secret`, and not from its seed."""
+    """Returns a copy whose cohorts follow from `secret`, and not from its seed."""
     other = copy.copy(sampler)
     object.__setattr__(other, "_entropy", secret)
     return other
 
 
 def settings_of(sampler: SeededSampler) -> dict[str, object]:
-    """Its arguments, by name. They don't show a secret."""
+    """Returns a sampler's arguments, by name. They don't show a secret."""
     given = [field.name for field in dataclasses.fields(sampler) if field.init]
     return {name: getattr(sampler, name) for name in given}
 
 
 def shares_of(sampler: WeightedSampler) -> np.ndarray:
-    """Each client's chance to be the first that is drawn."""
+    """Returns each client's chance to be the first that is drawn."""
     return sampler._chances
 
 
 def usual_size(sampler: Sampler) -> int | None:
-    """Two standard deviations above the mean size of its cohorts, if that is known."""
+    """Returns a cohort size two standard deviations above the mean, if the mean is known."""
     if not isinstance(sampler, SeededSampler):
         return None
+    # The size is binomial, with this many trials.
     most = sampler.population if isinstance(sampler, PoissonSampler) else sampler.clients_per_round
     mean = sampler.clients_per_round * (1 - sampler.dropout)
-    return min(math.ceil(mean + 2 * math.sqrt(mean * (1 - mean / most))), most)
+    deviation = math.sqrt(mean * (1 - mean / most))
+    return min(math.ceil(mean + 2 * deviation), most)
 
 
 def largest_size(sampler: SeededSampler) -> int:
-    """A size that its cohorts all but never pass: eight deviations, and more for small ones."""
+    """Returns a size that cohorts all but never pass: eight deviations, plus a margin."""
     mean = sampler.clients_per_round
     if isinstance(sampler, PoissonSampler):
         return min(int(mean + 8 * mean**0.5 + 12), sampler.population)

@@ -13,19 +13,22 @@ import platformdirs
 
 from tff_jax_executor import api
 
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+
 
 def cache_folder() -> Path:
+    """Returns the folder for downloads, scratch files and compiled programs."""
     given = os.environ.get("TFF_JAX_CACHE")
     return Path(given).expanduser().absolute() if given else platformdirs.user_cache_path("tff-jax")
 
 
 def memory_limit() -> float:
-    """The bytes that one dataset may take in memory. A larger one goes to scratch files."""
+    """Returns the bytes that a dataset may take in memory. A larger one goes to scratch files."""
     if given := os.environ.get("TFF_JAX_DATA_MEMORY"):
         match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]?)i?b?\s*", given.lower())
         if not match:
             raise ValueError(f"TFF_JAX_DATA_MEMORY must be a size such as 500M or 8G: {given!r}.")
-        return float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")
+        return float(match[1]) * _UNITS[match[2]]
     return min(2**30, api.allowed_memory() / 8)
 
 
@@ -59,6 +62,7 @@ def _remove(folder: Path, in_use: filelock.BaseFileLock, owner: int) -> None:
 
 
 def _remove_abandoned(parent: Path) -> None:
+    """Removes the folders whose lock no process holds any more."""
     for folder in parent.glob("tmp*"):
         with contextlib.suppress(OSError), filelock.FileLock(folder / "lock", timeout=0):
             shutil.rmtree(folder, ignore_errors=True)

@@ -1,6 +1,5 @@
 """The examples of a dataset, as one column for each feature, in memory or in scratch files."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from tff_jax._support import checks
+from tff_jax.data._splits import Splitter
 from tff_jax.data._storage import Scratch, memory_limit
 from tff_jax_executor import api
 
@@ -31,50 +31,65 @@ class Part(str):
 
 
 def path_of(name: str) -> tuple[str, ...]:
+    """Returns the keys that lead to a feature in nested dicts."""
     return name.path if isinstance(name, Part) else (str(name),)
 
 
 def flattened(features: Mapping[Any, Any], within: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Returns nested dicts of features as one dict, in which an inner array's name is a `Part`."""
     flat: dict[str, Any] = {}
     for key, values in features.items():
         path = (*within, *path_of(key))
         if len(path) > _MAX_DEPTH:
             raise ValueError(f"The feature {path[0]!r} is nested over {_MAX_DEPTH} dicts deep.")
-        name = Part("/".join(path))
-        name.path = path
-        own = {name if len(path) > 1 else path[0]: values}
-        for each, array in (
-            flattened(values, path) if isinstance(values, Mapping) else own
-        ).items():
-            if each in flat:
-                raise ValueError(f"Two features have the name {each!r}. Rename one.")
-            flat[each] = array
+        arrays = flattened(values, path) if isinstance(values, Mapping) else {_name(path): values}
+        for name, array in arrays.items():
+            if name in flat:
+                raise ValueError(f"Two features have the name {name!r}. Rename one.")
+            flat[name] = array
     return flat
 
 
+def _name(path: tuple[str, ...]) -> str:
+    if len(path) == 1:
+        return path[0]
+    name = Part("/".join(path))
+    name.path = path
+    return name
+
+
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `flattened`."""
     whole: dict[str, Any] = {}
     for name, values in flat.items():
         *outer, last = path_of(name)
-        functools.reduce(lambda each, key: each.setdefault(key, {}), outer, whole)[last] = values
+        inner = whole
+        for key in outer:
+            inner = inner.setdefault(key, {})
+        inner[last] = values
     return whole
 
 
 class Table:
+    """Columns of equal length. Many datasets may share one, each with its own `Rows`."""
+
     def __init__(self, columns: dict[str, api.Examples], scratch: Scratch | None = None) -> None:
-        self.columns, self._scratch = columns, scratch
+        self.columns = columns
+        self._scratch = scratch  # The files last as long as this is referred to.
         self.numeric = [name for name, column in columns.items() if column.dtype != object]
         self._narrowed: dict[str, Table] = {}
 
     @property
     def is_in_files(self) -> bool:
+        """Whether it was too large for memory."""
         return any(isinstance(column, api.InFile) for column in self.columns.values())
 
     def extended(self, columns: dict[str, api.Examples]) -> "Table":
+        """Returns a table with these columns, followed by its own."""
         return Table(columns | self.columns, self._scratch)
 
     def narrowed(self, name: str) -> api.Examples:
-        """A column in 32 bits at most, as JAX takes it."""
+        """Returns a column in 32 bits at most, as JAX takes it."""
         column = self.columns[name]
         dtype = narrow(column.dtype)
         if dtype == column.dtype:
@@ -88,7 +103,7 @@ class Table:
 
 
 class People(NamedTuple):
-    """Whose each row of a table is."""
+    """The person to whom each row of a table belongs."""
 
     ids: Sequence[str | bytes | int]
     codes: np.ndarray  # For each row, a place in `ids`.
@@ -96,24 +111,34 @@ class People(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Some of a table's examples, in an order of their own."""
+    """Some of a table's examples, in an order of their own.
+
+    Attributes:
+        table: The storage.
+        numbers: The table's row for each example.
+        leaks: Each way in which a client's examples depend on other clients, and how to avoid it.
+        people: Whose the table's rows are, if that is known.
+        is_as_at_sites: Whether a simulation goes by what real sites would disclose.
+        splitter: Makes the random choices of any further split.
+    """
 
     table: Table
     numbers: np.ndarray
-    # Each way in which a client's examples depend on other clients, and how to avoid it.
     leaks: tuple[str, ...] = ()
     people: People | None = None
-    is_as_at_sites: bool = False  # Whether a simulation goes by what real sites would disclose.
+    is_as_at_sites: bool = False
+    splitter: Splitter = Splitter()
 
     def at(self, places: np.ndarray | slice) -> "Rows":
+        """Returns the examples at some positions, or those that a mask marks."""
         return self._replace(numbers=self.numbers[places])
 
     def as_stored(self) -> "Rows":
-        """In the order that is quickest to read."""
+        """Returns the same examples in the table's order, which is the quickest to read."""
         return self._replace(numbers=np.sort(self.numbers, kind="stable"))
 
     def moved(self, table: Table, numbers: np.ndarray) -> "Rows":
-        """The same examples in another table, where they have these numbers."""
+        """Returns the same examples in another table, where they have these numbers."""
         people = self.people
         if people:
             codes = np.zeros(len(numbers), np.int32)
@@ -122,15 +147,16 @@ class Rows(NamedTuple):
         return self._replace(table=table, numbers=numbers, people=people)
 
     def leaking(self, *leaks: str) -> "Rows":
+        """Returns the same examples with more leaks."""
         return self._replace(leaks=self.leaks + leaks)
 
     def read(self, *names: str) -> Features:
-        """These features, or all if none is named."""
+        """Reads the named features, or all if none is named."""
         columns = self.table.columns
         return {name: columns[name].take(self.numbers) for name in names or columns}
 
     def pieces(self, *names: str) -> Iterator[Features]:
-        """As `read`, a few megabytes at a time; always at least one piece."""
+        """Reads as `read` does, a few megabytes at a time. There is always at least one piece."""
         columns = self.table.columns
         for name in names:
             if name not in columns:
@@ -142,23 +168,29 @@ class Rows(NamedTuple):
             yield self.at(slice(start, start + step)).read(*names)
 
     def column(self, name: str) -> np.ndarray:
+        """Reads one feature of all the examples."""
         return np.concatenate([piece[name] for piece in self.pieces(name)])
 
 
 def rows_in_a_piece(row_bytes: int) -> int:
+    """Returns how many rows of this size a pass handles at a time."""
     return min(max(PIECE_BYTES // max(row_bytes, 1), 1), 1 << 16)
 
 
 def form(dtype: np.dtype, shape: tuple[int, ...]) -> str:
-    return ("text" if dtype == object else dtype.name) + str(list(shape) or "")
+    """Writes a feature's type, such as `float32[8, 8]` or `text`."""
+    name = "text" if dtype == object else dtype.name
+    return f"{name}{list(shape)}" if shape else name
 
 
 def narrow(dtype: np.dtype) -> np.dtype:
+    """Returns the dtype of at most 32 bits that JAX would use."""
     with jax.enable_x64(False):
         return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
 def cast(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Converts a feature's values, and refuses any that the new dtype can't hold."""
     try:
         return api.cast(values, dtype)
     except api.Mismatch as mismatch:
@@ -166,7 +198,7 @@ def cast(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def as_column(name: str, values: Any) -> np.ndarray:
-    """Numbers in the machine's byte order, or an object array of `str` or `bytes`."""
+    """Returns numbers in the machine's byte order, or an object array of `str` or `bytes`."""
     is_text = isinstance(values, list | tuple) and values and isinstance(values[0], str | bytes)
     try:
         array = np.asarray(values, object if is_text else None)
@@ -194,13 +226,14 @@ class Writer:
         self._scratch: Scratch | None = None
 
     def append(self, features: Mapping[str, Any]) -> int:
-        """Returns the number of examples."""
+        """Adds some examples, and returns their number."""
         arrays = {name: as_column(name, values) for name, values in flattened(features).items()}
         lengths = {name: len(array) for name, array in arrays.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The features have different numbers of examples: {lengths}.")
         count = max(lengths.values(), default=0)
-        if not any(column.count for column in self._columns.values()) and arrays:
+        is_empty = not any(column.count for column in self._columns.values())
+        if is_empty and arrays:  # The first piece with examples decides which features there are.
             self._columns = {name: _Column(name, array) for name, array in arrays.items()}
         if not count:
             return 0
@@ -227,20 +260,25 @@ class Writer:
             ) from error
 
     def finish(self) -> Table:
+        """Returns the table of all that was appended."""
         if self._scratch:
             self._spill()
         return Table({name: c.finish() for name, c in self._columns.items()}, self._scratch)
 
 
 class _Column:
+    """One feature's values while they are collected."""
+
     def __init__(self, name: str, first: np.ndarray) -> None:
-        self._name, self._dtype, self._shape = name, first.dtype, first.shape[1:]
+        self._name = name
+        self._dtype = first.dtype
+        self._shape = first.shape[1:]
         self._pending: list[np.ndarray] = []
         self._file: api.InFile | _TextInFile | None = None
         self.count = 0
 
     def append(self, array: np.ndarray) -> int:
-        """Returns the bytes that it takes."""
+        """Adds some values, and returns the bytes of memory that they take."""
         if array.shape[1:] != self._shape or (array.dtype == object) != (self._dtype == object):
             raise Unlike(
                 f"The feature {self._name!r} is {form(self._dtype, self._shape)} in some examples "
@@ -254,16 +292,20 @@ class _Column:
         return array.nbytes + 2 * _TEXT_BYTES
 
     def spill(self, path: Path) -> None:
-        pending, self._pending = self._pending, []
+        """Moves the values that are in memory to the end of a file."""
+        pending = self._pending
+        self._pending = []
         if self._dtype == object:
             self._file = self._file or _TextInFile(path, self._shape)
             assert isinstance(self._file, _TextInFile)
             self._file.extend(pending)
             return
-        old, path = self._file, path.with_suffix(f".{self._dtype.name}")
+        path = path.with_suffix(f".{self._dtype.name}")
         earlier: Iterable[np.ndarray] = []
-        if old and old.dtype != self._dtype:  # Such as integers that floats have followed.
-            earlier = (p[""] for p in Rows(Table({"": old}), np.arange(old.shape[0])).pieces())
+        if self._file and self._file.dtype != self._dtype:
+            # The dtype has widened, as when floats follow integers, so all goes to a new file.
+            written = Rows(Table({self._name: self._file}), np.arange(self._file.shape[0]))
+            earlier = (piece[self._name] for piece in written.pieces())
         with open(path, "ab") as file:
             for array in itertools.chain(earlier, pending):
                 file.write(array.astype(self._dtype, copy=False).tobytes())
@@ -272,7 +314,8 @@ class _Column:
     def finish(self) -> api.Examples:
         if self._file:
             return self._file
-        whole, end = api.InMemory((self.count, *self._shape), self._dtype), self.count
+        whole = api.InMemory((self.count, *self._shape), self._dtype)
+        end = self.count
         while self._pending:  # Each piece is freed once it is copied.
             piece = self._pending.pop()
             whole.array[end - len(piece) : end] = piece
@@ -281,11 +324,13 @@ class _Column:
 
 
 class _TextInFile(api.Examples):
-    """Each item is a byte that tells `str` from `bytes`, then its content."""
+    """Texts on disk. Each is a byte that tells `str` from `bytes`, and then its content."""
 
     def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
-        self._path, self.dtype, self.shape = path, np.dtype(object), (0, *shape)
-        self._ends = [np.zeros(1, np.int64)]
+        self.dtype = np.dtype(object)
+        self.shape = (0, *shape)
+        self._path = path
+        self._ends = [np.zeros(1, np.int64)]  # The offsets in the file at which items end.
 
     def extend(self, arrays: list[np.ndarray]) -> None:
         items = [
@@ -306,12 +351,13 @@ class _TextInFile(api.Examples):
     def take(self, rows: np.ndarray) -> np.ndarray:
         if len(self._ends) > 1:
             self._ends = [np.concatenate(self._ends)]
-        ends, width = self._ends[0], int(np.prod(self.shape[1:]))
+        ends = self._ends[0]
+        width = int(np.prod(self.shape[1:]))
         items = np.empty(len(rows) * width, object)
         with open(self._path, "rb") as file:
             for place, item in enumerate((rows[:, None] * width + np.arange(width)).flat):
                 file.seek(ends[item])
                 raw = file.read(ends[item + 1] - ends[item])
-                kind, content = raw[:1], raw[1:]
-                items[place] = content if kind == b"b" else content.decode(errors="surrogatepass")
+                is_bytes = raw.startswith(b"b")
+                items[place] = raw[1:] if is_bytes else raw[1:].decode(errors="surrogatepass")
         return items.reshape(len(rows), *self.shape[1:])

@@ -1,6 +1,7 @@
 """From a spec to its data: the task, the clients to train on, and the validation set."""
 
 import csv
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,17 +9,17 @@ import numpy as np
 from tff_jax import data
 from tff_jax._language.running.sites import SitesContext
 from tff_jax._support.checks import Unsuitable
-from tff_jax.data import FederatedData, Task, _splits
+from tff_jax.data import FederatedData, Task
 from tff_jax.data._dataset import is_central
 from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.files import Readable
-from tff_jax.data.tasks import processors
+from tff_jax.data.tasks import loading, processors
 from tff_jax.data.tasks.findings import TaskOptions
-from tff_jax.data.tasks.loading import details_of, task_of
-from tff_jax.experiment import holdout, kinds, pretrained
+from tff_jax.data.tasks.request import Request
+from tff_jax.data.tasks.task import details_of
+from tff_jax.experiment import holdout, kinds, models, pretrained
 from tff_jax.experiment.spec import DataSpec, ExperimentSpec
-from tff_jax.learning.runs.folder import config
-from tff_jax.learning.training.privacy import privacy_rules
+from tff_jax.learning.training.privacy import privacy_rules, private
 
 PARTITIONS = ["iid", "shards:N", "dirichlet:ALPHA", "quantity:SIGMA"]
 _MOST_NAMED = 20  # Columns, in one message.
@@ -32,23 +33,44 @@ class Datasets(NamedTuple):
     validation: FederatedData | None
 
 
-def is_guarded(spec: ExperimentSpec, version: int) -> bool:
-    """Whether the run is private, and didn't begin under the looser rules of an earlier version."""
-    return spec.privacy.is_private and version >= config.FIRST_WITH_SECRETS
+def is_guarded(spec: ExperimentSpec, folder: Path) -> bool:
+    """Whether the run is private, and didn't begin in its folder under looser rules."""
+    return spec.privacy.is_private and private.rules_in(folder).refuses_leaks
 
 
-def load(spec: ExperimentSpec, version: int) -> Datasets:
-    """Loads and divides a simulation's data, as the version that the run began in does."""
-    task = load_task(spec.data.source_or_default, spec, version)
-    if not is_guarded(spec, version):
-        return with_validation(spec, task, _clients(spec, task, version))
+def load(spec: ExperimentSpec, folder: Path, sites: SitesContext | None = None) -> Datasets:
+    """Returns the data of the run in `folder`: as that run stored it, or else newly divided."""
+    guarded = is_guarded(spec, folder)
+    request = _request(sites or spec.data.source_or_default, spec, guarded)
+    task = loading.resumed_task(folder, request)
+    if task is not None and task.of_run is not None:
+        return Datasets(task, task.of_run.train, task.of_run.validation)
+
+    earlier = models.shares_test_set_with(spec.model, folder)
+    if earlier:
+        # With that run's seed, the partition and the validation set are the same too.
+        spec = spec.with_options(seed=loading.warm_start_seed(earlier, spec.algorithm.seed))
+    if task is None:
+        task = loading.warm_start_task(earlier, request) if earlier else loading.new_task(request)
+        if guarded:
+            found = privacy_rules.of_preparation(task.train, spec.privacy.public_encoding)
+            privacy_rules.refuse([*_unscaled_columns(spec, task), *found])
+    if sites:
+        return with_validation(spec, task, task.train)
+    if guarded:
+        return _divided_by_person(spec, task)
+    return with_validation(spec, task, _clients(spec, task))
+
+
+def _divided_by_person(spec: ExperimentSpec, task: Task) -> Datasets:
+    """Holds out whole clients or people from a private run, and partitions the rest if need be."""
     task = holdout.by_person(task)
     keeps_clients = spec.data.partition is None and not is_central(task.train)
     if keeps_clients:
         _check_count(spec.data, task.train)
     task = holdout.with_test_set(task, spec.data.test_fraction)
     task, validation = holdout.with_validation_set(task, spec.data.validation_fraction)
-    clients = task.train if keeps_clients else _clients(spec, task, version)
+    clients = task.train if keeps_clients else _clients(spec, task)
     return Datasets(task, clients, validation)
 
 
@@ -62,19 +84,16 @@ def with_validation(spec: ExperimentSpec, task: Task, clients: FederatedData) ->
     return Datasets(task, train, validation)
 
 
-def load_task(source: Readable, spec: ExperimentSpec, version: int) -> Task:
-    """Reads and encodes the source, which is the spec's own or its sites."""
-    guarded = is_guarded(spec, version)
-    version = min(version, _splits.VERSION)
+def _request(source: Readable, spec: ExperimentSpec, guarded: bool) -> Request:
+    """Returns how to read and encode the source, which is the spec's own or its sites."""
     name = pretrained.name_in(spec.model)
     processor = processors.opened(name) if name else None
     if spec.model.max_length and not isinstance(processor, processors.Tokenizer):
         raise Unsuitable("--max-length needs an hf: model of text.")
-    reading = Options(**reading_keywords(spec.data), version=version, is_raw=bool(name))
+    reading = Options(**reading_keywords(spec.data), is_raw=bool(name))
     options = task_options(spec.data)._replace(
         seed=spec.algorithm.seed,
         needs_label=not spec.algorithm.is_clustering,
-        version=version,
         processor=processor,
         max_length=spec.model.max_length,
     )
@@ -89,11 +108,7 @@ def load_task(source: Readable, spec: ExperimentSpec, version: int) -> Task:
             )
         # A private run's test set can't be a part of each client's examples.
         options = options._replace(test_fraction=0)
-    task = task_of(source, reading, options, spec.data.split, spec.data.test_data)
-    if guarded:
-        found = privacy_rules.of_preparation(task.train, spec.privacy.public_encoding)
-        privacy_rules.refuse([*_unscaled_columns(spec, task), *found])
-    return task
+    return Request(source, reading, options, spec.data.split, spec.data.test_data)
 
 
 def reading_keywords(spec: DataSpec) -> dict[str, Any]:
@@ -136,7 +151,7 @@ def _column_values(flag: str, text: str, example: str) -> tuple[str, list[str]]:
     return column, [cell.strip() for cell in cells]
 
 
-def _clients(spec: ExperimentSpec, task: Task, version: int) -> FederatedData:
+def _clients(spec: ExperimentSpec, task: Task) -> FederatedData:
     """Returns the data's own clients, or partitions its examples among new ones."""
     examples = task.train
     has_clients = len(examples) > 1 or bool(spec.data.client_column)
@@ -150,11 +165,8 @@ def _clients(spec: ExperimentSpec, task: Task, version: int) -> FederatedData:
     if name in ("dirichlet", "shards") and not has_labels:
         raise Unsuitable(f"--partition {name} needs labels. Name them with --label-column.")
     count = spec.data.clients or int(np.clip(examples.sizes.sum() // 10, 1, 100))
-    keywords = {"seed": spec.algorithm.seed}
-    if name == "dirichlet":
-        keywords["version"] = min(version, _splits.VERSION)
     partition = getattr(data, f"partition_{name}")
-    return partition(examples, count, *values, **keywords)
+    return partition(examples, count, *values, seed=spec.algorithm.seed)
 
 
 def _check_count(spec: DataSpec, clients: FederatedData) -> None:

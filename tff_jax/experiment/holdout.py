@@ -11,7 +11,7 @@ import numpy as np
 from tff_jax._support.checks import Unsuitable
 from tff_jax.data import FederatedData, Task, _dataset
 from tff_jax.data._dataset import is_central, people, rows_of, without_empty
-from tff_jax.data.tasks.loading import details_of
+from tff_jax.data.tasks.task import details_of
 
 _TEST_SEED = 0
 _VALIDATION_SEED = 1

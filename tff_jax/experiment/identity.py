@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tff_jax._language.running.sites import SitesContext
+from tff_jax.data.tasks.stored import migration
 from tff_jax.experiment import pretrained
 from tff_jax.experiment.options import Kept
 from tff_jax.experiment.spec import OPTIONS, ExperimentSpec
-from tff_jax.learning.runs.folder import config
 
 
 def settings(spec: ExperimentSpec, sites: SitesContext | None = None) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def default_folder(spec: ExperimentSpec, sites: SitesContext | None = None) -> P
     folder = _folder(named)
     has_rate = pretrained.with_defaults(spec).algorithm.lr is not None
     is_a_file = not sites and Path(spec.data.source_or_default).expanduser().exists()
-    if has_rate or not is_a_file or config.began_in(folder) == 1:
+    if has_rate or not is_a_file or migration.had_default_rate(folder):
         return folder
     # The rate may be suggested from the data, which makes another run than `--lr 0.1` does.
     return _folder(named | {"lr": None})

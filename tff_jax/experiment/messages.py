@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
 from tff_jax.data import FederatedData
-from tff_jax.data.tasks import loading, summary
+from tff_jax.data.tasks import summary
+from tff_jax.data.tasks.task import details_of
 from tff_jax.experiment.datasets import Datasets
 from tff_jax.experiment.spec import AlgorithmSpec
 from tff_jax.experiment.tuning import Tuned
@@ -20,7 +21,7 @@ def say(text: str) -> None:
 
 def about_data(sets: Datasets) -> Iterator[str]:
     """Yields lines that say how the data was understood, for the user to check."""
-    encoding, report, _ = loading.details_of(sets.task)
+    encoding, report, _ = details_of(sets.task)
     clients = sets.train
     if federation_of(clients).is_at_sites:
         counts = ""

@@ -6,6 +6,8 @@ from typing import Any
 from tff_jax import learning
 from tff_jax._support.checks import Unsuitable
 from tff_jax.data import Task
+from tff_jax.data.tasks.kinds.kind import ModelOptions, NewModel
+from tff_jax.data.tasks.stored import migration
 from tff_jax.experiment import kinds, pretrained, user_code
 from tff_jax.experiment.spec import ExperimentSpec, ModelSpec
 from tff_jax.learning.models.builtin import BUILTIN
@@ -13,7 +15,7 @@ from tff_jax.learning.models.model import amended, in_precision, network_of
 from tff_jax.learning.models.objectives import weighting
 from tff_jax.learning.models.objectives.weighting import ClassWeights
 from tff_jax.learning.models.warm_start import WarmStart
-from tff_jax.learning.runs.folder import config
+from tff_jax.learning.runs import task_models
 from tff_jax.learning.runs.inference import holdouts, trained
 
 
@@ -27,30 +29,24 @@ def is_users_own(spec: ModelSpec) -> bool:
     return not is_builtin(spec) and pretrained.name_in(spec) is None
 
 
-def make(
-    spec: ExperimentSpec,
-    task: Task,
-    data_name: str,
-    version: int,
-    base: pretrained.Pretrained | None,
-) -> learning.Model | None:
-    """Returns the model to train, or `None` for k-means. `base` is its pretrained one, if any."""
-    if spec.algorithm.is_clustering:
-        return None
-    model = base.model if base else _new_model(spec, task)
-    model = _with_objective(model, spec.model, task)
+def make(spec: ExperimentSpec, task: Task, data_name: str, folder: Path) -> NewModel:
+    """Returns the model for the run in `folder`. Its `model` is `None` for k-means."""
+    made = _new_model(spec, task)
+    if made.model is None:
+        return made
+    model = _with_objective(made.model, spec.model, task)
     earlier = earlier_run(spec.model)
     if earlier is None:
-        return model
+        return made._replace(model=model)
     is_public = spec.privacy.public_start
-    is_new = version == config.VERSION  # An older run goes on with the test set that it has.
+    is_checked = shares_test_set_with(spec.model, folder) is not None
     if spec.model.start_from:
-        model = learning.start_from(earlier, model, task if is_new else None, public=is_public)
+        model = learning.start_from(earlier, model, task if is_checked else None, public=is_public)
     else:  # The pretrained model has that run's weights already.
         model = WarmStart(network_of(model), trained.as_earlier(earlier, is_public))
-    if is_new and not is_public:
+    if is_checked and not is_public:
         holdouts.check(earlier, task, data_name)
-    return model
+    return made._replace(model=model)
 
 
 def earlier_run(spec: ModelSpec) -> Path | None:
@@ -60,25 +56,33 @@ def earlier_run(spec: ModelSpec) -> Path | None:
     return pretrained.run_of(spec)
 
 
-def for_the_data(spec: ExperimentSpec, version: int) -> ExperimentSpec:
-    """A warm start divides its data with the earlier run's seed, and so has the same test set."""
-    earlier = earlier_run(spec.model) if version == config.VERSION else None
-    drawn = holdouts.of_run(earlier) if earlier else None
-    return spec.with_options(seed=drawn.seed) if drawn else spec
+def shares_test_set_with(spec: ModelSpec, folder: Path) -> Path | None:
+    """Returns the run whose test set this one must have, since it starts from that one's weights.
+
+    A run that an earlier release began in `folder` goes on with the test set that it has.
+    """
+    return None if migration.is_older(folder) else earlier_run(spec)
 
 
-def _new_model(spec: ExperimentSpec, task: Task) -> learning.Model:
-    name = spec.model.name or ("lstm" if task.vocabulary else "mlp")
-    if is_builtin(spec.model):
-        return learning.builtin_model(
-            name, task, seed=spec.algorithm.seed, frozen=spec.model.freeze, local=spec.model.local
-        )
-    if not user_code.is_function(name):
-        known = ", ".join(BUILTIN)
-        raise Unsuitable(f"--model must be {known}, hf:NAME or module:function; got {name!r}.")
-    if spec.model.freeze or spec.model.local:
-        raise Unsuitable("Give your own model its frozen= and local= where you make it.")
-    return user_code.make_model(name, task, spec.algorithm.seed)
+def _new_model(spec: ExperimentSpec, task: Task) -> NewModel:
+    """The kind of task makes the model, unless that is the user's own."""
+    name = spec.model.name
+    if name and is_users_own(spec.model):
+        if not user_code.is_function(name):
+            known = ", ".join(BUILTIN)
+            raise Unsuitable(f"--model must be {known}, hf:NAME or module:function; got {name!r}.")
+        if spec.model.freeze or spec.model.local:
+            raise Unsuitable("Give your own model its frozen= and local= where you make it.")
+        return NewModel(user_code.make_model(name, task, spec.algorithm.seed))
+    options = ModelOptions(
+        name=pretrained.name_in(spec.model) or name,
+        seed=spec.algorithm.seed,
+        frozen=spec.model.freeze,
+        local=spec.model.local,
+        lora=spec.model.lora,
+        is_bfloat16=spec.model.precision == "bfloat16",
+    )
+    return task_models.new(task, options, spec.algorithm.is_clustering)
 
 
 def _with_objective(model: learning.Model, spec: ModelSpec, task: Task) -> learning.Model:

@@ -4,9 +4,7 @@ from pathlib import Path
 
 import jax
 
-from tff_jax import data, learning
-from tff_jax._support.aliases import Native
-from tff_jax.data.tasks.loading import details_of
+from tff_jax import learning
 from tff_jax.experiment.spec import ExperimentSpec, ModelSpec
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs.folder import folders
@@ -52,31 +50,10 @@ def with_defaults(spec: ExperimentSpec) -> ExperimentSpec:
     return spec.with_options(optimizer=optimizer, lr=spec.algorithm.lr or rates[optimizer])
 
 
-class Pretrained:
-    """A loaded PyTorch module, and the `model` that trains it."""
-
-    def __init__(self, name: str, spec: ExperimentSpec, task: data.Task) -> None:
-        from tff_jax.learning.models.pytorch import pretrained  # It needs PyTorch.
-
-        self._encoding = details_of(task).encoding
-        is_bfloat16 = spec.model.precision == "bfloat16"
-        wanted = pretrained.Wanted(name, spec.model.lora, is_bfloat16, spec.algorithm.seed)
-        _, label_shape = task.train.features["y"]
-        self._module = pretrained.loaded(wanted, self._encoding, label_shape)
-        self.model: learning.Model = pretrained.as_model(
-            self._module, self._encoding, frozen=spec.model.freeze, local=spec.model.local
-        )
-
-    def describe(self, spec: ExperimentSpec) -> str:
-        """Says how many weights are trained, and how."""
-        weights = network_of(self.model).shared
-        trained = sum(x.size for x in jax.tree.leaves(weights.params))
-        frozen = sum(x.size for x in jax.tree.leaves(weights.frozen))
-        optimizer = f"{spec.algorithm.optimizer} at {spec.algorithm.lr:g}"
-        return f"Weights: {trained:,} trained by {optimizer}; {frozen:,} frozen"
-
-    def save(self, folder: Path, weights: Native) -> str:
-        """Saves the weights in their library's own format, and returns the subfolder's name."""
-        from tff_jax.learning.models.pytorch import pretrained
-
-        return pretrained.save(folder, self._module, weights, self._encoding)
+def describe(spec: ExperimentSpec, model: learning.Model) -> str:
+    """Says how many of a pretrained model's weights are trained, and how."""
+    weights = network_of(model).shared
+    trained = sum(x.size for x in jax.tree.leaves(weights.params))
+    frozen = sum(x.size for x in jax.tree.leaves(weights.frozen))
+    optimizer = f"{spec.algorithm.optimizer} at {spec.algorithm.lr:g}"
+    return f"Weights: {trained:,} trained by {optimizer}; {frozen:,} frozen"

@@ -8,9 +8,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tff_jax import learning
 from tff_jax._language.running.sites import SitesContext
+from tff_jax._support.aliases import Native
 from tff_jax.data import FederatedData
 from tff_jax.data._samplers import SeededSampler
-from tff_jax.data.tasks import summary
+from tff_jax.data.tasks import loading, summary
+from tff_jax.data.tasks.kinds.kind import NewModel
+from tff_jax.data.tasks.stored import sites_task
 from tff_jax.experiment import (
     algorithms,
     datasets,
@@ -24,10 +27,9 @@ from tff_jax.experiment import (
     tuning,
 )
 from tff_jax.experiment.datasets import Datasets
-from tff_jax.experiment.pretrained import Pretrained
 from tff_jax.experiment.spec import ExperimentSpec
 from tff_jax.learning.models.model import network_of
-from tff_jax.learning.runs.folder import config, sites_file
+from tff_jax.learning.runs.folder import config
 from tff_jax.learning.training.privacy import private
 
 _Value = TypeVar("_Value")
@@ -74,7 +76,7 @@ class Built(NamedTuple):
     test: FederatedData | None
     sampler: SeededSampler
     algorithm: learning.Algorithm
-    base: Pretrained | None
+    save: Callable[[Path, Native], str] | None  # Writes the model in its own format, if it has one.
 
 
 class _Latest(Generic[_Value]):
@@ -105,7 +107,7 @@ class Runner:
         self._sites = sites
         self._lock = threading.Lock()
         self._data = _Latest[Datasets]()
-        self._model = _Latest[tuple[Pretrained | None, learning.Model | None]]()
+        self._model = _Latest[NewModel]()
         self._traced: dict[str, learning.Algorithm] = {}
         if sites:
             tell(f"Listening for {summary.some(sites.names)}")
@@ -148,9 +150,9 @@ class Runner:
         )
         config.renew_spec(folder, recorded)
         written = "metrics.csv, curves.png and weights.safetensors"
-        if built.base:
+        if built.save:
             with self._lock:
-                written = f"{built.base.save(folder, result.weights)}/, {written}"
+                written = f"{built.save(folder, result.weights)}/, {written}"
         if self._shows_rounds:
             ending = messages.about_ending(chosen, result.metrics)
             self._tell("\n".join([*ending, f"Wrote {written} to {out}"]))
@@ -159,46 +161,35 @@ class Runner:
     def build(self, spec: ExperimentSpec, folder: Path) -> Built:
         """Makes the parts of a run. It only reads the folder, in case the run is to be resumed."""
         spec = pretrained.with_defaults(spec)
-        version = config.began_in(folder)
-        key = (version, _task_key(spec))
-        sets = self._data.get(key, lambda: self._load(spec, folder, version))
+        key = (_task_key(spec), loading.resumed_key(folder))
+        sets = self._data.get(key, lambda: self._load(spec, folder))
         sampler = federations.make_sampler(spec, sets.train)
-        base, model = self._model.get(key, lambda: self._make_model(spec, sets, version))
+        model, save = self._model.get(key, lambda: self._make_model(spec, sets, folder))
         is_suggested = False
         if tuned := tuning.tuned(spec, sets, model, self._settings_at_sites(folder)):
             self._tell(messages.about_tuning(tuned))
             spec, is_suggested = tuned
-        algorithm = self._algorithm(spec, sets, sampler, model, version, is_suggested)
+        algorithm = self._algorithm(spec, sets, sampler, model, folder, is_suggested)
         if privacy := algorithm.aggregator.privacy:
             self._tell(f"The noise multiplier is {privacy.noise_multiplier:.4g}")
-        return Built(spec, sets, _test_set(spec, sets, version), sampler, algorithm, base)
+        return Built(spec, sets, _test_set(spec, sets, folder), sampler, algorithm, save)
 
-    def _load(self, spec: ExperimentSpec, folder: Path, version: int) -> Datasets:
-        spec = models.for_the_data(spec, version)
-        if self._sites:
-            # A run that goes on takes from its folder what it asked the sites at its start.
-            task = sites_file.task_in(folder) or datasets.load_task(self._sites, spec, version)
-            sets = datasets.with_validation(spec, task, task.train)
-        else:
-            sets = datasets.load(spec, version)
+    def _load(self, spec: ExperimentSpec, folder: Path) -> Datasets:
+        sets = datasets.load(spec, folder, self._sites)
         self._tell("\n".join(messages.about_data(sets)))
         return sets
 
     def _settings_at_sites(self, folder: Path) -> config.Json | None:
         """Returns the settings of a run at sites that goes on, so that it asks them no more."""
-        if not self._sites or sites_file.task_in(folder) is None:
+        if not self._sites or sites_task.task_in(folder) is None:
             return None
         return (config.stored(folder) or {}).get("settings")
 
-    def _make_model(
-        self, spec: ExperimentSpec, sets: Datasets, version: int
-    ) -> tuple[Pretrained | None, learning.Model | None]:
-        base = None
-        if name := pretrained.name_in(spec.model):
-            base = Pretrained(name, spec, sets.task)
-            self._tell(base.describe(spec))
-        data_name = identity.data_name(spec, self._sites)
-        return base, models.make(spec, sets.task, data_name, version, base)
+    def _make_model(self, spec: ExperimentSpec, sets: Datasets, folder: Path) -> NewModel:
+        made = models.make(spec, sets.task, identity.data_name(spec, self._sites), folder)
+        if made.model and pretrained.name_in(spec.model):
+            self._tell(pretrained.describe(spec, made.model))
+        return made
 
     def _algorithm(
         self,
@@ -206,13 +197,13 @@ class Runner:
         sets: Datasets,
         sampler: SeededSampler,
         model: learning.Model | None,
-        version: int,
+        folder: Path,
         is_suggested: bool,
     ) -> learning.Algorithm:
         """Varies an earlier run's algorithm if that has the same round, or else traces one."""
         if model is None:
             return algorithms.make(spec, sets, sampler, None)
-        spent = private.spent_before(model) if datasets.is_guarded(spec, version) else ()
+        spent = private.spent_before(model) if datasets.is_guarded(spec, folder) else ()
         key = repr([_round_key(spec, sets, model), spent, is_suggested])
         known = self._traced.get(key)
         # What a built-in model computes follows from the key. Any other may hold whatever it likes.
@@ -255,9 +246,9 @@ def _round_key(spec: ExperimentSpec, sets: Datasets, model: learning.Model) -> o
     ]
 
 
-def _test_set(spec: ExperimentSpec, sets: Datasets, version: int) -> FederatedData | None:
+def _test_set(spec: ExperimentSpec, sets: Datasets, folder: Path) -> FederatedData | None:
     """A site's test set is that site's data too, so a private run keeps its metrics secret."""
-    is_secret = datasets.is_guarded(spec, version) and not spec.privacy.unnoised_metrics
+    is_secret = datasets.is_guarded(spec, folder) and not spec.privacy.unnoised_metrics
     if not len(sets.task.test) or (is_secret and spec.federation.is_at_sites):
         return None
     return sets.task.test

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tff_jax import learning
-from tff_jax.data.tasks.loading import details_of, is_table
+from tff_jax.data.tasks.task import details_of, is_table
 from tff_jax.experiment import federations
 from tff_jax.experiment.datasets import Datasets
 from tff_jax.experiment.spec import DEFAULT_LR, ExperimentSpec

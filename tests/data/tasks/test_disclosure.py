@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from site_helpers import circles_of
 from tff_jax import data
-from tff_jax.data.tasks import findings, loading, summary
+from tff_jax.data.tasks import findings, summary
 from tff_jax.data.tasks.at_sites import seals
+from tff_jax.data.tasks.task import details_of
 from tff_jax_proto.sites.circles import Rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -44,7 +45,7 @@ def entry(task, name):
 
 
 def report(task):
-    return loading.details_of(task).report
+    return details_of(task).report
 
 
 @pytest.mark.parametrize(
@@ -188,4 +189,4 @@ def test_a_test_sets_gaps_are_counted_only_for_five_people_at_three_sites(gaps, 
     tested = frame(dose=[doses, *([np.nan] * count for count in gaps)])
     task = load(frame(dose=[doses]), test_source=tested)
     assert report(task).filled == {"dose": findings.SOME if shown == "some" else 5}
-    assert f"; {shown} empty cells get 1.5" in summary.full(*loading.details_of(task)[:2])
+    assert f"; {shown} empty cells get 1.5" in summary.full(*details_of(task)[:2])

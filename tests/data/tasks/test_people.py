@@ -6,7 +6,7 @@ import pytest
 
 from tff_jax import data
 from tff_jax.data import _dataset
-from tff_jax.data.tasks import loading
+from tff_jax.data.tasks.task import details_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -38,7 +38,7 @@ def numbers(part):
     ],
 )
 def test_the_column_is_found(columns, expected):
-    assert loading.details_of(load(columns)).report.person == expected
+    assert details_of(load(columns)).report.person == expected
 
 
 @pytest.mark.parametrize(

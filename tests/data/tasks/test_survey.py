@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import tff_jax as tff
 from site_helpers import NAMES, Federation, patients, recording, tables
 from tff_jax import data
-from tff_jax.data.tasks import loading
 from tff_jax.data.tasks.at_sites import sketches
+from tff_jax.data.tasks.task import details_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -66,7 +66,7 @@ CASES = {
 
 
 def encoding(task):
-    found = loading.details_of(task).encoding
+    found = details_of(task).encoding
     return found.inputs, found.label, found.classes, dict(task.train.features)
 
 
@@ -82,7 +82,7 @@ def test_a_table_with_nothing_rare_is_encoded_as_in_a_plain_simulation(tmp_path,
         task, simulated = data.load(sites), data.load(federation.data, label_column="outcome")
     assert_alike(encoding(task), encoding(simulated))
     sizes = tuple(part.sizes.sum() for part in (simulated.train, simulated.test))
-    assert loading.details_of(task).report.sizes == sizes
+    assert details_of(task).report.sizes == sizes
     ruled = data.load(federation.data, label_column="outcome", min_people=5)
     assert_alike(encoding(ruled), encoding(simulated))
 
@@ -113,8 +113,8 @@ def test_ids_and_a_sites_unread_columns_never_reach_the_server(tmp_path):
             )
             with pytest.raises(ValueError, match="It has no column 'ward'"):
                 count(wards)
-    assert loading.details_of(task).report.left_out.keys() == {"name"}
-    assert not re.search("Secret|ward", repr(loading.details_of(task)))
+    assert details_of(task).report.left_out.keys() == {"name"}
+    assert not re.search("Secret|ward", repr(details_of(task)))
     assert b"smoker" not in b"".join(frames["east"])
 
 

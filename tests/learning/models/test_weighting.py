@@ -87,6 +87,5 @@ def test_a_table_can_have_weights_and_labels_that_do_not_count(tmp_path):
     assert (task.classes, task.train.features["x"][1]) == ([4, 7], (1,))
     assert task.train[0]["y"].tolist() == [0, -100, 1]
     assert task.train[0]["example_weight"].tolist() == [2, 0.5, 1]
-    assert data.load(tmp_path / "t.csv", test_fraction=0, version=1).classes == [-100, 4, 7]
     with pytest.raises(ValueError, match="0 or more"):
         data.load(tmp_path / "t.csv", weight_column="label", label_column="size", test_fraction=0)

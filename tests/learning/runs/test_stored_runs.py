@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import safetensors.numpy
 from cryptography import x509
@@ -13,6 +14,8 @@ import stored_run
 import tff_jax as tff
 from helpers import DATA, assert_same
 from tff_jax._cli import main
+from tff_jax.data._dataset import digest, leaks_of
+from tff_jax.data._splits import Splitter
 from tff_jax_proto.sites import rosters
 
 SAMPLES = DATA / "runs"
@@ -62,13 +65,64 @@ def test_a_stored_run_keeps_its_clients_and_its_encoding(tmp_path):
 
 def test_a_run_stored_from_python_needs_its_own_split_and_noise(tmp_path):
     folder = shutil.copytree(SAMPLES / "v1-python", tmp_path / "old")
-    with pytest.raises(ValueError, match=r"data_digest.*pass version=1 to data\.load"):
+    with pytest.raises(ValueError, match=r"data_digest.*to data\.load as like="):
         stored_run.train(folder, 6)
     with pytest.raises(ValueError, match=r"had spent epsilon.*the noise that it began with"):
-        stored_run.train(folder, 6, noise=20.0, version=1)
+        stored_run.train(folder, 6, noise=20.0, like=folder)
     with pytest.warns(UserWarning, match="only simulated.*does not cover.*a split"):
-        stored_run.train(folder, 6, version=1)
+        stored_run.train(folder, 6, like=folder)
     assert_continued(folder, "v1-python")
+
+
+@pytest.mark.filterwarnings("ignore:The label 'cost'", "ignore:These columns are no inputs")
+@pytest.mark.parametrize(
+    ("sample", "source"),
+    [("v1", "table.csv"), ("v1-wards", "wards"), ("v2-wards", "wards"), ("v3-wards", "wards")],
+)
+def test_a_run_of_any_version_gives_its_task_and_its_clients(sample, source, tmp_path):
+    settings = json.loads((SAMPLES / sample / "config.json").read_text())["settings"]
+    folders = [SAMPLES / sample]
+    if sample != "v3-wards":  # If it was interrupted, an earlier release left no task.json.
+        folders.append(tmp_path)
+        shutil.copy(SAMPLES / sample / "config.json", tmp_path)
+    for folder in folders:
+        task = tff.data.load(SAMPLES / source, like=folder)
+        assert task.inputs == json.loads((SAMPLES / sample / "task.json").read_text())["inputs"]
+        for name, own in zip(["data", "validation", "test"], task.of_run):
+            assert (own and digest(own)) == settings.get(f"{name}_digest")
+
+
+def test_an_earlier_releases_run_notices_other_data(tmp_path):
+    changed = tmp_path / "table.csv"
+    changed.write_text("\n".join((SAMPLES / "table.csv").read_text().splitlines()[:-1]))
+    with pytest.raises(ValueError, match="began with other data"):
+        tff.data.load(changed, like=SAMPLES / "v1")
+    with pytest.warns(UserWarning, match="arguments that its program gave"):
+        tff.data.load(SAMPLES / "table.csv", like=SAMPLES / "v2-python")
+
+
+def test_a_program_of_the_first_release_draws_its_splits_again():
+    """The numbers are those that the first release gives."""
+    own = tff.data.from_arrays({"row": np.arange(30), "y": np.arange(30) / 4}, np.arange(30) % 5)
+    assert tff.data.as_in_run(SAMPLES / "v2-python", own) is own
+    old = tff.data.as_in_run(SAMPLES / "v1-python", own)
+    rest, held = old.split_examples(0.25, seed=1)
+    assert [held[client]["row"].tolist() for client in held] == [
+        [5, 15],
+        [6],
+        [17, 22],
+        [18],
+        [9, 24],
+    ]
+    assert "depend on the other clients" in leaks_of(rest)[0]
+    assert rest.split_clients(0.4, seed=1)[1].ids == (1, 2)
+    assert tff.data.partition_dirichlet(rest, 3, 0.5).sizes.tolist() == [5, 11, 6]
+
+
+@pytest.mark.filterwarnings("ignore:The run in")
+def test_minus_100_was_a_class_in_the_first_release():
+    table = {"x": [1, 2, 3], "label": [4, -100, 7]}
+    assert tff.data.load(table, test_fraction=0, like=SAMPLES / "v1-python").classes == [-100, 4, 7]
 
 
 def test_a_run_of_version_2_continues(tmp_path):
@@ -130,6 +184,16 @@ def test_a_private_run_of_version_3_continues_with_its_secret(tmp_path):
     command = f"train --data {SAMPLES / 'table.csv'} --model linear {flags} --rounds 6"
     assert main([*command.split(), "--out", str(folder)]) == 0
     assert_continued(folder, "v3-private")
+
+
+def test_a_run_of_version_3_continues_from_its_stored_split(tmp_path, monkeypatch):
+    folder = shutil.copytree(SAMPLES / "v3-wards", tmp_path / "old")
+    for choice in "examples", "strata":  # Nothing is drawn again.
+        monkeypatch.delattr(Splitter, choice)
+    flags = "--label-column cost --model linear --partition dirichlet:0.5 --clients 4"
+    command = f"train --data {SAMPLES / 'wards'} {flags} --validation-fraction 0.2 --rounds 6"
+    assert main([*command.split(), "--out", str(folder)]) == 0
+    assert_continued(folder, "v3-wards")
 
 
 def test_a_stored_run_refuses_another_runs_checkpoint_of_version_1(tmp_path, capsys):

@@ -9,7 +9,7 @@ from tff_jax.data._dataset import FederatedData, rows_of
 from tff_jax.data._remote import Json
 from tff_jax.data.readers import files
 from tff_jax.data.readers.base import Options
-from tff_jax.data.tasks import loading, summary
+from tff_jax.data.tasks import sources, summary
 from tff_jax.data.tasks.at_sites.site_dataset import SiteDataset, count_people
 from tff_jax.data.tasks.preparation import Splits
 
@@ -79,7 +79,7 @@ class SiteFiles:
         return SiteDataset(self._read, Options(**self._options), files.tell)
 
     def _read(self, options: Options) -> Splits:
-        splits = loading.read_splits(
+        splits = sources.read_splits(
             self._data, options, self._split, seed=0, test=self._test_data, is_one_site=True
         )
         test = None if splits.test is None else self._as_one_client(splits.test)

@@ -64,15 +64,7 @@ def to_json(ledger: Ledger) -> list[dict[str, Any]]:
 
 def from_json(entries: Sequence[dict[str, Any]]) -> Ledger:
     """Reads what `to_json` gave."""
-    return [Spending(**_with_mechanism(entry)) for entry in entries]
-
-
-def _with_mechanism(entry: dict[str, Any]) -> dict[str, Any]:
-    if "tree" not in entry:
-        return entry
-    entry = dict(entry)
-    entry["mechanism"] = registry.chosen(None, entry.pop("tree")).name
-    return entry
+    return [Spending(**entry) for entry in entries]
 
 
 def epsilon(ledgers: Sequence[Ledger], delta: float, accountant: str) -> float:

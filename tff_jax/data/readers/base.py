@@ -124,7 +124,6 @@ class Options:
     delimiter: str | None = None
     header: bool | None = None
     missing: Sequence[str | float] = ()
-    version: int = 2
     client_names: Sequence[str] = tuple(CLIENT_NAMES)
     only: Collection[str] | None = None
     is_raw: bool = False
@@ -133,9 +132,6 @@ class Options:
     conventions: Conventions = dataclasses.field(default_factory=Conventions)
 
     def __post_init__(self) -> None:
-        if self.version == 1:
-            old = Conventions(("-", "?", "na", "none"), True, False, True, True)
-            object.__setattr__(self, "conventions", old)
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', got {self.decimal!r}.")
         for name in "ignore_columns", "text_columns", "missing":

@@ -10,20 +10,28 @@ import numpy as np
 
 from tff_jax.data import _storage
 from tff_jax.data._dataset import FederatedData, Piece, from_arrays, from_clients
+from tff_jax.data._streams import Stream
 from tff_jax.data.readers.base import Options
 from tff_jax.data.readers.files import Files
 
 NAMES = ["digits", "synthetic", "mnist", "fashion-mnist", "federated-emnist", "cifar-100"]
 
-_FILES = [f"{s}-{of}-ubyte.gz" for s in ("train", "t10k") for of in ("images-idx3", "labels-idx1")]
+_FILES = [
+    "train-images-idx3-ubyte.gz",
+    "train-labels-idx1-ubyte.gz",
+    "t10k-images-idx3-ubyte.gz",
+    "t10k-labels-idx1-ubyte.gz",
+]
 _TFF = "https://storage.googleapis.com/tff-datasets-public/"
 _IMAGES = {"pixels": (np.float32, (28, 28)), "image": (np.uint8, (32, 32, 3))}
 
 
 class Download(NamedTuple):
+    """Where a dataset's files come from."""
+
     url: str
     checksums: list[str]  # The SHA-256 of each of the files.
-    system_folder: Path | None = None
+    system_folder: Path | None = None  # Where a system's package puts them.
     files: Sequence[str] = _FILES
 
 
@@ -75,19 +83,23 @@ class _Images(Files):
 
 
 def downloaded(name: str, options: Options) -> Files:
+    """Opens one of `DOWNLOADS`, after fetching any of its files that are missing."""
     paths = _fetch(name)
     return _Images(paths[0], options) if len(paths) == 1 else Files(paths[0].parent, options)
 
 
 def digits() -> FederatedData:
-    """1,797 of the 8x8 "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak
-    (UCI Machine Learning Repository, 1998, CC BY 4.0)."""
+    """Returns 1,797 images of digits, 8 by 8.
+
+    They are from "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (UCI
+    Machine Learning Repository, 1998, CC BY 4.0).
+    """
     with (resources.files(__package__) / "digits.npz").open("rb") as file, np.load(file) as arrays:
         return from_arrays((arrays["x"] / np.float32(16), arrays["y"]))
 
 
 def synthetic(name: str, seed: int) -> FederatedData:
-    """Synthetic(alpha, beta) from the FedProx paper (Li et al., 2020), with 30 clients.
+    """Returns Synthetic(alpha, beta) from the FedProx paper (Li et al., 2020), with 30 clients.
 
     Alpha is how much the clients' true models differ, and beta how much their inputs do.
     """
@@ -97,16 +109,21 @@ def synthetic(name: str, seed: int) -> FederatedData:
             f"Write synthetic, or synthetic:ALPHA,BETA as in synthetic:0.5,1, not {name!r}."
         )
     alpha, beta = map(float, match.groups("1"))
-    rng, clients = np.random.default_rng([seed, 4]), {}
-    for client, size in enumerate(rng.lognormal(4, 2, 30).astype(int) + 50):
-        model = rng.normal(rng.normal(0, alpha), 1, (61, 10))  # Weights, then biases.
-        x = rng.normal(rng.normal(rng.normal(0, beta), 1, 60), np.arange(1, 61) ** -0.6, (size, 60))
-        clients[client] = x.astype(np.float32), (x @ model[:60] + model[60]).argmax(axis=1)
+    rng = np.random.default_rng([seed, Stream.SYNTHETIC_DATA])
+    sizes = rng.lognormal(4, 2, 30).astype(int) + 50
+    deviations = np.arange(1, 61) ** -0.6
+    clients = {}
+    for client, size in enumerate(sizes):
+        model = rng.normal(rng.normal(0, alpha), 1, (61, 10))  # 60 rows of weights, then biases.
+        means = rng.normal(rng.normal(0, beta), 1, 60)
+        x = rng.normal(means, deviations, (size, 60))
+        y = (x @ model[:60] + model[60]).argmax(axis=1)
+        clients[client] = x.astype(np.float32), y
     return from_clients(clients)
 
 
 def _fetch(name: str) -> list[Path]:
-    """Its files, which are downloaded if they aren't on this machine."""
+    """Returns a dataset's files, which are downloaded if they aren't on this machine."""
     import pooch  # It takes a while to import.
 
     url, checksums, system, files = DOWNLOADS[name]
@@ -116,8 +133,9 @@ def _fetch(name: str) -> list[Path]:
     pooch.get_logger().setLevel("WARNING")
     paths = [folder / file for file in files]
     for place, (file, checksum) in enumerate(zip(files, checksums)):
-        if (plain := paths[place].with_suffix("")).exists():  # The user has put it there, unpacked.
-            paths[place] = plain
+        unpacked = paths[place].with_suffix("")
+        if unpacked.exists():  # The user has put it there.
+            paths[place] = unpacked
             continue
         try:
             pooch.retrieve(url + file, checksum, file, folder)

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tff_jax.data._splits import VERSION
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Column, Known
 from tff_jax.data.tasks.columns.facts import ColumnStatistics
@@ -12,6 +11,8 @@ from tff_jax.data.tasks.columns.spellings import Places
 from tff_jax.data.tasks.processors import Processor
 
 SOME = -1  # In a report, a count that isn't 0 and that the sites don't give.
+
+# A leak: something that an encoding takes from the data, followed by how to avoid that.
 STANDARDIZED = (
     "the exact means and deviations that standardized this data. Give public bounds with --range "
     "or ranges=, and pass --no-standardize or standardize=False"
@@ -19,7 +20,7 @@ STANDARDIZED = (
 
 
 class TaskOptions(NamedTuple):
-    """Arguments of `load`, and of the command."""
+    """What to make of a source's columns. `load` documents most of these."""
 
     test_fraction: float = 0.2
     standardize: bool = True
@@ -29,9 +30,8 @@ class TaskOptions(NamedTuple):
     categories: Mapping[Any, Sequence[str | int]] | None = None
     ranges: Mapping[Any, Sequence[float]] | None = None
     needs_label: bool = True
-    version: int = VERSION
-    processor: Processor | None = None  # A pretrained model's.
-    max_length: int | None = None  # In its tokens.
+    processor: Processor | None = None  # A pretrained model's tokenizer or image processor.
+    max_length: int | None = None  # The most tokens of a text, for that tokenizer.
     min_people: int | None = None  # With it, a simulation goes by the rules of sites.
 
 
@@ -40,62 +40,100 @@ class Holdout(NamedTuple):
 
     seed: int
     fraction: float
-    source: str | None = None  # A digest of those examples, unless real sites have them.
+    source: str | None = None  # A digest of those examples, if one may be kept.
 
 
 @dataclasses.dataclass
 class Report:
-    """For the user to check. Its counts of the data are never stored."""
+    """What was done with the data, for the user to check. Only a run's split file stores it.
+
+    Attributes:
+        client: The column that says which client has each row.
+        test: Where the test set came from, in words.
+        holdout: How the test set was drawn, unless the source has its own.
+        left_out: For each column that is no input, the reason.
+        filled: For each column with empty cells, how many were filled.
+        unlabelled: The number of rows left out for having no label.
+        rare: The number of rows left out because the sites withhold their label.
+        fewest: A smaller count is shown as "some", as `SOME` is.
+        person: The column that says whose each row is.
+        sizes: The sizes of the training and the test set, if real sites have them.
+    """
 
     client: str | None = None
-    test: str = ""  # Where the test set came from.
-    holdout: Holdout | None = None  # Unless the source has a test set of its own.
-    left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # Why, by column.
-    filled: dict[str, int] = dataclasses.field(default_factory=dict)  # Cells, by column.
-    unlabelled: int = 0  # Rows.
-    rare: int = 0  # Rows whose label the sites withhold.
-    fewest: int = 0  # A smaller count is shown as "some", as `SOME` is.
-    person: str | None = None  # The column that says whose each row is.
-    sizes: tuple[int, int] | None = None  # Of the training and the test set, if sites have them.
+    test: str = ""
+    holdout: Holdout | None = None
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    filled: dict[str, int] = dataclasses.field(default_factory=dict)
+    unlabelled: int = 0
+    rare: int = 0
+    fewest: int = 0
+    person: str | None = None
+    sizes: tuple[int, int] | None = None
 
 
 class Study:
-    """What the choice of the labels and that of the inputs both work with."""
+    """The working state of choosing an encoding: the data, the options, and the findings so far.
+
+    Attributes:
+        facts: The statistics of the columns, from rows that are here or from the sites' totals.
+        train: The training set, with the source's columns.
+        test: The test set, likewise.
+        wishes: The caller's options.
+        report: Gets what is done with each column.
+        note: Takes a warning for the user.
+        leaks: Gets each thing that the encoding takes from the data, which privacy would not cover.
+        is_table: Whether the source is a table, and not a format of arrays or texts.
+        categories: By column, the values that the caller listed. Each is removed when it is used.
+        ranges: By column, the bounds that the caller gave. Each is removed when it is used.
+    """
 
     def __init__(
         self, facts: ColumnStatistics, wishes: TaskOptions, known: Known, report: Report
     ) -> None:
-        self.facts, self.wishes, self.report = facts, wishes, report
-        self.train, self.test = facts.train, facts.test
-        self.note, self.leaks = known.note, list[str]()
-        self.is_old, self.is_table = wishes.version == 1, bool(known.features)
+        self.facts = facts
+        self.train = facts.train
+        self.test = facts.test
+        self.wishes = wishes
+        self.report = report
+        self.note = known.note
+        self.leaks: list[str] = []
+        self.is_table = bool(known.features)
 
-        def by_column(given: Mapping[Any, Any] | None) -> dict[str, Any]:
-            names = self.train.features
-            return {base.find(known.named(n), names): x for n, x in (given or {}).items()}
+        def by_name(given: Mapping[Any, Any] | None) -> dict[str, Any]:
+            return {
+                base.find(known.named(column), self.train.features): value
+                for column, value in (given or {}).items()
+            }
 
-        # Each is taken out when it is used.
-        self.categories = by_column(wishes.categories)
-        self.ranges = {name: _checked(name, x) for name, x in by_column(wishes.ranges).items()}
+        self.categories = by_name(wishes.categories)
+        self.ranges = {
+            name: _checked_range(name, given) for name, given in by_name(wishes.ranges).items()
+        }
 
     def is_text(self, name: str) -> bool:
+        """Whether a column has texts, and not numbers."""
         return self.train.features[name][0] == object
 
     def listed(self, name: str) -> list[Any] | None:
-        """The values that the caller listed for a column."""
+        """Returns the values that the caller listed for a column, in order."""
         given = self.categories.get(name)
         if given is None:
             return None
         is_text = self.is_text(name)
-        if isinstance(given, str) or not (
-            is_text or all(str(x).lstrip("-").isdigit() for x in given)
-        ):
-            kind = "texts" if is_text else "whole numbers"
-            raise ValueError(f"The categories of {name!r} must be a list of {kind}, got {given!r}.")
-        return sorted({str(x) if is_text else int(x) for x in given})
+        is_a_list = not isinstance(given, str)
+        if is_a_list and is_text:
+            return sorted(set(map(str, given)))
+        if is_a_list and all(str(value).lstrip("-").isdigit() for value in given):
+            return sorted(set(map(int, given)))
+        kind = "texts" if is_text else "whole numbers"
+        raise ValueError(f"The categories of {name!r} must be a list of {kind}, got {given!r}.")
 
     def declared(self, name: str, found: Iterable[Any]) -> list[Any] | None:
-        """Takes a column's list, which must cover the values `found`. Without one, those count."""
+        """Uses up the caller's list for a column, which must cover the values `found`.
+
+        Without a list it returns `None`, and records that the values were taken from the data.
+        """
         declared = self.listed(name)
         if declared is None:
             self.leaks.append(
@@ -105,33 +143,39 @@ class Study:
             return None
         del self.categories[name]
         places = Places(declared)
-        if others := [value for value in found if places[value] < 0]:
+        if unlisted := [value for value in found if places[value] < 0]:
             raise ValueError(
-                f"The column {name!r} has {min(others)!r}. Add it to the column's categories."
+                f"The column {name!r} has {min(unlisted)!r}. Add it to the column's categories."
             )
         return declared
 
     def check_all_used(self) -> None:
-        for name in self.categories:
+        """Refuses categories or a range that the caller gave for a column that can't take them."""
+        if self.categories:
+            name = next(iter(self.categories))
             raise ValueError(
                 f"Categories are for text or for class labels, and {name!r} is neither."
             )
-        for name in self.ranges:
+        if self.ranges:
+            name = next(iter(self.ranges))
             raise ValueError(
                 f"A range is for an input or a target of numbers, and {name!r} is neither."
             )
 
 
-def _checked(name: str, given: Any) -> list[float]:
+def _checked_range(name: str, given: Any) -> list[float]:
+    problem = f"The range of {name!r} must be a low and a higher number, got {given!r}."
+    if isinstance(given, str):
+        raise ValueError(problem)
     try:
-        low, high = map(float, () if isinstance(given, str) else given)
+        low, high = map(float, given)
     except (TypeError, ValueError):
-        low = high = 0.0
+        raise ValueError(problem) from None
     if not -1e38 <= low < high <= 1e38:
-        raise ValueError(f"The range of {name!r} must be a low and a higher number, got {given!r}.")
+        raise ValueError(problem)
     return [low, high]
 
 
 def scaling(low: float, high: float) -> dict[str, float]:
-    """What takes a range to that from -1 to 1."""
+    """Returns the mean and the scale that take a range to the one from -1 to 1."""
     return {"mean": (low + high) / 2, "scale": (high - low) / 2}

@@ -1,70 +1,28 @@
-"""Loads a dataset ready for supervised training."""
+"""Loads a task: a new one, that of a stored run, or one for a start from a run's weights."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tff_jax._language.running.sites import SitesContext
 from tff_jax._support import checks
-from tff_jax.data._dataset import FederatedData, rows_of, without_empty
-from tff_jax.data._splits import VERSION
+from tff_jax.data import _dataset
+from tff_jax.data._splits import Splitter
 from tff_jax.data.readers import files
 from tff_jax.data.readers.base import Column, Options
-from tff_jax.data.readers.files import Files, Readable
-from tff_jax.data.tasks import builtin, preparation
-from tff_jax.data.tasks.at_sites import simulated, survey
-from tff_jax.data.tasks.columns import people
-from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
-from tff_jax.data.tasks.findings import Report, TaskOptions
-from tff_jax.data.tasks.preparation import Splits
+from tff_jax.data.readers.files import Readable
+from tff_jax.data.tasks import fitting
+from tff_jax.data.tasks.at_sites import survey
+from tff_jax.data.tasks.findings import TaskOptions
+from tff_jax.data.tasks.origins import Json, SourceChanged
+from tff_jax.data.tasks.request import Request
+from tff_jax.data.tasks.stored import migration, restoring, sites_task, split_file, task_file
+from tff_jax.data.tasks.stored.restoring import StoredTask
+from tff_jax.data.tasks.task import Details, Task, assembled, details_of
 from tff_jax_proto.sites.circles import MOST_PEOPLE
-
-
-class Details(NamedTuple):
-    """What else `load` knows of a task."""
-
-    encoding: Encoding
-    report: Report
-    options: Options
-
-
-@dataclasses.dataclass(frozen=True)
-class Task:
-    """A dataset that is ready for a model, and how it was made from its source's columns.
-
-    Attributes:
-        train: Clients whose examples have the features `x` and `y`.
-        test: The examples held out, in the same form.
-        classes: What each value of `y` stands for; `None` for regression.
-        vocabulary: What each value of `x` stands for, if that is text.
-        inputs: The columns that make up `x`, with their scales or categories.
-    """
-
-    train: FederatedData
-    test: FederatedData
-    classes: list[Any] | None
-    vocabulary: list[str] | None
-    inputs: list[Entry]
-    _details: Details | None = dataclasses.field(default=None, repr=False, compare=False)
-
-
-def is_table(task: Task) -> bool:
-    """Whether `x` is a table's columns, in a task that didn't begin in version 1."""
-    encoding, _, options = details_of(task)
-    if encoding.processor:
-        return False
-    is_flat = len(task.train.features["x"][1]) == 1 and not encoding.vocabulary
-    has_scalars = any(entry.keys() & {"mean", "fill", "categories"} for entry in encoding.inputs)
-    return options.version > 1 and is_flat and has_scalars
-
-
-def details_of(task: Task) -> Details:
-    if task._details is None:  # It was put together by hand.
-        encoding = Encoding(task.inputs, None, task.classes, task.vocabulary)
-        return Details(encoding, Report(), Options())
-    return task._details
 
 
 def load(
@@ -84,7 +42,6 @@ def load(
     seed: int = 0,
     weight_column: Column | None = None,
     categories: Mapping[Any, Sequence[str | int]] | None = None,
-    version: int = VERSION,
     delimiter: str | None = None,
     header: bool | None = None,
     missing: Sequence[str | float] = (),
@@ -92,6 +49,7 @@ def load(
     needs_label: bool = True,
     person_column: Column | None = None,
     min_people: int | None = None,
+    like: str | os.PathLike[str] | None = None,
 ) -> Task:
     """Reads a dataset, holds out a test set, and encodes both as inputs `x` and labels `y`.
 
@@ -103,21 +61,23 @@ def load(
     Args:
         source: What `read` takes, or "digits", "synthetic", "mnist", "fashion-mnist",
             "federated-emnist" or "cifar-100"; or a context of sites, which keep their examples.
-        label_column: By default, one with a name such as `label`, `target` or `y`. Any column may
-            be given by its position, from 0, or -1 for the last.
-        client_column: Of a table or an .npz. By default, one with a name such as `client_id`.
-        person_column: Whose each row is, where a person has several. By default, an id whose
-            values repeat, such as `patient_id`. With "none", each row is another person's.
-        ignore_columns: Those to leave unread.
-        text_columns: Those of a table to keep as text though they look like numbers.
-        encoding: Of a text file that is neither Unicode nor Windows-1252.
+        label_column: The column to predict. By default, one with a name such as `label`, `target`
+            or `y`. Any column may be given by its position, from 0, or -1 for the last.
+        client_column: The column of a table or an .npz that says which client has each row. By
+            default, one with a name such as `client_id`.
+        person_column: The column that says whose each row is, where a person has several. By
+            default, an id whose values repeat, such as `patient_id`.
+            With "none", each row is another person's.
+        ignore_columns: The columns to leave unread.
+        text_columns: The columns of a table to keep as text though they look like numbers.
+        encoding: The encoding of a text file that is neither Unicode nor Windows-1252.
         decimal: "." or ",", for a CSV whose numbers don't show which it uses.
         delimiter: The character between a CSV's columns. A space stands for any run of them.
         header: Whether a row names the columns. Without one they are "0", "1" and so on.
         missing: What else stands for no value in a table, such as -999 or "not done".
         split: The training split, where there are several.
         test_source: The test set, if `source` has none.
-        test_fraction: Of each client's examples, to hold out if there is no test set at all.
+        test_fraction: The part of each client's examples to hold out, if there is no test set.
         standardize: Give a table's columns the mean 0 and the variance 1 over the training set.
             The built-in models do that with a regression's target, while `y` keeps its units.
             Those statistics are exact, so for a private run turn it off and give `ranges`.
@@ -125,13 +85,17 @@ def load(
             clipped to it, and its missing values get the middle.
         regression: Treat whole-number labels as quantities, however few they are.
         needs_label: If false, as for k-means, data without labels gives a task without `y`.
-        seed: Of the examples held out, and of the synthetic data.
-        weight_column: How much each example counts. It becomes the feature `example_weight`.
+        seed: Chooses the examples that are held out, and makes the synthetic data.
+        weight_column: The column that says how much each example counts. It becomes the feature
+            `example_weight`.
         categories: For columns of text or of labels, all the values that they may have. Otherwise
             those are found in the data, which a private run refuses.
         min_people: Treats each client as a real site, which discloses a text, a mean or a count
             only if so many people have it. Sites take 5 by default.
-        version: 1 splits and encodes as a run stored in that version of the format began.
+        like: A run's folder. The task is then the one that the run began with: the same test set
+            and encoding, with the run's own clients in `of_run`. The source must be unchanged. It
+            needs no other arguments but `test_source`, unless a program of an earlier release
+            started the run: then give those that the program gave.
 
     Returns:
         The `Task`.
@@ -142,7 +106,8 @@ def load(
         FederatedData(1 clients, 359 examples of x float32[8, 8], y int32)
     """
     checks.number("test_fraction", test_fraction, "[0, 1)")
-    checks.integer("version", version, 1, VERSION)
+    if min_people is not None:
+        min_people = checks.integer("min_people", min_people, 1, MOST_PEOPLE)
     options = Options(
         client_column=client_column,
         label_column=label_column,
@@ -153,106 +118,185 @@ def load(
         delimiter=delimiter,
         header=header,
         missing=missing,
-        version=version,
         person_column=person_column,
     )
-    meaning = weight_column, categories, ranges, needs_label, version
-    wishes = TaskOptions(test_fraction, standardize, regression, checks.seed(seed), *meaning)
-    if min_people is not None:
-        wishes = wishes._replace(
-            min_people=checks.integer("min_people", min_people, 1, MOST_PEOPLE)
-        )
-    return task_of(source, options, wishes, split, test_source)
-
-
-def task_of(
-    source: Readable,
-    options: Options,
-    wishes: TaskOptions,
-    split: str | None,
-    test: Readable | None,
-) -> Task:
-    if isinstance(source, SitesContext):
-        with source:
-            surveyed, options = survey.prepare(source.names, options, wishes, split, test)
-        files.tell(options.known)
-        return assembled(*surveyed[:2], Details(surveyed.encoding, surveyed.report, options))
-    splits = read_splits(source, options, split, wishes.seed, test)
-    try:
-        if wishes.min_people is None:
-            prepared = preparation.prepare(splits, options, wishes)
-        else:
-            prepared = simulated.prepare(splits, options, wishes, wishes.min_people)
-        train, held, chosen, report, leaks = prepared
-        if _builtin_name(source):  # Its classes and its scales are public.
-            leaks = []
-        encoder = Encoder(chosen, options.known.note)
-        train, held = (_leaking(encoder.apply(data), leaks) for data in (train, held))
-    except ValueError as error:
-        raise ValueError(f"Can't train on {files.title(source)}. {error}") from None
-    files.tell(options.known)
-    return assembled(train, held, Details(chosen, report, options))
-
-
-def assembled(train: FederatedData, test: FederatedData, details: Details) -> Task:
-    chosen = details.encoding
-    return Task(train, test, chosen.classes, chosen.vocabulary, chosen.inputs, details)
-
-
-def _leaking(data: FederatedData, leaks: list[str]) -> FederatedData:
-    return without_empty(FederatedData(data.ids, data.sizes, rows_of(data).leaking(*leaks)))
-
-
-def _builtin_name(source: Readable) -> str | None:
-    name = source.lower().replace("_", "-") if isinstance(source, str) else ""
-    return name if name.partition(":")[0] in builtin.NAMES and not Path(source).exists() else None
-
-
-def opened(source: Readable, options: Options, seed: int) -> Files | FederatedData:
-    """A dataset's files, or the data itself if it is built in."""
-    if name := _builtin_name(source):
-        if name == "digits":
-            return builtin.digits()
-        if name.startswith("synthetic"):
-            return builtin.synthetic(name, seed)
-        if name in builtin.DOWNLOADS:
-            return builtin.downloaded(name, options)
-    if isinstance(source, str | os.PathLike) and not Path(source).expanduser().exists():
-        raise FileNotFoundError(
-            f"There is no file or folder {str(source)!r}, and the built-in datasets are "
-            f"{', '.join(builtin.NAMES)}."
-        )
-    return Files(source, options)
-
-
-def read_splits(
-    source: Readable,
-    options: Options,
-    split: str | None,
-    seed: int,
-    test: Readable | None = None,
-    is_one_site: bool = False,
-) -> Splits:
-    def read(origin: Readable, found: Files, split: str | None) -> FederatedData:
-        def reread(others: Options) -> FederatedData:
-            return Files(origin, others).read(split)
-
-        return people.identified(found.read(split), options, reread, is_one_site)
-
-    found, testing = opened(source, options, seed), None
-    if isinstance(found, Files):
-        training = found.training_split() if split is None else split
-        train = read(source, found, training)
-        testing = found.test_split(training)
-    else:
-        train = found
-    if test is not None:
-        others = Files(test, options)
-        own = read(test, others, "test" if "test" in others.splits else None)
-        return Splits(train, own, files.title(test), is_demanded=True)
-    if not isinstance(found, Files) or testing is None:
-        return Splits(train, None)
-    unused = "".join(
-        f"; {name!r} is unused" for name in found.splits if name not in (training, testing)
+    wishes = TaskOptions(
+        test_fraction=test_fraction,
+        standardize=standardize,
+        regression=regression,
+        seed=checks.seed(seed),
+        weight_column=weight_column,
+        categories=categories,
+        ranges=ranges,
+        needs_label=needs_label,
+        min_people=min_people,
     )
-    return Splits(train, read(source, found, testing), f"the split {testing!r}{unused}")
+    request = Request(source, options, wishes, split, test_source)
+    task = _fresh(request) if like is None else _like(Path(like).expanduser(), request)
+    files.tell(details_of(task).options.known)
+    return task
+
+
+def new_task(request: Request) -> Task:
+    """Returns a task with a split and an encoding of its own."""
+    return _told(_fresh(request))
+
+
+def _told(task: Task) -> Task:
+    """Warns of what was noted while the task was made."""
+    files.tell(details_of(task).options.known)
+    return task
+
+
+def _fresh(request: Request) -> Task:
+    if not isinstance(request.source, SitesContext):
+        return fitting.fitted(request, request.read())
+    with request.source as sites:
+        prepared, options = survey.prepare(
+            sites.names, request.options, request.wishes, request.split, request.test_source
+        )
+    details = Details(prepared.encoding, prepared.report, options)
+    return assembled(prepared.train, prepared.test, details)
+
+
+# A stored run's task
+
+
+def _like(folder: Path, request: Request) -> Task:
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"{folder} is no run's folder: it has no config.json.")
+    at_sites = sites_task.task_in(folder)
+    if isinstance(request.source, SitesContext):
+        if at_sites is None or sorted(at_sites.train.ids) != sorted(request.source.names):
+            raise ValueError(f"The run in {folder} stored no task of these sites. Leave like= out.")
+        return at_sites
+    if at_sites is not None:
+        raise ValueError(f"The run in {folder} was at real sites. Give load their context.")
+
+    stored = restoring.read(folder)
+    if stored is None and not migration.is_older(folder):
+        raise ValueError(
+            f"The run in {folder} has no split that can be read. From Python, train stores one if "
+            "it is given task=; a private run's is in its checkpoints/."
+        )
+    _refuse_other_arguments(folder, request, _arguments_of(folder, stored) or {})
+    with _naming_a_change(folder, request, "Give the data as it was, or leave like= out."):
+        task = _again(folder, stored, request)
+    # A program goes on to split and partition the task, and must draw what it drew before.
+    return dataclasses.replace(
+        task,
+        train=migration.as_in_run(folder, task.train),
+        test=migration.as_in_run(folder, task.test),
+    )
+
+
+def _refuse_other_arguments(folder: Path, request: Request, stored: Json) -> None:
+    """An argument may be left out, but it can't be one that would have made another task."""
+    given = request.arguments()
+    defaults = Request(None, Options(), TaskOptions()).arguments()
+    for name, value in stored.items():
+        if given[name] not in (value, defaults[name]):
+            raise ValueError(
+                f"The run in {folder} was loaded with {name}={value!r}, not {given[name]!r}. With "
+                f"like=, leave {name}= out."
+            )
+
+
+def resumed_task(folder: Path, request: Request) -> Task | None:
+    """Returns the task of the run in a folder, with the run's own sets in `of_run`.
+
+    It returns `None` if the folder has no such run, or if the request is for another task. The
+    caller then loads a new task, which `train` compares with any run that is there.
+    """
+    if isinstance(request.source, SitesContext):
+        return sites_task.task_in(folder)
+    stored = _stored_unless_damaged(folder)
+    if not _is_same_request(request, _arguments_of(folder, stored)):
+        return None
+    with _naming_a_change(folder, request, "Give the data as it was, or use another folder."):
+        task = _again(folder, stored, request)
+    return _told(task) if task.of_run else None
+
+
+def resumed_key(folder: Path) -> object:
+    """Returns a key that is equal for folders which give one request the same resumed task."""
+    return folder if migration.is_older(folder) else split_file.identity(folder)
+
+
+def warm_start_task(earlier: Path, request: Request) -> Task:
+    """Returns the task for a run that starts from the weights of the `earlier` one.
+
+    With the same data and options, that is the earlier run's task, so both have one test set and
+    one encoding. Otherwise it is a new task, drawn with the earlier run's seed.
+    """
+    request = request.with_seed(warm_start_seed(earlier, request.wishes.seed))
+    if isinstance(request.source, SitesContext):
+        return new_task(request)
+    stored = _stored_unless_damaged(earlier)
+    # A private run's task lacks the clients that it held out, which the new run chooses itself.
+    was_private = stored.split.is_withheld if stored else migration.was_private(earlier)
+    if was_private or not _is_same_request(request, _arguments_of(earlier, stored)):
+        return new_task(request)
+    try:
+        return _told(_for_a_new_run(_again(earlier, stored, request)))
+    except ValueError:  # It is other data, whose own faults are reported next.
+        return new_task(request)
+
+
+def warm_start_seed(earlier: Path, default: int) -> int:
+    """Returns the seed that divides a warm start's data: the earlier run's, if that is known."""
+    holdout = task_file.holdout_of(earlier)
+    return holdout.seed if holdout else default
+
+
+def _for_a_new_run(task: Task) -> Task:
+    """Keeps a stored task's split and encoding, and leaves all that follows to today's defaults."""
+    details = details_of(task)
+    encoding = dataclasses.replace(details.encoding, table_defaults=True)
+    return dataclasses.replace(
+        task,
+        train=_dataset.with_splitter(task.train, Splitter()),
+        of_run=None,
+        _details=details._replace(encoding=encoding),
+    )
+
+
+def _stored_unless_damaged(folder: Path) -> StoredTask | None:
+    """A task that is loaded anew is checked by its digests, so it can stand in for lost files."""
+    try:
+        return restoring.read(folder)
+    except (task_file.Damaged, FileNotFoundError):
+        return None
+
+
+def _arguments_of(folder: Path, stored: StoredTask | None) -> Json | None:
+    """Returns the arguments with which a run's task was loaded, if its folder shows them."""
+    return stored.split.arguments if stored else migration.arguments_of(folder)
+
+
+def _is_same_request(request: Request, arguments: Json | None) -> bool:
+    """Whether a request has a run's arguments, apart from those that it would take from the run."""
+    if arguments is None:
+        return False
+    given = request.arguments()
+    compared = arguments.keys() - {"seed", "conventions"}
+    return all(given[name] == arguments[name] for name in compared)
+
+
+def _again(folder: Path, stored: StoredTask | None, request: Request) -> Task:
+    """Makes a run's task from its stored files, or works it out if the run is older than those."""
+    if stored is None:
+        return migration.task_of(folder, request)
+    request = restoring.as_stored(request, stored)
+    return restoring.restored(stored, request, request.read())
+
+
+@contextlib.contextmanager
+def _naming_a_change(folder: Path, request: Request, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except SourceChanged as change:
+        raise ValueError(
+            f"The run in {folder} began with other data than {files.title(request.source)}. "
+            f"{change} {advice}"
+        ) from None

@@ -1,123 +1,121 @@
-"""From the splits of a source, as they were read, to a training set, a test set and an encoding."""
+"""From a source's splits, as they were read, to a training set, a test set and an encoding."""
 
-import hashlib
 from typing import NamedTuple
 
 from tff_jax._support import checks
-from tff_jax.data._dataset import FederatedData, rows_of
+from tff_jax.data._dataset import FederatedData
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Known, Options
-from tff_jax.data.tasks import pretrained, summary
+from tff_jax.data.tasks import kinds, origins
 from tff_jax.data.tasks.columns import inputs, labels, people, roles
 from tff_jax.data.tasks.columns.facts import ColumnStatistics
-from tff_jax.data.tasks.encoding import Encoding, Entry
+from tff_jax.data.tasks.encoding import Encoding
 from tff_jax.data.tasks.findings import Holdout, Report, Study, TaskOptions
-
-_SAMPLED_ROWS = 100
-
-
-class Splits(NamedTuple):
-    train: FederatedData
-    test: FederatedData | None
-    origin: str = ""  # Of the test set, in words.
-    is_demanded: bool = False  # The caller named the test set.
+from tff_jax.data.tasks.kinds.kind import Problem
+from tff_jax.data.tasks.sources import Splits
 
 
 class Prepared(NamedTuple):
+    """Two sets that still have their source's columns, and the encoding that they are to get."""
+
     train: FederatedData
     test: FederatedData
     encoding: Encoding
     report: Report
-    leaks: list[str]
+    leaks: list[str]  # What the encoding took from the data, which privacy would not cover.
 
 
 class Division(NamedTuple):
     """The labelled examples, in a training and a test set."""
 
     study: Study
-    label: str | None
-    named: str | None  # The label's column, even if it goes unused.
+    label: str | None  # The column of labels, if the task uses one.
+    named: str | None  # The column of labels, even if it goes unused.
     has_own_test: bool
 
 
 def prepare(splits: Splits, options: Options, wishes: TaskOptions) -> Prepared:
-    study, label, named, has_own_test = divide(splits, options, wishes)
-    known, train, test, report = options.known, study.train, study.test, study.report
-    weight = weight_column(study, known)
+    """Holds out a test set, finds the kind of task, and has that kind fit an encoding."""
+    division = divide(splits, options, wishes)
+    study = division.study
+    report = study.report
+    weight = weight_column(study, options.known)
     person = report.person if options.person_column is not None else None
-    if person in train.features:
+    if person in study.train.features:
         report.left_out[str(person)] = roles.THE_PERSON
-    # Such a test set may spell its labels in its own way.
-    is_apart = has_own_test and (splits.is_demanded or study.is_table)
-    if wishes.processor:
-        texts = options.among(options.text_columns, train.features)
-        encoding = pretrained.encoding(study, texts, label, weight, is_apart)
-    else:
-        names = inputs.names(study, [named, weight, person])
-        encoding = encoding_of(study, names, label, weight, is_apart)
+    problem = Problem(
+        study=study,
+        label=division.label,
+        weight=weight,
+        taken=[division.named, weight, person],
+        texts=options.among(options.text_columns, study.train.features),
+        is_test_apart=division.has_own_test and (splits.is_demanded or study.is_table),
+    )
+    encoding = kinds.fit(problem)
     study.check_all_used()
-    if has_own_test:
-        check_columns(encoding, test, known, "The test set")
-    if not wishes.processor:
-        note_left_out(report, known)
-    return Prepared(train, test, encoding, report, study.leaks)
+    if division.has_own_test:
+        check_columns(encoding, study.test, options.known, "The test set")
+    if not wishes.processor:  # A pretrained model is expected to leave most columns out.
+        note_left_out(report, options.known)
+    return Prepared(study.train, study.test, encoding, report, study.leaks)
 
 
 def divide(splits: Splits, options: Options, wishes: TaskOptions) -> Division:
-    known, report = options.known, Report(options.known.client, splits.origin)
-    report.person = people.column_of(splits.train)
+    """Finds the labels, leaves out the rows that have none, and holds out a test set."""
+    known = options.known
+    report = Report(client=known.client, test=splits.origin, person=people.column_of(splits.train))
     given = None if options.label_column is None else known.named(options.label_column)
-    label = named = base.label_column(given, splits.train.features)
-    if label is None and wishes.needs_label and not wishes.processor:
+    named = base.label_column(given, splits.train.features)
+    if named is None and wishes.needs_label and not wishes.processor:
         raise ValueError(f"Name its label column. {checks.choices('', splits.train.features)}")
-    train, test = splits.train, splits.test
-    if label and wishes.version > 1:
-        kept = _labelled(splits, label, wishes, known, report)
-        if wishes.needs_label or not report.unlabelled:
-            train, test = kept
-        else:
+
+    label = named
+    if label:
+        labelled = _labelled(splits, label, wishes, known)
+        unlabelled = _rows_lost(splits, labelled)
+        if unlabelled and not wishes.needs_label:  # Then the rows matter more than their labels.
             report.left_out[label] = "a label with gaps"
-            label, report.unlabelled = None, 0
-    has_own_test = test is not None
-    if test is None:
-        report.holdout = Holdout(wishes.seed, wishes.test_fraction, _sample_digest(train))
-        train, test = train.split_examples(
-            wishes.test_fraction, wishes.seed, version=wishes.version
-        )
+            label = None
+        else:
+            if unlabelled:
+                _note_unlabelled(splits.train, labelled.train, label, unlabelled, known)
+            report.unlabelled = unlabelled
+            splits = labelled
+
+    if splits.test is None:
+        source = origins.sample_digest(splits.train)
+        report.holdout = Holdout(wishes.seed, wishes.test_fraction, source)
         report.test = f"{wishes.test_fraction:.0%} of the examples, held out"
+        train, test = splits.train.split_examples(wishes.test_fraction, wishes.seed)
+    else:
+        train = splits.train
+        test = splits.test
     if not train.sizes.any():
         raise ValueError("No examples are left to train on. Lower the test fraction.")
-    return Division(
-        Study(ColumnStatistics(train, test), wishes, known, report), label, named, has_own_test
-    )
-
-
-def _sample_digest(data: FederatedData) -> str:
-    """Recognizes a source under any name, by its size and some of its rows."""
-    rows = rows_of(data).as_stored()
-    count = len(rows.numbers)
-    digest = hashlib.sha256(str(count).encode())
-    for values in rows.at(slice(None, None, count // _SAMPLED_ROWS + 1)).read().values():
-        is_text = values.dtype == object
-        digest.update(ascii(values.tolist()).encode() if is_text else values.tobytes())
-    return digest.hexdigest()[:16]
+    study = Study(ColumnStatistics(train, test), wishes, known, report)
+    return Division(study, label, named, has_own_test=splits.test is not None)
 
 
 def weight_column(study: Study, known: Known) -> str | None:
+    """Returns the name of the column that the caller gave for the examples' weights."""
     given = study.wishes.weight_column
-    return None if given is None else base.find(known.named(given), study.train.features)
+    if given is None:
+        return None
+    return base.find(known.named(given), study.train.features)
 
 
-def _labelled(
-    splits: Splits, label: str, wishes: TaskOptions, known: Known, report: Report
-) -> tuple[FederatedData, FederatedData | None]:
+def _labelled(splits: Splits, label: str, wishes: TaskOptions, known: Known) -> Splits:
+    """Returns the splits without the rows that have no label, or a test split that has none."""
     declared = [
-        x for n, x in (wishes.categories or {}).items() if base.match(known.named(n), [label])
+        categories
+        for column, categories in (wishes.categories or {}).items()
+        if base.match(known.named(column), [label])
     ]
-    gaps = labels.gaps(splits.train, label, *declared[:1])
-    train, test = labels.labelled(splits.train, label, gaps), splits.test
+    gaps = labels.gaps(splits.train, label, declared[0] if declared else ())
+    train = labels.labelled(splits.train, label, gaps)
     if not train.sizes.any():
         raise ValueError(f"No row has a label in {label!r}. Choose another label column.")
+    test = splits.test
     if test is not None and label in test.features:
         test = labels.labelled(test, label, gaps)
     if test is not None and labels.are_withheld(train, test, label):
@@ -125,81 +123,51 @@ def _labelled(
             raise ValueError(f"The test set has no labels in {label!r}. Use it with predict.")
         known.note("The test split has no labels, so a part of the training split is held out.")
         test = None
-    for before, after in (splits.train, train), (splits.test, test):
-        if before is not None and after is not None:
-            report.unlabelled += int(before.sizes.sum() - after.sizes.sum())
-    if report.unlabelled and wishes.needs_label:
-        lost = [
-            id for id, *n in zip(train.ids, splits.train.sizes, train.sizes) if n[0] and not n[1]
-        ]
-        clients = f" That is all of {', '.join(map(repr, lost[:5]))}." if lost else ""
-        known.note(
-            f"Rows without a label in {label!r} are left out: {report.unlabelled:,}.{clients}"
-        )
-    return train, test
+    return splits._replace(train=train, test=test)
 
 
-def encoding_of(
-    study: Study, names: list[str], label: str | None, weight: str | None, is_apart: bool
-) -> Encoding:
-    for name in [*names, *filter(None, [label])]:
-        if _form(study.test, name) != _form(study.train, name):
-            raise ValueError(
-                f"The feature {name!r} is {_form(study.train, name)} in the training set and "
-                f"{_form(study.test, name)} in the test set."
-            )
-    entries: list[Entry] = [{"column": name} for name in names]
-    vocabulary, length, is_each_labelled = None, 0, False
-    if len(names) == 1 and study.train.features[names[0]] == (object, ()):
-        vocabulary, length, is_each_labelled = inputs.characters(study, names[0], label)
-    else:
-        entries = inputs.entries(study, names)
-    check_some_left(entries, study.report)
-    entry, classes = ({"column": label}, vocabulary) if is_each_labelled else (None, None)
-    if label and not is_each_labelled:
-        entry, classes = labels.learn(study, label, is_apart)
-    return Encoding(entries, entry, classes, vocabulary, length, weight)
+def _rows_lost(before: Splits, after: Splits) -> int:
+    """Counts the rows that were left out of the splits that are still in use."""
+    lost = before.train.sizes.sum() - after.train.sizes.sum()
+    if before.test is not None and after.test is not None:
+        lost += before.test.sizes.sum() - after.test.sizes.sum()
+    return int(lost)
 
 
-def check_some_left(entries: list[Entry], report: Report) -> None:
-    if not entries:
-        raise ValueError(
-            f"No column is left to be an input: {_listed(report.left_out)}. To make one an input, "
-            "give it a --range or --categories."
-        )
-
-
-def _form(data: FederatedData, name: str) -> str:
-    if name not in data.features:
-        return "missing"
-    dtype, shape = data.features[name]
-    return f"{'text' if dtype == object else 'numbers'} of the shape {list(shape)}"
+def _note_unlabelled(
+    before: FederatedData, after: FederatedData, label: str, count: int, known: Known
+) -> None:
+    text = f"Rows without a label in {label!r} are left out: {count:,}."
+    sizes = zip(before.ids, before.sizes, after.sizes)
+    emptied = [client for client, had, has in sizes if had and not has]
+    if emptied:
+        text += f" That is all of {', '.join(map(repr, emptied[:5]))}."
+    known.note(text)
 
 
 def check_columns(encoding: Encoding, data: FederatedData, known: Known, title: str) -> None:
-    """The data last read may lack a column only if the model has learned to do without it."""
+    """Refuses the data last read if it lacks a column that the model can't do without."""
     for entry in encoding.inputs:
         name = entry["column"]
-        may_lack = entry.get("indicator") or "" in entry.get("categories", ())
-        if name not in data.features or (
-            known.present and name not in known.present and not may_lack
-        ):
+        # Another split's column is read as empty cells.
+        is_absent = bool(known.present) and name not in known.present
+        may_be_empty = entry.get("indicator") or "" in entry.get("categories", ())
+        if name not in data.features or (is_absent and not may_be_empty):
             raise ValueError(
                 f"{title} has no column {name!r}, which the model needs. Add it, with empty cells "
                 "if its values are unknown."
             )
-        if known.present and name not in known.present:
+        if is_absent:
             known.note(f"{title} has no column {name!r}, so its cells count as empty.")
 
 
-def _listed(left_out: dict[str, str]) -> str:
-    return summary.some((f"{name!r} ({why})" for name, why in left_out.items()), 10)
-
-
 def note_left_out(report: Report, known: Known) -> None:
+    """Warns of the columns that the user may have expected to be inputs."""
     expected = "unused", roles.THE_PERSON
-    if surprising := {name: why for name, why in report.left_out.items() if why not in expected}:
+    surprising = {name: why for name, why in report.left_out.items() if why not in expected}
+    if surprising:
         known.note(
-            f"These columns are no inputs: {_listed(surprising)}. To make one an input, give it a "
-            "--range or --categories; to leave it out without this warning, use --ignore-column."
+            f"These columns are no inputs: {inputs.with_reasons(surprising)}. To make one an "
+            "input, give it a --range or --categories; to leave it out without this warning, use "
+            "--ignore-column."
         )

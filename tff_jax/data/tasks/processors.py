@@ -15,13 +15,20 @@ from tff_jax.data.readers.datasets import images
 from tff_jax.data.tasks.columns import spellings
 from tff_jax_executor import api
 
-Note = Callable[[str], None]
+Note = Callable[[str], None]  # Takes a warning for the user.
 
 
 class Tokenizer:
+    """Turns texts into a pretrained model's tokens.
+
+    Attributes:
+        own: The tokenizer of `transformers`.
+        most: The most tokens that the model takes.
+    """
+
     def __init__(self, name: str | Path, config: Any) -> None:
         self.own = hub.library().AutoTokenizer.from_pretrained(name, **hub.NO_CODE)
-        if len(self.own) <= len(self.own.all_special_ids):  # It makes an empty one of no files.
+        if len(self.own) <= len(self.own.all_special_ids):  # That is what no files give.
             raise ValueError("It has no tokenizer. Save that in its folder too.")
         self.own.padding_side = "right"
         if self.own.pad_token is None:
@@ -30,24 +37,38 @@ class Tokenizer:
         self.most = min(positions, self.own.model_max_length)
 
     def lengths(self, columns: Sequence[np.ndarray]) -> list[int]:
+        """Returns the number of tokens in each example's text, or in its pair of texts."""
         texts = list(map(spellings.texts, columns))
-        return list(map(len, self.own(*texts, verbose=False)["input_ids"])) if texts[0] else []
+        if not texts[0]:
+            return []
+        return list(map(len, self.own(*texts, verbose=False)["input_ids"]))
 
     def inputs(self, columns: Sequence[np.ndarray], length: int, note: Note) -> Features:
-        """Of one text, or of a pair."""
+        """Returns the model's inputs for one column of texts or for a pair, padded to `length`."""
         if max(self.lengths(columns), default=0) > length:
             note(f"Of a long text, only the first {length:,} tokens count. See --max-length.")
+        # With no examples, an empty text still shows which inputs there are.
         texts = [spellings.texts(column) or [""] for column in columns]
-        options = {"padding": "max_length", "truncation": True, "return_attention_mask": True}
-        found = self.own(*texts, max_length=length, **options)
+        found = self.own(
+            *texts,
+            max_length=length,
+            padding="max_length",
+            truncation=True,
+            return_attention_mask=True,
+        )
         return {name: np.array(x, np.int32)[: len(columns[0])] for name, x in found.items()}
 
     def shifted(
         self, texts: np.ndarray, length: int, is_prompt: bool, note: Note
     ) -> tuple[Features, np.ndarray]:
-        """Each token, and the one after it. A text ends with the end token."""
+        """Returns a language model's inputs, and as their labels the tokens that follow.
+
+        A text's last label is the end token. A long prompt keeps its end, and any other long text
+        keeps its start.
+        """
         ids = np.full((len(texts), length), self.own.pad_token_id, np.int32)
-        mask, labels = np.zeros_like(ids), np.full_like(ids, IGNORED)
+        mask = np.zeros_like(ids)
+        labels = np.full_like(ids, IGNORED)
         found = self.own(spellings.texts(texts), verbose=False)["input_ids"] if len(texts) else []
         end = [] if self.own.eos_token_id is None else [self.own.eos_token_id]
         for row, tokens in enumerate(found):
@@ -55,18 +76,22 @@ class Tokenizer:
                 which = "last" if is_prompt else "first"
                 note(f"Of a long text, only the {which} {length:,} tokens count. See --max-length.")
             kept = tokens[-length:] if is_prompt else tokens[:length]
-            following = (tokens if tokens[-1:] == end else tokens + end)[1 : length + 1]
-            ids[row, : len(kept)], labels[row, : len(following)] = kept, following
+            ended = tokens if tokens[-1:] == end else tokens + end
+            following = ended[1 : length + 1]
+            ids[row, : len(kept)] = kept
+            labels[row, : len(following)] = following
             mask[row, : max(len(kept), 1)] = 1
         return {"attention_mask": mask, "input_ids": ids}, labels
 
 
 class ImageProcessor:
+    """Resizes and normalizes images for a pretrained model. `own` is that of `transformers`."""
+
     def __init__(self, name: str | Path) -> None:
         self.own = hub.library().AutoImageProcessor.from_pretrained(name, **hub.NO_CODE)
 
     def pixel_values(self, column: np.ndarray) -> np.ndarray:
-        """From images' files as bytes, or from arrays of pixels."""
+        """Returns the model's input for images, given as their files' bytes or as pixels."""
         found = self.own([_picture(each) for each in column], return_tensors="pt")
         return found["pixel_values"].float().numpy()
 
@@ -75,6 +100,7 @@ Processor = Tokenizer | ImageProcessor
 
 
 def opened(name: str | Path) -> Processor:
+    """Loads the processor of a model, from the Hugging Face Hub or from a folder."""
     with hub.loading(name):
         transformers = hub.library()
         config = transformers.AutoConfig.from_pretrained(name, **hub.NO_CODE)
@@ -87,18 +113,24 @@ def _picture(image: bytes | np.ndarray) -> Image.Image:
     if isinstance(image, bytes):
         with Image.open(io.BytesIO(image)) as stored:
             return images.in_colour(stored)
-    is_first = image.ndim == 3 and image.shape[0] in (1, 3) and image.shape[2] > 4
-    pixels = np.squeeze(np.moveaxis(image, 0, -1) if is_first else image)
-    return Image.fromarray(pixels.astype(np.uint8)).convert("RGB")
+    has_channels_first = image.ndim == 3 and image.shape[0] in (1, 3) and image.shape[2] > 4
+    if has_channels_first:
+        image = np.moveaxis(image, 0, -1)
+    return Image.fromarray(np.squeeze(image).astype(np.uint8)).convert("RGB")
 
 
 class Processed(api.Examples):
     """Images that are resized when they are used: all of them would be far larger than the data."""
 
     def __init__(self, processor: ImageProcessor, rows: Rows, name: str, white: int) -> None:
-        self._processor, self._rows, self._name, self._scale = processor, rows, name, 255 / white
-        like = processor.pixel_values(np.zeros((1, 32, 32), np.uint8))
-        self.dtype, self.shape = like.dtype, (len(rows.numbers), *like.shape[1:])
+        """`name` is the column of images in `rows`, and `white` the value of a white pixel."""
+        self._processor = processor
+        self._rows = rows
+        self._name = name
+        self._scale = 255 / white
+        example = processor.pixel_values(np.zeros((1, 32, 32), np.uint8))
+        self.dtype = example.dtype
+        self.shape = (len(rows.numbers), *example.shape[1:])
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         distinct, places = np.unique(rows, return_inverse=True)

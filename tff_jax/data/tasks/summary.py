@@ -1,54 +1,58 @@
 """Says what `load` made of each column."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
+from tff_jax.data.tasks import kinds
 from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.findings import Report
+from tff_jax.data.tasks.kinds.kind import InputSummary
+from tff_jax.data.tasks.wording import quoted, some
 
-_LISTED = 8
+_WIDEST_NAME = 32
 
 
 def short(encoding: Encoding, report: Report) -> Iterator[str]:
-    """A few lines, however many columns there are."""
-    yield from _label(encoding)
-    kinds: dict[str, list[str]] = {}
+    """Yields a few lines, however many columns there are."""
+    yield from _label_lines(encoding)
+    lists: dict[str, list[str]] = {}
     for entry in encoding.inputs:
-        kind, size = _kind(entry, encoding)
-        kinds.setdefault(kind, []).append(f"{entry['column']}{size}")
-    kinds["Empty cells, filled"] = [
-        f"{name} ({count(n, report)})" for name, n in report.filled.items()
+        summary = _summary(entry, encoding, report)
+        lists.setdefault(summary.heading, []).append(f"{entry['column']}{summary.detail}")
+    lists["Empty cells, filled"] = [
+        f"{name} ({count(cells, report)})" for name, cells in report.filled.items()
     ]
-    kinds["Left out"] = _rows_left_out(report)
-    kinds["Left out"] += [f"{name} ({why})" for name, why in report.left_out.items()]
-    yield from (f"{kind}: {some(items)}" for kind, items in kinds.items() if items)
-
-
-def _kind(entry: Entry, encoding: Encoding) -> tuple[str, str]:
-    """The heading that an input goes under, and what follows its name."""
-    if encoding.processor:
-        return ("Text", f" ({entry['tokens']} tokens)") if "tokens" in entry else ("Images", "")
-    if encoding.vocabulary:
-        return "Text", ""
-    if "categories" in entry:
-        return "Categories", f" ({len(entry['categories']):,})"
-    return "Pixels" if "scale" in entry and "mean" not in entry else "Numbers", ""
+    columns_left_out = [f"{name} ({why})" for name, why in report.left_out.items()]
+    lists["Left out"] = _rows_left_out(report) + columns_left_out
+    for heading, items in lists.items():
+        if items:
+            yield f"{heading}: {some(items)}"
 
 
 def full(encoding: Encoding, report: Report) -> str:
-    roles = {report.client: "the client", encoding.weight: "the example's weight"}
-    roles |= {entry["column"]: _role(entry, encoding, report) for entry in encoding.inputs}
-    roles |= {name: f"left out: {why}" for name, why in report.left_out.items()}
-    named = {name: role for name, role in roles.items() if name is not None}
-    width = min(max(map(len, named), default=0), 32)
-    lines = [*_label(encoding), *[f"Test set: {report.test}"] * bool(report.test)]
+    """Returns a text with a line for each column."""
+    lines = list(_label_lines(encoding))
+    if report.test:
+        lines.append(f"Test set: {report.test}")
     if report.person:
-        lines += [f"People: told apart by {report.person}"]
+        lines.append(f"People: told apart by {report.person}")
     lines += [f"Left out: {rows}" for rows in _rows_left_out(report)]
-    return "\n".join([*lines, "Columns:", *(f"  {n:{width}}  {x}" for n, x in named.items())])
+
+    roles = {}
+    if report.client is not None:
+        roles[report.client] = "the client"
+    if encoding.weight is not None:
+        roles[encoding.weight] = "the example's weight"
+    for entry in encoding.inputs:
+        roles[entry["column"]] = _summary(entry, encoding, report).role
+    roles |= {name: f"left out: {why}" for name, why in report.left_out.items()}
+    width = min(max(map(len, roles), default=0), _WIDEST_NAME)
+    lines.append("Columns:")
+    lines += [f"  {name:{width}}  {role}" for name, role in roles.items()]
+    return "\n".join(lines)
 
 
 def count(number: int, report: Report) -> str:
-    """One that has too few people behind it is not shown."""
+    """Writes a count, or "some" if too few people are behind it for it to be shown."""
     return f"{number:,}" if number >= report.fewest else "some"
 
 
@@ -57,20 +61,11 @@ def _rows_left_out(report: Report) -> list[str]:
     return [f"{count(number, report)} rows {why}" for why, number in counts.items() if number]
 
 
-def some(items: Iterable[str], most: int = _LISTED) -> str:
-    items = list(items)
-    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
-
-
-def quoted(value: object) -> str:
-    is_long = isinstance(value, str) and len(value) > 28
-    return repr(f"{str(value)[:25]}..." if is_long else value)
-
-
-def _label(encoding: Encoding) -> Iterator[str]:
+def _label_lines(encoding: Encoding) -> Iterator[str]:
     if encoding.label is None:
         return
-    name, classes = encoding.label["column"], encoding.classes
+    name = encoding.label["column"]
+    classes = encoding.classes
     if encoding.is_language:
         yield "Label: each next token, since there is no column of labels"
     elif classes is not None:
@@ -79,26 +74,29 @@ def _label(encoding: Encoding) -> Iterator[str]:
         yield f"Label: {name}, a quantity"
 
 
-def _role(entry: Entry, encoding: Encoding, report: Report) -> str:
+def _summary(entry: Entry, encoding: Encoding, report: Report) -> InputSummary:
+    if summarize := kinds.of(encoding).summarize:
+        return summarize(encoding, entry)
     gaps = report.filled.get(entry["column"])
-    if encoding.vocabulary:
-        return (
-            f"text of up to {encoding.length:,} characters, of {len(encoding.vocabulary):,} kinds"
-        )
+    empty_cells = f"; {count(gaps, report)} empty cells" if gaps else ""
     if "categories" in entry:
-        listed = some(map(quoted, entry["categories"]))
-        role = f"{len(entry['categories']):,} categories: {listed}"
-        return role + (f"; {count(gaps, report)} empty cells" if gaps else "")
+        categories = entry["categories"]
+        role = f"{len(categories):,} categories: {some(map(quoted, categories))}{empty_cells}"
+        return InputSummary("Categories", f" ({len(categories):,})", role)
+
+    heading = "Numbers"
     if "range" in entry:
-        role = "numbers, clipped to {:g}..{:g}".format(*entry["range"])
+        low, high = entry["range"]
+        role = f"numbers, clipped to {low:g}..{high:g}"
     elif "mean" in entry:
         role = f"numbers, with the mean {entry['mean']:.4g} and the deviation {entry['scale']:.4g}"
+    elif "scale" in entry:
+        heading = "Pixels"
+        role = f"pixels, divided by {entry['scale']:g}"
     else:
-        role = (
-            f"pixels, divided by {entry['scale']:g}" if "scale" in entry else "numbers, as they are"
-        )
-    marked = " and an indicator" if entry.get("indicator") else ""
-    filling = entry.get("fill", entry.get("mean"))
-    if not gaps:
-        return role
-    return f"{role}; {count(gaps, report)} empty cells get {filling:.4g}{marked}"
+        role = "numbers, as they are"
+    if gaps:
+        role += f"{empty_cells} get {entry.get('fill', entry.get('mean')):.4g}"
+        if entry.get("indicator"):
+            role += " and an indicator"
+    return InputSummary(heading, "", role)

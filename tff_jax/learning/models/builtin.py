@@ -14,7 +14,7 @@ from tff_jax._support import checks
 from tff_jax._support.aliases import Params, Tree
 from tff_jax.data import Task
 from tff_jax.data._streams import Stream
-from tff_jax.data.tasks.loading import details_of, is_table
+from tff_jax.data.tasks.task import details_of, is_table
 from tff_jax.learning.models.adapters.jax_adapter import from_jax
 from tff_jax.learning.models.model import Model, amended, network_of
 from tff_jax.learning.models.objectives.objective import Target

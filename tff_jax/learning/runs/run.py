@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from tff_jax._support import checks
 from tff_jax._support.aliases import Native, Row
 from tff_jax.data import Task
-from tff_jax.data._dataset import ClientId, Examples, FederatedData, is_central, rows_of
+from tff_jax.data._dataset import ClientId, Examples, FederatedData, is_central
 from tff_jax.data._samplers import Sampler
+from tff_jax.data.tasks.stored import migration
 from tff_jax.learning.algorithms.algorithm import Algorithm, traced_round_of
 from tff_jax.learning.algorithms.records import Memory, State
-from tff_jax.learning.runs.folder import config as configs
 from tff_jax.learning.runs.folder import run_folder, sites_file
 from tff_jax.learning.runs.settings import Settings
 from tff_jax.learning.training import display, loop
@@ -273,7 +273,7 @@ def _set_up(
         chooses_a_round=settings.keep_best or settings.patience is not None,
         task=settings.task,
     )
-    rules = _privacy_rules(settings.folder)
+    rules = private.rules_in(settings.folder)
     algorithm, accountant, caveat = private.set_up(algorithm, schedule, sets, terms, rules)
 
     experiment = Experiment(
@@ -296,9 +296,6 @@ def _schedule(algorithm: Algorithm, data: FederatedData, settings: Settings) -> 
     if devices.epochs is not None and (settings.epochs or settings.steps):
         raise ValueError("The world gives each client its epochs. Leave epochs= and steps= out.")
     has_work = settings.epochs is not None or settings.steps is not None
-    seeded_by = None
-    if settings.folder and configs.began_in(settings.folder) == 1:
-        seeded_by = FederatedData(range(len(data)), data.sizes, rows_of(data))
     return Schedule(
         data=data,
         sampler=sampler,
@@ -309,19 +306,5 @@ def _schedule(algorithm: Algorithm, data: FederatedData, settings: Settings) -> 
         seed=settings.seed,
         devices=devices,
         traced_round=traced_round_of(algorithm),
-        seeded_by=seeded_by,
-    )
-
-
-def _privacy_rules(folder: Path | None) -> private.Rules:
-    if folder is None or configs.began_in(folder) >= configs.FIRST_WITH_SECRETS:
-        return private.Rules()
-    return private.Rules(
-        has_secret=False,
-        refuses_leaks=False,
-        divides_by_turnout=False,
-        takes_aggregators_delta=False,
-        counts_earlier_runs=False,
-        column="epsilon",
-        exemptions=("earlier_rules",),
+        seeded_by=migration.seeding_data(settings.folder, data),
     )

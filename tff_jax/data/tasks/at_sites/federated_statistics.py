@@ -244,7 +244,7 @@ class FederatedStatistics(ColumnStatistics):
     def doubt(self, name: str) -> str | None:
         return min((x.doubt for x in self._schemas[name] if x.doubt), default=None)
 
-    def moments(self, names: Sequence[str], in_turn: bool) -> tuple[list[Moments], list[int]]:
+    def moments(self, names: Sequence[str]) -> tuple[list[Moments], list[int]]:
         moments = []
         gaps = []
         for name in names:

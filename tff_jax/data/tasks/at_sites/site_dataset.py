@@ -18,9 +18,9 @@ from tff_jax.data._remote import Json
 from tff_jax.data._table import People, Table
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Known, Options
-from tff_jax.data.tasks import preparation
+from tff_jax.data.tasks import kinds, preparation
 from tff_jax.data.tasks.columns import labels
-from tff_jax.data.tasks.encoding import Encoder, Encoding
+from tff_jax.data.tasks.encoding import Encoding
 from tff_jax.data.tasks.findings import TaskOptions
 from tff_jax.data.tasks.preparation import Division, Splits
 from tff_jax_executor import api
@@ -160,7 +160,7 @@ class SiteDataset:
         kept = [labels.without_rare(data, encoding) for data in sets]
         if lost := count_rows(*sets) - count_rows(*kept):
             known.note(f"Rows with a rare label are left out: {lost:,}.")
-        train, test = map(Encoder(encoding, known.note).apply, kept)
+        train, test = (kinds.encode(encoding, data, known.note) for data in kept)
         self._tell(known)
         digest = _dataset.digest(train) + _dataset.digest(test)
         return Encoded({"train": train, "test": test}, digest)

@@ -10,11 +10,11 @@ from tff_jax.data._dataset import from_arrays
 from tff_jax.data._remote import Forms, Json, Remote
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Options
-from tff_jax.data.tasks import preparation, summary
+from tff_jax.data.tasks import kinds, preparation, summary
 from tff_jax.data.tasks.at_sites.federated_statistics import FederatedStatistics
 from tff_jax.data.tasks.at_sites.questions import Respondents
 from tff_jax.data.tasks.columns import inputs, labels, people, roles, spellings
-from tff_jax.data.tasks.encoding import Encoder, Encoding, Entry
+from tff_jax.data.tasks.encoding import Encoding, Entry
 from tff_jax.data.tasks.findings import SOME, Holdout, Report, Study, TaskOptions
 from tff_jax.data.tasks.preparation import Prepared
 
@@ -108,7 +108,7 @@ def choose_encoding(
             study.note(f"{lacking} of the sites lack {name!r}, so its cells count as empty.")
 
     entries = inputs.entries(study, names)
-    preparation.check_some_left(entries, report)
+    inputs.check_some_left(entries, report)
     for entry in entries:
         flags = statistics.flags.get(entry["column"])
         if flags and flags.others and entry["column"] not in declared:
@@ -265,4 +265,4 @@ def _encoding_for_sites(encoding: Encoding, study: Study) -> Json:
 def _encoded_features(encoding: Encoding, columns: Forms) -> Forms:
     """Returns the dtypes and shapes of the encoded examples, which it finds by encoding none."""
     empty = {name: np.zeros((0, *shape), dtype) for name, (dtype, shape) in columns.items()}
-    return Encoder(encoding, lambda note: None).apply(from_arrays(empty)).features
+    return kinds.encode(encoding, from_arrays(empty), note=lambda text: None).features

@@ -1,4 +1,7 @@
-"""All that the choice of an encoding asks about the examples. `pooled.py` answers it for sites."""
+"""All that the choice of an encoding asks about the examples, answered from rows that are here.
+
+A subclass in `at_sites` answers the same questions from the totals that real sites give.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,53 +17,61 @@ Part = Literal["train", "test", "both"]
 
 
 class ColumnStatistics:
-    """Of the training set, unless it says otherwise."""
+    """Statistics of the training set's columns, unless a method says that it reads the test set."""
 
     def __init__(self, train: FederatedData, test: FederatedData) -> None:
-        self.train, self.test = train, test
+        self.train = train
+        self.test = test
 
     @property
     def sizes(self) -> tuple[int, int]:
-        """Of both sets."""
+        """The numbers of examples in the training set and in the test set."""
         return int(self.train.sizes.sum()), int(self.test.sizes.sum())
 
     def role(self, name: str) -> str | None:
-        """Why a column is no input."""
+        """Returns why a column is no input, if it is an id or a date."""
         return roles.of(name, self.train)
 
     def doubt(self, name: str) -> str | None:
+        """Returns why a column of numbers that is an input may be an id all the same."""
         return roles.doubt(name, self.train, self.test)
 
-    def moments(self, names: Sequence[str], in_turn: bool) -> tuple[list[Moments], list[int]]:
-        """With each column's number of gaps."""
-        return census.moments(self.train, names, in_turn)
+    def moments(self, names: Sequence[str]) -> tuple[list[Moments], list[int]]:
+        """Returns each column's mean and deviation, and each column's number of gaps."""
+        return census.moments(self.train, names)
 
     def test_gaps(self, names: Sequence[str]) -> Sequence[int | None]:
+        """Returns each column's number of gaps in the test set, or `None` if that is withheld."""
         return census.moments(self.test, names)[1]
 
     def spread(self, name: str) -> tuple[np.ndarray, float]:
-        """A target's mean, in its shape, and one deviation for all its numbers."""
+        """Returns a target's mean, in its shape, and one deviation for all its numbers."""
         count = self.train.sizes.sum()
         mean = sum(y.sum(axis=0, dtype=float) for y in census.values(name, self.train)) / count
         squares = sum(np.square(y - mean).sum() for y in census.values(name, self.train))
         return np.asarray(mean), math.sqrt(squares / count / np.size(mean))
 
     def bits(self, name: str) -> int:
-        """Those that the integers of an array need."""
+        """Returns the number of bits that the largest integer of an array needs."""
         pieces = (piece for piece in census.values(name, self.train) if piece.size)
-        return max((max(int(x.max()), -int(x.min())) for x in pieces), default=0).bit_length()
+        largest = max((max(int(piece.max()), -int(piece.min())) for piece in pieces), default=0)
+        return largest.bit_length()
 
     def counts(self, name: str, part: Part = "both", limit: float = math.inf) -> Counts:
+        """Counts each value of a column. It stops once there are more than `limit` values."""
         sets = {"train": [self.train], "test": [self.test], "both": [self.train, self.test]}
         return census.counts(name, *sets[part], limit=limit)
 
     def is_one_hot(self, name: str) -> bool:
-        """In both sets, as for the next one."""
-        return all(np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all() for y in self._all(name))
+        """Whether each example of both sets has a single 1 among zeros."""
+        return all(
+            np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all() for y in self._in_both(name)
+        )
 
     def is_continuous(self, name: str) -> bool:
-        floats = (y for y in self._all(name) if y.dtype.kind not in "biu")
+        """Whether either set has a number that isn't whole."""
+        floats = (y for y in self._in_both(name) if y.dtype.kind not in "biu")
         return any(not (np.isfinite(y) & (np.round(y) == y)).all() for y in floats)
 
-    def _all(self, name: str) -> Iterator[np.ndarray]:
+    def _in_both(self, name: str) -> Iterator[np.ndarray]:
         return census.values(name, self.train, self.test)

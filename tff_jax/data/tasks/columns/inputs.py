@@ -5,89 +5,103 @@ import re
 
 import numpy as np
 
-from tff_jax.data.tasks import findings
+from tff_jax.data.tasks import findings, wording
 from tff_jax.data.tasks.columns import census, spellings
 from tff_jax.data.tasks.columns.spellings import Places
 from tff_jax.data.tasks.encoding import Entry
-from tff_jax.data.tasks.findings import Study
+from tff_jax.data.tasks.findings import Report, Study
 
 MAX_CATEGORIES = 1000  # In a column of text that is an input.
-MAX_CHARACTERS = 4096  # In a text that is the input.
 TOO_MANY = "too many different texts"
 
 _IMAGE_NAME = re.compile("image|img|pixel|picture", re.IGNORECASE)
-_MEASURE = re.compile(r"-?\d[\d.,]* ?[^\d\s]{1,12}")
-_FEW = 10
-_SMALLEST_SIDE = 16  # Of an image that is stored flat, under another name.
+_MEASUREMENT = re.compile(r"-?\d[\d.,]* ?[^\d\s]{1,12}")  # A number with a unit, such as "70 kg".
+_FEW_CATEGORIES = 10
+_SMALLEST_SIDE = 16  # Of an image that is stored flat, under a name that doesn't say so.
 
 
 def names(study: Study, taken: list[str | None]) -> list[str]:
-    """The one array of numbers, such as an image, if there is just one; else all other columns."""
+    """Returns the columns that are inputs. The report gets the reason for any that is left out.
+
+    If there is just one array of numbers, such as an image, that is the input. Otherwise all the
+    columns are, except those that are `taken`, ids and dates.
+    """
     others = {name: form for name, form in study.train.features.items() if name not in taken}
-    arrays = [name for name, (dtype, shape) in others.items() if dtype != object and shape]
     if not others:
         raise ValueError(f"It has no column but its labels, {taken[0]!r}.")
+    arrays = [name for name, (dtype, shape) in others.items() if dtype != object and shape]
+    if len(arrays) == 1:
+        return _only(study, arrays[0], list(others))
     # A LEAF file's text is `x`. In a table, that name means nothing.
-    is_leaf = others.get("x") == (object, ()) and (study.is_old or not study.is_table)
-    if len(arrays) == 1 or is_leaf:
-        chosen = arrays if len(arrays) == 1 else ["x"]
-        unused = (n for n in others if n not in chosen and (n != "file" or study.is_table))
-        study.report.left_out |= dict.fromkeys(unused, "unused")
-        return chosen
-    if study.is_old:
-        return sorted(others)
+    if others.get("x") == (object, ()) and not study.is_table:
+        return _only(study, "x", list(others))
     for name, (_, shape) in others.items():
         is_meant = name in study.categories or name in study.ranges or len(others) == 1
-        if not (shape or is_meant) and (role := study.facts.role(name)):
+        if shape or is_meant:
+            continue
+        if role := study.facts.role(name):
             study.report.left_out[name] = role
     kept = [name for name in others if name not in study.report.left_out]
     return sorted(kept, key=lambda name: (name.lower(), name))
 
 
-def characters(study: Study, name: str, label: str | None) -> tuple[list[str], int, bool]:
-    """The vocabulary of a lone text, its greatest length, and if each character has a label."""
-    found, lengths = {""}, dict[str | None, set[int]]()  # The empty one pads short texts.
-    for column in [name, label] if label and study.is_text(label) else [name]:
-        for texts in map(spellings.texts, census.values(column, study.train, study.test)):
-            lengths.setdefault(column, set()).update(map(len, texts))
-            found.update("".join(texts))
-    length = max(lengths[name])
-    study.leaks.append(
-        "the vocabulary and the longest text, which were found in the data. Encode the text by a "
-        "public vocabulary yourself"
-    )
-    if length > MAX_CHARACTERS:
-        raise ValueError(
-            f"A text in {name!r} has {length:,} characters, and the limit is {MAX_CHARACTERS:,}. "
-            "Cut it into several examples."
-        )
-    return sorted(found), length, lengths.get(label) == lengths[name] == {length} and length > 1
+def _only(study: Study, chosen: str, candidates: list[str]) -> list[str]:
+    """Makes one column the input, and reports the others as unused."""
+    for name in candidates:
+        is_an_images_path = name == "file" and not study.is_table
+        if name != chosen and not is_an_images_path:
+            study.report.left_out[name] = "unused"
+    return [chosen]
 
 
 def entries(study: Study, names: list[str]) -> list[Entry]:
-    scalars = [n for n in names if not study.is_text(n) and not study.train.features[n][1]]
-    moments, gaps = study.facts.moments(scalars, study.is_old)
-    for name, in_training, in_test in zip(scalars, gaps, study.facts.test_gaps(scalars)):
-        if in_test is None:
+    """Returns an entry for each of the columns, except those that turn out to be of no use."""
+    scalars = [
+        name for name in names if not study.is_text(name) and not study.train.features[name][1]
+    ]
+    all_moments, training_gaps = study.facts.moments(scalars)
+    for name, in_training, in_test in zip(scalars, training_gaps, study.facts.test_gaps(scalars)):
+        if in_test is None:  # The sites withhold it.
             study.report.filled[name] = findings.SOME
         elif in_training or in_test:
             study.report.filled[name] = in_training + in_test
-    found = {n: _number(study, n, own, count) for n, own, count in zip(scalars, moments, gaps)}
+
+    found: dict[str, Entry | None] = {}
+    for name, moments, gaps in zip(scalars, all_moments, training_gaps):
+        found[name] = _number(study, name, moments, gaps)
     for name in names:
-        if name not in found:
-            found[name] = _categories(study, name) if study.is_text(name) else _array(study, name)
-    return [{"column": name, **own} for name in names if (own := found[name]) is not None]
+        if study.is_text(name):
+            found[name] = _categories(study, name)
+        elif name not in found:
+            found[name] = array_scale(study, name)
+    return [{"column": name, **entry} for name in names if (entry := found[name]) is not None]
+
+
+def check_some_left(entries: list[Entry], report: Report) -> None:
+    """Refuses data all of whose columns were left out."""
+    if not entries:
+        raise ValueError(
+            f"No column is left to be an input: {with_reasons(report.left_out)}. To make one an "
+            "input, give it a --range or --categories."
+        )
+
+
+def with_reasons(left_out: dict[str, str]) -> str:
+    """Lists some columns that are left out, each with its reason."""
+    return wording.some((f"{name!r} ({why})" for name, why in left_out.items()), 10)
 
 
 def _number(study: Study, name: str, moments: census.Moments, gaps: int) -> Entry | None:
-    if name in study.ranges:  # Even its indicator mustn't depend on the data.
+    """Returns how a column of single numbers is scaled and filled, or `None` if it is empty."""
+    if name in study.ranges:
+        # It always has an indicator, so that not even its width depends on the data.
         bounds = study.ranges.pop(name)
         return {**findings.scaling(*bounds), "range": bounds, "indicator": True}
     if gaps == study.facts.sizes[0]:
         study.report.left_out[name] = "empty"
         del study.report.filled[name]
         return None
-    if not study.is_old and (doubt := study.facts.doubt(name)):
+    if doubt := study.facts.doubt(name):
         study.note(
             f"The column {name!r} {doubt}, and is an input as a number. If that is wrong, name it "
             "in --ignore-column, or for categories in --text-column."
@@ -98,58 +112,72 @@ def _number(study: Study, name: str, moments: census.Moments, gaps: int) -> Entr
         return {"mean": moments.mean, "scale": moments.scale, **indicator}
     if gaps:
         study.leaks.append(filling_leak(name))
-    return {} if study.is_old else {"fill": moments.mean, **indicator}
+    return {"fill": moments.mean, **indicator}
 
 
 def filling_leak(name: str) -> str:
+    """Says what filling a column's gaps takes from the data, and how to avoid that."""
     return (
         f"the mean that fills the empty cells of {name!r}. Give that column a public range in "
         "ranges=, or with --range"
     )
 
 
-def _array(study: Study, name: str) -> Entry:
-    """Pixels are scaled to 1 at most."""
+def array_scale(study: Study, name: str) -> Entry:
+    """Returns the `scale` that takes an array's pixels to 1 at most, or nothing if it has none."""
     dtype, shape = study.train.features[name]
     if dtype == np.uint8:
         return {"scale": 255.0}
-    if dtype.kind not in "iu" or study.is_old:
+    if dtype.kind not in "iu":
         return {}
     sides = (math.sqrt(shape[0] / channels) for channels in (1, 3))
-    is_square = any(side.is_integer() and side >= _SMALLEST_SIDE for side in sides)
+    may_be_flat_image = any(side.is_integer() and side >= _SMALLEST_SIDE for side in sides)
     is_image = _IMAGE_NAME.search(name) or len(shape) > 1
-    if not (is_image or is_square):
+    if not (is_image or may_be_flat_image):
         return {}
     bits = study.facts.bits(name)
-    if bits <= 1 or (bits > 8 and not is_image):  # Black and white, or a sequence of tokens.
+    if bits <= 1:  # It is black and white.
         return {}
-    if bits > 8:
-        study.leaks.append(f"the scale of {name!r}, from its largest value. Scale it yourself")
-    return {"scale": 2.0 ** max(bits, 8) - 1}
+    if bits <= 8:
+        return {"scale": 255.0}
+    if not is_image:  # It is more likely a sequence of tokens.
+        return {}
+    study.leaks.append(f"the scale of {name!r}, from its largest value. Scale it yourself")
+    return {"scale": 2.0**bits - 1}
 
 
 def _categories(study: Study, name: str) -> Entry | None:
-    count = sum(study.facts.sizes)
-    limit = math.inf if name in study.categories else min(MAX_CATEGORIES, max(count // 2, 10))
+    """Returns the categories of a column of text, or `None` if it has too many different texts."""
+    limit = math.inf
+    if name not in study.categories:
+        limit = min(MAX_CATEGORIES, max(sum(study.facts.sizes) // 2, _FEW_CATEGORIES))
     found = study.facts.counts(name, limit=limit)
     if len(found) > limit:
         study.report.left_out[name] = TOO_MANY
         return None
-    if gaps := sum(found[gap] for gap in spellings.GAPS if not study.is_old):
+    if gaps := sum(found[gap] for gap in spellings.GAPS):
         study.report.filled[name] = gaps
-    if (declared := study.declared(name, found.keys() - spellings.GAPS)) is not None:
+    declared = study.declared(name, found.keys() - spellings.GAPS)
+    if declared is not None:
         return {"categories": declared}
-    if study.is_old:
-        return {"categories": sorted(found)}
-    trained = {"" if x in spellings.GAPS else x for x in study.facts.counts(name, "train")}
-    for first, second, *_ in spellings.alike(sorted(x for x in trained if len(x) > 1))[:1]:
-        study.note(f"The column {name!r} has both {first!r} and {second!r}, which count as two.")
-    measures = sorted(filter(_MEASURE.fullmatch, trained))
-    if len(measures) > max(len(trained) / 2, _FEW):
-        study.note(
-            f"The column {name!r} has {len(trained):,} categories that look like measurements, "
-            f"such as {measures[0]!r}. To read them as numbers, take the units out of the cells."
-        )
+
+    trained = {"" if text in spellings.GAPS else text for text in study.facts.counts(name, "train")}
+    _note_doubts(study, name, trained)
+    # A text of the test set is a new category only if it is no spelling of one in training.
     places = Places(sorted(trained))
-    others = {x for x in found if places[x] < 0 and x not in spellings.GAPS}
-    return {"categories": sorted(trained | others)}
+    new = {text for text in found if places[text] < 0 and text not in spellings.GAPS}
+    return {"categories": sorted(trained | new)}
+
+
+def _note_doubts(study: Study, name: str, categories: set[str]) -> None:
+    """Warns of categories that may be one, and of those that may be numbers."""
+    if groups := spellings.alike(sorted(text for text in categories if len(text) > 1)):
+        first, second = groups[0][:2]
+        study.note(f"The column {name!r} has both {first!r} and {second!r}, which count as two.")
+    measurements = sorted(filter(_MEASUREMENT.fullmatch, categories))
+    if len(measurements) > max(len(categories) / 2, _FEW_CATEGORIES):
+        study.note(
+            f"The column {name!r} has {len(categories):,} categories that look like measurements, "
+            f"such as {measurements[0]!r}. To read them as numbers, take the units out of the "
+            "cells."
+        )

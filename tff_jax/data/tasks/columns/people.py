@@ -30,28 +30,30 @@ _FEWEST_OTHERS = 21  # Fewer values under any other id, such as `ward_id`, are g
 def identified(
     data: FederatedData, options: Options, reread: Reread, is_one_site: bool = False
 ) -> FederatedData:
-    """The same data, whose rows know their people if a column says who they are.
+    """Returns the same data, whose rows know their people if a column says who they are.
 
     A column that is ignored still counts, since a careful user ignores just those that name people.
     The data of one site may also have its people in the column that is otherwise the client's.
     """
     known = options.known
-    everything = list(known.names.values())
-    client = known.client if not is_central(data) else None
+    all_names = list(known.names.values())
+    client = None if is_central(data) else known.client
     if options.person_column is None:
-        label = options.among([options.label_column], everything)
-        names = [name for name in everything if name not in label and _may_be(name)]
-        candidates = [name for name in names if name != client or is_one_site]
+        excluded = options.among([options.label_column], all_names)
+        if client is not None and not is_one_site:
+            excluded.append(client)
+        candidates = [name for name in all_names if name not in excluded and _may_name_people(name)]
     elif is_none(options.person_column, options):
         return FederatedData(data.ids, data.sizes, rows_of(data)._replace(people=None))
     else:
-        candidates = [base.find(known.named(options.person_column), everything)]
+        candidates = [base.find(known.named(options.person_column), all_names)]
     columns = _columns(data, candidates, client, options, reread)
     found = [_people(name, values) for name, values in columns.items()]
     if options.person_column is None:
         found = _likeliest(found)
     if not found:
         return data
+    # To count the fewest people is the cautious choice.
     return with_people(data, min(found, key=lambda people: len(people.ids)))
 
 
@@ -61,7 +63,7 @@ def is_none(column: base.Column, options: Options) -> bool:
 
 
 def with_people(data: FederatedData, people: People) -> FederatedData:
-    """`people` has a code for each of the data's examples, in their order."""
+    """Returns the same data with its people. `people` has a code for each example, in order."""
     rows = rows_of(data)
     codes = np.zeros(rows.numbers.max(initial=-1) + 1, np.int32)
     codes[rows.numbers] = people.codes
@@ -69,12 +71,12 @@ def with_people(data: FederatedData, people: People) -> FederatedData:
 
 
 def column_of(data: FederatedData) -> str | None:
-    """The column that says whose the rows are, if one does."""
+    """Returns the column that says whose the rows are, if one does."""
     people = rows_of(data).people
     return people.column if people else None
 
 
-def _may_be(name: str) -> bool:
+def _may_name_people(name: str) -> bool:
     return _is_of_a_person(name) or base.key(name) == "subject" or roles.is_named_like_an_id(name)
 
 
@@ -86,17 +88,15 @@ def _is_of_a_person(name: str) -> bool:
 def _columns(
     data: FederatedData, names: list[str], client: str | None, options: Options, reread: Reread
 ) -> dict[str, np.ndarray]:
-    """Those of `names` that have one value for each example."""
+    """Reads the named columns that have one value for each example, even ignored ones."""
     columns = {}
     if client in names:
         columns[str(client)] = np.array(data.ids, object)[owners(data)]
     sources = dict.fromkeys(options.among(names, data.features), data)
-    if unread := [name for name in options.among(options.ignore_columns, names) if name != client]:
-        still_ignored = [
-            name
-            for name in options.among(options.ignore_columns, options.known.names.values())
-            if name not in unread
-        ]
+    unread = [name for name in options.among(options.ignore_columns, names) if name != client]
+    if unread:
+        ignored = options.among(options.ignore_columns, options.known.names.values())
+        still_ignored = [name for name in ignored if name not in unread]
         whole = reread(dataclasses.replace(options, ignore_columns=still_ignored, known=Known()))
         if np.array_equal(whole.sizes, data.sizes):
             sources |= dict.fromkeys(options.among(unread, whole.features), whole)
@@ -107,35 +107,33 @@ def _columns(
 
 
 def _people(name: str, values: np.ndarray) -> People:
-    """All the rows without a value count as one person, which is the cautious choice."""
+    """Returns the people that a column names. All its empty cells count as one person."""
 
     def as_person(value: Any) -> ClientId:
         if isinstance(value, str):
             return "" if value in spellings.GAPS else spellings.folded(value)
-        return as_id(value) if value % 1 == 0 and abs(value) < 2**53 else repr(value)
+        is_exact_integer = value % 1 == 0 and abs(value) < 2**53
+        return as_id(value) if is_exact_integer else repr(value)
 
-    return People(*spellings.coded(values, as_person), name)
+    ids, codes = spellings.coded(values, as_person)
+    return People(ids, codes, column=name)
 
 
 def _likeliest(found: list[People]) -> list[People]:
-    """Those that are named after people; or else any other ids whose values repeat."""
+    """Keeps the columns that are named after people; or else any other ids whose values repeat."""
+    sure = list(filter(_surely_are_people, found))
+    if sure:
+        return sure
+    return [people for people in found if _FEWEST_OTHERS <= len(people.ids) < len(people.codes)]
 
-    def is_sure(people: People) -> bool:
-        name = str(people.column)
-        has_digits = any(re.search(r"\d", str(each)) for each in people.ids)
-        if base.key(name) == "subject":  # That may also be one at school.
-            return has_digits or len(people.ids) >= _FEWEST_OTHERS
-        is_a_flag = set(people.ids) <= {0, 1, "yes", "no", "true", "false", "", "nan"}
-        return _is_of_a_person(name) and not is_a_flag
 
-    def repeats(people: People) -> bool:
-        return _FEWEST_OTHERS <= len(people.ids) < len(people.codes)
-
+def _surely_are_people(people: People) -> bool:
+    name = str(people.column)
+    if base.key(name) == "subject":  # That may also be a subject at school.
+        has_digits = any(re.search(r"\d", str(person)) for person in people.ids)
+        return has_digits or len(people.ids) >= _FEWEST_OTHERS
     # A bare `id` that never repeats may number the visits, so it doesn't rule out another column.
-    sure = [
-        people
-        for people in found
-        if is_sure(people)
-        and (base.key(str(people.column)) != "id" or len(people.ids) < len(people.codes))
-    ]
-    return sure or list(filter(repeats, found))
+    if base.key(name) == "id" and len(people.ids) >= len(people.codes):
+        return False
+    is_a_flag = set(people.ids) <= {0, 1, "yes", "no", "true", "false", "", "nan"}
+    return _is_of_a_person(name) and not is_a_flag

@@ -23,61 +23,73 @@ _FEW = 20  # So many values are groups, whatever they are called.
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+|#", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    """Splits a name such as `patientID` or `patient_id` into its words, in lower case."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.findall(r"[^\W_]+|#", spaced.lower())
+
+
+def _starts_or_ends_with(name: str, wanted: set[str]) -> bool:
+    words = _words(name)
+    return bool(words) and (words[0] in wanted or words[-1] in wanted)
 
 
 def is_named_like_an_id(name: str) -> bool:
-    return bool(_ID_WORDS.intersection(_words(name)[-1:] + _words(name)[:1]))
+    """Whether a column's name has a word such as `id` at either end."""
+    return _starts_or_ends_with(name, _ID_WORDS)
 
 
 def of(name: str, data: FederatedData) -> str | None:
-    """`AN_ID` or `A_DATE`, if a column of one value for each example is either."""
+    """Returns `AN_ID` or `A_DATE`, if a column of one value for each example is either."""
     values = _sample(name, data)
-    distinct = set(values.tolist())
-    if values.dtype == object:
-        are_dates = [dates.is_date(text) for text in spellings.texts(values)]
-        if are_dates and np.mean(are_dates) >= 0.9:
-            return A_DATE
-    elif not len(values) or values.dtype == bool:
+    if not len(values) or values.dtype == bool:
         return None
+    if values.dtype == object:
+        if np.mean([dates.is_date(text) for text in spellings.texts(values)]) >= 0.9:
+            return A_DATE
     elif _are_numeric_dates(name, values):
         return A_DATE
     elif (values != np.round(values)).any():
         return None
-    is_each_its_own = len(distinct) == len(values) >= _FEW // 2
-    if is_named_like_an_id(name) and (is_each_its_own or len(distinct) > _FEW):
-        return AN_ID
-    is_suspect = is_each_its_own and _MAY_BE_ID.fullmatch("".join(_words(name)))
-    return AN_ID if is_suspect and (len(values) >= 100 or _is_dense(values)) else None
+    return AN_ID if _are_ids(name, values) else None
+
+
+def _are_ids(name: str, values: np.ndarray) -> bool:
+    """Whether a column of texts or whole numbers identifies its rows or their people."""
+    distinct = len(set(values.tolist()))
+    never_repeats = distinct == len(values) >= _FEW // 2
+    if is_named_like_an_id(name) and (never_repeats or distinct > _FEW):
+        return True
+    if not (never_repeats and _MAY_BE_ID.fullmatch("".join(_words(name)))):
+        return False
+    # A few measurements may well all differ, but they would be far apart.
+    return len(values) >= 100 or values.dtype == object or np.ptp(values) < 2 * len(values)
 
 
 def doubt(name: str, *sets: FederatedData) -> str | None:
-    """Why a column of numbers may be an id all the same."""
+    """Returns why a column of numbers that `of` let pass may be an id all the same."""
     if is_named_like_an_id(name):
         return "is named like an id"
     values = _sample(name, sets[0])
     if len(values) < _FEW or len(np.unique(values)) < len(values) or (values % 1).any():
         return None
-    whole = np.sort(np.concatenate(list(census.values(name, *sets))))
-    return "counts the rows" if (np.diff(whole) == 1).all() else None
+    in_order = np.sort(np.concatenate(list(census.values(name, *sets))))
+    return "counts the rows" if (np.diff(in_order) == 1).all() else None
 
 
 def _sample(name: str, data: FederatedData) -> np.ndarray:
-    """Of the values that it has."""
+    """Returns some of a column's values, without its gaps."""
     values = census.sample(data, name)[name]
-    return values[
-        ~(np.isin(values, spellings.GAPS) if values.dtype == object else np.isnan(values))
-    ]
-
-
-def _is_dense(values: np.ndarray) -> bool:
-    return values.dtype == object or np.ptp(values) < 2 * len(values)
+    is_gap = np.isin(values, spellings.GAPS) if values.dtype == object else np.isnan(values)
+    return values[~is_gap]
 
 
 def _are_numeric_dates(name: str, values: np.ndarray) -> bool:
-    """Such as 20310301, or a count of days or seconds under the name of a date."""
+    """Whether numbers are such as 20310301, or counts of days or seconds under a date's name."""
     values = values.astype(float)
-    year, month, day = values // 10_000, values // 100 % 100, values % 100
-    fits = (abs(year - 2000) <= 100) & (abs(month - 6.5) < 6) & (abs(day - 16) < 16)
-    is_named = _DATE_WORDS.intersection(_words(name)[-1:] + _words(name)[:1])
-    return bool((is_named and values.min() > 10_000) or (len(values) >= 5 and fits.all()))
+    if _starts_or_ends_with(name, _DATE_WORDS) and values.min() > 10_000:
+        return True
+    year = values // 10_000
+    month = values // 100 % 100
+    day = values % 100
+    fits = (year >= 1900) & (year <= 2100) & (month >= 1) & (month <= 12) & (day > 0) & (day < 32)
+    return len(values) >= 5 and bool(fits.all())

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-GAPS = ("", "NA", "na", "<NA>", "?")  # How a text is left out.
+GAPS = ("", "NA", "na", "<NA>", "?")  # The texts that stand for a missing value.
 
 
 def folded(text: str) -> str:
-    """Without its case or a final full stop."""
+    """Returns a text without its case or a final full stop, so that its spellings are equal."""
     return unicodedata.normalize("NFKC", text).casefold().strip().rstrip(" .") or text
 
 
 def alike(values: Iterable[Any]) -> list[list[str]]:
-    """Each group of several texts that fold to the same."""
+    """Returns each group of several texts that fold to the same."""
     groups = collections.defaultdict(list)
     for value in values:
         if isinstance(value, str):
@@ -25,13 +25,14 @@ def alike(values: Iterable[Any]) -> list[list[str]]:
 
 
 def texts(values: np.ndarray) -> list[str]:
+    """Returns an array's items in one list, with any bytes decoded."""
     return [x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.flat]
 
 
 def coded(
     values: np.ndarray, form: Callable[[Any], Any] = lambda value: value
 ) -> tuple[list[Any], np.ndarray]:
-    """The different `form`s that the values have, and each value's place among those."""
+    """Returns the different forms that the values have, and each value's position among those."""
     if values.dtype == object:
         distinct: dict[Any, int] = {}
         codes = np.array([distinct.setdefault(x, len(distinct)) for x in values.flat], np.int64)
@@ -45,23 +46,31 @@ def coded(
 
 
 class Places(dict[Any, int]):
-    """Of values in a list. Another spelling finds its value if only one fits, and else -1."""
+    """Finds a value's position in a list of known values.
+
+    Another spelling of a known value finds it, unless several fit. Any missing value finds the
+    list's own missing value. Whatever else is looked up gives -1.
+    """
 
     def __init__(self, known: Sequence[Any]) -> None:
         super().__init__({value: place for place, value in enumerate(known)})
-        unsure = {value for group in alike(known) for value in group}
+        ambiguous = {value for group in alike(known) for value in group}
         self._folded = {
-            folded(x): at for x, at in self.items() if isinstance(x, str) and x not in unsure
+            folded(value): place
+            for value, place in self.items()
+            if isinstance(value, str) and value not in ambiguous
         }
         self._gap = next((self[gap] for gap in GAPS if gap in self), -1)
 
     def __missing__(self, value: Any) -> int:
-        self[value] = self._gap if value in GAPS else -1
-        if isinstance(value, str) and self[value] < 0:
-            self[value] = self._folded.get(folded(value), -1)
-        return self[value]
+        place = self._gap if value in GAPS else -1
+        if place < 0 and isinstance(value, str):
+            place = self._folded.get(folded(value), -1)
+        self[value] = place
+        return place
 
     def of(self, values: np.ndarray) -> np.ndarray:
+        """Returns the position of each of an array's values."""
         if values.dtype == object:
             return np.array([self[text] for text in texts(values)], np.int32).reshape(values.shape)
         distinct, codes = np.unique(values, return_inverse=True)

@@ -1,16 +1,20 @@
 """Saves a run's `Progress` as checkpoints, and restores it. docs/format.md specifies them."""
 
+import math
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import NoReturn
 
 import jax
+import numpy as np
 
 from tff_jax._support import trees
 from tff_jax._support.aliases import Tree
 from tff_jax.aggregators._privacy import ledger
+from tff_jax.data.tasks.stored import migration
+from tff_jax.learning.algorithms.records import Memory
 from tff_jax.learning.models.model import network_of
-from tff_jax.learning.runs.folder import config, logs, old_checkpoints
+from tff_jax.learning.runs.folder import config, logs
 from tff_jax.learning.runs.folder.checkpoints import Checkpoint, Checkpoints, Sliceable, pieces
 from tff_jax.learning.runs.folder.config import Json
 from tff_jax.learning.runs.folder.history import History
@@ -107,20 +111,34 @@ class Checkpointer:
 
     def _restore_record(self, progress: Progress, number: int, checkpoint: Checkpoint) -> None:
         """Checks that the checkpoint is this run's, and restores the metrics and the privacy."""
-        arrays, facts = checkpoint
+        facts = checkpoint.facts
         if "run" not in facts:
-            stored = self._stored_configuration
-            accountant = self._experiment.accountant
-            if not old_checkpoints.restore_rows(self._folder, arrays, stored, progress, accountant):
-                self._refuse(number)
+            self._restore_without_ledger(progress, number, checkpoint)
             return
         if facts["run"] != self._configuration["run"]:
             self._refuse(number)
         config.check_withheld(self._folder, facts.get("withheld", {}), self._configuration)
         progress.secret = facts.get("secret")
         progress.rows = self._history.read(facts["history"], facts["round"])
-        progress.ledger = ledger.from_json(facts["spent"])
+        progress.ledger = ledger.from_json(migration.spent(facts["spent"]))
         progress.ended_by = facts["ended_by"]
+
+    def _restore_without_ledger(
+        self, progress: Progress, number: int, checkpoint: Checkpoint
+    ) -> None:
+        """Restores the metrics of a checkpoint that has them itself, and names no run."""
+        stored = self._stored_configuration
+        logged = logs.readable_rows(self._folder / logs.NAME)
+        rows = migration.rows_of_checkpoint(stored, checkpoint.arrays, logged)
+        if rows is None:
+            self._refuse(number)
+        progress.rows = rows
+        if accountant := self._experiment.accountant:
+            spending = accountant.spending(len(rows))
+            epsilon_after = accountant.rdp_epsilon if accountant.is_reported else None
+            if not migration.shows_its_noise(stored, rows, epsilon_after):
+                spending = spending._replace(noise_multiplier=math.nan)
+            progress.ledger = [spending]
 
     def _restore_server(self, progress: Progress, checkpoint: Checkpoint) -> None:
         """Restores the last state, the best one, and those that buffered clients work from."""
@@ -149,9 +167,8 @@ class Checkpointer:
             return
         names = [f"{_CLIENT_STATES}{number}" for number in range(len(states.columns))]
         states.restore(arrays["clients"], [pieces(arrays[name]) for name in names])
-        old_checkpoints.upgrade_client_states(
-            states, self._stored_configuration, self._configuration
-        )
+        if migration.must_forget_errors(self._stored_configuration, self._configuration):
+            _zero_aggregator_states(states)
 
     def _refuse(self, number: int) -> NoReturn:
         raise ValueError(
@@ -178,3 +195,11 @@ def _from_arrays(
         if number not in without:
             leaves[number] = trees.from_array(arrays[f"{name}/{number}"], leaf)
     return jax.tree.unflatten(structure, leaves)
+
+
+def _zero_aggregator_states(states: ClientStates) -> None:
+    """Zeroes what the aggregator keeps at each client."""
+    for client, state in states.items():
+        if isinstance(state, Memory):  # For a real site there is only a token.
+            zeros = jax.tree.map(np.zeros_like, state.aggregator)
+            states.update({client: state._replace(aggregator=zeros)})

@@ -15,6 +15,7 @@ import numpy as np
 from tff_jax._support import trees
 from tff_jax.data import _dataset, _samplers
 from tff_jax.data._samplers import CyclicSampler, PoissonSampler, UniformSampler
+from tff_jax.data.tasks.stored import migration
 from tff_jax.learning.algorithms.algorithm import Algorithm, noise_seed_of
 from tff_jax.learning.algorithms.calling import Next
 from tff_jax.learning.algorithms.records import State
@@ -27,7 +28,6 @@ from tff_jax_proto.files import write_atomically
 Json = dict[str, Any]
 
 VERSION = 3
-FIRST_WITH_SECRETS = 3  # The version from which on a private run has a secret.
 # Whoever knows the other clients' data could tell one client's from these. So a private run keeps
 # them in its checkpoints, and not in `config.json`.
 _WITHHELD = ["data_digest", "ids_digest", "test_digest", "validation_digest", "world"]
@@ -42,10 +42,6 @@ _TOLERANCES = {
     "relative": {"rel_tol": 1e-4, "abs_tol": 1e-12},
     "absolute": {"abs_tol": 1e-4},
 }
-_OLD_SPLIT = (
-    " That run began in version 1 of the format, whose splits were others: to get its own, pass "
-    "version=1 to data.load, split_examples, split_clients or partition_dirichlet."
-)
 
 
 class Uncompared(NamedTuple):
@@ -105,7 +101,7 @@ def _settings(experiment: Experiment, first_state: State) -> Json:
         "ignore_label": network.objective.ignore_label,
         "sampler": _sampler(schedule),
         "data_digest": _dataset.digest(schedule.data),
-        "ids_digest": _dataset.ids_digest(schedule.data) if schedule.by_id else None,
+        "ids_digest": _dataset.ids_digest(schedule.data),
         "test_digest": digests.get("test"),
         "state_digest": _digest(str([(x.dtype.name, x.shape) for x in leaves]).encode()),
         "algorithm_key": np.asarray(first_state.key).tolist(),
@@ -194,7 +190,7 @@ def stored(folder: Path) -> Json | None:
     try:
         content = json.loads(path.read_bytes())
         if content["version"] <= VERSION:
-            return _parts_of(content)
+            return _parts_of(migration.upgraded_config(content))
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(
             f"{path} is damaged, or was not written by tff-jax. Restore it, or use another folder."
@@ -204,9 +200,6 @@ def stored(folder: Path) -> Json | None:
 
 def _parts_of(content: Json) -> Json:
     """Takes each part as its type, so that a damaged file fails here and not later."""
-    if content["version"] == 1:
-        run = _digest(json.dumps(content).encode())
-        content |= {"began_in": 1, "run": run, "algorithm": {}, "aggregator": {}}
     return {
         "version": int(content["version"]),
         "began_in": int(content["began_in"]),
@@ -218,16 +211,11 @@ def _parts_of(content: Json) -> Json:
     }
 
 
-def began_in(folder: Path) -> int:
-    """The version in which the folder's run began. It keeps that one's splits and shuffling."""
-    return (stored(folder) or {"began_in": VERSION})["began_in"]
-
-
 def continuing(folder: Path, old: Json, new: Json) -> Json:
     """Returns `new` with the identity of the stored run `old`, or refuses it as another run."""
     was = _BEFORE_THEY_WERE_STORED | old["settings"]
     now = new["settings"]
-    if old["version"] < FIRST_WITH_SECRETS:  # It withheld nothing.
+    if not migration.withholds(old):
         now = now | new["withheld"]
     has_same_versions = old["program"].get("versions") == new["program"]["versions"]
     # A setting that an older version did not know is new, and can't conflict.
@@ -240,7 +228,7 @@ def continuing(folder: Path, old: Json, new: Json) -> Json:
             changes += _changes(f"the {part}", old[part] or new[part], new[part], by_field=True)
         if has_same_versions and not changes:
             changes = ["the model or the algorithm differs, perhaps in a loss or a learning rate"]
-    _refuse(folder, changes, old["began_in"])
+    _refuse(folder, changes)
     return new | {"began_in": old["began_in"], "run": old["run"]}
 
 
@@ -248,19 +236,21 @@ def check_withheld(folder: Path, old: Json, configuration: Json) -> None:
     """Refuses a private run whose `withheld` settings differ from those in its checkpoint."""
     new = configuration["withheld"]
     changes = [f"{name} is not what it was" for name in old if old[name] != new.get(name)]
-    _refuse(folder, changes, configuration["began_in"])
+    _refuse(folder, changes)
 
 
-def _refuse(folder: Path, changes: list[str], began_in: int) -> None:
+def _refuse(folder: Path, changes: list[str]) -> None:
     """Raises an error that names the first few changes, if there are any."""
-    if changes:
-        is_split = began_in == 1 and any("_digest" in change for change in changes)
-        hint = _OLD_SPLIT if is_split else ""
-        raise ValueError(
-            f"{folder} holds a run with another configuration: {'; '.join(changes[:3])}. Use "
-            "another folder, or the same configuration; only the number of rounds may change."
-            + hint
-        )
+    if not changes:
+        return
+    message = (
+        f"{folder} holds a run with another configuration: {'; '.join(changes[:3])}. Use another "
+        "folder, or the same configuration; only the number of rounds may change."
+    )
+    has_other_data = any("_digest" in change for change in changes)
+    if has_other_data and (advice := migration.resume_advice(folder)):
+        message += f" {advice}"
+    raise ValueError(message)
 
 
 def _changes(name: str, old: Any, new: Any, by_field: bool) -> Iterator[str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tff_jax.aggregators._privacy import ledger
+from tff_jax.data.tasks.stored import migration
 from tff_jax.learning.runs.folder import archive
 from tff_jax.learning.training.privacy.guarantee import (
     COLUMN,
@@ -64,7 +65,7 @@ def _from_json(content: dict[str, Any]) -> Guarantee:
         unit=content["unit"],
         is_simulated=is_simulated,
         exemptions=tuple(name for name in EXEMPTIONS if name in content["exemptions"]),
-        ledgers=tuple(ledger.from_json(entries) for entries in content["spent"]),
+        ledgers=tuple(ledger.from_json(migration.spent(entries)) for entries in content["spent"]),
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tff_jax._support.aliases import Row
+from tff_jax.data.tasks.task import RunSets
 from tff_jax.learning.runs import plots
 from tff_jax.learning.runs.folder import config, folders, privacy_file, sites_file, task_file
 from tff_jax.learning.runs.folder.archive import Checkpointer
@@ -53,7 +54,8 @@ class RunFolder:
         """Writes what is known before the first round of a run that is to end after `rounds`."""
         experiment = self._experiment
         if self._settings.task is not None:
-            task_file.write(self._path, self._settings.task, experiment.algorithm)
+            sets = RunSets(train=experiment.schedule.data, **experiment.evaluators.sets)
+            task_file.write(self._path, self._settings.task, experiment.algorithm, sets)
         if experiment.accountant:
             # It counts all the rounds in advance, so it never says too little if the run is killed.
             rounds_to_come = rounds - self._progress.rounds_done

@@ -10,22 +10,13 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from tff_jax.aggregators._privacy.ledger import rounds_in
 from tff_jax.data import Task
 from tff_jax.data._remote import Json, Remote
-from tff_jax.data.readers.base import Known, Options
-from tff_jax.data.tasks import loading
-from tff_jax.data.tasks.at_sites import survey
-from tff_jax.data.tasks.encoding import Encoding
-from tff_jax.data.tasks.findings import Report
-from tff_jax.learning.runs.folder import task_file
+from tff_jax.data.tasks.stored import sites_task
+from tff_jax.data.tasks.stored.sites_task import NAME, VERSION
 from tff_jax.learning.training.experiment import Experiment, Progress
 from tff_jax_proto.files import write_atomically
-
-NAME = "sites.json"
-VERSION = 2
 
 
 def run_name(folder: Path | None) -> str:
@@ -47,7 +38,7 @@ def keep(folder: Path, experiment: Experiment, progress: Progress, task: Task | 
         noised = int(stored.get("noised", 0))
     content = stored or {"version": VERSION, "run": data.run}
     if task and "task" not in content:
-        content["task"] = _described(task, is_private=bool(accountant))
+        content["task"] = sites_task.described(task, is_private=bool(accountant))
     _write(folder, content)
     experiment.on_noise = lambda rounds: _write(folder, content | {"noised": rounds})
 
@@ -60,38 +51,6 @@ def keep(folder: Path, experiment: Experiment, progress: Progress, task: Task | 
 
 def _write(folder: Path, content: Json) -> None:
     write_atomically(folder / NAME, json.dumps(content, indent=2).encode())
-
-
-def _described(task: Task, is_private: bool) -> Json:
-    (encoding, report, options), train = loading.details_of(task), task.train
-    assert isinstance(train, Remote)
-    return {
-        "sites": train.sites,
-        "recipe": train.recipe,
-        "features": {name: [dtype.name, shape] for name, (dtype, shape) in train.features.items()},
-        "inputs": list(map(task_file.public, encoding.inputs)) if is_private else encoding.inputs,
-        "has_test": bool(task.test.ids),
-        "leaks": train.leaks,
-        "left_out": report.left_out,
-        "known": {name: getattr(options.known, name) for name in ("order", "names", "has_colours")},
-        "options": {
-            name: getattr(options, name) for name in ("ignore_columns", "header", "missing")
-        },
-    }
-
-
-def task_in(folder: Path) -> Task | None:
-    with _reading(folder) as content:
-        if not (found := content.get("task")):
-            return None
-        features = {
-            n: (np.dtype(dtype), tuple(shape)) for n, (dtype, shape) in found["features"].items()
-        }
-        train = Remote(found["sites"], features, found["recipe"], found["leaks"])
-        encoding = Encoding(**train.recipe["encoding"] | {"inputs": found["inputs"]})
-        options = Options(**found["options"], known=Known(**found["known"]))
-        details = loading.Details(encoding, Report(left_out=dict(found["left_out"])), options)
-        return loading.assembled(train, survey.test_set(train, found["has_test"]), details)
 
 
 @contextlib.contextmanager

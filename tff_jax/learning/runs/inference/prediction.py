@@ -1,6 +1,5 @@
 """Uses a run's trained model on new data."""
 
-import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,9 @@ from tff_jax.data._dataset import FederatedData, rows_of
 from tff_jax.data._table import nested, path_of
 from tff_jax.data.readers import files
 from tff_jax.data.readers.files import Readable
-from tff_jax.data.tasks.encoding import Encoding
+from tff_jax.data.tasks.kinds.decoding import Columns, Outputs
+from tff_jax.data.tasks.kinds.kind import Kind
+from tff_jax.data.tasks.stored.task_file import Stored
 from tff_jax.learning.models import precision, weights
 from tff_jax.learning.models.model import Call, Model, Network
 from tff_jax.learning.models.objectives import endings
@@ -27,8 +28,6 @@ from tff_jax.learning.runs.inference.trained import Maker
 from tff_jax.learning.training.evaluating import batch_sizes
 from tff_jax.learning.training.evaluating.evaluation import evaluate
 from tff_jax_proto.files import write_pieces
-
-Columns = dict[str, np.ndarray]
 
 _BATCH = 256
 _ROWS_AT_A_TIME = 4096
@@ -76,21 +75,17 @@ def predict(
     target = None if out is None else Path(out).expanduser()
     if target:
         destinations.check(target, [source], runs=[Path(run)])
-    network, stored, is_clustering = trained.opened(run, model)
+    network, stored, kind = trained.opened(run, model)
     reader = new_data.Reader(source, stored, reading)
     new = reader.unlabelled()
     files.tell(reader.known)
-    outputs, are_probabilities = _outputs(network, new.encoded, stored.encoding.is_language)
-    if stored.encoding.is_language and (tokenizer := stored.encoding.processor):
-        texts = [tokenizer.own.decode([int(token)]) for token in outputs[:, 0]]
-        results = {"prediction": np.array(texts, object), "probability": outputs[:, 1]}
-    elif is_clustering:
-        results = {"prediction": outputs.argmin(axis=1)}
-    elif stored.encoding.classes is None:
-        results = _spread(outputs)
-    else:
-        results = _classified(outputs, are_probabilities, stored.encoding, stored.shapes["y"])
-    columns = {f"input_{n}" if n in ("row", *results) else n: x for n, x in _names(new).items()}
+    results = kind.decode(stored.encoding, _outputs(network, new.encoded, kind, stored))
+
+    columns = {}
+    for name, values in _identifiers(new).items():
+        is_taken = name == "row" or name in results
+        columns[f"input_{name}" if is_taken else name] = values
+    # The examples were read client after client, and go back into the source's order.
     order = np.argsort(rows_of(new.columns).numbers)
     columns = {name: values[order] for name, values in (columns | results).items()}
     columns = {"row": np.arange(len(order)) + 1, **columns}
@@ -120,87 +115,64 @@ def evaluate_run(
     Returns:
         What `evaluate` does, with `per_client` if the data has clients.
     """
-    network, stored, is_clustering = trained.opened(run, model)
+    network, stored, kind = trained.opened(run, model)
     reader = new_data.Reader(source, stored, reading)
-    data = _dataset.without_empty(reader.to_evaluate(has_labels=not is_clustering))
+    data = _dataset.without_empty(reader.to_evaluate(kind.has_labels))
     files.tell(reader.known)
-    return evaluate(
-        Model(network), None, data, per_client=not _dataset.is_central(data), metrics=metrics
-    )
+    has_clients = not _dataset.is_central(data)
+    return evaluate(Model(network), None, data, per_client=has_clients, metrics=metrics)
 
 
 def as_csv(columns: Columns) -> Iterator[bytes]:
+    """Yields a CSV file of the columns, a few thousand rows at a time."""
     yield logs.to_csv([list(columns)])
-    for start in range(0, len(next(iter(columns.values()))), _ROWS_AT_A_TIME):
-        yield logs.to_csv(
-            zip(*(x[start : start + _ROWS_AT_A_TIME].tolist() for x in columns.values()))
-        )
+    count = len(next(iter(columns.values())))
+    for start in range(0, count, _ROWS_AT_A_TIME):
+        pieces = [values[start : start + _ROWS_AT_A_TIME].tolist() for values in columns.values()]
+        yield logs.to_csv(zip(*pieces))
 
 
-def _outputs(network: Network, data: FederatedData, is_language: bool) -> tuple[np.ndarray, bool]:
-    """For each example, and whether they are probabilities."""
+def _outputs(network: Network, data: FederatedData, kind: Kind, stored: Stored) -> Outputs:
+    """Applies a model to each example."""
+    frozen = frozenset(network.frozen_state.values())
 
-    def forward(whole: Any, x: Tree, mask: jax.Array) -> Any:
-        def outputs(params: Any, x: Tree) -> Any:
-            frozen = frozenset(network.frozen_state.values())
-            return network.forward(
-                params, whole[1], Call(x, mask, jax.random.key(0), False, frozen)
-            )
+    def forward(all_weights: Tree, x: Tree, mask: jax.Array) -> Any:
+        params, state = all_weights
 
-        result = trees.widen(precision.computed_in(network.compute_dtype, outputs, whole[0], x)[0])
-        return _next_token(result, x["attention_mask"]) if is_language else result
+        def apply(params: Tree, x: Tree) -> Any:
+            return network.forward(params, state, Call(x, mask, jax.random.key(0), False, frozen))
 
-    whole = jax.tree.map(jax.device_put, weights.joined(network.shared, network.local))
-    compiled, rows, results = functools.partial(jax.jit(forward), whole), rows_of(data), []
-    size = batch_sizes.largest(network, data, _BATCH)
+        outputs, _ = precision.computed_in(network.compute_dtype, apply, params, x)
+        return kind.condense(stored.encoding, trees.widen(outputs), x)
+
+    compiled = jax.jit(forward)
+    all_weights = jax.tree.map(jax.device_put, weights.joined(network.shared, network.local))
+    results = []
+    for x, mask in _batches(data, batch_sizes.largest(network, data, _BATCH)):
+        result = compiled(all_weights, x, mask)
+        if not isinstance(result, jax.Array):
+            raise TypeError("To predict, the model must give one array of outputs.")
+        results.append(np.asarray(result)[mask])
+    values = np.concatenate(results)
+    if not np.isfinite(values).all():
+        raise ValueError("Some of the model's outputs are not finite. Its run may have diverged.")
+    last_batch = trees.as_arrays((x, mask))
+    are_probabilities = endings.are_probabilities(lambda: forward(all_weights, *last_batch))
+    return Outputs(values, are_probabilities, label_shape=stored.shapes.get("y", ()))
+
+
+def _batches(data: FederatedData, size: int) -> Iterator[tuple[Tree, np.ndarray]]:
+    """Yields each batch's `x` and mask. The last one repeats its examples to keep the size."""
+    rows = rows_of(data)
     names = [name for name in data.features if path_of(name)[0] == "x"]
     for start in range(0, len(rows.numbers), size):
         numbers = rows.numbers[start : start + size]
-        x = nested(rows._replace(numbers=np.resize(numbers, size)).read(*names))["x"]
-        batch = x, np.arange(size) < len(numbers)
-        if not isinstance(result := compiled(*batch), jax.Array):
-            raise TypeError("To predict, the model must give one array of outputs.")
-        results.append(np.asarray(result)[: len(numbers)])
-    if not np.isfinite(outputs := np.concatenate(results)).all():
-        raise ValueError("Some of the model's outputs are not finite. Its run may have diverged.")
-    return outputs, endings.are_probabilities(lambda: forward(whole, *trees.as_arrays(batch)))
+        padded = rows._replace(numbers=np.resize(numbers, size))
+        yield nested(padded.read(*names))["x"], np.arange(size) < len(numbers)
 
 
-def _next_token(logits: jax.Array, attended: jax.Array) -> jax.Array:
-    """The likeliest one after each text, and its probability."""
-    last = logits[np.arange(len(logits)), attended.sum(axis=1) - 1]
-    return jax.numpy.stack([last.argmax(axis=1), jax.nn.softmax(last).max(axis=1)], axis=1)
-
-
-def _spread(values: np.ndarray) -> Columns:
-    """A column for each of an example's values."""
-    values = values.reshape(len(values), -1)
-    if values.shape[1] == 1:
-        return {"prediction": values[:, 0]}
-    return {f"prediction_{place}": column for place, column in enumerate(values.T)}
-
-
-def _classified(
-    outputs: np.ndarray, are_probabilities: bool, encoding: Encoding, shape: tuple[int, ...]
-) -> Columns:
-    classes = encoding.classes or []
-    scores = outputs.astype(np.float64).reshape(len(outputs), *shape, -1)
-    if scores.shape[-1] == 1 and len(classes) == 2:  # One output, for the second class.
-        first = 1 - scores if are_probabilities else np.zeros_like(scores)
-        scores = np.concatenate([first, scores], axis=-1)
-    if scores.shape[-1] != len(classes):
-        raise ValueError(f"The model gives {scores.shape[-1]} scores for {len(classes)} classes.")
-    labels = np.array(classes, object if isinstance(classes[0], str) else None)[scores.argmax(-1)]
-    if shape:
-        return _spread(labels.sum(axis=1) if classes == encoding.vocabulary else labels)
-    if not are_probabilities:
-        powers = np.exp(scores - scores.max(axis=1, keepdims=True))
-        scores = powers / powers.sum(axis=1, keepdims=True)
-    return {"prediction": labels} | {f"probability_{c}": x for c, x in zip(classes, scores.T)}
-
-
-def _names(new: new_data.Unlabelled) -> Columns:
-    """The client and the ids of each example."""
+def _identifiers(new: new_data.Unlabelled) -> Columns:
+    """Returns the client and the ids of each example."""
     data = new.columns
     columns = {name: rows_of(data).column(name) for name in new.names}
     if _dataset.is_central(data):

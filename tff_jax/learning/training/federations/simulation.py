@@ -93,7 +93,7 @@ class Simulation:
     # Rounds.
 
     def cohort(self, clients: np.ndarray, work: LocalWork) -> api.ClientArray:
-        return _dataset.cohort_by_id(
+        return _dataset.cohort_of_run(
             self.data,
             clients,
             work.batch_size,

@@ -107,7 +107,7 @@ class Sites:
 
     def cohort(self, clients: np.ndarray, work: LocalWork) -> api.ClientArray:
         """The result is only a description, from which each site makes its own batches."""
-        return _dataset.cohort_by_id(
+        return _dataset.cohort_of_run(
             self.data,
             clients,
             work.batch_size,

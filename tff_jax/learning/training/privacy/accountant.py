@@ -4,7 +4,6 @@ import bisect
 import dataclasses
 import math
 import warnings
-from collections.abc import Sequence
 
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
@@ -126,22 +125,6 @@ class PrivacyAccountant:
         ledgers = [*self._at_start.ledgers, spent]
         return ledger.epsilon(ledgers, limit.delta, self._mechanism.accountant)
 
-    def inferred(self, rows: Sequence[Row], is_noise_known: bool) -> Ledger:
-        """What `rows` spent, for a run that stored no ledger. Their epsilon shows their noise."""
-        stored = [row for row in rows if "epsilon" in row and self.is_reported]
-        for row in stored:
-            now = ledger.epsilon([[self.spending(row["round"])]], self.delta, "rdp")
-            if not math.isclose(now, row["epsilon"], rel_tol=1e-3):
-                raise ValueError(
-                    f"The stored run had spent epsilon {row['epsilon']:.4g} by round "
-                    f"{row['round']}, where this noise would spend {now:.4g}. Resume it with the "
-                    "noise that it began with, or use another folder."
-                )
-        if is_noise_known or len(stored) == len(rows):
-            return [self.spending(len(rows))]
-        warnings.warn(
-            "Epsilon won't be reported, because the stored run doesn't show how much noise its "
-            "rounds had. If it was this much, aggregators.epsilon gives it.",
-            stacklevel=2,
-        )
-        return [self.spending(len(rows))._replace(noise_multiplier=math.nan)]
+    def rdp_epsilon(self, rounds: int) -> float:
+        """Returns what so many of this run's rounds spend by themselves, by Rényi accounting."""
+        return ledger.epsilon([[self.spending(rounds)]], self.delta, "rdp")

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,8 @@ from tff_jax.aggregators._privacy.ledger import Ledger
 from tff_jax.aggregators._privacy.mechanism import Mechanism
 from tff_jax.data import Task
 from tff_jax.data._dataset import FederatedData, is_central
-from tff_jax.data.tasks.loading import details_of
+from tff_jax.data.tasks.stored import migration
+from tff_jax.data.tasks.task import details_of
 from tff_jax.learning.algorithms import algorithm as algorithms
 from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.models.model import Model
@@ -58,6 +60,11 @@ class Rules:
     counts_earlier_runs: bool = True
     column: str | None = None
     exemptions: tuple[str, ...] = ()
+
+
+def rules_in(folder: Path | None) -> Rules:
+    """Returns the rules of the run in a folder, which are today's if it is a new one."""
+    return Rules(**migration.privacy_rules(folder))
 
 
 class SetUp(NamedTuple):

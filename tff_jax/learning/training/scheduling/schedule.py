@@ -78,10 +78,6 @@ class Schedule:
         """The updates that the server waits for, if the algorithm is asynchronous."""
         return self.traced_round.buffer if self.traced_round else None
 
-    @property
-    def by_id(self) -> bool:
-        return self.seeded_by is None
-
     def check(self) -> None:
         """Refuses now what would otherwise fail in the first round."""
         population = len(self.data)

@@ -7,8 +7,9 @@ import federated_language as fl
 from federated_language import program
 
 from tff_jax._support import checks
-from tff_jax.data._dataset import FederatedData, cohort_type, digest, rows_of
+from tff_jax.data._dataset import FederatedData, cohort_type, digest
 from tff_jax.data._samplers import UniformSampler
+from tff_jax.data.tasks.stored import migration
 from tff_jax.learning.training.scheduling.schedule import Schedule
 from tff_jax_executor import api
 
@@ -56,9 +57,6 @@ class DataSource(program.FederatedDataSource):
         population = len(self._data)
         if cohort_size is None:
             cohort_size = population
-        seeded_by = None
-        if version == 1:
-            seeded_by = FederatedData(range(population), self._data.sizes, rows_of(self._data))
         return Schedule(
             data=self._data,
             sampler=UniformSampler(population, cohort_size, seed=self._seed),
@@ -66,7 +64,7 @@ class DataSource(program.FederatedDataSource):
             epochs=self._epochs,
             steps=self._steps,
             seed=self._seed,
-            seeded_by=seeded_by,
+            seeded_by=migration.iterator_seeding_data(version, self._data),
         )
 
 

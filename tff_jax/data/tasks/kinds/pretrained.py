@@ -1,0 +1,196 @@
+"""A pretrained model's task: texts for its tokenizer, or images for its image processor."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tff_jax._support import checks
+from tff_jax._support.aliases import Tree
+from tff_jax.data import _table
+from tff_jax.data._dataset import is_central, rows_of
+from tff_jax.data._table import Features, Rows
+from tff_jax.data.tasks.columns import census, labels, roles, spellings
+from tff_jax.data.tasks.encoding import Encoding, Entry, Targets, encoded_rows
+from tff_jax.data.tasks.findings import Study
+from tff_jax.data.tasks.kinds import decoding, text
+from tff_jax.data.tasks.kinds.decoding import Columns, Outputs
+from tff_jax.data.tasks.kinds.kind import InputSummary, Kind, Problem
+from tff_jax.data.tasks.processors import ImageProcessor, Note, Processed, Tokenizer
+
+USUAL_LENGTH = 128  # The most tokens of a text, unless the user gives another number.
+
+
+def _fit(problem: Problem) -> Encoding:
+    """Chooses the columns that the model gets. Text with no labels trains a language model."""
+    study = problem.study
+    processor = study.wishes.processor
+    label = problem.label
+    taken = [label, problem.weight]
+    if not study.is_table:
+        taken.append("file")  # An image's path shows its label.
+    candidates = [name for name in study.train.features if name not in taken]
+
+    if isinstance(processor, Tokenizer):
+        names = [name for name in problem.texts if name in candidates]
+        names = names or [_wordiest(study, candidates)]
+        if _is_a_play(study, names, label):
+            label = None
+        if len(names) > (2 if label else 1):
+            raise ValueError("A model takes one --text-column, or with labels a pair.")
+        length = _length(study, processor, names)
+        entries: list[Entry] = [{"column": name, "tokens": length} for name in names]
+    else:
+        entries = [_image_entry(study, candidates)]
+        if label is None:
+            raise ValueError(f"Name its label column. {checks.choices('', study.train.features)}")
+    _report_unused(study, candidates, entries)
+
+    if label:
+        label_entry, classes = labels.learn(study, label, problem.is_test_apart)
+    else:
+        entries[0]["next"] = True
+        label_entry = {"column": entries[0]["column"]}
+        classes = None
+    return Encoding(entries, label_entry, classes, weight=problem.weight, processor=processor)
+
+
+def _is_a_play(study: Study, names: list[str], label: str | None) -> bool:
+    """Whether the labels are only the text's next characters, as a play's reader gives them."""
+    if not label or names != ["x"] or study.is_table or not study.is_text(label):
+        return False
+    return text.characters(study, "x", label).is_each_labelled
+
+
+def _report_unused(study: Study, candidates: list[str], entries: list[Entry]) -> None:
+    used = [entry["column"] for entry in entries]
+    for name in candidates:
+        if name not in used:
+            is_array = bool(study.train.features[name][1])
+            role = None if is_array else roles.of(name, study.train)
+            study.report.left_out[name] = role or "unused"
+
+
+def _wordiest(study: Study, names: list[str]) -> str:
+    """Returns the column of text with the most words."""
+    columns = [name for name in names if study.train.features[name] == (object, ())]
+    sample = census.sample(study.train, *columns) if columns else {}
+    joined = {name: " ".join(spellings.texts(sample[name])) for name in columns}
+    # An image's file has zero bytes near its start.
+    columns = [name for name in columns if "\0" not in joined[name][:100]]
+    if not columns:
+        raise ValueError(f"The model takes text, and no column is. {checks.choices('', names)}")
+    return max(columns, key=lambda name: (len(joined[name].split()), len(joined[name])))
+
+
+def _length(study: Study, tokenizer: Tokenizer, names: list[str]) -> int:
+    """Returns the number of tokens to which texts are padded or cut."""
+    given = study.wishes.max_length
+    if given is not None:
+        if given > tokenizer.most:
+            raise ValueError(f"The model takes {tokenizer.most:,} tokens. Lower --max-length.")
+        return given
+    if not is_central(study.train):
+        study.leaks.append("the longest text, which was found in the data. Give --max-length")
+    limit = min(USUAL_LENGTH, tokenizer.most)
+    longest = 1
+    pieces = (piece for data in (study.train, study.test) for piece in rows_of(data).pieces(*names))
+    for piece in pieces:
+        longest = max([longest, *tokenizer.lengths([piece[name] for name in names])])
+        if longest >= limit:
+            break
+    next_multiple_of_8 = (longest + 7) // 8 * 8
+    return min(next_multiple_of_8, limit)
+
+
+def _image_entry(study: Study, names: list[str]) -> Entry:
+    """Finds the one column of images: files, or pixels from 0 to 1 or from 0 to 255."""
+    first_row = rows_of(study.train).at(slice(1)).read(*names) if names else {}
+    found = [
+        name
+        for name, values in first_row.items()
+        if values.ndim in (3, 4) or isinstance(values[0], bytes)
+    ]
+    if len(found) != 1:
+        raise ValueError(
+            "The model takes one column of images: files, or arrays of rows of pixels. "
+            + checks.choices("", names)
+        )
+    name = found[0]
+    if study.is_text(name):
+        return {"column": name, "image": 255}
+    extremes = np.array([(x.min(), x.max()) for x in census.values(name, study.train)], float)
+    if not 0 <= extremes.min() <= extremes.max() <= 255:
+        raise ValueError(f"The pixels in {name!r} must be from 0 to 1, or from 0 to 255.")
+    return {"column": name, "image": 1 if extremes.max() <= 1 else 255}
+
+
+def _encode(encoding: Encoding, rows: Rows, note: Note) -> Rows:
+    processor = encoding.processor
+    if isinstance(processor, ImageProcessor):
+        return _with_images(encoding, processor, rows)
+    assert processor is not None
+    length = encoding.inputs[0]["tokens"]
+
+    def tokens(piece: Features) -> dict[str, Any]:
+        texts = [piece[name] for name in encoding.input_columns]
+        if not encoding.is_language:
+            return {"x": processor.inputs(texts, length, note)}
+        x, y = processor.shifted(texts[0], length, is_prompt=not encoding.label, note=note)
+        return {"x": x, "y": y}
+
+    return encoded_rows(encoding, rows, tokens)
+
+
+def _with_images(encoding: Encoding, processor: ImageProcessor, rows: Rows) -> Rows:
+    """Encodes the labels now, and each image when it is used."""
+    targets = Targets(encoding, rows)
+    writer = _table.Writer()
+    if encoding.label:
+        for piece in rows.pieces(*targets.columns):
+            writer.append(targets.labels(piece) | targets.weights(piece))
+    entry = encoding.inputs[0]
+    images = Processed(processor, rows, entry["column"], white=entry["image"])
+    table = writer.finish().extended(_table.flattened({"x": {"pixel_values": images}}))
+    return rows.moved(table, np.arange(len(rows.numbers)))
+
+
+def _condense(encoding: Encoding, outputs: Any, x: Tree) -> Any:
+    """Keeps of a language model's logits only the likeliest next token, and its probability."""
+    if not encoding.is_language:
+        return outputs
+    last = outputs[np.arange(len(outputs)), x["attention_mask"].sum(axis=1) - 1]
+    return jnp.stack([last.argmax(axis=1), jax.nn.softmax(last).max(axis=1)], axis=1)
+
+
+def _decode(encoding: Encoding, outputs: Outputs) -> Columns:
+    if not encoding.is_language:
+        return decoding.labels(encoding, outputs)
+    assert encoding.processor is not None
+    tokens, probabilities = outputs.values.T
+    texts = [encoding.processor.own.decode([int(token)]) for token in tokens]
+    return {"prediction": np.array(texts, object), "probability": probabilities}
+
+
+def _summarize(encoding: Encoding, entry: Entry) -> InputSummary:
+    if "tokens" not in entry:
+        return InputSummary(heading="Images", detail="", role="images")
+    tokens = entry["tokens"]
+    return InputSummary(
+        heading="Text", detail=f" ({tokens} tokens)", role=f"text of {tokens} tokens"
+    )
+
+
+KIND = Kind(
+    name="pretrained",
+    suits=lambda problem: problem.study.wishes.processor is not None,
+    fit=_fit,
+    encode=_encode,
+    model=lambda models, task, options: models.pretrained(task, options),
+    restore=lambda models, run: models.restored_pretrained(run),
+    decode=_decode,
+    condense=_condense,
+    is_text=lambda entry: "tokens" in entry,
+    summarize=_summarize,
+)

@@ -1,0 +1,73 @@
+"""The task of a run at real sites, which is kept in `sites.json` so that no site is asked again.
+
+The split stays at the sites. Only the recipe from which each site makes its own is stored here.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from tff_jax.data._remote import Remote
+from tff_jax.data.readers.base import Known, Options
+from tff_jax.data.tasks.at_sites import survey
+from tff_jax.data.tasks.encoding import Encoding
+from tff_jax.data.tasks.findings import Report
+from tff_jax.data.tasks.origins import Json
+from tff_jax.data.tasks.stored import task_file
+from tff_jax.data.tasks.task import Details, Task, assembled, details_of
+
+NAME = "sites.json"
+VERSION = 2
+
+
+def described(task: Task, is_private: bool) -> Json:
+    """Returns what the file has under `task`."""
+    encoding, report, options = details_of(task)
+    train = task.train
+    assert isinstance(train, Remote)
+    known = options.known
+    return {
+        "sites": train.sites,
+        "recipe": train.recipe,
+        "features": {name: [dtype.name, shape] for name, (dtype, shape) in train.features.items()},
+        "inputs": list(map(task_file.public, encoding.inputs)) if is_private else encoding.inputs,
+        "has_test": bool(task.test.ids),
+        "leaks": train.leaks,
+        "left_out": report.left_out,
+        "known": {"order": known.order, "names": known.names, "has_colours": known.has_colours},
+        "options": {
+            "ignore_columns": options.ignore_columns,
+            "header": options.header,
+            "missing": options.missing,
+        },
+    }
+
+
+def task_in(folder: Path) -> Task | None:
+    """Returns the task of the folder's run, if that run was at sites and stored one."""
+    path = folder / NAME
+    if not path.exists():
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+        if content["version"] <= VERSION:
+            task = _parsed(content["task"]) if content.get("task") else None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise ValueError(f"{path} is damaged. Restore it, or use another folder.") from None
+    if content["version"] > VERSION:
+        raise task_file.FromNewerVersion(path)
+    return task
+
+
+def _parsed(found: Json) -> Task:
+    features = {
+        name: (np.dtype(dtype), tuple(shape)) for name, (dtype, shape) in found["features"].items()
+    }
+    train = Remote(found["sites"], features, found["recipe"], found["leaks"])
+    details = Details(
+        encoding=Encoding(**train.recipe["encoding"] | {"inputs": found["inputs"]}),
+        report=Report(left_out=dict(found["left_out"])),
+        options=Options(**found["options"], known=Known(**found["known"])),
+    )
+    return assembled(train, survey.test_set(train, found["has_test"]), details)
