@@ -129,6 +129,7 @@ def test_a_stream_that_goes_to_a_file_is_added_to(cli):
 
 
 @pytest.mark.parametrize("name", ["clients.csv", "task.json", "curves.png"])
+@pytest.mark.usefixtures("shared_rounds")
 def test_a_new_run_spares_what_is_in_its_folder(cli, name):
     Path("clinics", name).write_text(ROWS)
     text = cli("train --data t.csv --model linear --lr 0.1 --rounds 1 --out clinics", 1)

@@ -8,9 +8,10 @@ from unittest import mock
 import pytest
 import safetensors.numpy
 
-from cli_helpers import TABLE, metrics
+from cli_helpers import TABLE, metrics, spec_of
 from helpers import assert_same, count_compiles
-from tff_jax import data, learning
+from learning_helpers import without_plots
+from tff_jax import data, experiment, learning
 from tff_jax._language.tracing import tracer
 
 SMALL = f"{TABLE} --model linear --rounds 4 --clients-per-round 4"
@@ -118,6 +119,7 @@ def test_attacks_and_functions_of_ones_own(cli):
         ("--vary algorithm=fedavg,ditto", "validation_loss and validation_personal_loss"),
     ],
 )
+@pytest.mark.usefixtures("shared_rounds")
 def test_settings_are_ranked_only_by_what_they_share(cli, options, reason):
     line = f"sweep {SMALL} --lr 0.1 --validation-fraction 0.2 {options} --out s"
     text = cli(line, 1 if reason else 0)  # Here, a warning is an error.
@@ -126,6 +128,7 @@ def test_settings_are_ranked_only_by_what_they_share(cli, options, reason):
     assert (reason or "best") in text
 
 
+@pytest.mark.usefixtures("shared_rounds")
 def test_stopping_early_and_starting_from_a_run(cli):
     flags = f"{SMALL} --lr 1e-30 --validation-fraction 0.1"
     cli(f"train {SMALL} --lr 0.5 --out first")
@@ -134,6 +137,7 @@ def test_stopping_early_and_starting_from_a_run(cli):
     assert_same(weights("second"), weights("first"))
 
 
+@pytest.mark.usefixtures("shared_rounds")
 def test_a_warm_start_is_never_tested_on_what_the_earlier_run_trained_on(cli):
     def test_digest(run):
         return json.loads(Path(run, "config.json").read_text())["settings"]["test_digest"]
@@ -153,6 +157,30 @@ def test_a_warm_start_is_never_tested_on_what_the_earlier_run_trained_on(cli):
     cli(f"{warm} --data old.csv --test-fraction 0")
 
 
+@pytest.mark.usefixtures("shared_rounds")
+def test_a_file_and_python_go_on_with_the_same_sweep(cli):
+    Path("spec.toml").write_text("lr = 5\nseed = 1")
+    text = cli(f"sweep {SMALL} --config spec.toml --vary lr=1")
+    (folder,) = Path("runs").iterdir()
+    assert f"to {folder}" in text
+    with without_plots():
+        rows = experiment.sweep(spec_of(f"{SMALL} --config spec.toml"), {"lr": [1, 0.5]})
+    assert [row["lr"] for row in rows] == [1, 0.5]
+    runs = sorted(path.relative_to(folder).as_posix() for path in folder.glob("*/seed-*"))
+    assert runs == ["lr=0.5/seed-1", "lr=1.0/seed-1"]
+
+
+@pytest.mark.slow
+def test_a_sweep_at_sites_gives_what_a_simulated_one_does(cli, federation):
+    federation.start()
+    sweep = "sweep --model linear --rounds 1 --test-fraction 0 --vary lr=0.1,0.3"
+    cli(f"{sweep} --kit kits/server --timeout 60 --out real")
+    cli(f"{sweep} --data data --label-column outcome --out simulated")
+    for run in "lr=0.1/seed-0", "lr=0.3/seed-0":
+        assert_same(weights(f"real/{run}"), weights(f"simulated/{run}"), 0, 3e-7)
+    assert experiment.read_spec(f"real/{run}").federation.kit == federation.kits / "server"
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -164,6 +192,9 @@ def test_a_warm_start_is_never_tested_on_what_the_earlier_run_trained_on(cli):
         ("sweep --vary seed=1,2", "Use --seeds"),
         ("sweep --vary kit=a,b", "It is for real sites"),
         ("sweep --vary min-sites=2,3", "It is for real sites"),
+        ("sweep --kit server --vary test-fraction=0.1,0.2", "can be subtracted"),
+        ("sweep --vary config=a,b", "config can't be varied"),
+        ("sweep --vary device=cpu,gpu", "Make a sweep for each value"),
         ("sweep --vary target=0.5,0.9", "target can't be varied"),
         ("sweep --vary lr=1,2 --mu 1", "--mu needs --algorithm fedprox"),
         ("sweep --vary aggregator=multi-krum:1,2,mode", "got 'mode'"),
