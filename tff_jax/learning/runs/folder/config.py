@@ -31,8 +31,8 @@ VERSION = 3
 # Whoever knows the other clients' data could tell one client's from these. So a private run keeps
 # them in its checkpoints, and not in `config.json`.
 _WITHHELD = ["data_digest", "ids_digest", "test_digest", "validation_digest", "world"]
-# What older runs had for newer settings.
-_BEFORE_THEY_WERE_STORED = dict.fromkeys([
+# A stored run that lacks one of these had none, even if another version stored it.
+_NONE_IF_ABSENT = dict.fromkeys([
     "compute_dtype", "class_weights", "ignore_label", "validation_digest", "monitor", "keep_best",
     "world", "attack", "buffer", "staleness", "noise_seed",
 ])  # fmt: skip
@@ -213,7 +213,7 @@ def _parts_of(content: Json) -> Json:
 
 def continuing(folder: Path, old: Json, new: Json) -> Json:
     """Returns `new` with the identity of the stored run `old`, or refuses it as another run."""
-    was = _BEFORE_THEY_WERE_STORED | old["settings"]
+    was = _NONE_IF_ABSENT | old["settings"]
     now = new["settings"]
     if not migration.withholds(old):
         now = now | new["withheld"]
