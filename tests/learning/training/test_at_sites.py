@@ -157,14 +157,14 @@ def test_a_sweep_ranks_its_settings_as_a_simulation_does(task, own, algorithm, t
     assert_same(weights(tmp_path / "sites" / run), weights(tmp_path / "simulated" / run), 0, 3e-7)
 
 
-def test_k_means_warns_that_a_centroid_can_be_one_persons_row(task, own):
+def test_k_means_is_refused_because_a_centroid_can_be_one_persons_row(federation, surveyed, own):
     everyone = central(own.train)[0]
     outlier = everyone[np.linalg.norm(everyone, axis=1).argmax()]
     # Only that person is nearer to the second of these than to the first.
-    k_means = learning.k_means([0.98 * outlier, 1.01 * outlier], task.train.batch_type(10))
-    with pytest.warns(UserWarning, match="becomes that person's row"):
-        centroids = train(k_means, task.train, 1).weights
-    np.testing.assert_allclose(centroids[1], outlier, atol=1e-5)
+    k_means = learning.k_means([0.98 * outlier, 1.01 * outlier], own.train.batch_type(10))
+    np.testing.assert_allclose(train(k_means, own.train, 1).weights[1], outlier, atol=1e-5)
+    with federation.server(), pytest.raises(ValueError, match="becomes that person's row"):
+        train(k_means, surveyed.train, 1)
 
 
 def test_a_cohort_has_each_site_at_most_once(task, algorithm):

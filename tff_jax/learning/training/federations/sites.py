@@ -7,7 +7,6 @@ broken off, at either end, has changed nothing.
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -75,7 +74,6 @@ class Sites:
         mechanism = request.algorithm.aggregator.privacy
         if mechanism and mechanism.refusal_at_sites:
             raise checks.Unsuitable(mechanism.refusal_at_sites)
-        _warn_of_centroids(request.algorithm)
         return request.algorithm
 
     def _refusals(self, request: RunRequest) -> Iterator[tuple[str, str]]:
@@ -92,6 +90,8 @@ class Sites:
             yield "a buffer", _NEEDS_EVERY_SITE
         if traced_round and traced_round.attack:
             yield "an attack", "it would make real sites send spoiled updates"
+        if _shows_centroids(algorithm):
+            yield "k-means", "a centroid that one person is nearest to becomes that person's row"
         if request.checkpoint_every not in (None, 1) and jax.tree.leaves(algorithm.memory):
             yield (
                 "checkpoint_every with clients that keep a state",
@@ -186,12 +186,7 @@ class Sites:
         return [site for site in self.data.everyone if site not in answered]
 
 
-def _warn_of_centroids(algorithm: Algorithm) -> None:
+def _shows_centroids(algorithm: Algorithm) -> bool:
     """A site counts the people behind a whole sum. It can't see how they fall into clusters."""
     origin = origins.of(algorithm)
-    if origin and origin.name == "k_means" and not algorithm.aggregator.privacy:
-        warnings.warn(
-            "A centroid that only one person is nearest to becomes that person's row, and the "
-            "sites can't check for that. Treat the centroids as you would the sites' data.",
-            stacklevel=5,
-        )
+    return origin is not None and origin.name == "k_means"
