@@ -20,9 +20,13 @@ def of_classes(logits, y, weights):
     logits = np.c_[0 * logits, logits] if logits.shape[1] == 1 else logits
     weights = np.repeat(weights, y.size // len(weights))
     counts = y.ravel() != -100
-    logits, y, w = logits[counts], y.ravel()[counts].astype(int), {"sample_weight": weights[counts]}
-    chances, guess = scipy.special.softmax(logits, 1), logits.argmax(1)
-    classes, is_binary = np.arange(logits.shape[1]), logits.shape[1] == 2
+    logits = logits[counts]
+    y = y.ravel()[counts].astype(int)
+    w = {"sample_weight": weights[counts]}
+    chances = scipy.special.softmax(logits, 1)
+    guess = logits.argmax(1)
+    classes = np.arange(logits.shape[1])
+    is_binary = logits.shape[1] == 2
     found = {
         "accuracy": sk.accuracy_score(y, guess, **w),
         "balanced_accuracy": sk.balanced_accuracy_score(y, guess, **w),
@@ -36,7 +40,8 @@ def of_classes(logits, y, weights):
     for suffix, average in averages.items():
         scores = sk.precision_recall_fscore_support(y, guess, average=average, zero_division=0, **w)
         found |= {name + suffix: x for name, x in zip(["precision", "recall", "f1"], scores)}
-    ranked, bins = [1] if is_binary else np.unique(y), 2**17 // len(classes)
+    ranked = [1] if is_binary else np.unique(y)
+    bins = 2**17 // len(classes)
 
     def nudged(c, ways):
         odds = logits[:, c] - scipy.special.logsumexp(np.delete(logits, c, 1), 1)
@@ -86,7 +91,8 @@ NAMES = ["two classes", "one logit", "five classes", "tokens", "far from zero", 
 def check(name):
     """In evaluation, for each client, and in a round of training that changes nothing."""
     outputs, y, oracle = _draw(name)
-    outputs, weights = outputs.astype("f"), np.ones(COUNT, "f")
+    outputs = outputs.astype("f")
+    weights = np.ones(COUNT, "f")
     examples = {"x": outputs, "y": y}
     if name in ("one logit", "five classes", "three targets"):
         weights = examples["example_weight"] = np.random.default_rng(0).random(COUNT, "f") * 3

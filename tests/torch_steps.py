@@ -33,7 +33,9 @@ def by_pytorch(module, x, y, rate=0.5):
 
 
 def by_a_round(module, x, y, rate=0.5, padding=0):
-    clients, model, size = data.from_arrays((x, y)), learning.from_torch(module), len(y) + padding
+    clients = data.from_arrays((x, y))
+    model = learning.from_torch(module)
+    size = len(y) + padding
     algorithm = learning.fed_avg(model, clients.batch_type(size), rate)
     state, metrics, _ = algorithm.next(algorithm.initialize(), clients.cohort([0], size))
     return metrics["loss"], model.weights(state)
@@ -41,10 +43,8 @@ def by_a_round(module, x, y, rate=0.5, padding=0):
 
 def assert_same_step(module, x, y, rate=0.5, padding=0, tolerance=1e-4):
     """Each weight's change is compared, relative to the largest change of any."""
-    (loss, ours), (expected, theirs) = (
-        by_a_round(module, x, y, rate, padding),
-        by_pytorch(module, x, y, rate),
-    )
+    loss, ours = by_a_round(module, x, y, rate, padding)
+    expected, theirs = by_pytorch(module, x, y, rate)
     np.testing.assert_allclose(loss, expected, tolerance)
     first = module.state_dict()
     largest = max((theirs[n] - first[n]).abs().max().item() for n, _ in module.named_parameters())

@@ -197,7 +197,8 @@ class TestOnTwoWorkers:
             metric_cases.check(name)
 
     def test_ragged_values_are_stored_between_stages_and_returned(self, shared):
-        double, total = tff.jax_computation(lambda x: 2 * x), tff.jax_computation(lambda x: x.sum())
+        double = tff.jax_computation(lambda x: 2 * x)
+        total = tff.jax_computation(lambda x: x.sum())
 
         @tff.federated_computation(clients((np.int64, [None])))
         def centred(xs):
@@ -225,11 +226,14 @@ class TestOnTwoWorkers:
     @pytest.mark.parametrize("limit", ["1G", "0"], ids=["memory", "shared path"])
     def test_data_is_sent_once_and_released_with_its_owner(self, limit, shared, monkeypatch):
         monkeypatch.setenv("TFF_JAX_DATA_MEMORY", limit)
-        dataset, sent, submit = tff.data.from_clients(enumerate(CLIENTS)), [], shared.client.submit
+        dataset = tff.data.from_clients(enumerate(CLIENTS))
+        sent = []
+        submit = shared.client.submit
 
         def watched(function, *args, **options):
             future = submit(function, *args, **options)
-            sent.extend([future.key] * hasattr(getattr(args[0], "content", None), "row_bytes"))
+            if hasattr(getattr(args[0], "content", None), "row_bytes"):  # It is a table of data.
+                sent.append(future.key)
             return future
 
         monkeypatch.setattr(shared.client, "submit", watched)
@@ -256,7 +260,8 @@ class TestOnTwoWorkers:
             return submit(function, *args, **options)
 
         with shared.context():
-            totals, submit = [received()], shared.client.submit
+            totals = [received()]
+            submit = shared.client.submit
             for _ in range(2):
                 run(algorithm("fed_avg"), [range(8)], dataset)
                 totals.append(received())
@@ -270,7 +275,9 @@ class TestOnTwoWorkers:
         model = tff.learning.from_jax(
             lambda p, x: x @ p["table"][:, :3] @ p["w"], params, frozen="table", loss=optax.l2_loss
         )
-        built, sent, submit = tff.learning.fed_avg(model, TYPE, 0.01), [], shared.client.submit
+        built = tff.learning.fed_avg(model, TYPE, 0.01)
+        sent = []
+        submit = shared.client.submit
 
         def watched(function, *args, **options):
             sent[-1] += len(distributed.protocol.pickle.dumps((args, options)))

@@ -44,7 +44,8 @@ def linen():
 def flax_nnx():
     class Module(nnx.Module):
         def __init__(self):
-            self.w, self.rngs = nnx.Param(jnp.zeros(())), nnx.Rngs(0)
+            self.w = nnx.Param(jnp.zeros(()))
+            self.rngs = nnx.Rngs(0)
 
         def __call__(self, x, train):
             return self.w[...] * (erase(self.rngs(), x) if train else x)

@@ -56,8 +56,10 @@ def test_an_ending_is_told_from_its_operations(name):
 
 
 def test_a_sigmoid_is_measured_as_a_probability_in_training_and_testing():
-    x, y = LOGITS[:, 0], LABELS == 0
-    chances, clients = scipy.special.expit(x), data.from_arrays((x, y), np.arange(45) % 4)
+    x = LOGITS[:, 0]
+    y = LABELS == 0
+    chances = scipy.special.expit(x)
+    clients = data.from_arrays((x, y), np.arange(45) % 4)
     expected = {
         "precision": sk.precision_score(y, chances > 0.5),
         "perplexity": np.exp(sk.log_loss(y, chances)),
@@ -75,7 +77,8 @@ def test_a_softmax_only_outside_training_is_noticed():
     def apply(w, x, training):
         return w * x if training else softmax(w * x)
 
-    model, clients = learning.from_jax(apply, 1.0), data.from_arrays((LOGITS, LABELS))
+    model = learning.from_jax(apply, 1.0)
+    clients = data.from_arrays((LOGITS, LABELS))
     learning.fed_avg(model, clients.batch_type(8), 0.1)
     got = learning.evaluate(model, None, clients, metrics="perplexity")
     expected = sk.log_loss(LABELS, scipy.special.softmax(LOGITS, 1))

@@ -7,8 +7,11 @@ from helpers import assert_same
 from tff_jax import data, learning
 
 RNG = np.random.default_rng(0)
-X, Y, OWNERS = np.float32(RNG.normal(size=(12, 3))), RNG.integers(0, 2, 12), np.arange(12) % 3
-PARTS, START = {"width": X[:, :1], "depth": X[:, 1:]}, np.float32(RNG.normal(size=(3, 2)))
+X = np.float32(RNG.normal(size=(12, 3)))
+Y = RNG.integers(0, 2, 12)
+OWNERS = np.arange(12) % 3
+PARTS = {"width": X[:, :1], "depth": X[:, 1:]}
+START = np.float32(RNG.normal(size=(3, 2)))
 
 
 def by_keywords(w, width, depth):

@@ -178,7 +178,8 @@ def test_central_data_gets_no_clients_layers():
     model = learning.from_jax(
         lambda p, x: p["w"] * x + p["b"], {"w": 1.0, "b": 0.0}, loss=squared, local="b"
     )
-    algorithm, central = learning.fed_avg(model, clients.batch_type(8), 0.3), (SCORES, TARGETS)
+    algorithm = learning.fed_avg(model, clients.batch_type(8), 0.3)
+    central = (SCORES, TARGETS)
     with pytest.warns(UserWarning, match="test set is central"):
         result = learning.train(algorithm, clients, 2, test=central, progress=False)
     expected = pytest.approx(sk.mean_squared_error(TARGETS, result.weights["w"] * SCORES), 1e-5)
@@ -196,11 +197,14 @@ def test_central_data_gets_no_clients_layers():
 def test_accuracy_takes_the_first_of_tied_logits_however_many(seed):
     rng = np.random.default_rng(seed)
     classes = [5, 2**14, 2**14 + rng.integers(1, 999)][seed % 3]
-    logits, places = np.float32(rng.normal(size=(40, classes))), rng.integers(0, classes, (40, 3))
+    logits = np.float32(rng.normal(size=(40, classes)))
+    places = rng.integers(0, classes, (40, 3))
     places[:4] = [classes - 1, classes - 2, classes - 1]
     places[::2].sort(axis=1)
     np.put_along_axis(logits, places, 9, axis=1)
-    logits[-3], logits[-2:], places[-2:] = -np.inf, [[np.nan], [-np.inf]], 0
+    logits[-3] = -np.inf
+    logits[-2:] = [[np.nan], [-np.inf]]
+    places[-2:] = 0
     expected = (logits.argmax(1) == places[:, 0]) & ~np.isnan(logits[:, 0])
     assert 5 < expected.sum() < 35
     np.testing.assert_array_equal(jax.jit(losses.accuracy)(logits, places[:, 0]), expected)

@@ -346,10 +346,8 @@ def test_fine_tuning_takes_an_array_as_its_rate():
 def test_initialize_gives_the_same_state_called_nested_or_saved(tmp_path):
     initialize = learning.fed_adam(LINEAR, DATA.batch_type(4), 0.1, 0.1).initialize
     tff.save(initialize, tmp_path / "initialize")
-    loaded, nested = (
-        tff.load(tmp_path / "initialize"),
-        tff.federated_computation(lambda: initialize()),
-    )
+    loaded = tff.load(tmp_path / "initialize")
+    nested = tff.federated_computation(lambda: initialize())
     assert loaded.type_signature.is_equivalent_to(initialize.type_signature)
     assert_same(initialize().weights.params, W)
     assert_same(nested(), initialize(), rtol=0, atol=0)

@@ -11,10 +11,12 @@ from helpers import assert_same
 from tff_jax import aggregators, data, learning
 
 RNG = np.random.default_rng(0)
-X, START = RNG.normal(size=(23, 2, 4)).astype("f"), RNG.normal(size=(4, 3)).astype("f")
+X = RNG.normal(size=(23, 2, 4)).astype("f")
+START = RNG.normal(size=(4, 3)).astype("f")
 Y = np.sort(RNG.choice([-100, 0, 0, 1, 2], (23, 2)), axis=0)  # The first client has only -100.
 OWNERS = np.repeat([0, 1, 2, 3], [2, 13, 1, 7])
-OF_EXAMPLES, OF_CLASSES = RNG.random(23).astype("f") * 4, np.array([0.5, 9, 2])
+OF_EXAMPLES = RNG.random(23).astype("f") * 4
+OF_CLASSES = np.array([0.5, 9, 2])
 entropy = optax.softmax_cross_entropy_with_integer_labels
 
 
@@ -37,7 +39,8 @@ def test_a_round_of_fed_sgd_follows_the_central_weighted_gradient(loss):
     result = learning.train(learning.fed_sgd(model, clients.batch_type(5), 1.0), clients, 1)
     value, gradient = jax.device_get(central(START))
     assert_same(result.weights, START - gradient, atol=1e-5)
-    (row,), counted = result.metrics, OF_EXAMPLES[:, None] * (Y != -100)
+    (row,) = result.metrics
+    counted = OF_EXAMPLES[:, None] * (Y != -100)
     assert (row["clients"], row["train_loss"]) == (3, pytest.approx(float(value), 1e-5))
     accuracy = np.average((X @ START).argmax(-1) == Y, weights=counted)
     assert row["train_accuracy"] == pytest.approx(accuracy, 1e-5)

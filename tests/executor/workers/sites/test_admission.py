@@ -28,7 +28,8 @@ def identity(folder):
 @contextlib.contextmanager
 def dialling(federation, *own, metadata=None):
     """A bare connection to the server, with the key and the certificate `own`."""
-    trusted, stream = (federation.kits / "east" / kits.TRUSTED).read_bytes(), streams.Stream()
+    trusted = (federation.kits / "east" / kits.TRUSTED).read_bytes()
+    stream = streams.Stream()
     with grpc.secure_channel(
         federation.address, grpc.ssl_channel_credentials(trusted, *own)
     ) as channel:

@@ -126,7 +126,8 @@ def test_a_large_masked_sum_keeps_small_numbers_beside_large_ones(sites):
 
 @pytest.mark.parametrize(("size", "number"), [(5000, -np.inf), (5000, np.nan), (2, np.nan)])
 def test_a_value_out_of_range_is_an_error_that_names_no_site(federation, sites, size, number):
-    total, values = summing(tff.TensorType(np.float32, [size])), np.ones((3, size), np.float32)
+    total = summing(tff.TensorType(np.float32, [size]))
+    values = np.ones((3, size), np.float32)
     values[1, -1] = number
     told = federation.threads["north"].told
     before = len(told)
@@ -142,7 +143,8 @@ def test_a_secure_sum_is_masked_even_where_others_are_plain(federation):
     def both(plain, secret):
         return tff.federated_sum(plain), tff.federated_secure_sum(secret, 2**29)
 
-    plain, secret = np.int32(123_456_789), np.int32(234_567_891)
+    plain = np.int32(123_456_789)
+    secret = np.int32(234_567_891)
     with federation.server(masked=False), recording() as frames:
         assert both([plain] * 3, [secret] * 3) == (3 * plain, 3 * secret)
         with pytest.raises(ValueError, match="west refused"):

@@ -13,7 +13,8 @@ from site_helpers import CONSENTING, LENIENT, NAMES, Federation, before_asking, 
 from tff_jax._site.approvals import Policy
 from tff_jax._site.conversation import Conversation
 
-TOTAL, VALUES = summing(), [1, 20, 300]
+TOTAL = summing()
+VALUES = [1, 20, 300]
 POINTS = ["offer", "make_deal_key", "deal", "compute", "make_key", "collect", "upload", "unlock"]
 
 

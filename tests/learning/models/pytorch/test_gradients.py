@@ -12,7 +12,9 @@ from torch_steps import assert_same_step, by_a_round  # noqa: E402
 
 nn = torch.nn
 RNG = np.random.default_rng(0)
-X, STEPS, Y = np.float32(RNG.normal(size=(4, 4))), np.float32(RNG.normal(size=(3, 5, 4))), [0, 2, 1]
+X = np.float32(RNG.normal(size=(4, 4)))
+STEPS = np.float32(RNG.normal(size=(3, 5, 4)))
+Y = [0, 2, 1]
 
 
 class Between(nn.Module):
@@ -22,7 +24,8 @@ class Between(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.first = nn.ModuleList(nn.Linear(4, 4) for _ in functions)
-        self.functions, self.last = functions, nn.Linear(4, 3)
+        self.functions = functions
+        self.last = nn.Linear(4, 3)
 
     def forward(self, x):
         return self.last(sum(f(layer(x)) for f, layer in zip(self.functions, self.first)))
@@ -137,7 +140,8 @@ def test_what_is_refused(function, cause):
 
 
 def test_a_hook_on_a_layer_or_a_weight_is_refused():
-    first, second = Between(torch.tanh), Between(torch.tanh)
+    first = Between(torch.tanh)
+    second = Between(torch.tanh)
     first.last.register_full_backward_hook(lambda *_: None)
     second.last.bias.register_hook(torch.neg)
     for module, name in (first, "last"), (second, "last.bias"):
@@ -148,7 +152,9 @@ def test_a_hook_on_a_layer_or_a_weight_is_refused():
 class Sequence(nn.Module):
     def __init__(self, layer, call):
         super().__init__()
-        self.layer, self.call, self.last = layer, call, nn.Linear(4, 3)
+        self.layer = layer
+        self.call = call
+        self.last = nn.Linear(4, 3)
 
     def forward(self, x):
         return self.last(self.call(self.layer, x))

@@ -12,7 +12,8 @@ RNG = np.random.default_rng(0)
 ATTENDED = np.int64(np.arange(6) < np.array([[6], [4], [3]]))
 TEXT = {"input_ids": RNG.integers(1, 16, (3, 6)) * ATTENDED, "attention_mask": ATTENDED}
 NEXT = np.where(ATTENDED, np.roll(TEXT["input_ids"], -1, axis=1), -100)
-IMAGES, CLASSES = np.float32(RNG.normal(size=(3, 3, 8, 8))), np.array([0, 2, 1])
+IMAGES = np.float32(RNG.normal(size=(3, 3, 8, 8)))
+CLASSES = np.array([0, 2, 1])
 SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 WORDS = SIZES | {"vocab_size": 16, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
 

@@ -10,7 +10,8 @@ pytestmark = pytest.mark.slow
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
-RNG, SHAPE = np.random.default_rng(0), (2, 2, 4, 6, 6)  # Of `x` and `y` together.
+RNG = np.random.default_rng(0)
+SHAPE = (2, 2, 4, 6, 6)  # Of `x` and `y` together.
 POINTS = {
     "ordinary": RNG.normal(size=SHAPE),
     "zeros": np.zeros(SHAPE),
@@ -111,7 +112,8 @@ def weighted_sum(results, convert):
 def test_values_and_gradients(family):
     from tff_jax.learning.models.pytorch import graph, tracing
 
-    module, texts = Each(), list(expressions(family))
+    module = Each()
+    texts = list(expressions(family))
     leaves, structure = jax.tree.flatten(dict.fromkeys(texts, jax.ShapeDtypeStruct(SHAPE, "f")))
     traced = tracing.trace(module, True, frozenset(), tuple(leaves), structure)
 
@@ -120,7 +122,8 @@ def test_values_and_gradients(family):
         results, _ = graph.interpret(traced, {"places": jax.numpy.asarray(PLACES.numpy())}, call)
         return weighted_sum(results, np.asarray), results
 
-    differentiated, wrong = jax.jit(jax.grad(ours, has_aux=True)), []
+    differentiated = jax.jit(jax.grad(ours, has_aux=True))
+    wrong = []
     for point, pair in POINTS.items():
         gradients, results = differentiated(dict.fromkeys(texts, np.float32(pair)))
         tensors = {text: torch.tensor(np.float32(pair), requires_grad=True) for text in texts}

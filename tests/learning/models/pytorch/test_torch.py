@@ -14,7 +14,8 @@ pytestmark = pytest.mark.slow
 torch = pytest.importorskip("torch")
 nn = torch.nn
 RNG = np.random.default_rng(0)
-IMAGES, TOKENS = RNG.normal(size=(7, 2, 8, 8)).astype("f"), RNG.integers(0, 9, (7, 5))
+IMAGES = RNG.normal(size=(7, 2, 8, 8)).astype("f")
+TOKENS = RNG.integers(0, 9, (7, 5))
 LABELS = RNG.integers(0, 3, 7)
 
 
@@ -50,7 +51,8 @@ class Text(nn.Module):
         self.embed = nn.Embedding(9, 4, padding_idx=0)
         self.lstm = nn.LSTM(4, 4, batch_first=True)
         self.attend = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
-        self.conv, self.head = nn.Conv1d(4, 4, 2), nn.Linear(4, 9)
+        self.conv = nn.Conv1d(4, 4, 2)
+        self.head = nn.Linear(4, 9)
         self.head.weight = self.embed.weight
         self.conv.bias.requires_grad_(False)
 
@@ -60,7 +62,8 @@ class Text(nn.Module):
 
 
 def train(module, x, **options):
-    clients, model = data.from_arrays((x, LABELS)), learning.from_torch(module, **options)
+    clients = data.from_arrays((x, LABELS))
+    model = learning.from_torch(module, **options)
     built = learning.fed_avg(model, clients.batch_type(4), 0.1)
     return model, built, built.next(built.initialize(), clients.cohort([0], 4)).state
 
@@ -70,7 +73,8 @@ def test_training_and_evaluation_match_pytorch(make, x):
     torch.manual_seed(0)
     module = make()
     model, _, state = train(module, x)
-    inputs, labels = torch.tensor(x), torch.tensor(LABELS)
+    inputs = torch.tensor(x)
+    labels = torch.tensor(LABELS)
     optimizer = torch.optim.SGD(module.parameters(), 0.1)
     for rows in slice(0, 4), slice(4, 7):
         optimizer.zero_grad()
@@ -86,7 +90,8 @@ def test_training_and_evaluation_match_pytorch(make, x):
 
 def test_a_module_that_ends_in_a_sigmoid_is_measured_by_its_probabilities():
     torch.manual_seed(0)
-    module, y = nn.Sequential(nn.Linear(5, 1), nn.Sigmoid(), nn.Flatten(0)), LABELS % 2
+    module = nn.Sequential(nn.Linear(5, 1), nn.Sigmoid(), nn.Flatten(0))
+    y = LABELS % 2
     x = TOKENS.astype("f") - 4
     chances = module(torch.tensor(x))
     model = learning.from_torch(module, loss=lambda p, y: (p - y) ** 2, metrics="perplexity")
@@ -98,8 +103,11 @@ def test_class_weights_ignored_labels_and_a_frozen_norm_match_pytorch():
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4), nn.Linear(4, 3))
     module[1].requires_grad_(False)
-    x, y, weights = TOKENS.astype("f"), np.array([0, 1, -100, 2, 2, -100, 1]), [0.5, 4.0, 2.0]
-    clients, model = data.from_arrays((x, y)), learning.from_torch(module, class_weights=weights)
+    x = TOKENS.astype("f")
+    y = np.array([0, 1, -100, 2, 2, -100, 1])
+    weights = [0.5, 4.0, 2.0]
+    clients = data.from_arrays((x, y))
+    model = learning.from_torch(module, class_weights=weights)
     built = learning.fed_avg(model, clients.batch_type(4), 0.1)
     state = built.next(built.initialize(), clients.cohort([0], 4)).state
     module[1].eval()
@@ -147,8 +155,10 @@ def test_a_saved_round_with_dropout_runs_without_pytorch(tmp_path):
 class UNet(nn.Module):
     def __init__(self):
         super().__init__()
-        self.down, self.up = nn.Conv2d(2, 4, 3, 2, 1), nn.ConvTranspose2d(4, 2, 2, 2)
-        self.wider, self.last = nn.Upsample(scale_factor=2, mode="bilinear"), nn.Conv2d(8, 3, 1)
+        self.down = nn.Conv2d(2, 4, 3, 2, 1)
+        self.up = nn.ConvTranspose2d(4, 2, 2, 2)
+        self.wider = nn.Upsample(scale_factor=2, mode="bilinear")
+        self.last = nn.Conv2d(8, 3, 1)
 
     def forward(self, x):
         inner = self.down(x).relu()
@@ -157,9 +167,11 @@ class UNet(nn.Module):
 
 def test_a_u_net_has_its_classes_in_the_second_axis():
     torch.manual_seed(0)
-    module, y = UNet(), RNG.integers(0, 3, (7, 8, 8))
+    module = UNet()
+    y = RNG.integers(0, 3, (7, 8, 8))
     y[:, 0] = -100
-    clients, model = data.from_arrays((IMAGES, y)), learning.from_torch(module)
+    clients = data.from_arrays((IMAGES, y))
+    model = learning.from_torch(module)
     result = learning.train(learning.fed_avg(model, clients.batch_type(8), 0.1), clients, 1)
     logits = module(torch.tensor(IMAGES))
     nn.functional.cross_entropy(logits, torch.tensor(y)).backward()
