@@ -146,12 +146,12 @@ def test_integers_and_tables_of_positions_are_not_rounded():
     assert found["loss"] == pytest.approx(np.log(1 + np.exp(1 - 3)), rel=1e-5)
 
 
-@without_plots()
 def test_a_run_resumes_only_in_its_own_precision(tmp_path):
-    train(fed_avg("jax"), out=tmp_path)
-    with pytest.raises(ValueError, match="compute_dtype was None and is now 'bfloat16'"):
-        train(fed_avg("jax", BF16), out=tmp_path)
-    assert len(train(fed_avg("jax", F32), rounds=4, out=tmp_path).metrics) == 4
+    with without_plots():
+        train(fed_avg("jax"), out=tmp_path)
+        with pytest.raises(ValueError, match="compute_dtype was None and is now 'bfloat16'"):
+            train(fed_avg("jax", BF16), out=tmp_path)
+        assert len(train(fed_avg("jax", F32), rounds=4, out=tmp_path).metrics) == 4
 
 
 @pytest.mark.parametrize(
