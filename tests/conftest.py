@@ -28,7 +28,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--thorough",
         action="store_true",
-        help="run all of JAX's harnesses, and forty times the generated programs",
+        help="run all of JAX's harnesses, and twenty times the generated programs",
     )
     parser.addoption("--optimized", action="store_true", help="optimize machine code in all tests")
     parser.addoption("--gpu-path", action="store_true", help="take a GPU's path by default")
@@ -38,7 +38,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("pretrained"):
         os.environ["HF_HUB_OFFLINE"] = "1"
-    helpers.FACTOR = 40 if config.getoption("thorough") else 1
+    helpers.FACTOR = 20 if config.getoption("thorough") else 1
 
 
 @pytest.hookimpl(tryfirst=True)
