@@ -68,11 +68,6 @@ LEARNERS = {
         "aggregator.inner.bits": 4,
         "aggregator.inner.rotate": True,
     },
-    "--algorithm fedyogi --server-lr 0.1 --aggregator median --sampler poisson": {
-        "algorithm.name": "fed_yogi",
-        "aggregator.name": "median",
-        "settings.sampler.kind": "PoissonSampler",
-    },
     "--algorithm fedadagrad --server-lr 0.2 --aggregator multi-krum:1,2 --dropout 0.2": {
         "aggregator.select": 2,
         "settings.sampler.dropout": 0.2,
@@ -110,15 +105,6 @@ def test_algorithms_aggregators_and_privacy_learn(options, expected, cli):
     assert {path: described(path) for path in expected} == expected
 
 
-@pytest.mark.slow
-def test_a_target_epsilon_is_spent_and_cannot_be_stretched(cli):
-    command = "train --model linear --clients 200 --epsilon 4 --out run --quiet"
-    assert cli(f"{command} --rounds 5") == ""
-    assert 3.95 < float(metrics()[-1]["epsilon"]) <= 4
-    assert {row["train_loss"] for row in metrics()} == {""}
-    assert "noise_multiplier was" in cli(f"{command} --rounds 6", 1)
-
-
 FEW_DIGITS = "--clients 40 --clients-per-round 2 --test-fraction 0.05"
 
 
@@ -130,7 +116,6 @@ FEW_DIGITS = "--clients 40 --clients-per-round 2 --test-fraction 0.05"
         f"--model lstm {FEW_DIGITS} --freeze lstm/bias",
         "--algorithm kmeans",
         "--data play.txt --lr 1",
-        "--data table.csv --client-column clinic --label-column weight --lr 0.001",
     ],
 )
 def test_models_lower_the_loss(options, cli):
@@ -232,11 +217,14 @@ def test_metrics_and_class_weights_are_scikit_learns(cli):
 
 @pytest.mark.slow
 def test_a_regression_has_r2_and_fails_if_it_diverges(cli):
-    command = "train --data table.csv --client-column clinic --label-column weight --model linear"
-    cli(f"{command} --rounds 20 --out run")
+    command = "train --data table.csv --client-column clinic --label-column weight"
+    cli(f"{command} --model linear --rounds 20 --out run")
     task = tff.data.load("table.csv", client_column="clinic", label_column="weight")
     y, last = np.concatenate([task.test[client]["y"] for client in task.test]), metrics()[-1]
     assert float(last["test_r2"]) == pytest.approx(1 - float(last["test_loss"]) / y.var(), 1e-4)
+
+    cli(f"{command} --lr 0.001 --rounds 4 --out mild")  # Both rates run on one compiled round.
+    assert float(metrics("mild")[-1]["test_loss"]) < float(metrics("mild")[0]["test_loss"])
     assert "diverged" in cli(f"{command} --lr 0.9 --out wild", 1)
     assert 3 <= len(metrics("wild")) < 30
 
@@ -257,10 +245,14 @@ def test_help_lists_every_flag_and_does_not_load_jax():
 
 @pytest.mark.slow
 def test_precision_narrows_the_products_and_still_learns(cli):
-    cli(f"{SHORT} --precision bfloat16 --deterministic")
+    command = f"{SHORT} --algorithm fedyogi --server-lr 0.1 --aggregator median --sampler poisson"
+    cli(f"{command} --precision bfloat16 --deterministic")
+    assert described("algorithm.name") == "fed_yogi"
+    assert described("aggregator.name") == "median"
+    assert described("settings.sampler.kind") == "PoissonSampler"
     assert product_dtypes(tff.load("run/next.tffjax")) == {"bf16"}
     assert float(metrics()[-1]["test_accuracy"]) > 0.9
-    assert "bfloat16" in cli(f"{SHORT} --rounds 13", 1)
+    assert "bfloat16" in cli(f"{command} --rounds 13", 1)
 
 
 def test_plot_compares_runs(cli):

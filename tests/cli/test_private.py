@@ -94,15 +94,21 @@ def test_mistakes_are_named(flags, message, cli):
 
 
 @pytest.mark.slow
-def test_epsilon_is_what_a_run_and_the_one_it_starts_from_spend_together(cli):
-    cli(f"{TRAIN} {PUBLIC} --epsilon 1 --out first")
+def test_a_run_spends_its_epsilon_and_one_that_starts_from_it_counts_that_too(cli):
+    first = f"{TRAIN} {PUBLIC} --epsilon 1 --out first --quiet"
+    assert cli(f"{first} --rounds 2") == ""
+    assert 0.99 < float(metrics("first")[-1]["epsilon"]) <= 1
+    assert {row["train_loss"] for row in metrics("first")} == {""}
+    assert "noise_multiplier was" in cli(f"{first} --rounds 3", 1)
+
     assert "Raise --epsilon" in cli(f"{TRAIN} {PUBLIC} --epsilon 0.9 --start-from first", 2)
     cli(f"{TRAIN} {PUBLIC} --epsilon 2 --start-from first --seed 1 --out run")
     accountant = dp.rdp.RdpAccountant()
-    for folder in "first", "run":
+    for folder, rounds in ("first", 2), ("run", 1):
         settings = json.loads(Path(folder, "config.json").read_text())["settings"]
         noise = dp.GaussianDpEvent(settings["noise_multiplier"])
-        accountant.compose(dp.PoissonSampledDpEvent(10 / settings["sampler"]["population"], noise))
+        sampled = dp.PoissonSampledDpEvent(10 / settings["sampler"]["population"], noise)
+        accountant.compose(sampled, rounds)
     assert float(metrics()[0]["epsilon"]) == pytest.approx(accountant.get_epsilon(1e-5), 1e-6)
     assert 1.99 < accountant.get_epsilon(1e-5) <= 2
 
