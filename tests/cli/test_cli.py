@@ -201,7 +201,8 @@ def test_metrics_and_class_weights_are_scikit_learns(cli):
     printed = cli(f"{SHORT} --metric F1 --metric auc --metric confusion_matrix --class-weights 1,9")
     task = tff.data.load("table.csv", client_column="clinic", label_column="outcome")
     x, y = (np.concatenate([task.test[client][name] for client in task.test]) for name in "xy")
-    weights, last = safetensors.numpy.load_file("run/weights.safetensors"), metrics()[-1]
+    weights = safetensors.numpy.load_file("run/weights.safetensors")
+    last = metrics()[-1]
     chances = scipy.special.softmax(x @ weights["output/kernel"] + weights["output/bias"], 1)
     expected = {
         "test_f1": sk.f1_score(y, chances.argmax(1)),
@@ -220,7 +221,8 @@ def test_a_regression_has_r2_and_fails_if_it_diverges(cli):
     command = "train --data table.csv --client-column clinic --label-column weight"
     cli(f"{command} --model linear --rounds 20 --out run")
     task = tff.data.load("table.csv", client_column="clinic", label_column="weight")
-    y, last = np.concatenate([task.test[client]["y"] for client in task.test]), metrics()[-1]
+    y = np.concatenate([task.test[client]["y"] for client in task.test])
+    last = metrics()[-1]
     assert float(last["test_r2"]) == pytest.approx(1 - float(last["test_loss"]) / y.var(), 1e-4)
 
     cli(f"{command} --lr 0.001 --rounds 4 --out mild")  # Both rates run on one compiled round.

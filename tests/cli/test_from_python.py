@@ -39,7 +39,8 @@ def test_a_built_in_model_and_the_files_of_its_run():
     def optimizer(round, rates):  # The command's rate is an argument of its round.
         return dataclasses.replace(suggested, rate=rates["lr"])(round)
 
-    batch, rates = task.train.batch_type(10), {"lr": suggested.rate}
+    batch = task.train.batch_type(10)
+    rates = {"lr": suggested.rate}
     algorithm = learning.fed_avg(model, batch, optimizer, seed=4, rates=rates)
     sampler = data.UniformSampler(3, 3, seed=4)
     assert_as_the_command("--freeze dense_0 --seed 4", algorithm, task, sampler, epochs=epochs)

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cli_helpers import library_calls, metrics
+from cli_helpers import library_calls, metrics, spec_of
 from helpers import DATA
-from tff_jax.experiment import ModelSpec, pretrained
+from tff_jax.experiment import ModelSpec, datasets, messages, pretrained
 
 pytestmark = pytest.mark.filterwarnings("ignore:These columns are no inputs")
 
@@ -111,6 +111,18 @@ def test_a_run_spends_its_epsilon_and_one_that_starts_from_it_counts_that_too(cl
         accountant.compose(sampled, rounds)
     assert float(metrics()[0]["epsilon"]) == pytest.approx(accountant.get_epsilon(1e-5), 1e-6)
     assert 1.99 < accountant.get_epsilon(1e-5) <= 2
+
+
+def test_a_column_of_people_is_named_as_the_clients_only_where_it_is(visits):
+    def said(line):
+        sets = datasets.load(spec_of(line.removeprefix("train")), Path("run"))
+        return "\n".join(messages.about_data(sets))
+
+    Path("wards").mkdir()
+    visits[:150].to_csv("wards/east.csv", index=False)
+    visits[150:].to_csv("wards/west.csv", index=False)
+    assert "Clients, from patient_id: 'P0" in said(PRIVATE)
+    assert "Clients: 'east', 'west'" in said(f"{TRAIN} --data wards")
 
 
 def test_a_model_that_a_run_saved_is_a_start_from_that_run(cli):

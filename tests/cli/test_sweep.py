@@ -38,7 +38,8 @@ def weights(folder):
 
 @pytest.mark.slow
 def test_rates_and_seeds_share_one_program_and_each_run_is_its_commands(cli):
-    flags, traced = f"{SMALL} --validation-fraction 0.2 --keep-best", []
+    flags = f"{SMALL} --validation-fraction 0.2 --keep-best"
+    traced = []
     for number, grid in enumerate(["lr=0.5", "lr=0.001,0.5,1e30 --seeds 2"]):
         with (
             count_compiles() as compiles,
@@ -80,7 +81,8 @@ def test_an_option_is_left_out_where_it_has_no_effect(cli):
         ("ditto", ""),
     ]
     task = data.load("table.csv", client_column="clinic", label_column="outcome")
-    model, batch = learning.builtin_model("linear", task), task.train.batch_type(10)
+    model = learning.builtin_model("linear", task)
+    batch = task.train.batch_type(10)
     given = learning.World("lognormal:20,1", 100, 0.8, "uniform:1,3", 9)
     buffered = learning.fed_buff(model, batch, 0.3, buffer=3, staleness=1)
     wanted = learning.train(

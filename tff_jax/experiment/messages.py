@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
 from tff_jax.data import FederatedData
+from tff_jax.data._dataset import rows_of
 from tff_jax.data.tasks import summary
 from tff_jax.data.tasks.task import details_of
 from tff_jax.experiment.datasets import Datasets
@@ -35,12 +38,23 @@ def about_data(sets: Datasets) -> Iterator[str]:
             held_out = f"{sets.validation.sizes.sum():,} to validate and {held_out}"
         yield f"{len(clients):,} clients with {clients.sizes.sum():,} examples; {held_out}"
         if clients.ids is sets.task.train.ids:  # They are the data's own, and no partition's.
-            column = report.client or report.person
+            column = report.client
+            if column is None and report.person and _is_one_person_each(clients):
+                column = report.person
             origin = f", from {column}" if column else ""
             yield f"Clients{origin}: {_names(clients)}"
         if not report.test.endswith("held out"):
             yield f"Test set: {report.test}"
     yield from summary.short(encoding, report)
+
+
+def _is_one_person_each(clients: FederatedData) -> bool:
+    """Whether the person changes only where a new client's examples begin."""
+    rows = rows_of(clients)
+    if rows.people is None:
+        return False
+    people = rows.people.codes[rows.numbers]
+    return bool(np.count_nonzero(np.diff(people)) < len(clients))
 
 
 def _names(clients: FederatedData) -> str:

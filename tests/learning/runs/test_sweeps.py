@@ -31,14 +31,16 @@ def run(out, seed, lr, rounds=8, **options):
 
 
 def test_the_summary_and_a_choice_that_ignores_the_test_data(tmp_path):
-    x, results = np.eye(3, dtype=np.float32), {}
+    x = np.eye(3, dtype=np.float32)
+    results = {}
     sets = {"validation": (x, run(None, 0, 0.01).weights), "test": (x, run(None, 0, 0.1).weights)}
 
     def judged(out, seed, lr):
         results[lr, seed] = run(out, seed, lr, **sets)
         return results[lr, seed]
 
-    goal, rates = 0.05, {"lr": np.array([0.01, 0.1, 1e4])}
+    goal = 0.05
+    rates = {"lr": np.array([0.01, 0.1, 1e4])}
     rows = learning.sweep(
         judged, rates, tmp_path, seeds=3, target=("test_loss", goal), progress=False
     )
@@ -70,7 +72,8 @@ def test_the_summary_and_a_choice_that_ignores_the_test_data(tmp_path):
 
 @pytest.mark.parametrize("at_once", [1, 3])
 def test_an_interrupted_sweep_resumes_to_the_same_summary(at_once, tmp_path):
-    calls, lock = [], threading.Lock()
+    calls = []
+    lock = threading.Lock()
 
     def count(state, row):
         with lock:
