@@ -10,6 +10,7 @@ import pytest
 import tff_jax as tff
 from helpers import DATA
 from tff_jax import _cli
+from tff_jax.experiment.spec import PARTS
 
 ROOT = Path(__file__).parent.parent
 MADE_FOR_YOU = ["Algorithm", "FederatedData", "Model", "Task", "XlaValue"]
@@ -20,6 +21,8 @@ def describe(name, value):
         for inner in value.__all__:
             yield from describe(f"{name}.{inner}", getattr(value, inner))
     elif not getattr(value, "__module__", "").startswith("tff_jax"):
+        yield name
+    elif value in PARTS.values():  # Their fields are the flags, which are listed below.
         yield name
     elif inspect.isclass(value):
         members = {*dir(value), *getattr(value, "__dataclass_fields__", ())} - {*dir(tuple)}
