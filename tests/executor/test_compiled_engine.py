@@ -13,7 +13,8 @@ import tff_jax as tff
 from helpers import STRATEGIES, assert_same, clients, count_compiles, run_python, server
 from tff_jax_executor.kernels import strategy
 
-I32, F32 = np.int32, np.float32
+I32 = np.int32
+F32 = np.float32
 BATCH = {"x": (F32, [4, 3]), "y": (F32, [4])}
 DATASET = tff.SequenceType(BATCH)
 

@@ -18,7 +18,8 @@ from tff_jax.executor import XlaExecutor, XlaValue, to_representation_for_type
 from tff_jax_executor import runtime
 from tff_jax_executor.kernels import programs
 
-I32, F32 = np.int32, np.float32
+I32 = np.int32
+F32 = np.float32
 subtract = tff.jax_computation(lambda x, y: x - y, I32, I32)
 total = tff.federated_computation(tff.federated_sum, clients(I32))
 
@@ -34,7 +35,8 @@ async def test_values_structs_selections_and_calls():
     executor = XlaExecutor()
     assert isinstance(executor, fl.framework.Executor)
     function = await executor.create_value(subtract.to_proto(), subtract.type_signature)
-    ten, three = await executor.create_value(10, I32), await executor.create_value(3)
+    ten = await executor.create_value(10, I32)
+    three = await executor.create_value(3)
     pair = await executor.create_struct({"x": ten, "y": three})
     result = await executor.create_call(function, pair)
     assert isinstance(result, XlaValue)
@@ -64,7 +66,8 @@ async def test_a_value_keeps_what_it_was_given_though_the_caller_changes_it():
 
 
 async def test_an_async_call_keeps_what_it_was_given_though_the_caller_changes_it():
-    x, pending = np.zeros(64, F32), []
+    x = np.zeros(64, F32)
+    pending = []
     mean = tff.jax_computation(jnp.mean, x)
     with tff.create_async_local_execution_context():
         for n in range(4):
@@ -109,7 +112,8 @@ async def test_a_proto_that_is_not_a_function_is_evaluated():
 
 async def test_mistakes_are_refused():
     executor = XlaExecutor()
-    function, number = await executor.create_value(subtract), await executor.create_value(1.0)
+    function = await executor.create_value(subtract)
+    number = await executor.create_value(1.0)
     with pytest.raises(
         TypeError, match="Expected an argument of type <x=int32,y=int32>, got float32"
     ):
@@ -131,7 +135,8 @@ async def test_mistakes_are_refused():
 @pytest.fixture
 def before_run(monkeypatch):
     """Calls the functions in the returned list on the thread that is about to compile and run."""
-    hooks, run = [], runtime.Runtime.run
+    hooks = []
+    run = runtime.Runtime.run
 
     def hooked(*args):
         for hook in hooks:
@@ -144,7 +149,8 @@ def before_run(monkeypatch):
 
 @pytest.fixture(params=["executor", "context"])
 def call(request):
-    executor, context = XlaExecutor(), tff.create_async_local_execution_context()
+    executor = XlaExecutor()
+    context = tff.create_async_local_execution_context()
 
     async def through_executor(computation, argument):
         function = await executor.create_value(computation)
@@ -161,7 +167,8 @@ async def test_calls_overlap(call, before_run):
 
 
 async def test_the_loop_runs_during_a_call_and_cancelling_leaves_it_usable(call, before_run):
-    started, release = threading.Event(), threading.Event()
+    started = threading.Event()
+    release = threading.Event()
     before_run += [started.set, lambda: release.wait(60)]
     task = asyncio.create_task(call(total, [1, 2]))
     while not started.is_set():

@@ -59,7 +59,8 @@ def network_algorithm(groups):
 @pytest.fixture
 def lowered_for_cuda(monkeypatch):
     """The text of each vectorized client stage that is traced."""
-    texts, footprint = [], Kernels.footprint
+    texts = []
+    footprint = Kernels.footprint
 
     def spy(kernels, *arguments):
         traced = kernels.run.trace(*arguments)
@@ -86,7 +87,8 @@ def test_convolutions_become_products_with_the_same_results(groups, lowered_for_
 
 
 def test_a_convolution_with_shared_weights_stays_one(lowered_for_cuda):
-    kernel, values = np.ones((2, 1, 3), F32), [np.full((1, 1, 5), n, F32) for n in range(3)]
+    kernel = np.ones((2, 1, 3), F32)
+    values = [np.full((1, 1, 5), n, F32) for n in range(3)]
     program = at_clients(lambda x: lax.conv(x, kernel, [1], "VALID"), values[0])
     with gpu_path():
         assert_same(program(values), [np.full((1, 2, 3), 3 * n, F32) for n in range(3)])
@@ -172,7 +174,8 @@ def test_a_group_that_runs_out_of_memory_is_halved(monkeypatch, caplog):
             return self.function(layout, *args)
 
     monkeypatch.setattr(devices.Target, "jit", lambda *args, **kwargs: Limited(*args, **kwargs))
-    program, values = at_clients(lambda x: 7 * x + 3, F32), list(F32(range(20)))
+    program = at_clients(lambda x: 7 * x + 3, F32)
+    values = list(F32(range(20)))
     with gpu_path():
         assert program(values) == [7 * x + 3 for x in values]
         assert "groups of 5" in tff.profile(program, values)
@@ -188,7 +191,8 @@ def dense_algorithm(dataset, width):
 
 
 def test_a_steady_round_moves_only_indexes_and_metrics(capfd, tmp_path):
-    dataset, seen = images([8] * 20), []
+    dataset = images([8] * 20)
+    seen = []
     algorithm = dense_algorithm(dataset, 10_000)  # 8 MB, and as much again for the momentum.
 
     def watch(state, row):
@@ -223,7 +227,8 @@ def test_a_steady_round_moves_only_indexes_and_metrics(capfd, tmp_path):
     ids=["poisson", "dropout"],
 )
 def test_a_run_whose_cohorts_vary_compiles_only_at_first(sampler):
-    dataset, counts = images([6] * 60), []
+    dataset = images([6] * 60)
+    counts = []
     algorithm = dense_algorithm(dataset, sampler.clients_per_round)
     with unoptimized(), gpu_path(), count_compiles() as compiles:
         callbacks = [lambda *_: counts.append(len(compiles))]
@@ -235,7 +240,8 @@ def test_a_run_whose_cohorts_vary_compiles_only_at_first(sampler):
 
 
 def test_a_deterministic_run_asks_xla_for_that_and_resumes_bit_for_bit(tmp_path, monkeypatch):
-    asked, jit = [], jax.jit
+    asked = []
+    jit = jax.jit
 
     def spy(function, **options):
         if "in_shardings" in options:

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-SCALARS, VECTORS, WIDTH = "abc", "uv", 5
+SCALARS = "abc"
+VECTORS = "uv"
+WIDTH = 5
 
 
 def example(rng):
@@ -49,7 +51,8 @@ class Writer:
         return values[self.random.choice(SCALARS)]
 
     def assignment(self, values):
-        x, y = self.scalar(values), self.scalar(values)
+        x = self.scalar(values)
+        y = self.scalar(values)
         u, v = (values[self.random.choice(VECTORS)] for _ in range(2))
         a, b = self.random.sample(SCALARS, 2)
         target = self.random.choice(VECTORS)
@@ -82,7 +85,8 @@ class Writer:
 
         So an inner loop reads values that the loop around it is about to overwrite.
         """
-        body, counter = self.fork(), self.random.choice(SCALARS)
+        body = self.fork()
+        counter = self.random.choice(SCALARS)
         addends = {name: self.random.choice([*SCALARS, None]) for name in values}
 
         def step(count, carry):
@@ -97,17 +101,20 @@ class Writer:
         return lax.fori_loop(0, end, self.step(values, depth), self.carried(values))
 
     def scan(self, values, depth):
-        step, output = self.step(values, depth), self.random.choice(VECTORS)
+        step = self.step(values, depth)
+        output = self.random.choice(VECTORS)
 
         def emit(carry, x):
             return step(x, carry), sum(value.sum() for value in carry.values())
 
-        xs, reverse = values[self.random.choice(VECTORS)], self.random.random() < 0.3
+        xs = values[self.random.choice(VECTORS)]
+        reverse = self.random.random() < 0.3
         carry, ys = lax.scan(emit, self.carried(values), xs, reverse=reverse)
         return carry | {output: ys}
 
     def while_(self, values, depth):
-        step, first = self.step(values, depth), self.carried(values)
+        step = self.step(values, depth)
+        first = self.carried(values)
 
         def goes_on(state):
             count, carry = state
@@ -116,7 +123,8 @@ class Writer:
         return lax.while_loop(goes_on, lambda s: (s[0] + 1, step(*s)), (jnp.int32(0), first))[1]
 
     def cond(self, values, depth):
-        one, other = self.fork(), self.fork()
+        one = self.fork()
+        other = self.fork()
         test = self.scalar(values) > self.scalar(values) % 3
         return lax.cond(test, lambda: one(values, depth), lambda: other(values, depth))
 

@@ -22,7 +22,8 @@ F32 = np.float32
 @pytest.fixture
 def client_stages(monkeypatch):
     """The optimized HLO of each client stage that runs on the CPU."""
-    texts, init = [], Kernels.__init__
+    texts = []
+    init = Kernels.__init__
 
     def spy(kernels, stage, target):
         init(kernels, stage, target)
@@ -75,8 +76,10 @@ def test_a_convolution_by_rows_keeps_infinities_in_their_places(client_stages, l
         )
 
     rng = np.random.default_rng(0)
-    x, kernel = F32(rng.normal(size=(2, 9, 8, 6))), F32(rng.normal(size=(3, 2, 6, 7)))
-    x[0, 4, 3, 2], x[1, 0, 0, 0] = np.inf, np.nan
+    x = F32(rng.normal(size=(2, 9, 8, 6)))
+    kernel = F32(rng.normal(size=(3, 2, 6, 7)))
+    x[0, 4, 3, 2] = np.inf
+    x[1, 0, 0, 0] = np.nan
     (result,) = at_clients(convolve, (x, kernel))([(x, kernel)])
     assert_same(result, jax.jit(convolve)((x, kernel)), atol=1e-4)
     assert "f32[1,2,6,21]" in client_stages[0]

@@ -9,7 +9,8 @@ from jax import lax
 import tff_jax as tff
 from helpers import WAYS, assert_same, at_clients, clients, run_python
 
-I32, F32 = np.int32, np.float32
+I32 = np.int32
+F32 = np.float32
 
 
 @pytest.fixture(params=WAYS)

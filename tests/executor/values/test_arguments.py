@@ -9,7 +9,8 @@ import pytest
 import tff_jax as tff
 from helpers import assert_same, clients, server
 
-I32, F32 = np.int32, np.float32
+I32 = np.int32
+F32 = np.float32
 BATCH = {"x": (F32, [2]), "y": I32}
 GOOD = {"x": [1.0, 2.0], "y": 1}
 

@@ -18,7 +18,8 @@ from flax.core import FrozenDict
 import tff_jax as tff
 from helpers import assert_same, clients, server
 
-I32, F32 = np.int32, np.float32
+I32 = np.int32
+F32 = np.float32
 Point = collections.namedtuple("Point", ["y", "x", "fields"])
 
 
@@ -166,7 +167,8 @@ def test_tffs_own_ways_to_give_a_struct():
 
 
 def test_dicts_in_another_order_fit_wherever_a_type_is_expected(engine):
-    ab, ba = {"a": I32, "b": I32}, {"b": I32, "a": I32}
+    ab = {"a": I32, "b": I32}
+    ba = {"b": I32, "a": I32}
     digits = tff.jax_computation(lambda d: 10 * d["a"] + d["b"], ab)
     step = tff.jax_computation(lambda s, d: {"b": s["b"] + d["b"], "a": s["a"] + d["a"]}, ab, ab)
     total = tff.federated_computation(
