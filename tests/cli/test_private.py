@@ -121,7 +121,7 @@ def test_a_column_of_people_is_named_as_the_clients_only_where_it_is(visits):
     Path("wards").mkdir()
     visits[:150].to_csv("wards/east.csv", index=False)
     visits[150:].to_csv("wards/west.csv", index=False)
-    assert "Clients, from patient_id: 'P0" in said(PRIVATE)
+    assert "Clients, from patient_id: 'p0" in said(PRIVATE)
     assert "Clients: 'east', 'west'" in said(f"{TRAIN} --data wards")
 
 
