@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from learning_helpers import without_plots
 from tff_jax import data, learning
 from tff_jax._cli import main
 from tff_jax.data.tasks import kinds
@@ -52,7 +53,7 @@ def test_a_registered_kind_trains_loads_again_and_predicts(tmp_path, monkeypatch
     run = tmp_path / "run"
     rows = [f"{turn % 360}.5,north\n{turn + 180}.5,south\n" for turn in range(-40, 40, 2)]
     table.write_text("bearing,label\n" + "".join(rows))
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, without_plots():
         patch.setattr(kinds, "KINDS", [COMPASS, *kinds.KINDS])
         assert main(f"train --data {table} --clients 2 --rounds 2 --out {run}".split()) == 0
         assert "Angles: bearing (degrees)" in capsys.readouterr().out

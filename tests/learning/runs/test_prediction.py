@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,8 +18,10 @@ from sklearn import linear_model
 from sklearn import metrics as sk
 
 from helpers import DATA
+from learning_helpers import without_plots
 from tff_jax import data, learning
 from tff_jax._cli import main
+from tff_jax.learning.training import loop
 
 RNG = np.random.default_rng(0)
 N = 240
@@ -36,7 +39,8 @@ SAMPLES = DATA / "runs"
 
 
 def command(line):
-    assert main(line.split()) == 0
+    with without_plots():
+        assert main(line.split()) == 0
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +164,8 @@ def test_a_model_of_ones_own_must_be_given_again():
 
     task = data.load({"dose": [-1.0, 1.0], "label": ["no", "yes"]}, test_fraction=0)
     algorithm = learning.fed_avg(make(task), task.train.batch_type(2), 1.0)
-    w = learning.train(algorithm, task.train, 2, out="run", task=task, progress=False).weights
+    with without_plots():
+        w = learning.train(algorithm, task.train, 2, out="run", task=task, progress=False).weights
     with pytest.raises(ValueError, match="give it again with --model"):
         learning.predict("run", {"dose": [2.0]})
     with pytest.raises(ValueError, match="Give the model that it trained"):
@@ -170,20 +175,24 @@ def test_a_model_of_ones_own_must_be_given_again():
 
 
 def test_layers_that_stayed_on_clients_are_not_replaced_by_untrained_ones():
-    flags = "--model linear --local output/bias --rounds 1"
+    flags = "--model linear --local output/bias --rounds 1 --lr 0.1 --test-fraction 0"
     command(f"train --data {SAMPLES / 'table.csv'} {flags} --out run")
     with pytest.raises(ValueError, match="kept some layers on its clients"):
         learning.predict("run", SAMPLES / "table.csv")
 
 
-def test_a_private_run_stores_nothing_that_it_measured(capsys):
+def test_a_private_run_stores_nothing_that_it_measured(capsys, monkeypatch):
     VISITS[["age", "outcome"]].assign(level=7.25).to_csv("a.csv", index=False)
     line = (
         "train --data a.csv --label-column outcome --model linear --rounds 1 --noise-multiplier 1"
     )
     main(f"{line} --range age=18,90".split())
     assert "--range 'level=LOW,HIGH'; or" in capsys.readouterr().err
-    command(f"{line} --range age=18,90 --no-standardize --categories outcome=@ill,well --out run")
+    public = "--range age=18,90 --no-standardize --categories outcome=@ill,well"
+    monkeypatch.setattr(loop, "run", mock.Mock(side_effect=KeyboardInterrupt))
+    main(f"{line} {public} --out run".split())  # The task is stored before the first round.
+    assert not Path("run/split.safetensors").exists()
+    assert Path("run/checkpoints/split.safetensors").exists()
     age = {"column": "age", "mean": 54, "scale": 36, "range": [18, 90], "indicator": True}
     assert json.loads(Path("run/task.json").read_text())["inputs"] == [age, {"column": "level"}]
 

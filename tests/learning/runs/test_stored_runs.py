@@ -1,9 +1,11 @@
 """What each version of each stored format looks like. These samples never change."""
 
+import contextlib
 import csv
 import json
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,9 +15,11 @@ from cryptography import x509
 import stored_run
 import tff_jax as tff
 from helpers import DATA, assert_same
+from learning_helpers import without_plots
 from tff_jax._cli import main
 from tff_jax.data._dataset import digest, leaks_of
 from tff_jax.data._splits import Splitter
+from tff_jax.experiment import algorithms
 from tff_jax_proto.sites import rosters
 
 SAMPLES = DATA / "runs"
@@ -23,6 +27,29 @@ COMMAND = [
     *f"train --data {SAMPLES / 'table.csv'} --model linear --algorithm scaffold".split(),
     *"--top-k 0.5 --clients-per-round 2 --quiet".split(),
 ]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def shared_algorithms():
+    """A command that differs from an earlier one only in its rounds and folder isn't traced."""
+    make = algorithms.make
+    made = {}
+
+    def shared(spec, *arguments, **keywords):
+        key = repr([spec.with_options(rounds=1, out=None), keywords])
+        if key not in made:
+            made[key] = make(spec, *arguments, **keywords)
+        return made[key]
+
+    with mock.patch.object(algorithms, "make", shared):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_plots(request):
+    is_about_files = request.function is test_a_stored_runs_other_files_open
+    with contextlib.nullcontext() if is_about_files else without_plots():
+        yield
 
 
 def rows(folder):
@@ -151,9 +178,11 @@ def test_a_table_of_version_2_predicts_and_continues(tmp_path):
 @pytest.mark.parametrize("name", ["v1-sites", "v2-sites"])
 def test_a_run_at_sites_continues_from_their_stored_memories(federation, tmp_path, name):
     """The sample has no keys, so it is given a new authority."""
-    sample, server = SAMPLES / name, federation.kits / "server"
+    sample = SAMPLES / name
+    server = federation.kits / "server"
     folder = shutil.copytree(sample / "run", tmp_path / "old")
-    config, own = folder / "config.json", federation.server().authority[:8]
+    config = folder / "config.json"
+    own = federation.server().authority[:8]
     config.write_text(re.sub("sites-[0-9a-f]{8}", f"sites-{own}", config.read_text()))
     for site in federation.columns:
         shutil.copytree(sample / "kits" / site / "runs", federation.kits / site / "runs")
@@ -161,6 +190,13 @@ def test_a_run_at_sites_continues_from_their_stored_memories(federation, tmp_pat
     flags = f"--model linear --algorithm scaffold --rounds 6 --out {folder}"
     assert main(f"train --kit {server} {flags}".split()) == 0
     assert_continued(folder, name, "run")
+    assert not list(folder.rglob("split*"))  # That stays at the sites.
+    task = tff.data.load(federation.server(), like=folder)
+    assert digest(task.test) == json.loads(config.read_text())["settings"]["test_digest"]
+    with pytest.raises(ValueError, match="was at real sites"):
+        tff.data.load(sample / "data", like=folder)
+    with pytest.raises(ValueError, match="never leave a site"):
+        tff.learning.k_means(2, task.train.batch_type(4), drawn_from=task.train)
 
 
 def test_stored_kits_open(federation):

@@ -117,6 +117,11 @@ def _drawn(data: FederatedData | None, count: int, options: dict[str, Any]) -> n
             "A number of centroids needs drawn_from=, and no private aggregator, since they are "
             "then clients' own examples. Otherwise give the centroids themselves."
         )
+    if data.is_at_sites:
+        raise checks.Unsuitable(
+            "The first centroids would be people's own rows, which never leave a site. Give the "
+            "centroids themselves."
+        )
     if count > data.sizes.sum():
         raise checks.Unsuitable(f"{count} clusters are more than there are examples.")
     seed = checks.seed(options.get("seed", 0))
