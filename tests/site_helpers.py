@@ -16,10 +16,11 @@ import numpy as np
 import safetensors.numpy
 
 import tff_jax as tff
+from helpers import wait_until
 from tff_jax._site import daemon, process
 from tff_jax._site.approvals import Policy
 from tff_jax._site.child import worker
-from tff_jax_executor.workers.sites import hub
+from tff_jax_executor.workers.sites import attendance, hub
 from tff_jax_proto.sites import authority, kits, streams, wire
 from tff_jax_proto.sites.circles import Circle, Rules
 
@@ -32,7 +33,8 @@ LENIENT = Policy(trusts_server=True, min_sites=2)
 def patients(count, seed):
     """Columns, as lists. A site with another seed has older patients."""
     rng = np.random.default_rng(seed)
-    age, pressure = rng.normal(45 + 8 * seed, 12, count).round(1), rng.normal(125, 15, count)
+    age = rng.normal(45 + 8 * seed, 12, count).round(1)
+    pressure = rng.normal(125, 15, count)
     smoker = rng.choice(["never", "former", "current"], count)
     risk = (age - 55) / 8 + (pressure - 125) / 10 + (smoker == "current") + rng.logistic(size=count)
     return {
@@ -72,10 +74,14 @@ def weights(folder):
 
 
 class _ThreadChild(process.Pipe):
+    """Stands in for `process.Child`, with the worker in a thread of this process."""
+
     def __init__(self, settings):
         ours, theirs = multiprocessing.Pipe()
         super().__init__(ours)
-        self.programs, self.is_busy, self.stop = {}, True, ours.close
+        self.programs = {}
+        self.is_busy = True
+        self.stop = ours.close
 
         def serve():
             with theirs:
@@ -84,11 +90,32 @@ class _ThreadChild(process.Pipe):
         threading.Thread(target=serve, daemon=True).start()
 
 
+class _SparingSite(daemon.Site):
+    """Dials at once when this process has started the server, and otherwise only twice a second.
+
+    Each attempt sets up TLS, so quick retries would keep a core busy while no server is up.
+    """
+
+    server_is_up: threading.Event
+
+    def _connect(self, child):
+        for _ in range(25):
+            if self.server_is_up.wait(0.02):
+                break
+            if self._stopped.is_set():
+                return False
+        return super()._connect(child)
+
+
 class SiteThread(threading.Thread):
-    def __init__(self, kit, files, policy):
+    """A running site, with what it has `told` its operator."""
+
+    def __init__(self, kit, files, policy, server_is_up):
         super().__init__(daemon=True)
-        self.told, self.error = [], None
-        self.site = daemon.Site(kit, files, policy, self.told.append)
+        self.told = []
+        self.error = None
+        self.site = _SparingSite(kit, files, policy, self.told.append)
+        self.site.server_is_up = server_is_up
         self.start()
 
     def run(self):
@@ -105,17 +132,22 @@ class SiteThread(threading.Thread):
             self.join(0.02)
 
     def ending(self):
-        """Why it has ended by itself."""
+        """Waits for it to end by itself, and returns why it did."""
         self.join(60)
         return str(self.error)
 
 
 class Federation(contextlib.ExitStack):
+    """The kits and tables of some sites, in a folder. Leaving it stops all that it started."""
+
     def __init__(self, folder, columns=None):
         """`columns` are each site's table. With `None` for one, the test gives it a file."""
         super().__init__()
-        self.kits, self.data, self.threads = folder / "kits", folder / "data", {}
-        self.columns, self.address = columns or tables(), free_address()
+        self.kits = folder / "kits"
+        self.data = folder / "data"
+        self.threads = {}
+        self.columns = columns or tables()
+        self.address = free_address()
         authority.provision(self.kits, self.address, list(self.columns), [])
         for name, table in self.columns.items():
             if table:
@@ -123,14 +155,27 @@ class Federation(contextlib.ExitStack):
         self.enter_context(mock.patch.object(daemon, "Child", _ThreadChild))
         self.enter_context(mock.patch.object(daemon, "_RETRY_SECONDS", 0.02))
         self.enter_context(mock.patch.object(streams, "POLL_SECONDS", 0.01))
+        self._server_is_up = threading.Event()
+        self._after_server("start", self._server_is_up.set)
+        self._after_server("stop", self._server_is_up.clear)
+
+    def _after_server(self, method, action):
+        original = getattr(hub.Hub, method)
+
+        def followed(server):
+            original(server)
+            if server.address == self.address:
+                action()
+
+        self.enter_context(mock.patch.object(hub.Hub, method, followed))
 
     def start(self, *names, policy=TRUSTING, kit=None, data=None, test_data=None, **options):
-        """All the sites, unless some are named."""
+        """Starts the named sites, or else all, as threads."""
         for name in names or self.columns:
             files = {"data": str(data or self.data / f"{name}.csv"), "split": None}
             files |= {"test_data": test_data, "options": {"label_column": "outcome"} | options}
             own = kit or kits.Kit(self.kits / name, kits.SITE)
-            self.threads[name] = SiteThread(own, files, policy)
+            self.threads[name] = SiteThread(own, files, policy, self._server_is_up)
             self.callback(self.threads[name].stop)
         return self
 
@@ -155,11 +200,35 @@ class Federation(contextlib.ExitStack):
         lines = map(json.loads, path.read_text().splitlines() if path.exists() else [])
         return [line for line in lines if line["event"] == event]
 
+    def forget(self):
+        """Clears what the sites have told and logged, so that another test can use them."""
+        for name, thread in self.threads.items():
+            thread.told.clear()
+            (self.kits / name / "sent.jsonl").unlink(missing_ok=True)
+        return self
+
+
+@contextlib.contextmanager
+def without_waiting(sites, names):
+    """Waits for the named sites to connect. The server then waits for no other, nor for approval.
+
+    Unlike a short timeout, that still gives a slow site all the time it needs to answer.
+    """
+    wait_until(lambda: len(sites._hub.connected(names)) == len(names))
+    original = attendance.Attendance.gather
+
+    def gather(self, offer, names, needed, deadline):
+        return original(self, offer, names, needed, deadline=0)
+
+    with mock.patch.object(attendance.Attendance, "gather", gather):
+        yield
+
 
 @contextlib.contextmanager
 def before_asking(site, kind, action, skipped=0):
-    """Once, as the server is about to send that site a message of that kind."""
-    original, seen = hub.Connection.ask, []
+    """Calls `action` once, as the server is about to send that site a message of that kind."""
+    original = hub.Connection.ask
+    seen = []
 
     def ask(connection, message, *kinds, **more):
         if (connection.name, wire.kind(message)) == (site, kind):
@@ -176,7 +245,8 @@ def before_asking(site, kind, action, skipped=0):
 @contextlib.contextmanager
 def recording(method="receive"):
     """Gives every frame that the server receives, or that it sends, by site."""
-    original, frames = getattr(hub.Connection, method), {}
+    original = getattr(hub.Connection, method)
+    frames = {}
 
     def recorded(connection, *sent):
         received = original(connection, *sent)

@@ -1,5 +1,6 @@
 """A server that breaks the protocol gets nothing, and the site stays up for the next connection."""
 
+import copy
 import json
 import shutil
 from unittest import mock
@@ -9,7 +10,7 @@ import pytest
 
 import tff_jax as tff
 from helpers import clients, server, wait_until
-from site_helpers import LENIENT, before_asking, recording, summing
+from site_helpers import LENIENT, Federation, before_asking, recording, summing
 from tff_jax._site.approvals import Policy
 from tff_jax_executor.workers.sites import hub
 from tff_jax_proto.schemas.sites_pb2 import Collect, Compute, Message, Outcome, Tensor, Upload
@@ -20,23 +21,42 @@ from tff_jax_proto.sites.wire import EMPTY
 TOTAL = summing()
 
 
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with Federation(tmp_path_factory.mktemp("sites")) as federation:
+        yield federation.start()
+
+
 @pytest.fixture
-def east(federation):
+def shared(running):
+    """Sites that stay up between tests, for those that change no kit."""
+    return running.forget()
+
+
+@pytest.fixture
+def east(shared):
     """The server's connection to it, once it has computed its part of a sum."""
-    with federation.start().server() as sites:
-        with recording("send") as frames:
+    requests = []
+    original = hub.Connection.ask
+
+    def ask(connection, message, *kinds, arrays=()):
+        if (connection.name, wire.kind(message)) == ("east", "compute"):
+            requests.append((copy.deepcopy(message.compute), arrays))
+        return original(connection, message, *kinds, arrays=arrays)
+
+    with shared.server() as sites:
+        with mock.patch.object(hub.Connection, "ask", ask):
             assert TOTAL([1, 20, 300]) == 321
         (connection,) = sites._hub.connected(["east"])
-        *_, compute, value, _, _, _, _ = frames["east"]
-        connection.request = Message.FromString(compute).compute
+        ((connection.request, (value,)),) = requests
+        assert value.tobytes() == np.int32(1).tobytes()
         connection.digest = connection.request.digest
         connection.request.turn += 1
         connection.ask(Message(compute=connection.request), "done", arrays=[np.int32(1)])
-        assert value == np.int32(1).tobytes()
         connection.request.turn += 1
         yield connection
         connection.closed.set()
-        federation.threads["east"].site.approvals._policy = Policy(trusts_server=True)
+        shared.threads["east"].site.approvals._policy = Policy(trusts_server=True)
         assert TOTAL([1, 20, 300]) == 321
 
 
@@ -67,21 +87,21 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_malformed_message_ends_the_connection(federation, east, fault):
+def test_a_malformed_message_ends_the_connection(shared, east, fault):
     frames, complaint = FAULTS[fault]
     for each in frames:
         east.send(each)
     with pytest.raises(wire.Broken, match="closed the connection"):
         east.receive()
-    wait_until(lambda: f"The server {complaint}" in federation.told("east"))
-    assert len(federation.journal("east", "sent")) == 1
+    wait_until(lambda: f"The server {complaint}" in shared.told("east"))
+    assert len(shared.journal("east", "sent")) == 1
 
 
-def test_an_unapproved_program_isnt_run_for_being_asked(federation, east):
-    federation.threads["east"].site.approvals._policy = Policy()
+def test_an_unapproved_program_isnt_run_for_being_asked(shared, east):
+    shared.threads["east"].site.approvals._policy = Policy()
     with pytest.raises(wire.Broken):
         east.ask(Message(compute=Compute(digest=east.digest)), "done")
-    wait_until(lambda: "asked to run a program that is not approved" in federation.told("east"))
+    wait_until(lambda: "asked to run a program that is not approved" in shared.told("east"))
 
 
 @pytest.mark.parametrize("content", [(b"\xff", b""), (b"", b"\xff"), (b"", b"")])
@@ -96,11 +116,11 @@ def test_values_that_dont_fit_the_program_are_refused(east):
         east.ask(Message(compute=east.request), "done")
 
 
-def test_a_secret_serves_one_turn(federation, east):
+def test_a_secret_serves_one_turn(shared, east):
     east.request.turn -= 1
     with pytest.raises(wire.Broken):
         east.ask(Message(compute=east.request), "done", arrays=[np.int32(1)])
-    wait_until(lambda: "asked to compute without a fresh secret" in federation.told("east"))
+    wait_until(lambda: "asked to compute without a fresh secret" in shared.told("east"))
 
 
 def test_the_server_cant_weaken_a_sites_rules(east):
@@ -115,33 +135,33 @@ def keys_beside(own, federation, *names):
     return [own, *(masks.Attempt(kit, own.purpose).signed for kit in others)]
 
 
-def test_the_server_cant_make_up_the_other_keys(federation, east, tmp_path):
+def test_the_server_cant_make_up_the_other_keys(shared, east, tmp_path):
     purpose = east.ask(Message(make_key=EMPTY), "key").key.purpose
 
     def key(folder, role=kits.SITE, purpose=purpose):
         return masks.Attempt(kits.Kit(folder, role), purpose).signed
 
-    authority.provision(tmp_path / "other", federation.address, ["west"], [])
-    west, swapped = (key(federation.kits / "west") for _ in range(2))
+    authority.provision(tmp_path / "other", shared.address, ["west"], [])
+    west, swapped = (key(shared.kits / "west") for _ in range(2))
     swapped.key = west.key
     for others, cause in [
         ([], "all the sites of its roster, and this one lacks north, west"),
-        ([key(federation.kits / "server", kits.SERVER)], "not signed by a site"),
+        ([key(shared.kits / "server", kits.SERVER)], "not signed by a site"),
         ([key(tmp_path / "other/west")], "not signed by a site"),
-        ([key(federation.kits / "west", purpose=b"other")], "is for another program"),
+        ([key(shared.kits / "west", purpose=b"other")], "is for another program"),
         ([swapped], "not signed by a site"),
         ([west, west], "a site twice"),
-        ([key(federation.kits / "east")], "a site twice"),
+        ([key(shared.kits / "east")], "a site twice"),
     ]:
         own = east.ask(Message(make_key=EMPTY), "key").key
         with pytest.raises(wire.Refusal, match=cause):
             east.ask(Message(collect=Collect(keys=[own, *others])), "status")
-    assert len(federation.journal("east", "sent")) == 1
+    assert len(shared.journal("east", "sent")) == 1
 
 
-def test_a_key_is_used_once(federation, east):
+def test_a_key_is_used_once(shared, east):
     own = east.ask(Message(make_key=EMPTY), "key").key
-    collect = Message(collect=Collect(keys=keys_beside(own, federation, "north", "west")))
+    collect = Message(collect=Collect(keys=keys_beside(own, shared, "north", "west")))
     east.ask(collect, "status")
     wire.frame(east, 8 * status.size(0, 3, Rules()))
     with pytest.raises(wire.Broken):
@@ -175,15 +195,15 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("what", CHANGES)
-def test_sites_mask_together_only_if_they_were_sent_the_same(federation, what):
-    with federation.start().server():
+def test_sites_mask_together_only_if_they_were_sent_the_same(shared, what):
+    with shared.server():
         assert weighted(2.0, [1.0, 20.0, 300.0]) == 642
         with tampering(CHANGES[what]), pytest.raises(ValueError, match="send every site the same"):
             weighted(2.0, [1.0, 20.0, 300.0])
-    assert len(federation.journal("east", "sent")) == 1
+    assert len(shared.journal("east", "sent")) == 1
 
 
-def test_a_server_that_goes_on_after_a_failure_can_read_nothing(federation):
+def test_a_server_that_goes_on_after_a_failure_can_read_nothing(shared):
     """It would have the total of the other two, and could tell who failed."""
     original = status.read
 
@@ -193,13 +213,19 @@ def test_a_server_that_goes_on_after_a_failure_can_read_nothing(federation):
         return found._replace(outcomes=[3, 0, 0, 0], key=bytes(masks.KEY_BYTES))
 
     with (
-        federation.start().server(),
+        shared.server(),
         mock.patch.object(status, "read", hopeful),
         recording() as frames,
     ):
         found = summing(np.float32)([1.0, np.inf, 300.0])
     assert found != 301
-    assert list(map(len, frames["north"][-4:])) == list(map(len, frames["west"][-4:]))
+    # From the status on, the site that failed looks like one that didn't.
+    north, west = (
+        [len(each) for each in frames[name][frames[name].index(frame(status=EMPTY)) :]]
+        for name in ("north", "west")
+    )
+    assert north == west
+    assert len(north) == 4
 
 
 def test_a_removed_site_is_no_company_though_the_server_keeps_its_old_roster(federation, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 
 import tff_jax as tff
 from helpers import clients
+from learning_helpers import without_plots
 from site_helpers import LENIENT, NAMES, Federation, patients, write_table
 from tff_jax import data, learning
 from tff_jax._site.approvals import Policy
@@ -32,17 +33,36 @@ def federation(tmp_path):
         yield federation
 
 
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """Sites that stay up between tests, for those that change no site and no file."""
+    with Federation(tmp_path_factory.mktemp("sites"), TABLES) as federation:
+        yield federation.start()
+
+
+_ALGORITHMS = {}
+
+
+def fed_avg(task):
+    """A linear model and FedAvg on it, which all tasks with the same batches share."""
+    batch_type = task.train.batch_type(10)
+    if str(batch_type) not in _ALGORITHMS:
+        model = learning.builtin_model("linear", task)
+        _ALGORITHMS[str(batch_type)] = model, learning.fed_avg(model, batch_type, 0.1)
+    return _ALGORITHMS[str(batch_type)]
+
+
 def trained(task, /, rounds=2, **options):
-    model = learning.builtin_model("linear", task)
-    algorithm = learning.fed_avg(model, task.train.batch_type(10), 0.1)
-    return model, learning.train(algorithm, task.train, rounds, progress=False, **options)
+    model, algorithm = fed_avg(task)
+    with without_plots():
+        return model, learning.train(algorithm, task.train, rounds, progress=False, **options)
 
 
-def test_metrics_are_a_simulations_where_enough_people_are_behind_them(federation):
-    own = data.load(federation.data, label_column="outcome")
+def test_metrics_are_a_simulations_where_enough_people_are_behind_them(shared):
+    own = data.load(shared.data, label_column="outcome")
     model, result = trained(own)
     expected = learning.evaluate(model, result.state, own.test, metrics=METRICS)
-    with federation.start().server() as sites:
+    with shared.server() as sites:
         found = learning.evaluate(model, result.state, data.load(sites).test, metrics=METRICS)
         few = data.load(sites, test_fraction=0.02).test
         with pytest.warns(UserWarning, match="is NaN wherever one of its counts has fewer than 5"):
@@ -53,22 +73,23 @@ def test_metrics_are_a_simulations_where_enough_people_are_behind_them(federatio
     assert withheld["examples"] == 12
 
 
-def test_statistics_that_a_site_cant_check_take_its_consent(federation):
+def test_statistics_that_a_site_cant_check_take_its_consent(shared):
     histogram = learning.Metric(learning.builtin_metric("roc_auc").statistics, lambda total: total)
-    with federation.start().server() as sites:
+    with shared.server() as sites:
         task = data.load(sites)
-        model = learning.builtin_model("linear", task)
+        model, _ = fed_avg(task)
         for metric in histogram, "average_precision":
             with pytest.raises(ValueError, match=r"could show single people.*--allow-plain"):
                 learning.evaluate(model, None, task.test, metrics={"own": metric})
 
 
-def test_a_sum_over_a_few_people_is_withheld(federation):
-    with federation.start().server() as sites:
+def test_a_sum_over_a_few_people_is_withheld(shared):
+    with shared.server() as sites:
         task = data.load(sites)
+        model, _ = fed_avg(task)
         _, one_at_each = task.test.split_examples(1 / 40)
         with pytest.raises(ValueError, match="withhold this sum, because it has fewer than 5"):
-            learning.evaluate(learning.builtin_model("linear", task), None, one_at_each)
+            learning.evaluate(model, None, one_at_each)
 
 
 def test_the_strictest_site_sets_the_rules_for_all(federation):
@@ -99,7 +120,7 @@ def test_the_server_may_say_that_more_rows_belong_together(tmp_path):
     assert [entry["column"] for entry in task.inputs] == ["age", "pressure", "smoker"]
 
 
-def test_no_program_picks_one_sites_answer_out_of_the_survey(federation):
+def test_no_program_picks_one_sites_answer_out_of_the_survey(shared):
     about = {"kind": "columns", "size": 512}
     about["reading"] = survey.reading_of(Options(), TaskOptions())
     member = tff.TensorType(np.int64, sketches.shape(512))
@@ -109,7 +130,7 @@ def test_no_program_picks_one_sites_answer_out_of_the_survey(federation):
     def weighted(tables, factors):
         return tff.federated_sum(tff.federated_map(times, (tables, factors)))
 
-    with federation.start().server() as sites:
+    with shared.server() as sites:
         tables = api.at_sites(member, api.remote.Source(sites.names, about))
         assert sketches.union(weighted(tables, [1, 1, 1]))
         assert sketches.union(weighted(tables, [1, 0, 0])) is None
@@ -128,11 +149,13 @@ def test_asking_twice_opens_no_text_that_one_site_has(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Going on without the site west")
 def test_a_round_without_a_site_gives_no_tally_to_subtract(federation, tmp_path):
-    original, totals = collection.attempt, []
+    original = collection.attempt
+    totals = []  # Of the sums without west.
 
     def attempt(*args):
         found = original(*args)
-        totals.append({var.name: total for var, total in found.totals.items()} if found else {})
+        if found and "west" not in found.plain:
+            totals.append({var.name: total for var, total in found.totals.items()})
         return found
 
     def drop(state, row):
@@ -151,7 +174,8 @@ def test_a_round_without_a_site_gives_no_tally_to_subtract(federation, tmp_path)
     assert whole - partial == {"examples"} | {
         f"{part}_{name}" for part in ("train", "test") for name in ("loss", "accuracy")
     }
-    for own in totals[-3:]:
+    assert len(totals) >= 3
+    for own in totals:
         tallies = [x for name, x in own.items() if name.startswith(("sums.", "counts.examples"))]
         assert len(tallies) >= 3
         assert not any(x.any() for x in tallies)
@@ -186,12 +210,12 @@ def test_a_site_notices_a_change_in_a_linked_folder(tmp_path):
     assert own.current().splits.train.sizes.sum() == rows - 1
 
 
-def test_a_saved_program_with_seeded_noise_is_refused(federation, tmp_path):
+def test_a_saved_program_with_seeded_noise_is_refused(shared, tmp_path):
     @tff.federated_computation(clients(np.float32))
     def noisy(values):
         noised = tff.jax_computation(lambda x: x + jax.random.normal(jax.random.key(0)))
         return tff.federated_map(noised, tff.federated_sum(values))
 
     tff.save(noisy, tmp_path / "noisy.tffjax")
-    with federation.start().server(), pytest.raises(ValueError, match="noise from a seed"):
+    with shared.server(), pytest.raises(ValueError, match="noise from a seed"):
         tff.load(tmp_path / "noisy.tffjax")([1.0, 2.0, 3.0])

@@ -12,9 +12,12 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 from helpers import assert_same
+from learning_helpers import without_plots
 from site_helpers import Federation, patients, recording, weights
 from tff_jax._cli import main
 from tff_jax.data.tasks.at_sites import seals, sketches
@@ -66,6 +69,16 @@ def forms(secret):
         yield np.float64(secret).tobytes()
 
 
+def found_in(contents, secrets):
+    """Returns the first of the secrets' forms in each content that has one.
+
+    Arrow's regular expressions seek them all in one pass over these many megabytes.
+    """
+    escaped = ("".join(f"\\x{byte:02x}" for byte in x) for each in secrets for x in forms(each))
+    found = pc.extract_regex(pa.array(contents, pa.binary()), f"(?P<form>{'|'.join(escaped)})")
+    return [each["form"] for each in found.drop_null().to_pylist()]
+
+
 @contextlib.contextmanager
 def all_that_the_server_reads():
     """Gives its bytes, and the numbers that are written in digits."""
@@ -98,6 +111,7 @@ def stored(folder):
 
 
 @pytest.mark.seeds(3)
+@without_plots()
 def test_generated_secrets_stay_at_their_sites(tmp_path, capsys, seed):
     tables, secrets = generated(np.random.default_rng(seed))
     train = "train --model linear --rounds 2 --metric roc_auc".split()
@@ -118,8 +132,9 @@ def test_generated_secrets_stay_at_their_sites(tmp_path, capsys, seed):
         for other in tables.keys() - {site}:
             elsewhere += [*sent[other], *stored(federation.kits / other)]
             elsewhere.append(federation.told(other).encode())
-        everything = b"".join(elsewhere)
-        assert [secret for secret in own if any(x in everything for x in forms(secret))] == []
+        assert found_in([b"".join(elsewhere)], own) == []
+        planted = [b"\xff\0" + form + b"\xfe" for form in forms(own[-2])]
+        assert len(found_in(planted, own)) == len(planted)  # So any form would have been found.
         assert not [x for x in numbers for lone in own[-2:] if abs(x - lone) < 0.01]
 
     inputs = json.loads((tmp_path / "run/task.json").read_text())["inputs"]

@@ -12,13 +12,23 @@ import pytest
 
 import tff_jax as tff
 from helpers import at_clients, clients, server, wait_until
-from site_helpers import CONSENTING, LENIENT, TRUSTING, Federation, summing, tables
+from site_helpers import (
+    CONSENTING,
+    LENIENT,
+    NAMES,
+    TRUSTING,
+    Federation,
+    summing,
+    tables,
+    without_waiting,
+)
 from tff_jax._cli import main
 from tff_jax._site.approvals import Policy
 from tff_jax_executor.workers.sites import outline, requests
 from tff_jax_proto.schemas.sites_pb2 import Item
 
-TOTAL, VALUES = summing(), [1, 20, 300]
+TOTAL = summing()
+VALUES = [1, 20, 300]
 
 
 def shown(federation, name):
@@ -27,30 +37,23 @@ def shown(federation, name):
 
 def test_a_program_runs_only_once_its_digest_is_approved(federation):
     federation.start("north", "west").start("east", policy=Policy())
+
+    def approve():
+        wait_until(lambda: shown(federation, "east"))
+        main(["site", f"--kit={federation.kits}/east", "--approve", *shown(federation, "east")])
+
     with federation.server() as sites:
-        waiting = threading.Thread(
-            target=lambda: (
-                wait_until(lambda: shown(federation, "east")),
-                main(
-                    [
-                        "site",
-                        f"--kit={federation.kits}/east",
-                        "--approve",
-                        *shown(federation, "east"),
-                    ]
-                ),
-            )
-        )
-        waiting.start()
+        operator = threading.Thread(target=approve)
+        operator.start()
         assert TOTAL(VALUES) == 321
-        waiting.join()
-        sites._hub.timeout = 0.5
+        operator.join()
         path = federation.kits / "east/approved.txt"
         path.write_text(f"# Withdrawn: {path.read_text()}")
-        with pytest.raises(ConnectionError, match="east has not approved the program"):
-            TOTAL(VALUES)
-        with pytest.raises(ConnectionError, match="east has not approved the program") as error:
-            summing(np.int16)(VALUES)
+        with without_waiting(sites, NAMES):
+            with pytest.raises(ConnectionError, match="east has not approved the program"):
+                TOTAL(VALUES)
+            with pytest.raises(ConnectionError, match="east has not approved the program") as error:
+                summing(np.int16)(VALUES)
     first, second = shown(federation, "east")
     assert second in str(error.value)
     assert f"--approve {second}" in federation.told("east")
@@ -121,10 +124,18 @@ REVEALING = {
 }
 
 
-@pytest.mark.parametrize("policy", [TRUSTING, CONSENTING], ids=["default", "allow-plain"])
+@pytest.fixture(scope="module", params=[TRUSTING, CONSENTING], ids=["default", "allow-plain"])
+def north_decides(request, tmp_path_factory):
+    """Running sites, of which all but north allow plain values. North has each policy in turn."""
+    with Federation(tmp_path_factory.mktemp("sites")) as federation:
+        federation.start("east", "west", policy=CONSENTING)
+        yield federation.start("north", policy=request.param)
+
+
 @pytest.mark.parametrize("name", REVEALING)
-def test_only_sums_leave_without_consent_and_rows_never(federation, name, policy):
-    federation.start("east", "west", policy=CONSENTING).start("north", policy=policy)
+def test_only_sums_leave_without_consent_and_rows_never(north_decides, name):
+    federation = north_decides.forget()
+    policy = federation.threads["north"].site.policy
     program = tff.federated_computation(REVEALING[name], clients(ROWS))
     with federation.server() as sites:
         if "rows" not in name and policy.allows_plain:
@@ -157,7 +168,8 @@ def test_a_site_alone_has_no_one_to_mask_with(tmp_path):
 def test_a_site_may_ask_for_more_company(federation):
     federation.start("east", policy=LENIENT).start("north", policy=Policy(True, min_sites=3))
     with (
-        federation.server(min_sites=2, timeout=1),
+        federation.server(min_sites=2) as sites,
+        without_waiting(sites, ["east", "north"]),
         pytest.raises(ValueError, match="among 3 sites"),
     ):
         TOTAL(VALUES)

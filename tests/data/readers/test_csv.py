@@ -211,6 +211,31 @@ def test_numbers_among_many_words_are_text(cells, write):
     assert read[0]["a"].tolist() == cells
 
 
+def test_a_quote_that_is_never_closed_is_located_in_a_file_of_many_blocks(write):
+    rows = ["a,b", "1,x", '2,"y', *[f"3,{'z' * 200}"] * 25_000]
+    with pytest.raises(ValueError, match="Row 3 runs on"):
+        data.read(write("\n".join(rows)))
+
+
+def test_a_quote_that_the_next_rows_quote_closes_is_located(write):
+    with pytest.raises(ValueError, match="Row 3 runs on"):
+        data.read(write('a,b,c\n1,2,"x"\n3,4,"y\n5,6,"z"\n7,8,"x"\n'))
+
+
+def test_a_quoted_delimiter_may_follow_a_space(write):
+    read = data.read(write('a, name, b\n1, "Lee, A", 2\n3, "Kim", 4\n5, Ng, 6\n'))
+    assert read[0]["name"].tolist() == ["Lee, A", "Kim", "Ng"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_aligned_columns_in_a_file_of_many_blocks(encoding, write):
+    rows = "".join(f'{i:>120}\t "a  b" {i / 2:>90}\r\n' for i in range(12_000))
+    read = data.read(write(rows.encode(encoding)), header=False)[0]
+    np.testing.assert_array_equal(read["0"], np.arange(12_000))
+    np.testing.assert_array_equal(read["2"], np.arange(12_000) / 2)
+    assert set(read["1"]) == {"a b"}
+
+
 def test_long_ids_are_exact_or_refused(write):
     ids = [1_300_000_000_000_000_001, 1_300_000_000_000_000_002]
     path = write(f"account,x\n{ids[0]},1\n{ids[1]},2\n")
