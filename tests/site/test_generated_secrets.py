@@ -106,12 +106,17 @@ def all_that_the_server_reads():
         yield found, numbers
 
 
+@pytest.fixture(autouse=True)
+def no_plots():
+    with without_plots():
+        yield
+
+
 def stored(folder):
     return [path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()]
 
 
 @pytest.mark.seeds(3)
-@without_plots()
 def test_generated_secrets_stay_at_their_sites(tmp_path, capsys, seed):
     tables, secrets = generated(np.random.default_rng(seed))
     train = "train --model linear --rounds 2 --metric roc_auc".split()

@@ -1,7 +1,10 @@
 """A CSV as people really save it reads the same as a clean one."""
 
 import csv
+import gc
 import io
+import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -60,6 +63,9 @@ VARIANTS = {
     "aligned": each_line(lambda _, line: "".join(f"{cell:>9}" for cell in line.split(","))),
     "aligned with tabs": each_line(lambda _, line: line.replace(",", "   ", 2).replace(",", "\t")),
     "ragged": each_line(lambda number, line: line + "," * (number % 3)),
+    "ragged with spaces": each_line(
+        lambda number, line: '"' + line.replace(",", '", "') + '"' + "," * (number % 3)
+    ),
     "preamble": "Exported by,the clinic,2026\nPatients,4,4\n" + CLEAN,
     "decomposed": CLEAN.replace("é", "e\u0301"),
 }
@@ -220,6 +226,15 @@ def test_a_quote_that_is_never_closed_is_located_in_a_file_of_many_blocks(write)
 def test_a_quote_that_the_next_rows_quote_closes_is_located(write):
     with pytest.raises(ValueError, match="Row 3 runs on"):
         data.read(write('a,b,c\n1,2,"x"\n3,4,"y\n5,6,"z"\n7,8,"x"\n'))
+
+
+def test_a_read_that_has_failed_leaves_the_garbage_collector_no_thread_to_wait_for(write):
+    """It may run anywhere, and waiting inside `threading` itself would never end."""
+    with mock.patch.object(threading.Thread, "join") as join:
+        with pytest.raises(ValueError, match="no such column"):
+            data.read(write(CLEAN.replace("0.25", "0,25")))
+        gc.collect()
+    join.assert_not_called()
 
 
 def test_a_quoted_delimiter_may_follow_a_space(write):

@@ -74,17 +74,16 @@ class Parser:
         pending = collections.deque[InvalidRow]()  # Arrow may be some rows ahead of its batches.
         done = 0
         try:
-            with self._open(width, pending.append) as batches, ThreadPoolExecutor(1) as thread:
-                for batch in _read_ahead(batches, thread):
-                    end = done + len(batch)
-                    irregular = []
-                    while pending and pending[0].number <= end + 1:
-                        irregular.append(pending.popleft())
-                        end += 1
-                    places = [row.number - done - 1 for row in irregular]
-                    row_numbers = np.delete(np.arange(done, end) + 1, places)
-                    yield Chunk(row_numbers, batch.columns, self._split_irregular(irregular))
-                    done = end
+            for batch in _read_ahead(self._open(width, pending.append)):
+                end = done + len(batch)
+                irregular = []
+                while pending and pending[0].number <= end + 1:
+                    irregular.append(pending.popleft())
+                    end += 1
+                places = [row.number - done - 1 for row in irregular]
+                row_numbers = np.delete(np.arange(done, end) + 1, places)
+                yield Chunk(row_numbers, batch.columns, self._split_irregular(irregular))
+                done = end
         except pa.ArrowInvalid as error:
             if "straddl" in str(error):  # Arrow's word for a row that is in over two blocks.
                 raise RunawayRow(done + len(pending) + 1) from None
@@ -201,10 +200,11 @@ def _single_spaced(lines: list[bytes]) -> bytes:
     return b"".join(b" ".join(words) + b"\n" for words in rows)
 
 
-def _read_ahead(
-    batches: Iterator[pa.RecordBatch], thread: ThreadPoolExecutor
-) -> Iterator[pa.RecordBatch]:
+def _read_ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Yields batches, and has the next parsed while the caller converts the cells of this one."""
+    # Its thread ends once nothing refers to it. Don't wait for that: after an error the garbage
+    # collector closes this generator, maybe while it holds a lock that joining a thread needs.
+    thread = ThreadPoolExecutor(1)
     coming = thread.submit(next, batches, None)
     while (batch := coming.result()) is not None:
         coming = thread.submit(next, batches, None)

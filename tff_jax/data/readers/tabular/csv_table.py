@@ -132,7 +132,7 @@ def _checked_delimiter(given: str) -> str:
 
 def _detect_delimiter(lines: list[str], options: Options) -> str:
     """Returns the delimiter that CleverCSV finds in a file's first lines."""
-    filled_lines = [line for line in map(_single_spaced, lines) if line]
+    filled_lines = [line for line in map(_without_padding, lines) if line]
     count = min(max(_SNIFFED_CHARACTERS // max(map(len, lines)), 5), _SNIFFED_LINES)
     candidates = _DELIMITERS + options.known.habits.get("delimiter", "")
     dialect = clevercsv.Sniffer().sniff("\n".join(filled_lines[:count]), candidates)
@@ -141,11 +141,12 @@ def _detect_delimiter(lines: list[str], options: Options) -> str:
     return dialect.delimiter or ","
 
 
-def _single_spaced(line: str) -> str:
-    """Shortens what aligns a line's cells to one space, since a dialect can't describe more."""
+def _without_padding(line: str) -> str:
+    """Drops the spaces that only align or pad a line's cells, which no dialect can describe."""
     if _ALIGNED_NUMBERS.search(line):
         line = line.replace("\t", " ")
-    return re.sub("[ \0]+", " ", line).strip(" \n")
+    single_spaced = re.sub("[ \0]+", " ", line).strip(" \n")
+    return re.sub("(?<=[,;|]) ", "", single_spaced)
 
 
 def _is_list_of_texts(rows: list[Row]) -> bool:
