@@ -12,8 +12,6 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import pytest
 
 from helpers import assert_same
@@ -69,14 +67,19 @@ def forms(secret):
         yield np.float64(secret).tobytes()
 
 
-def found_in(contents, secrets):
-    """Returns the first of the secrets' forms in each content that has one.
+def found_in(content, sought):
+    """Returns the sought bytes that are in a content of many megabytes.
 
-    Arrow's regular expressions seek them all in one pass over these many megabytes.
+    One pass finds the places at which one could begin, by its first two bytes.
     """
-    escaped = ("".join(f"\\x{byte:02x}" for byte in x) for each in secrets for x in forms(each))
-    found = pc.extract_regex(pa.array(contents, pa.binary()), f"(?P<form>{'|'.join(escaped)})")
-    return [each["form"] for each in found.drop_null().to_pylist()]
+    is_a_beginning = np.zeros(2**16, bool)
+    is_a_beginning[[int.from_bytes(each[:2], "little") for each in sought]] = True
+    pairs = np.ndarray(len(content) - 1, "<u2", content, strides=[1])
+    places = np.flatnonzero(is_a_beginning[pairs]).tolist()
+    beginnings = {content[place : place + 8] for place in places}
+    # One that is shorter than those is simply sought in the whole content.
+    candidates = [each for each in sought if len(each) < 8 or each[:8] in beginnings]
+    return [each for each in candidates if each in content]
 
 
 @contextlib.contextmanager
@@ -137,9 +140,9 @@ def test_generated_secrets_stay_at_their_sites(tmp_path, capsys, seed):
         for other in tables.keys() - {site}:
             elsewhere += [*sent[other], *stored(federation.kits / other)]
             elsewhere.append(federation.told(other).encode())
-        assert found_in([b"".join(elsewhere)], own) == []
-        planted = [b"\xff\0" + form + b"\xfe" for form in forms(own[-2])]
-        assert len(found_in(planted, own)) == len(planted)  # So any form would have been found.
+        sought = [form for secret in own for form in forms(secret)]
+        assert found_in(b"".join(elsewhere), sought) == []
+        assert found_in(b"\xff".join(sought), sought) == sought  # So each would have been found.
         assert not [x for x in numbers for lone in own[-2:] if abs(x - lone) < 0.01]
 
     inputs = json.loads((tmp_path / "run/task.json").read_text())["inputs"]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tff_jax import data
+from tff_jax.data.readers import text as text_reader
 
 CLEAN = (
     "client,age,income,label\n007,31,1250.5,yes\nJosé,45,0.25,no\n007,-2,1.125,no\n7,60,3000,yes\n"
@@ -215,6 +216,12 @@ def test_a_cell_may_have_several_lines_and_commas(write):
 def test_numbers_among_many_words_are_text(cells, write):
     read = data.read(write("a,b\n" + "".join(f"{cell},1\n" for cell in cells)))
     assert read[0]["a"].tolist() == cells
+
+
+def test_another_encoding_beyond_what_is_examined_is_located(write, monkeypatch):
+    monkeypatch.setattr(text_reader, "_EXAMINED_BYTES", 30)
+    with pytest.raises(ValueError, match=r"Line 3 is not in the encoding utf-8.*--encoding"):
+        data.read(write(CLEAN.encode("cp1252")))
 
 
 def test_a_quote_that_is_never_closed_is_located_in_a_file_of_many_blocks(write):

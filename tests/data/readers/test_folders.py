@@ -111,6 +111,13 @@ def test_a_site_may_lack_a_column_or_spell_it_its_own_way(folder):
     assert joined["ward"].tolist() == ["", "x", ""]
 
 
+def test_each_site_may_have_its_own_delimiter(tmp_path):
+    for name, delimiter in zip("abcd", ",,;\t"):
+        (tmp_path / f"{name}.csv").write_text("dose,label\n2,0\n3,1\n".replace(",", delimiter))
+    read = data.read(tmp_path)
+    assert [read[name]["dose"].tolist() for name in "abcd"] == [[2, 3]] * 4
+
+
 def test_hive_partitions_are_columns(tmp_path):
     frame = pd.DataFrame(
         {"site": ["dev", "a/b", "a/b"], "year": [1, 1, 2], "dose": [0.5, 1.5, 2.5]}

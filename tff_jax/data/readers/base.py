@@ -49,6 +49,7 @@ class Known:
         present: The columns that some file of the split last read has.
         is_text: For each column that has shown a value, whether it is text.
         client: The column of clients.
+        delimiter: That of the last CSV.
         has_colours: Whether its images have colours.
         habits: The encoding, decimal mark and delimiter that a trained run was given. They apply to
             new data that doesn't show its own.
@@ -61,6 +62,7 @@ class Known:
     present: set[str] = dataclasses.field(default_factory=set)
     is_text: dict[str, bool] = dataclasses.field(default_factory=dict)
     client: str | None = None
+    delimiter: str | None = None
     has_colours: bool | None = None
     habits: Mapping[str, str] = dataclasses.field(default_factory=dict)
     notes: dict[str, None] = dataclasses.field(default_factory=dict)

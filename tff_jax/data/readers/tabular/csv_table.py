@@ -58,15 +58,13 @@ class _File:
             raise ValueError("The file is empty.")
         block_bytes = min(max(256 * max(map(len, head)), _MIN_BLOCK_BYTES), _MAX_BLOCK_BYTES)
         parser_for = functools.partial(Parser, source.path, encoding, block_bytes=block_bytes)
-        if options.delimiter is None:
-            self._parser = parser_for(_detect_delimiter(head, options))
-        else:
-            self._parser = parser_for(_checked_delimiter(options.delimiter))
+        self._parser = parser_for(_delimiter(head, options))
         rows = self._parser.split("".join(head))
         if options.delimiter is None and _is_list_of_texts(rows):
             self._parser = parser_for(_NO_DELIMITER)
             rows = self._parser.split("".join(head))
         self.delimiter = self._parser.delimiter
+        options.known.delimiter = self.delimiter
         self.grid = Grid(rows, source, options)
         self._are_quotes_checked = False
 
@@ -121,6 +119,18 @@ def _first_lines(path: Path, encoding: str) -> list[str]:
             if is_long or filled_lines == SAMPLED_ROWS:
                 break
     return lines
+
+
+def _delimiter(lines: list[str], options: Options) -> str:
+    if options.delimiter is not None:
+        return _checked_delimiter(options.delimiter)
+    # Thousands of clients' files may have the same header, and need only the first one's search.
+    known = options.known
+    if known.delimiter and len(known.order) > 1:
+        names = [cell.strip(' "\n').lower() for cell in lines[0].split(known.delimiter)]
+        if names == known.order:
+            return known.delimiter
+    return _detect_delimiter(lines, options)
 
 
 def _checked_delimiter(given: str) -> str:

@@ -42,8 +42,9 @@ def table(items: Iterable[bytes], size: int) -> np.ndarray:
     for item in set(items):
         for chunk in _chunks(item):
             places, checksum = _places_and_checksum(chunk, size)
-            words = np.frombuffer(chunk, "<u4").tolist()
-            cells[range(_PARTS), places] += [1, checksum, *words]
+            entry = np.array([1, checksum, *struct.unpack(f"<{_WORDS}I", chunk)])
+            for part, place in enumerate(places):
+                cells[part, place] += entry
     return cells
 
 
