@@ -70,15 +70,15 @@ def forms(secret):
 def found_in(content, sought):
     """Returns the sought bytes that are in a content of many megabytes.
 
-    One pass finds the places at which one could begin, by its first two bytes.
+    One pass over the content rules out nearly all of them, by their first four bytes.
     """
-    is_a_beginning = np.zeros(2**16, bool)
-    is_a_beginning[[int.from_bytes(each[:2], "little") for each in sought]] = True
-    pairs = np.ndarray(len(content) - 1, "<u2", content, strides=[1])
-    places = np.flatnonzero(is_a_beginning[pairs]).tolist()
-    beginnings = {content[place : place + 8] for place in places}
-    # One that is shorter than those is simply sought in the whole content.
-    candidates = [each for each in sought if len(each) < 8 or each[:8] in beginnings]
+    beginnings = np.frombuffer(b"".join(each[:4].ljust(4) for each in sought), "<u4")
+    windows = np.ndarray(len(content) - 3, "<u4", content, strides=[1])
+    buckets = 1_000_003
+    is_wanted = np.zeros(buckets, bool)
+    is_wanted[beginnings % buckets] = True
+    are_present = np.isin(beginnings, windows[is_wanted[windows % buckets]])
+    candidates = [each for each, is_there in zip(sought, are_present) if is_there or len(each) < 4]
     return [each for each in candidates if each in content]
 
 

@@ -218,8 +218,9 @@ def test_numbers_among_many_words_are_text(cells, write):
     assert read[0]["a"].tolist() == cells
 
 
-def test_another_encoding_beyond_what_is_examined_is_located(write, monkeypatch):
+def test_beyond_what_is_examined_a_file_is_utf_8_or_is_refused(write, monkeypatch):
     monkeypatch.setattr(text_reader, "_EXAMINED_BYTES", 30)
+    assert as_lists(data.read(write(CLEAN))) == EXPECTED
     with pytest.raises(ValueError, match=r"Line 3 is not in the encoding utf-8.*--encoding"):
         data.read(write(CLEAN.encode("cp1252")))
 

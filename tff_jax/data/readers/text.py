@@ -35,13 +35,16 @@ def detect(path: Path, legacy: str | None = None) -> str:
     encoding = chardet.detect(
         head,
         max_bytes=_EXAMINED_BYTES,
-        include_encodings=[*_UNICODE, legacy],
+        include_encodings=["ascii", *_UNICODE, legacy],
         no_match_encoding=legacy,
     )["encoding"]
     if encoding is None:
         raise ValueError("It is not text, nor in a binary format that tff-jax knows.")
-    if codec_name(encoding) not in _UNICODE:
-        _refuse_mixed_encodings(path, head)
+    if codec_name(encoding) in _UNICODE:
+        return encoding
+    if head.isascii():  # If the rest is in another encoding, UTF-8 fails and garbles nothing.
+        return "utf-8"
+    _refuse_mixed_encodings(path, head)
     return encoding
 
 
