@@ -135,14 +135,14 @@ def test_generated_secrets_stay_at_their_sites(tmp_path, capsys, seed):
     at_server += [frame for frames in received.values() for frame in frames]
     at_server.append("".join(capsys.readouterr()).encode())
     assert b"general" in b"".join(read)  # So this is where a text would be found.
+    sought = {site: [x for each in own for x in forms(each)] for site, own in secrets.items()}
+    all_sought = [form for own in sought.values() for form in own]
+    assert found_in(b"\xff".join(all_sought), all_sought) == all_sought  # The search works.
+    assert found_in(b"".join(at_server), all_sought) == []
     for site, own in secrets.items():
-        elsewhere = list(at_server)
-        for other in tables.keys() - {site}:
-            elsewhere += [*sent[other], *stored(federation.kits / other)]
-            elsewhere.append(federation.told(other).encode())
-        sought = [form for secret in own for form in forms(secret)]
-        assert found_in(b"".join(elsewhere), sought) == []
-        assert found_in(b"\xff".join(sought), sought) == sought  # So each would have been found.
+        at_site = [*sent[site], *stored(federation.kits / site), federation.told(site).encode()]
+        of_others = [form for other in tables if other != site for form in sought[other]]
+        assert found_in(b"".join(at_site), of_others) == []
         assert not [x for x in numbers for lone in own[-2:] if abs(x - lone) < 0.01]
 
     inputs = json.loads((tmp_path / "run/task.json").read_text())["inputs"]
