@@ -20,10 +20,8 @@ def describe(name, value):
     if inspect.ismodule(value):
         for inner in value.__all__:
             yield from describe(f"{name}.{inner}", getattr(value, inner))
-    elif not getattr(value, "__module__", "").startswith("tff_jax"):
-        yield name
-    elif value in PARTS.values():  # Their fields are the flags, which are listed below.
-        yield name
+    elif not getattr(value, "__module__", "").startswith("tff_jax") or value in PARTS.values():
+        yield name  # The fields of a spec's parts are pinned as flags.
     elif inspect.isclass(value):
         members = {*dir(value), *getattr(value, "__dataclass_fields__", ())} - {*dir(tuple)}
         yield f"{name}: {' '.join(sorted(m for m in members if not m.startswith('_')))}".strip()

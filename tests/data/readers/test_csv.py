@@ -41,6 +41,7 @@ VARIANTS = {
     "semicolons": SEMICOLONS,
     "semicolons and points": CLEAN.replace(",", ";"),
     "declared": "sep=;\n" + SEMICOLONS,
+    "declared and unusual": "sep=~\n" + SEMICOLONS.replace(";", "~"),
     "thousands": CLEAN.replace("1250.5", '"1,250.50"').replace("3000", '"3,000"'),
     "german thousands": SEMICOLONS.replace("1250,5", "1.250,5").replace("3000", "3.000"),
     "french thousands": SEMICOLONS.replace("1250,5", "1\u202f250,5").replace("3000", "3 000 €"),

@@ -124,6 +124,8 @@ def _first_lines(path: Path, encoding: str) -> list[str]:
 def _delimiter(lines: list[str], options: Options) -> str:
     if options.delimiter is not None:
         return _checked_delimiter(options.delimiter)
+    if declared := re.match(r'"?sep=(.)', lines[0]):  # Excel's way to name the delimiter.
+        return declared[1]
     # Thousands of clients' files may have the same header, and need only the first one's search.
     known = options.known
     if known.delimiter and len(known.order) > 1:
