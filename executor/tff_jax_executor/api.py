@@ -46,7 +46,7 @@ from tff_jax_executor.workers.sites.outline import Output as SiteOutput
 if TYPE_CHECKING:
     import distributed
 
-    from tff_jax_executor.workers.sites.driver import Sites
+    from tff_jax_executor.workers.sites.driver import SiteWorkers
 
 
 def client_array(member: fl.Type, count: int, columns: list[Column]) -> ClientArray:
@@ -68,11 +68,11 @@ def at_sites(
 
 def site_workers(
     kit: str, listen: str | None, min_sites: int | None, timeout: float, masked: bool
-) -> "Sites":
+) -> "SiteWorkers":
     """Starts the server that real sites connect to, and returns them as workers."""
     from tff_jax_executor.workers.sites import driver, hub  # They need the `sites` extra.
 
-    return driver.Sites(hub.Hub(kit, listen, timeout), min_sites, masked)
+    return driver.SiteWorkers(hub.Hub(kit, listen, timeout), min_sites, masked)
 
 
 def dask_workers(client: "distributed.Client", shares: int | None, timeout: float) -> Workers:

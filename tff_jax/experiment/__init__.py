@@ -1,5 +1,9 @@
 """Describes an experiment once, as an `ExperimentSpec`, and runs it as the command does.
 
+`spec` declares the options, and `rules` refuses those that don't go together. Start reading at
+`runner`, which has `datasets`, `models`, `federations` and `algorithms` build the arguments of
+`learning.train`.
+
 The spec imports no JAX. The functions do, so each is imported on its first use.
 """
 

@@ -1,4 +1,4 @@
-"""From a spec to its algorithm, with the optimizer, the aggregator and the attack in it."""
+"""Builds a spec's algorithm, with its optimizer, its aggregator and any attack."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -83,11 +83,11 @@ def make(
     optimizers = [client_optimizer]
     if spec.algorithm.server_lr:
         optimizers.append("server_lr")  # The name of a rate stands for its value.
-    maker, own = _named(spec.algorithm, sampler, client_optimizer)
-    return maker(model, batch, *optimizers, **own, **keywords)
+    maker, own_keywords = _maker_of(spec.algorithm, sampler, client_optimizer)
+    return maker(model, batch, *optimizers, **own_keywords, **keywords)
 
 
-def _named(
+def _maker_of(
     spec: AlgorithmSpec, sampler: SeededSampler, optimizer: Optimizer
 ) -> tuple[Callable[..., learning.Algorithm], dict[str, Any]]:
     """Returns the function that makes the algorithm, and the keywords that only it takes."""
@@ -156,7 +156,7 @@ def make_aggregator(
     if spec.privacy.is_private:
         aggregator = _private_mean(spec, sampler, spent)
     else:
-        aggregator = _center(algorithm, sampler)
+        aggregator = _named_aggregator(algorithm, sampler)
     if algorithm.quantize:
         aggregator = aggregators.quantization(
             algorithm.quantize, aggregator, rotate=algorithm.rotate
@@ -205,7 +205,7 @@ def _norm(flag: str, text: str, **adaptive: float) -> float | Bound:
     return kinds.number_in(flag, number)
 
 
-def _center(spec: AlgorithmSpec, sampler: SeededSampler) -> aggregators.Aggregator:
+def _named_aggregator(spec: AlgorithmSpec, sampler: SeededSampler) -> aggregators.Aggregator:
     """Returns the aggregator that `--aggregator` names."""
     name, values = kinds.parse_form("--aggregator", spec.aggregator, AGGREGATORS)
     if name == "mean":

@@ -1,4 +1,4 @@
-"""From a spec to its data: the task, the clients to train on, and the validation set."""
+"""Loads a spec's data: the task, the clients to train on, and the validation set."""
 
 import csv
 from pathlib import Path
@@ -33,17 +33,20 @@ class Datasets(NamedTuple):
     validation: FederatedData | None
 
 
-def is_guarded(spec: ExperimentSpec, folder: Path) -> bool:
-    """Whether the run is private, and didn't begin in its folder under looser rules."""
+def enforces_privacy_rules(spec: ExperimentSpec, folder: Path) -> bool:
+    """Whether the run is private, and refuses whatever its epsilon would not cover.
+
+    A private run that an earlier release began in `folder` only warns of that, as it did then.
+    """
     return spec.privacy.is_private and private.rules_in(folder).refuses_leaks
 
 
 def load(spec: ExperimentSpec, folder: Path, sites: SitesContext | None = None) -> Datasets:
     """Returns the data of the run in `folder`: as that run stored it, or else newly divided."""
-    guarded = is_guarded(spec, folder)
-    request = _request(sites or spec.data.source_or_default, spec, guarded)
+    enforces_rules = enforces_privacy_rules(spec, folder)
+    request = _request(sites or spec.data.source_or_default, spec, enforces_rules)
     task = loading.resumed_task(folder, request)
-    if task is not None and task.of_run is not None:
+    if task is not None and task.of_run is not None:  # The folder has the whole split.
         return Datasets(task, task.of_run.train, task.of_run.validation)
 
     earlier = models.shares_test_set_with(spec.model, folder)
@@ -52,12 +55,13 @@ def load(spec: ExperimentSpec, folder: Path, sites: SitesContext | None = None) 
         spec = spec.with_options(seed=loading.warm_start_seed(earlier, spec.algorithm.seed))
     if task is None:
         task = loading.warm_start_task(earlier, request) if earlier else loading.new_task(request)
-        if guarded:
-            found = privacy_rules.of_preparation(task.train, spec.privacy.public_encoding)
-            privacy_rules.refuse([*_unscaled_columns(spec, task), *found])
-    if sites:
+        if enforces_rules:
+            leaks = privacy_rules.of_preparation(task.train, spec.privacy.public_encoding)
+            privacy_rules.refuse([*_unscaled_columns(spec, task), *leaks])
+
+    if sites:  # They are the clients, so there is nothing to partition.
         return with_validation(spec, task, task.train)
-    if guarded:
+    if enforces_rules:
         return _divided_by_person(spec, task)
     return with_validation(spec, task, _clients(spec, task))
 
@@ -84,13 +88,13 @@ def with_validation(spec: ExperimentSpec, task: Task, clients: FederatedData) ->
     return Datasets(task, train, validation)
 
 
-def _request(source: Readable, spec: ExperimentSpec, guarded: bool) -> Request:
+def _request(source: Readable, spec: ExperimentSpec, enforces_rules: bool) -> Request:
     """Returns how to read and encode the source, which is the spec's own or its sites."""
     name = pretrained.name_in(spec.model)
     processor = processors.opened(name) if name else None
     if spec.model.max_length and not isinstance(processor, processors.Tokenizer):
         raise Unsuitable("--max-length needs an hf: model of text.")
-    reading = Options(**reading_keywords(spec.data), is_raw=bool(name))
+    reader_options = Options(**reading_keywords(spec.data), is_raw=bool(name))
     options = task_options(spec.data)._replace(
         seed=spec.algorithm.seed,
         needs_label=not spec.algorithm.is_clustering,
@@ -100,7 +104,7 @@ def _request(source: Readable, spec: ExperimentSpec, guarded: bool) -> Request:
     if spec.privacy.is_private and not spec.privacy.public_encoding:
         options = options._replace(standardize=False)
     is_at_sites = isinstance(source, SitesContext)
-    if guarded and not (is_at_sites and spec.privacy.unnoised_metrics):
+    if enforces_rules and not (is_at_sites and spec.privacy.unnoised_metrics):
         if is_at_sites and spec.data.test_fraction not in (0, DataSpec().test_fraction):
             raise Unsuitable(
                 "Epsilon would not cover the test metrics, which are of the sites that it trains "
@@ -108,7 +112,7 @@ def _request(source: Readable, spec: ExperimentSpec, guarded: bool) -> Request:
             )
         # A private run's test set can't be a part of each client's examples.
         options = options._replace(test_fraction=0)
-    return Request(source, reading, options, spec.data.split, spec.data.test_data)
+    return Request(source, reader_options, options, spec.data.split, spec.data.test_data)
 
 
 def reading_keywords(spec: DataSpec) -> dict[str, Any]:
@@ -178,7 +182,10 @@ def _check_count(spec: DataSpec, clients: FederatedData) -> None:
 
 
 def _unscaled_columns(spec: ExperimentSpec, task: Task) -> list[str]:
-    """Words, as a finding of the privacy rules, the columns that only the data could scale."""
+    """Returns a finding for `privacy_rules.refuse` if any column of numbers has no public range.
+
+    A private run can't standardize such a column, since its mean and deviation would leak.
+    """
     encoding = details_of(task).encoding
     if spec.data.no_standardize or spec.privacy.public_encoding or encoding.processor:
         return []

@@ -1,4 +1,4 @@
-"""From a spec to its federation: who takes part in a round, and where the clients run."""
+"""Builds what a spec says of its federation: who takes part in a round, and where they run."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -47,9 +47,9 @@ def make_world(spec: FederationSpec) -> learning.World:
 
 
 class Running(NamedTuple):
-    """What runs the clients."""
+    """Where the clients run: on this machine, on a cluster's workers, or at real sites."""
 
-    workers: int = 1  # Those of a cluster.
+    workers: int = 1  # The number of the cluster's workers.
     sites: SitesContext | None = None
 
 

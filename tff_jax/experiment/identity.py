@@ -37,7 +37,8 @@ def data_name(spec: ExperimentSpec, sites: SitesContext | None = None) -> str:
 
 def default_folder(spec: ExperimentSpec, sites: SitesContext | None = None) -> Path:
     """Names a folder under `runs/` after the settings, so that the same command finds it again."""
-    named = {name: value for name, value in settings(spec, sites).items() if _is_named(name, value)}
+    all_settings = settings(spec, sites)
+    named = {name: value for name, value in all_settings.items() if _counts_in_name(name, value)}
     folder = _folder(named)
     has_rate = pretrained.with_defaults(spec).algorithm.lr is not None
     is_a_file = not sites and Path(spec.data.source_or_default).expanduser().exists()
@@ -47,7 +48,7 @@ def default_folder(spec: ExperimentSpec, sites: SitesContext | None = None) -> P
     return _folder(named | {"lr": None})
 
 
-def _is_named(name: str, value: Any) -> bool:
+def _counts_in_name(name: str, value: Any) -> bool:
     """Whether a setting counts in the folder's name. Stored runs depend on this staying so."""
     option = OPTIONS[name]
     is_switched_off = value is False and option.default is None

@@ -1,4 +1,4 @@
-"""From a spec to its model, with the weights of an earlier run if it starts from one."""
+"""Builds a spec's model, with the weights of an earlier run if it starts from one."""
 
 from pathlib import Path
 from typing import Any
@@ -39,12 +39,14 @@ def make(spec: ExperimentSpec, task: Task, data_name: str, folder: Path) -> NewM
     if earlier is None:
         return made._replace(model=model)
     is_public = spec.privacy.public_start
-    is_checked = shares_test_set_with(spec.model, folder) is not None
+    shares_test_set = shares_test_set_with(spec.model, folder) is not None
     if spec.model.start_from:
-        model = learning.start_from(earlier, model, task if is_checked else None, public=is_public)
+        model = learning.start_from(
+            earlier, model, task if shares_test_set else None, public=is_public
+        )
     else:  # The pretrained model has that run's weights already.
         model = WarmStart(network_of(model), trained.as_earlier(earlier, is_public))
-    if is_checked and not is_public:
+    if shares_test_set and not is_public:
         holdouts.check(earlier, task, data_name)
     return made._replace(model=model)
 
@@ -65,7 +67,7 @@ def shares_test_set_with(spec: ModelSpec, folder: Path) -> Path | None:
 
 
 def _new_model(spec: ExperimentSpec, task: Task) -> NewModel:
-    """The kind of task makes the model, unless that is the user's own."""
+    """Returns the user's own model, or else the one that the task's kind makes."""
     name = spec.model.name
     if name and is_users_own(spec.model):
         if not user_code.is_function(name):

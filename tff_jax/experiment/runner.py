@@ -97,6 +97,11 @@ class Runner:
 
     A run takes over the previous one's data and model, and any earlier one's traced round, if they
     fit. That is what makes a sweep quick.
+
+    Args:
+        tell: Shows a message to the user.
+        shows_rounds: Whether to show a progress bar, and how each run ended.
+        sites: The context of the real sites, if the runs are at sites.
     """
 
     def __init__(
@@ -113,12 +118,14 @@ class Runner:
             tell(f"Listening for {summary.some(sites.names)}")
 
     def run(self, spec: ExperimentSpec, out: Path) -> learning.Result:
-        """Trains in the folder `out`, or resumes the run there. The spec has passed the rules."""
+        """Trains in the folder `out`, or resumes the run there. Call `rules.check(spec)` first."""
         folder = out.expanduser()
         with self._lock:
             built = self.build(spec, folder)
         chosen = built.spec.algorithm
-        recorded = files.to_json(spec)
+        # `config.json` gets the whole spec, for `--config`, and the settings that a resumed run
+        # must match.
+        spec_json = files.to_json(spec)
         settings = identity.settings(spec, self._sites)
         settings["lr"] = chosen.lr_or_default
         result = learning.train(
@@ -139,7 +146,7 @@ class Runner:
             noise_seed=spec.privacy.noise_seed,
             public_encoding=spec.privacy.public_encoding,
             out=out,
-            config=settings | {"spec": config.Uncompared(recorded)},
+            config=settings | {"spec": config.Uncompared(spec_json)},
             task=built.sets.task,
             eval_every=spec.output.eval_every,
             checkpoint_every=spec.output.checkpoint_every,
@@ -148,7 +155,7 @@ class Runner:
             save_computations=True,
             progress=self._shows_rounds,
         )
-        config.renew_spec(folder, recorded)
+        config.renew_spec(folder, spec_json)
         written = "metrics.csv, curves.png and weights.safetensors"
         if built.save:
             with self._lock:
@@ -161,10 +168,10 @@ class Runner:
     def build(self, spec: ExperimentSpec, folder: Path) -> Built:
         """Makes the parts of a run. It only reads the folder, in case the run is to be resumed."""
         spec = pretrained.with_defaults(spec)
-        key = (_task_key(spec), loading.resumed_key(folder))
-        sets = self._data.get(key, lambda: self._load(spec, folder))
+        task_key = (_task_key(spec), loading.resumed_key(folder))
+        sets = self._data.get(task_key, lambda: self._load(spec, folder))
         sampler = federations.make_sampler(spec, sets.train)
-        model, save = self._model.get(key, lambda: self._make_model(spec, sets, folder))
+        model, save = self._model.get(task_key, lambda: self._make_model(spec, sets, folder))
         is_suggested = False
         if tuned := tuning.tuned(spec, sets, model, self._settings_at_sites(folder)):
             self._tell(messages.about_tuning(tuned))
@@ -180,7 +187,7 @@ class Runner:
         return sets
 
     def _settings_at_sites(self, folder: Path) -> config.Json | None:
-        """Returns the settings of a run at sites that goes on, so that it asks them no more."""
+        """Returns the stored settings of a resumed run at sites, which aren't asked again."""
         if not self._sites or sites_task.task_in(folder) is None:
             return None
         return (config.stored(folder) or {}).get("settings")
@@ -203,13 +210,13 @@ class Runner:
         """Varies an earlier run's algorithm if that has the same round, or else traces one."""
         if model is None:
             return algorithms.make(spec, sets, sampler, None)
-        spent = private.spent_before(model) if datasets.is_guarded(spec, folder) else ()
+        spent = private.spent_before(model) if datasets.enforces_privacy_rules(spec, folder) else ()
         key = repr([_round_key(spec, sets, model), spent, is_suggested])
-        known = self._traced.get(key)
-        # What a built-in model computes follows from the key. Any other may hold whatever it likes.
-        if known and (network_of(model).builtin or known.model is model):
+        traced = self._traced.get(key)
+        # The key says all that a built-in model computes. Any other model must be the same object.
+        if traced and (network_of(model).builtin or traced.model is model):
             rates = algorithms.rates(spec.algorithm)
-            return known.varied(seed=spec.algorithm.seed, weights_of=model, **rates)
+            return traced.varied(seed=spec.algorithm.seed, weights_of=model, **rates)
         self._traced[key] = algorithms.make(
             spec, sets, sampler, model, spent=spent, is_suggested=is_suggested
         )
@@ -247,8 +254,11 @@ def _round_key(spec: ExperimentSpec, sets: Datasets, model: learning.Model) -> o
 
 
 def _test_set(spec: ExperimentSpec, sets: Datasets, folder: Path) -> FederatedData | None:
-    """A site's test set is that site's data too, so a private run keeps its metrics secret."""
-    is_secret = datasets.is_guarded(spec, folder) and not spec.privacy.unnoised_metrics
+    """Returns the set to evaluate on, if there is one whose metrics may be shown.
+
+    A site's test set is that site's data too, so a private run keeps its metrics secret.
+    """
+    is_secret = datasets.enforces_privacy_rules(spec, folder) and not spec.privacy.unnoised_metrics
     if not len(sets.task.test) or (is_secret and spec.federation.is_at_sites):
         return None
     return sets.task.test

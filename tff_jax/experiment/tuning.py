@@ -28,14 +28,14 @@ def tuned(
 ) -> Tuned | None:
     """Returns what suits the data, or `None` to leave the spec as it is.
 
-    Given the settings that the run has `stored`, it doesn't look at the data again.
+    If it is given the `stored` settings of a resumed run, it doesn't look at the data again.
     """
     algorithm = spec.algorithm
     is_plain = algorithm.optimizer in (None, "sgd") and not algorithm.lr_decay
     if algorithm.lr is not None or not is_plain or model is None:
         return None
     has_scaled_target = "scale" in (details_of(sets.task).encoding.label or {})
-    if not (is_table(sets.task) or has_scaled_target) or not suggestion.is_possible(model):
+    if not (is_table(sets.task) or has_scaled_target) or not suggestion.has_suggestion(model):
         return None
     if spec.privacy.is_private:
         return None if sets.task.classes else _for_a_private_regression(spec, sets)
@@ -46,13 +46,14 @@ def tuned(
     epochs = algorithm.epochs if own_epochs is None else int(own_epochs.max())
     steps = algorithm.steps
     if algorithm.name == "fedsgd":  # It takes one step a round, whatever the clients' work.
-        epochs = steps = 1
+        epochs = 1
+        steps = 1
     is_work_fixed = steps is not None or own_epochs is not None
     if stored:
         rate = stored["lr"]
         epochs = algorithm.epochs or stored["epochs"]
     else:
-        optimizer, epochs = suggestion.for_work(
+        optimizer, epochs = suggestion.suggest_for(
             model, sets.train, algorithm.batch_size, epochs=epochs, steps=steps
         )
         rate = optimizer.rate
@@ -63,7 +64,10 @@ def tuned(
 
 
 def _for_a_private_regression(spec: ExperimentSpec, sets: Datasets) -> Tuned:
-    """Only the number of inputs is public. Each is at most 1 in size, if it has a range."""
+    """Chooses a stable rate from the number of inputs, which is all that is public.
+
+    An input that has a range is at most 1 in size.
+    """
     _, shape = sets.train.features["x"]
     stable = 1 / (math.prod(shape) + 1)
     rate = min(DEFAULT_LR, float(f"{stable:.2g}"))

@@ -31,7 +31,12 @@ Shard = list[Chunk]
 
 
 def divide(
-    inputs: Mapping[Var, Column], count: int, workers: int, room: int, most: int, static: bool
+    inputs: Mapping[Var, Column],
+    count: int,
+    workers: int,
+    max_bytes: int,
+    max_clients: int,
+    static: bool,
 ) -> list[Shard]:
     """Returns a shard for each worker, or for each client if there are fewer of those.
 
@@ -39,8 +44,8 @@ def divide(
         inputs: The columns that the clients read.
         count: The size of the cohort.
         workers: The number of workers.
-        room: The most bytes that a chunk may have to copy from the host.
-        most: The most clients in a chunk.
+        max_bytes: The most bytes that a chunk may have to copy from the host.
+        max_clients: The most clients in a chunk.
         static: Whether a chunk's sequences must have the same lengths, as under the caller's trace.
             The two limits then don't apply.
     """
@@ -52,7 +57,7 @@ def divide(
 
     def chunks(clients: np.ndarray) -> Iterator[Chunk]:
         for alike, kinds in _by_shape(clients, inputs, static):
-            parts = [alike] if static else _split(alike, copied, room, most)
+            parts = [alike] if static else _split(alike, copied, max_bytes, max_clients)
             yield from (Chunk(part, kinds) for part in parts)
 
     assigned = balance(work(inputs.values(), count), min(workers, count))
@@ -119,7 +124,7 @@ def _by_shape(
 
 
 def _split(
-    clients: np.ndarray, copied: np.ndarray, chunk_bytes: int, chunk_clients: int
+    clients: np.ndarray, copied: np.ndarray, max_bytes: int, max_clients: int
 ) -> Iterator[np.ndarray]:
     """Splits `clients` into chunks. Limiting the host data staged at once keeps memory flat.
 
@@ -128,8 +133,8 @@ def _split(
     ends = np.cumsum(copied[clients])
     start = 0
     while start < len(clients):
-        limit = chunk_bytes + (ends[start - 1] if start else 0)
+        limit = max_bytes + (ends[start - 1] if start else 0)
         fitting = int(np.searchsorted(ends, limit, side="right"))
-        stop = min(max(fitting, start + 1), start + chunk_clients)
+        stop = min(max(fitting, start + 1), start + max_clients)
         yield clients[start:stop]
         start = stop

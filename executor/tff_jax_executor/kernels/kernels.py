@@ -60,14 +60,14 @@ class Kernels:
         run: Runs the stage. It is `_clients` or `_server`.
         merge: Merges partial aggregates. It is `_merge`.
         largest_group: A limit on groups, which is set once a larger one has run out of memory.
-        turn: A lock to hold while `run` runs. See `xla_pool.turn`.
+        pool_lock: The caller holds it while `run` runs. See `xla_pool.pool_lock`.
     """
 
     def __init__(self, stage: Stage, target: Target | None) -> None:
         self.run: Any = self._clients if stage.at_clients else self._server
         self.merge: Callable[..., Any] = self._merge
         self.largest_group: int | None = None
-        self.turn: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self.pool_lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._stage = stage
         self._is_large = stage.at_clients and fixed_bytes(stage.shared) >= _LARGE_MODEL_BYTES
         self._moves_onto_pool = False
@@ -88,7 +88,7 @@ class Kernels:
         stage = self._stage
         modules = list(graph.modules([*stage.ops, *stage.aggregates]))
         if any(map(xla_pool.may_wait, modules)):
-            self.turn = xla_pool.turn()
+            self.pool_lock = xla_pool.pool_lock()
         else:
             self._moves_onto_pool = True
         narrow = frozenset().union(*map(updates.narrow_weights, modules))
@@ -111,7 +111,9 @@ class Kernels:
             self._footprints[key] = found
         return self._footprints[key]
 
-    def room(self, layout: Layout, shared: Tensors, inputs: Inputs) -> threading.Semaphore:
+    def concurrency_limit(
+        self, layout: Layout, shared: Tensors, inputs: Inputs
+    ) -> threading.Semaphore:
         """Compiles a CPU's stage, and returns the semaphore that keeps its runs within memory.
 
         The caller holds it around `run`, which reuses the executable.

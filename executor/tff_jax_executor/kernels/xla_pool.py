@@ -49,7 +49,7 @@ def may_wait(module: Module) -> bool:
         return any(map(waits, mlir_tools.nested_operations(parsed.operation)))
 
 
-def turn() -> contextlib.AbstractContextManager[Any]:
+def pool_lock() -> contextlib.AbstractContextManager[Any]:
     """Returns the lock to hold while a stage that `may_wait` runs.
 
     In older JAX those libraries wait even on a thread of the pool. With a stage on each of its

@@ -46,7 +46,7 @@ class Source:
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Memory(Source):
+class ClientStateSource(Source):
     """Describes the client state that the sites kept from a run's earlier calls.
 
     Attributes:
@@ -109,7 +109,7 @@ def place_of(column: Column) -> int:
 def tokens_of(value: Clients) -> list[int] | None:
     """Returns the sites' tokens if `value` is client state that stayed with them, else `None`."""
     source = source_of(value.columns[0])
-    return list(source.tokens) if isinstance(source, Memory) else None
+    return list(source.tokens) if isinstance(source, ClientStateSource) else None
 
 
 def refuse(value: Value) -> None:

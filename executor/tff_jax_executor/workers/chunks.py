@@ -121,11 +121,11 @@ class ChunkRunner:
             )
 
         # On the CPU, only as many threads run at once as fit in memory.
-        room: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        limit: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if target.is_cpu:
-            room = kernels.room(layout, self.shared, inputs)
+            limit = kernels.concurrency_limit(layout, self.shared, inputs)
         try:
-            with room, kernels.turn:
+            with limit, kernels.pool_lock:
                 results = kernels.run(layout, self.shared, inputs)
                 # The results all finish together, so it is enough to wait for one. Without the
                 # wait, every chunk would be staged at once.

@@ -69,7 +69,7 @@ def test_it_still_shows_that_a_private_run_has_spent_its_epsilon(tmp_path):
 def test_clients_results_in_another_form_are_refused(tmp_path):
     (tmp_path / "clients.csv").write_text("Client;Examples;Test Accuracy\r\neast;4;0,75\r\n")
     with pytest.raises(ValueError, match=r"clients\.csv is not as tff-jax writes it"):
-        curves.of_clients([tmp_path / "metrics.csv"])
+        curves.client_rows([tmp_path / "metrics.csv"])
 
 
 async def test_released_values_never_replace_a_file_in_another_form(tmp_path):

@@ -64,7 +64,7 @@ def test_the_summary_and_a_choice_that_ignores_the_test_data(tmp_path):
         stored = list(csv.DictReader(file))
     assert [row["status"] for row in stored] == [row["status"] for row in rows]
     assert float(stored[1]["test_loss_mean"]) == pytest.approx(fast["test_loss_mean"])
-    groups = curves.found([tmp_path])
+    groups = curves.metrics_files([tmp_path])
     assert {name: len(files) for name, files in groups.items()} == dict.fromkeys(
         ["lr=0.01", "lr=0.1", "lr=10000.0"], 3
     )

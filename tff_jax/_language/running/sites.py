@@ -13,7 +13,7 @@ from tff_jax._support import checks
 from tff_jax_executor import api
 
 if TYPE_CHECKING:
-    from tff_jax_executor.api import Sites
+    from tff_jax_executor.api import SiteWorkers
 
 
 class SitesContext(contexts.LocalContext):
@@ -24,7 +24,7 @@ class SitesContext(contexts.LocalContext):
         authority: The fingerprint of the certificate that signed their kits.
     """
 
-    def __init__(self, workers: "Sites") -> None:
+    def __init__(self, workers: "SiteWorkers") -> None:
         super().__init__(api.Runtime(len(workers.names), workers=workers))
         self.names = tuple(workers.names)
         self.authority = workers.hub.kit.authority_fingerprint

@@ -184,12 +184,12 @@ def checked_rates(rates: Mapping[str, float]) -> dict[str, float]:
 
 
 def traced_round_of(algorithm: Algorithm) -> TracedRound | None:
-    """What `build` traced for the algorithm, or `None` if it was put together by hand."""
+    """Returns what `build` traced for the algorithm, or `None` if it was put together by hand."""
     return algorithm._traced
 
 
 def noise_seed_of(algorithm: Algorithm) -> int | None:
-    """The seed of a private algorithm's noise, or `None` if its noise is secret."""
+    """Returns the seed of a private algorithm's noise, or `None` if its noise is secret."""
     return algorithm._noise_seed
 
 
@@ -210,7 +210,7 @@ def has_exact_metrics(algorithm: Algorithm) -> bool:
 
 
 def with_noise_seed(algorithm: Algorithm, noise_seed: int) -> Algorithm:
-    """The same private algorithm, with noise that follows from `noise_seed`."""
+    """Returns the same private algorithm, with noise that follows from `noise_seed`."""
     traced = algorithm._traced
     if traced is None or not has_own_start(algorithm):
         raise ValueError("noise_seed needs an algorithm with the `initialize` that it came with.")
@@ -220,7 +220,7 @@ def with_noise_seed(algorithm: Algorithm, noise_seed: int) -> Algorithm:
 
 
 def expecting(algorithm: Algorithm, cohort: float) -> Algorithm:
-    """The same private algorithm, whose mean divides by `cohort`. Its round is traced again."""
+    """Returns the private algorithm traced again, with a mean that divides by `cohort` clients."""
     if algorithm._traced is None or not isinstance(algorithm.next, Next):
         raise ValueError(
             f"Only {cohort:g} clients report in an average round, and the algorithm's own `next` "

@@ -119,8 +119,8 @@ def attacked(inner: ClientPhases, attack: Attack) -> ClientPhases:
             batch = trees.select(context.notes["is_attacker"], poisoned, batch)
         return inner.step(context, work, batch)
 
-    def confer(contexts: Placed, work: Placed) -> Placed:
-        contexts = inner.confer(contexts, work)
+    def inform(contexts: Placed, work: Placed) -> Placed:
+        contexts = inner.inform(contexts, work)
         if not is_informed(attack):
             return contexts
         moments = federated_sum(placed.apply(functools.partial(_moments, inner), contexts, work))
@@ -132,8 +132,8 @@ def attacked(inner: ClientPhases, attack: Attack) -> ClientPhases:
         is_attacker = context.notes["is_attacker"]
         update = draft.report.update
         if attack.update:
-            told = {"honest": context.notes["honest"]} if is_informed(attack) else {}
-            forged = attack.update(context.inputs, update, **told)
+            keywords = {"honest": context.notes["honest"]} if is_informed(attack) else {}
+            forged = attack.update(context.inputs, update, **keywords)
             update = trees.select(is_attacker, forged, update)
         return draft._replace(
             report=draft.report._replace(update=update),
@@ -143,7 +143,7 @@ def attacked(inner: ClientPhases, attack: Attack) -> ClientPhases:
     return inner._replace(
         prepare=prepare,
         step=step,
-        confer=confer,
+        inform=inform,
         report=report,
         extra_settings=inner.extra_settings | {ATTACKING: np.zeros(attack.population, bool)},
     )

@@ -154,6 +154,8 @@ def build(
     def trace(phases: Phases) -> Computation:
         return _trace_round(phases, state_type, batch, first_memory(network), rate_scalars)
 
+    # The round is traced once now. The functions in its `TracedRound` trace variants of it later,
+    # if `train` finds that the run samples by size, or that fewer clients will report.
     def traced_with(aggregator: Aggregator) -> TracedRound:
         phases = Phases(network, at_clients, in_survey, aggregator, server, sends_tally)
         with measured.noticing() as measured_settings:
@@ -191,7 +193,7 @@ def build(
 def _shapes_of_exchange(
     network: Network, client: Client, server: Server, survey: Client | None, rates: Rates
 ) -> tuple[Inputs, Report]:
-    """The shapes of what a client gets and what it reports. Nothing is computed."""
+    """Returns the shapes of what a client gets and what it reports. Nothing is computed."""
 
     def report_without_steps(client: Client, inputs: Inputs) -> Report:
         carry = trees.as_arrays(client.start(inputs))

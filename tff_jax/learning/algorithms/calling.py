@@ -48,25 +48,29 @@ class Next(Deferred):
         super().__init__(round, fl.FunctionType(parameter, round.type_signature.result))
 
     def with_round(self, round: Computation, extras: Mapping[str, Tree]) -> "Next":
-        """The same for a round with one more wrapper, which reads `extras` from the settings."""
+        """Returns a `Next` for another `round`, which reads `extras` from its settings."""
         settings = self._defaults.settings
         settings = settings._replace(extras={**settings.extras, **extras})
         return Next(round, dataclasses.replace(self._defaults, settings=settings))
 
     def start_of(self, state: State) -> Start:
-        """What a client of a buffered algorithm is sent if it begins at `state`."""
+        """Returns what a client of a buffered algorithm is sent if it begins at `state`."""
         assert self._defaults.buffering
         return self._defaults.buffering.start_of(state)
 
-    def knowing(
+    def call_in_run(
         self,
-        positions: np.ndarray,
-        starts: Sequence[Start] | None,
         state: State,
         cohort: Any,
         memories: Any,
+        *,
+        positions: np.ndarray,
+        starts: Sequence[Start] | None,
     ) -> Round:
-        """Calls the round for `train`, which knows each client's position and where it began."""
+        """Calls the round with what only `train` knows of the cohort.
+
+        That is each client's position in `data.ids` and, with a buffer, the model that it began at.
+        """
         settings = self._settings_on_device
         return self.function(*self._arguments(state, cohort, memories, settings, positions, starts))
 
@@ -101,7 +105,7 @@ class Next(Deferred):
         positions: np.ndarray | None = None,
         starts: Sequence[Start] | None = None,
     ) -> tuple[Any, ...]:
-        """All of the round's arguments, for a call from Python."""
+        """Returns all of the round's arguments, for a call from Python."""
         if isinstance(state, State) and isinstance(state.weights, Weights):
             state = state._replace(weights=held_like(self._defaults.first_weights, state.weights))
         if not isinstance(cohort, api.ClientArray):
@@ -142,7 +146,7 @@ class Next(Deferred):
         return api.client_array(member, count, [column])
 
     def _starts(self, given: Sequence[Start] | None, state: State, count: int) -> Any:
-        """The round's `extra`. Only `train` has a clock, so elsewhere no client is stale."""
+        """Returns the round's `extra`. Only `train` has a clock, so elsewhere none is stale."""
         if not self._defaults.buffering:
             return api.client_array(self._types["extra"].member, count, [])
         return [self.start_of(state)] * count if given is None else given
@@ -150,7 +154,7 @@ class Next(Deferred):
     def _placed_arguments(
         self, state: Placed, cohort: Placed, memories: Placed
     ) -> tuple[Placed, ...]:
-        """All of the round's arguments, for a call inside another federated computation."""
+        """Returns all of the round's arguments, for a call inside another federated computation."""
         if memories is None:
             memories = federated_value(self._defaults.memory, fl.CLIENTS)
         if self._defaults.buffering:

@@ -62,14 +62,14 @@ class Draft(NamedTuple):
 
 
 class ClientPhases(NamedTuple):
-    """What each client does, in order. All but `confer` are JAX functions of one client.
+    """What each client does, in order. All but `inform` are JAX functions of one client.
 
     Attributes:
         prepare: Joins what the server sent with what the client has.
         start: Gives the work before the first batch.
         step: Gives the work after one more batch, which has been through `unpad`.
-        confer: From all clients' contexts and finished work, the contexts to report with. A wrapper
-            can use it to tell each client something of the others.
+        inform: Takes all clients' contexts and finished work, and gives the contexts to report
+            with. It usually changes nothing. An attack uses it to tell attackers the honest mean.
         report: Gives what the client means to send.
         extra_settings: An example of each entry that wrappers read from `Settings.extras`.
         extra_type: The type of `Participant.extra`, with which a wrapper can give each client an
@@ -79,7 +79,7 @@ class ClientPhases(NamedTuple):
     prepare: Callable[[Participant, Memory, Broadcast], Context]
     start: Callable[[Context], Work]
     step: Callable[[Context, Work, Batch], Work]
-    confer: Callable[[Placed, Placed], Placed]
+    inform: Callable[[Placed, Placed], Placed]
     report: Callable[[Context, Work], Draft]
     extra_settings: dict[str, Tree]
     extra_type: TypeSpec = ()
@@ -92,7 +92,7 @@ class ClientPhases(NamedTuple):
 
 
 def phases_of(trainer: Trainer, client_metrics: ClientMetrics | None = None) -> ClientPhases:
-    """The phases of a client that is honest and begins at the server's current weights."""
+    """Returns the phases of a client that is honest and begins at the server's current weights."""
 
     def report(context: Context, work: Work) -> Draft:
         inputs = context.inputs._replace(weight=_total_weight(context, work))
@@ -110,7 +110,7 @@ def phases_of(trainer: Trainer, client_metrics: ClientMetrics | None = None) -> 
         prepare=_prepare,
         start=trainer.start,
         step=trainer.step,
-        confer=lambda contexts, work: contexts,
+        inform=lambda contexts, work: contexts,
         report=report,
         extra_settings={},
     )
@@ -133,7 +133,7 @@ def _prepare(participant: Participant, memory: Memory, broadcast: Broadcast) -> 
 
 
 def _total_weight(context: Context, work: Work) -> Array:
-    """`Inputs.weight`: the client's size, times the mean weight of the examples that it saw."""
+    """Returns `Inputs.weight`: the client's size, times the mean weight of what it trained on."""
     mean_weight = _weight_seen(work) / work.sums["examples"]
     if context.weight_factor is not None:
         mean_weight *= context.weight_factor
@@ -151,7 +151,7 @@ def _with_size_as_weight(report: Report, inputs: Inputs) -> Report:
 
 
 def _weight_seen(work: Work) -> Array:
-    """The total weight of the examples in all of the client's steps."""
+    """Returns the total weight of the examples in all of the client's steps."""
     _, weight = work.sums["loss"]
     return weight
 

@@ -65,7 +65,7 @@ class Trainer(NamedTuple):
         return fold(batches, contexts, self.start, unpadding(self.step))
 
     def start(self, context: Context) -> Work:
-        """The work before the first batch."""
+        """Returns the work before the first batch."""
         inputs = context.inputs
         optimizer_state = ()
         if context.local.params is not None:
@@ -81,7 +81,7 @@ class Trainer(NamedTuple):
         )
 
     def step(self, context: Context, old: Work, batch: Batch) -> Work:
-        """The work after one more batch. A batch that has no weight takes no step."""
+        """Returns the work after one more batch. A batch that has no weight takes no step."""
         key = step_key(context, old)
 
         def loss(params: Params, local_params: Params) -> tuple[jax.Array, Tree]:
@@ -129,7 +129,7 @@ class Trainer(NamedTuple):
 
 
 def step_key(context: Context, work: Work) -> jax.Array:
-    """The random key of the client's next step."""
+    """Returns the random key of the client's next step."""
     return jax.random.fold_in(context.inputs.key, work.steps)
 
 
@@ -191,7 +191,7 @@ def batch_type(batch: TypeSpec) -> fl.StructType:
 
 
 def zero_sums(network: Network, batch: fl.Type, training: bool) -> Sums:
-    """The statistics of the loss and the metrics before any example. The model is only traced."""
+    """Returns the loss's and the metrics' statistics before any example. It only traces."""
 
     def sums_of(shared: Weights, local: Weights, batch: Batch) -> Sums:
         sums, _ = network.run(shared, local, unpad(batch), jax.random.key(0), training)

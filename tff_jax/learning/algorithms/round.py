@@ -6,7 +6,11 @@
     apply       the server takes its step
 
 `Phases.next` is a federated computation, so it only says what runs where. The arithmetic is in
-plain JAX functions, which `placed.apply` runs at the place of their first argument.
+plain JAX functions, which `placed.apply` runs at the place of their first argument. For the
+clients, it broadcasts any other argument that is at the server.
+
+A client's *memory* is the state that it keeps between rounds. A *survey* is a first pass over the
+cohort's data whose mean result all clients get before they train, such as Mime's full gradient.
 """
 
 import functools
@@ -99,7 +103,16 @@ class Phases(NamedTuple):
         positions: Placed,
         extra: Placed,
     ) -> Round:
-        """Runs one round. `calling.Next` fills in the last three arguments for its caller."""
+        """Runs one round. `calling.Next` fills in the last three arguments for its caller.
+
+        Args:
+            state: The `State`, at the server.
+            cohort: Each client's `batches`, its `size`, and the `index` behind its random keys.
+            memories: Each client's `Memory`.
+            settings: The `Settings`, at the server.
+            positions: Each client's position in `data.ids`.
+            extra: Each client's argument for a wrapper, such as its `Start` if there is a buffer.
+        """
         nothing = federated_value((), fl.SERVER)
         participants = federated_zip(Participant(cohort["index"], cohort["size"], positions, extra))
 
@@ -108,7 +121,7 @@ class Phases(NamedTuple):
             sent = federated_zip(broadcast)
             contexts = placed.apply(phases.prepare, participants, memories, sent)
             work = phases.train(cohort["batches"], contexts)
-            return phases.confer(contexts, work), work
+            return phases.inform(contexts, work), work
 
         # Broadcast.
         broadcast = Broadcast(
@@ -121,14 +134,15 @@ class Phases(NamedTuple):
         )
         if self.survey:
             contexts, work = train(self.survey, broadcast)
-            found = placed.apply(functools.partial(contribution, self.survey), contexts, work)
-            broadcast = broadcast._replace(survey=mean()(None, found.update, found.weight).value)
+            surveyed = placed.apply(functools.partial(contribution, self.survey), contexts, work)
+            survey_mean = mean()(None, surveyed.update, surveyed.weight).value
+            broadcast = broadcast._replace(survey=survey_mean)
 
         # At the clients.
         contexts, work = train(self.clients, broadcast)
         outcomes = placed.apply(self._outcome, contexts, work)
 
-        # Aggregate.
+        # Aggregate. A `Report.factor`, such as a stale update's discount, applies after clipping.
         sent = Contributions(outcomes.update, outcomes.weight, cohort["index"], memories.aggregator)
         has_factors = jax.tree.leaves(placed.zeros(outcomes.factors.type_signature))
         factors = outcomes.factors if has_factors else None
@@ -151,7 +165,7 @@ class Phases(NamedTuple):
         )
 
     def _outcome(self, context: Context, work: Work) -> _Outcome:
-        """What one client sends and keeps.
+        """Returns what one client sends and keeps.
 
         A client that is empty or not finite sends zeros, and keeps what it came with.
         """
@@ -167,6 +181,7 @@ class Phases(NamedTuple):
             "rejected": verdict.has_examples & ~verdict.is_finite,
         }
         counts |= {name: verdict.has_examples & flag for name, flag in draft.flags.items()}
+        # Of the model's state, only what training changes is averaged, such as batch statistics.
         moving = self.network.moving(work.shared.state)
         weighted = trees.scale(weight, trees.widen((report.averaged, moving)))
         averaged, statistics = trees.keep(is_counted, weighted)
@@ -191,13 +206,14 @@ class Phases(NamedTuple):
     def _apply(
         self, old: _Learned, round: Array, update: Tree, tally: _Tally, survey: Tree, rates: Rates
     ) -> tuple[Array, _Learned, dict[str, Array]]:
-        """The server's step. Gives the next round's number, what was learned, and the metrics.
+        """Takes the server's step. Gives the next round's number, its result and the metrics.
 
         The step is skipped if no client had any weight, or if its result is not finite.
         """
         if privacy := self.aggregator.privacy:
             # Even whether anyone took part is a secret, so the noise is always applied.
-            weight = clients = jnp.float32(privacy.clients_per_round)
+            weight = jnp.float32(privacy.clients_per_round)
+            clients = weight
             averaged = ()
             statistics = old.statistics
         else:

@@ -20,7 +20,7 @@ def seed_folder(setting: Path, seed: int) -> Path:
     return setting / f"seed-{seed}"
 
 
-def found(runs: Iterable[str | os.PathLike[str]]) -> dict[str, list[Path]]:
+def metrics_files(runs: Iterable[str | os.PathLike[str]]) -> dict[str, list[Path]]:
     """Returns the metrics files behind each line of a plot, by the line's name.
 
     Each of `runs` is a metrics file, a run's folder, or a folder of runs or of a sweep's settings.
@@ -96,10 +96,10 @@ def curve(seeds: Sequence[Sequence[Row]], metric: str, axis: str) -> np.ndarray:
     return np.stack([grid, table.mean(axis=0), table.std(axis=0, ddof=1)])
 
 
-def of_clients(metrics_files: Sequence[Path]) -> list[Row]:
-    """Returns the rows of the `clients.csv` beside each of these files, all in one list."""
+def client_rows(files: Sequence[Path]) -> list[Row]:
+    """Returns the rows of the `clients.csv` beside each of these metrics files, all in one list."""
     rows = []
-    for file in metrics_files:
+    for file in files:
         path = file.with_name(logs.CLIENTS)
         if not path.exists():
             raise checks.Unsuitable(

@@ -57,7 +57,7 @@ def plot(
         destinations.check(target)
         groups = _from_results(runs, against)
     else:
-        files = curves.found([runs] if isinstance(runs, str | os.PathLike) else runs)
+        files = curves.metrics_files([runs] if isinstance(runs, str | os.PathLike) else runs)
         destinations.check(target, [file for seeds in files.values() for file in seeds])
         groups = _from_files(files, against)
     draw(groups, target, [metrics] if isinstance(metrics, str) else metrics, against)
@@ -96,7 +96,7 @@ def _from_results(runs: Mapping[str, Any], against: str) -> dict[str, Seeds]:
 
 def _from_files(files: Mapping[str, list[Path]], against: str) -> dict[str, Seeds]:
     if against == "clients":
-        return {name: [curves.of_clients(paths)] for name, paths in files.items()}
+        return {name: [curves.client_rows(paths)] for name, paths in files.items()}
     return {name: [read_csv(path) for path in paths] for name, paths in files.items()}
 
 

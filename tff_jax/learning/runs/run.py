@@ -18,7 +18,7 @@ from tff_jax.data.tasks.stored import migration
 from tff_jax.learning.algorithms.algorithm import Algorithm, traced_round_of
 from tff_jax.learning.algorithms.records import Memory, State
 from tff_jax.learning.runs.folder import run_folder, sites_file
-from tff_jax.learning.runs.settings import Settings
+from tff_jax.learning.runs.settings import RunSettings
 from tff_jax.learning.training import display, loop
 from tff_jax.learning.training.callbacks import Callback, has_ended
 from tff_jax.learning.training.divergence import DivergenceWarning
@@ -109,7 +109,7 @@ def train(
         delta: The delta at which a private run's epsilon is reported. By default it is
             `private_mean`'s, or else 1e-5, or less for a large population.
         out: A folder for the metrics, a plot, checkpoints and the weights. A run in it is resumed.
-        config: Settings of your own, to store there and to compare when resuming.
+        config: RunSettings of your own, to store there and to compare when resuming.
         checkpoint_every: The rounds between checkpoints. By default they take about 3% of the time,
             and at sites each round has one.
         tensorboard: Also write TensorBoard logs there.
@@ -150,7 +150,7 @@ def train(
     if not isinstance(data, FederatedData):
         kind = type(data).__name__
         raise TypeError(f"Expected a FederatedData, such as a task's .train, got a {kind}.")
-    settings = Settings(
+    settings = RunSettings(
         rounds=rounds,
         clients_per_round=clients_per_round,
         sampler=sampler,
@@ -179,20 +179,21 @@ def train(
     )
 
     # The clients are simulated here, or they are real sites. From here on, both look the same.
+    # Sites keep a run's client states under its name, which a simulation ignores.
     run_name = sites_file.run_name(settings.folder)
     federation = federation_of(data).in_run(run_name)
-    sets = _held_out_sets(settings, run_name)
+    held_out = _held_out_sets(settings, run_name)
 
     # Whatever is wrong with the run is refused now, before any file is touched.
-    experiment, caveat = _set_up(algorithm, federation, sets, settings)
-    current = experiment.start()
+    experiment, caveat = _set_up(algorithm, federation, held_out, settings)
+    current = experiment.start()  # The `Progress`, which the loop advances.
 
     with contextlib.ExitStack() as stack:
         # If the folder holds this run already, `current` moves on to its last checkpoint.
         folder = stack.enter_context(run_folder.opened(experiment, current, settings))
         if caveat:
             warnings.warn(caveat, stacklevel=2)
-        if experiment.accountant:
+        if experiment.accountant:  # Rounds that were lost may have used up some of the budget.
             rounds = experiment.accountant.last_round(
                 current.ledger, done=current.rounds_done, wanted=rounds
             )
@@ -226,7 +227,7 @@ def train(
     )
 
 
-def _held_out_sets(settings: Settings, run_name: str) -> dict[str, FederatedData]:
+def _held_out_sets(settings: RunSettings, run_name: str) -> dict[str, FederatedData]:
     """Returns the test and validation sets that the run has, by those names."""
     sets = {}
     for name, given in {"test": settings.test, "validation": settings.validation}.items():
@@ -240,7 +241,10 @@ def _held_out_sets(settings: Settings, run_name: str) -> dict[str, FederatedData
 
 
 def _set_up(
-    algorithm: Algorithm, federation: Federation, sets: dict[str, FederatedData], settings: Settings
+    algorithm: Algorithm,
+    federation: Federation,
+    sets: dict[str, FederatedData],
+    settings: RunSettings,
 ) -> tuple[Experiment, str | None]:
     """Puts the run's parts together. Also returns any warning about its privacy."""
     schedule = _schedule(algorithm, federation.data, settings)
@@ -287,7 +291,7 @@ def _set_up(
     return experiment, caveat
 
 
-def _schedule(algorithm: Algorithm, data: FederatedData, settings: Settings) -> Schedule:
+def _schedule(algorithm: Algorithm, data: FederatedData, settings: RunSettings) -> Schedule:
     """Returns the run's schedule, with the defaults for its sampler and its local work."""
     sampler = settings.sampler or default_sampler(
         algorithm.aggregator.privacy, len(data), settings.clients_per_round, settings.seed

@@ -13,7 +13,7 @@ from tff_jax.learning.training.scheduling.world import World
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class RunSettings:
     """What a run was asked to do. `train` documents each field."""
 
     # The rounds.

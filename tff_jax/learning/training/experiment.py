@@ -1,4 +1,8 @@
-"""What a run computes. Each round is a function of the settings and of the progress so far."""
+"""What a run computes. Each round is a function of the settings and of the progress so far.
+
+`train` makes the `Experiment` here from its arguments. The `ExperimentSpec` of `tff_jax.experiment`
+is a layer above: it describes those arguments as options.
+"""
 
 import dataclasses
 import math
@@ -48,7 +52,7 @@ class Progress:
         state: The server's state after the last finished round.
         client_states: What the server holds for each client.
         rows: The metrics of each finished round.
-        ledger: The privacy that those rounds spent.
+        ledger: The noise and sampling of those rounds, from which epsilon is computed.
         ended_by: The `signature` of the callback that ended the run, if one did.
         best: The best round on the validation set.
         starts: The earlier models that a buffered algorithm's clients still work from, by round.
@@ -146,6 +150,7 @@ class Experiment:
 
         best = progress.best
         if number % self.eval_every == 0:
+            # The cohort's new states take precedence over the stored ones.
             new_and_old: list[Any] = [outcome.entries, progress.client_states]
             best, row = self.evaluate(best, row, outcome.state, ChainMap(*new_and_old))
 
@@ -194,9 +199,13 @@ class Experiment:
         def call(client_states: Any) -> Round:
             if not isinstance(next_round, Next):  # The user has put another in its place.
                 return next_round(progress.state, cohort.batches, client_states)
-            sent = None if plan.began is None else [starts[round] for round in plan.began]
-            return next_round.knowing(
-                plan.clients, sent, progress.state, cohort.batches, client_states
+            own_starts = None if plan.began is None else [starts[round] for round in plan.began]
+            return next_round.call_in_run(
+                progress.state,
+                cohort.batches,
+                client_states,
+                positions=plan.clients,
+                starts=own_starts,
             )
 
         with self.device_state.context:
@@ -219,8 +228,9 @@ class Experiment:
         arrived = len(plan.clients)
         seconds = plan.seconds
         hides_turnout = privacy is not None and not has_exact_metrics(self.algorithm)
-        if privacy and hides_turnout:
-            sent = arrived = round(privacy.clients_per_round)
+        if privacy and hides_turnout:  # The expected cohort stands in for the real one.
+            sent = round(privacy.clients_per_round)
+            arrived = sent
             seconds = devices.deadline or seconds  # An earlier end would show who took part.
 
         costs: Row = {}

@@ -49,7 +49,7 @@ class Suggested:
 
 
 def suggest_optimizer(model: Model, data: FederatedData, batch_size: int) -> tuple[Optimizer, int]:
-    """What `tff-jax train` uses on a table when it isn't given a learning rate.
+    """Returns the optimizer and epochs that `tff-jax train` uses on a table when given no rate.
 
     Correlated columns make the loss steep in one direction, and a fixed rate then overshoots. So
     the rate is bounded by the largest eigenvalue of the inputs' second moments. It falls as
@@ -77,16 +77,16 @@ def suggest_optimizer(model: Model, data: FederatedData, batch_size: int) -> tup
         >>> round(result.weights["output"]["bias"].item())
         326
     """
-    if not is_possible(model):
+    if not has_suggestion(model):
         raise ValueError("There are suggestions only for the built-in linear and mlp.")
     batch_size = checks.integer("batch_size", batch_size)
-    return for_work(model, data, batch_size, epochs=None, steps=None)
+    return suggest_for(model, data, batch_size, epochs=None, steps=None)
 
 
-def for_work(
+def suggest_for(
     model: Model, data: FederatedData, batch_size: int, epochs: int | None, steps: int | None
 ) -> tuple[Suggested, int]:
-    """As `suggest_optimizer`, where the epochs or the steps may have been chosen already."""
+    """Returns the optimizer and the epochs, keeping any epochs or steps that are chosen already."""
     network = network_of(model)
     bounds_by_model = _REGRESSION_BOUNDS if network.objective.is_regression else _CLASSIFIER_BOUNDS
     bounds = bounds_by_model[str(network.builtin)]
@@ -97,7 +97,7 @@ def for_work(
     return Suggested(float(f"{rate:.2g}")), epochs
 
 
-def is_possible(model: Model) -> bool:
+def has_suggestion(model: Model) -> bool:
     """Whether there is a suggested optimizer for this model."""
     return network_of(model).builtin in _CLASSIFIER_BOUNDS
 

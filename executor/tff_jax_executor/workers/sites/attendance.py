@@ -69,7 +69,7 @@ class Attendance:
             time.sleep(streams.POLL_SECONDS)
 
     def too_few(self, names: Sequence[str], present: list[Connection], needed: int) -> OSError:
-        """The error for a step that can't go on, with the reason why each site is missing."""
+        """Returns the error for a step that can't go on, which says why each site is missing."""
         reasons = self._reasons(_missing(names, present))
         return ConnectionError(
             f"This needs {needed} of the sites, and {reasons}. See to those, or "
@@ -108,13 +108,13 @@ class Attendance:
         return name in self._unapproved or not self._hub.absence(name)
 
     def _why(self, name: str) -> str:
-        """Why a site is missing, as words that follow its name."""
+        """Says why a site is missing, as words that follow its name."""
         if name in self._unapproved:
             return f"has not approved the program {self._unapproved[name]}"
         return self._hub.absence(name) or f"has not connected to {self._hub.kit.address}"
 
     def _reasons(self, names: Sequence[str]) -> str:
-        """Why these sites are missing, with those that have the same reason listed together."""
+        """Says why these sites are missing, and lists those with the same reason together."""
         by_reason: dict[str, list[str]] = {}
         for name in names:
             by_reason.setdefault(self._why(name), []).append(name)

@@ -3,8 +3,13 @@
 Each pair of sites agrees on random numbers, the *masks*, which one adds to its part of a sum and
 the other subtracts. So the server can read the total, but no site's part. The first site adds one
 more mask, the *lock*, and gives up its key only when all parts have arrived. An attempt that breaks
-off therefore shows the server nothing. `masks.py` and `status.py` in `tff_jax_proto/sites` have
-the details.
+off therefore shows the server nothing.
+
+Before the results, each site sends a small masked *status*. Its total says whether any site failed,
+and yields the key of a *gate* only if enough people are behind the sums. The lock's key is
+encrypted with that one. Masks cancel in integers that wrap around, a *ring*, and a value's *way*
+says whether it is masked, summed or sent as it is. `masks.py`, `status.py`, `circles.py` and
+`rings.py` in `tff_jax_proto/sites` have the details.
 """
 
 import functools

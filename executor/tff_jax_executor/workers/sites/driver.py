@@ -23,13 +23,13 @@ from tff_jax_executor.workers.report import ShardRecord, StageRecord
 from tff_jax_executor.workers.sites import collection
 from tff_jax_executor.workers.sites.attendance import Attendance
 from tff_jax_executor.workers.sites.collection import Collected
-from tff_jax_executor.workers.sites.hub import Connection, Hub, Progress
+from tff_jax_executor.workers.sites.hub import CallPosition, Connection, Hub
 from tff_jax_executor.workers.sites.requests import Requests
 from tff_jax_proto.sites import circles, rings
 from tff_jax_proto.sites.circles import Rules
 
 
-class Sites:
+class SiteWorkers:
     """Workers that are real sites. The server's stages run in this process."""
 
     are_sites = True
@@ -49,7 +49,7 @@ class Sites:
             )
 
     def needed_of(self, names: Sequence[str]) -> int:
-        """How many of these sites must take part: `min_sites`, or all that are still admitted."""
+        """Returns how many of these sites must take part: `min_sites`, or all admitted ones."""
         if not self._min_sites:
             return max(len(self.hub.kit.sites().keys() & names), 1)
         if self._min_sites > len(names):
@@ -70,7 +70,7 @@ class Sites:
 class SiteShards:
     """One call at the sites, each of which is a shard of one client."""
 
-    def __init__(self, sites: Sites, values: Values, requests: Requests) -> None:
+    def __init__(self, sites: SiteWorkers, values: Values, requests: Requests) -> None:
         self._sites = sites
         self._hub = sites.hub
         self._values = values
@@ -100,7 +100,7 @@ class SiteShards:
         return partials
 
     def column(self, var: Var, xp: ModuleType) -> Column:
-        """A result for each site: the values that they sent, or a stand-in for those they kept."""
+        """Returns a result for each site: what it sent, or a placeholder for what it kept."""
         # A plan may have no stage at clients, and then nothing has run yet.
         plain = (self._latest or self._run_step(0)).plain
         kept = [kept_var for kept_var, _ in self._requests.outline.kept]
@@ -110,7 +110,7 @@ class SiteShards:
         return Column.of_tensors(var.type_signature, [plain[name][var] for name in self._names])
 
     def _fewest_sites(self) -> int:
-        """How many sites this call needs."""
+        """Returns how many sites this call needs."""
         needed = self._sites.needed_of(self._names)
         outputs = [output for step in self._steps for output in step.outputs]
         if any(output.item.way in rings.MASKED for output in outputs):
@@ -179,9 +179,9 @@ class SiteShards:
         A site that is not at that step, as after a restart or a failed attempt, first repeats the
         call's earlier steps. It sends nothing of those.
         """
-        is_at_this_step = site.progress == Progress(self._call_id, next_step=step)
+        is_at_this_step = site.position == CallPosition(self._call_id, next_step=step)
         for number in range(step if is_at_this_step else 0, step + 1):
-            site.progress = None  # It is unknown until the site answers.
+            site.position = None  # It is unknown until the site answers.
             message, arrays = self._requests.compute(site.name, number, site.held)
             message.compute.turn = turn
             message.compute.rules.people = rules.people
@@ -191,12 +191,12 @@ class SiteShards:
             except ValueError:
                 site.held.clear()  # It may have refused before it read the held values.
                 raise
-            site.progress = Progress(self._call_id, next_step=number + 1)
+            site.position = CallPosition(self._call_id, next_step=number + 1)
 
     def _summed_state(
         self, aggregate: Aggregate, totals: dict[Var, np.ndarray]
     ) -> list[np.ndarray]:
-        """An aggregate's state from the sites' totals. It is empty if that is not a sum."""
+        """Returns an aggregate's state from the sites' totals, or `[]` if it is not a sum."""
         if aggregate.label == CHECK:  # Had a site failed the check, the status would have shown it.
             return [np.asarray(arithmetic.NO_CLIENT)]
         sums = [totals[var] for var in aggregate.outputs if var in totals]

@@ -23,8 +23,8 @@ _GRACE_SECONDS = 1  # Long enough for the sites to see an orderly end, which gRP
 _MAX_REASON_LENGTH = 800  # Of a site's refusal, as the server shows it.
 
 
-class Progress(NamedTuple):
-    """How far a site has got."""
+class CallPosition(NamedTuple):
+    """The call that a site is in, and the step of it that comes next."""
 
     call: object  # It identifies the call of a computation that the site is in.
     next_step: int
@@ -48,7 +48,7 @@ class Connection(streams.Stream):
         self.roster = Roster()  # The latest roster that it was sent.
         self.held: set[str] = set()  # The names of the unchanging values that it was sent.
         self.shares_secret_with: frozenset[Connection] | None = None  # With itself among them.
-        self.progress: Progress | None = None
+        self.position: CallPosition | None = None
 
     def ask(self, message: Message, *kinds: str, arrays: Any = ()) -> Message:
         """Sends a message with its arrays, and returns the answer, which is of one of the `kinds`.
@@ -124,11 +124,11 @@ class Hub:
         self._connections.clear()
 
     def roster(self) -> Roster:
-        """The roster that is in the kit now. The authority may change it while the server runs."""
+        """Reads the kit's roster anew, since the authority may change it while the server runs."""
         return self.kit.roster() or Roster()
 
     def connected(self, names: Collection[str]) -> list[Connection]:
-        """The open connections of these sites, by name. It drops any that the roster has lost."""
+        """Returns these sites' open connections, sorted. It drops any that the roster has lost."""
         if self._server is None:
             raise RuntimeError("The sites' context is closed. Use it in a `with` statement.")
         admitted = self.kit.sites()
@@ -140,7 +140,7 @@ class Hub:
         return [connection for connection in known if not connection.closed.is_set()]
 
     def absence(self, name: str) -> str | None:
-        """Why a site is gone, or `None` if it is here or has yet to come."""
+        """Returns why a site is gone, or `None` if it is here or has yet to come."""
         if name not in self.kit.sites():
             return "was removed"
         connection = self._connections.get(name)
@@ -181,7 +181,7 @@ class Hub:
     def talk_to_all(
         self, sites: list[Connection], talk: Callable[[Connection], T]
     ) -> dict[Connection, T] | None:
-        """As `talk_to_each`, but returns `None` if any site was dropped."""
+        """Returns the results of `talk_to_each` if every site stayed, and otherwise `None`."""
         results = self.talk_to_each(sites, talk)
         return results if len(results) == len(sites) else None
 

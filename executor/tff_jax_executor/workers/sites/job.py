@@ -87,7 +87,7 @@ class Job:
         self._call: _Call | None = None
 
     def disclosure(self, sources: Sequence[str]) -> sites_pb2.Disclosure:
-        """What the operator is shown for approval: the inputs, all that leaves, and what is kept.
+        """Returns what the operator is to approve: the inputs, all that leaves, and what is kept.
 
         `sources` has a description in words of each source in the terms.
         """
@@ -105,13 +105,16 @@ class Job:
         return self._outline.steps[step].outputs
 
     def received(
-        self, request: sites_pb2.Compute, arrays: list[np.ndarray], known: dict[str, np.ndarray]
+        self,
+        request: sites_pb2.Compute,
+        arrays: list[np.ndarray],
+        already_held: dict[str, np.ndarray],
     ) -> Received:
         """Decodes the server's values for a step.
 
-        `known` has the held values of this connection by name, and gains those that are new.
+        `already_held` has the held values of this connection by name, and gains those that are new.
         """
-        arrays_by_value = _split_by_value(request, arrays, known)
+        arrays_by_value = _split_by_value(request, arrays, already_held)
         shared = self._outline.steps[request.step].shared
         values: Sent = {}
         broadcast = hashlib.sha256()
@@ -184,7 +187,7 @@ class Job:
         return _Call(values, shards, next_step=0)
 
     def _input(self, var: Var, sent: Sent, read_own: ReadOwn) -> Column:
-        """One of the client's inputs: the site's own if it has that, and else the server's."""
+        """Returns one of the client's inputs: the site's own if it has that, else the server's."""
         if var in self._own and (column := read_own(self._own[var])):
             fitting = column.as_type(var.type_signature)
             if not fitting:
@@ -221,7 +224,7 @@ def _planned(program: bytes) -> Plan:
 
 
 def _forbidden_operations(module: Module) -> list[str]:
-    """The names of a module's operations that talk to the host or run unknown native code."""
+    """Names a module's operations that talk to the host or run unknown native code."""
     with mlir_tools.context():
         parsed = ir.Module.parse(module.bytecode)
         operations = list(mlir_tools.nested_operations(parsed.operation))
@@ -232,17 +235,19 @@ def _forbidden_operations(module: Module) -> list[str]:
 
 
 def _split_by_value(
-    request: sites_pb2.Compute, arrays: list[np.ndarray], known: dict[str, np.ndarray]
+    request: sites_pb2.Compute, arrays: list[np.ndarray], already_held: dict[str, np.ndarray]
 ) -> list[list[np.ndarray]]:
-    """The arrays of each of the request's values. A held value is sent once, and then `known`."""
+    """Returns each value's arrays. A held value comes once, and is then in `already_held`."""
     arrays_by_value = []
     start = 0
     for value in request.values:
         own_arrays = arrays[start : start + value.tensors]
         start += value.tensors
         if value.held and own_arrays:
-            known[value.held] = held.hold(own_arrays[0])
-        arrays_by_value.append([known[value.held]] if value.held in known else own_arrays)
+            already_held[value.held] = held.hold(own_arrays[0])
+        if value.held in already_held:
+            own_arrays = [already_held[value.held]]
+        arrays_by_value.append(own_arrays)
     return arrays_by_value
 
 

@@ -1,6 +1,6 @@
 """Builds what the server sends the sites in one call: the offer, and each step's values.
 
-An argument whose values are at the sites is only a stand-in here, with a `remote.Source` that
+An argument whose values are at the sites is only a placeholder here, with a `remote.Source` that
 describes it. The terms of the offer tell a site which source fills which input.
 
 One kind of source is the client state, which the protocol calls a site's *memory*. A site keeps
@@ -51,7 +51,8 @@ class Requests:
         self.sites = list(self.sources[0].sites if self.sources else everyone)
         self._check_sites()
 
-        self._client_state = next((s for s in self.sources if isinstance(s, remote.Memory)), None)
+        states = [each for each in self.sources if isinstance(each, remote.ClientStateSource)]
+        self._client_state = states[0] if states else None
         keeps = bool(self._client_state and self._client_state.is_renewed)
         self.outline = Outline(plan, self._source_of, masked, keeps)
 
@@ -68,10 +69,12 @@ class Requests:
         self.offer = _offer(plan, terms.SerializeToString(deterministic=True))
         self._token_salt = secrets.randbits(wire.TOKEN_BITS)
 
-    def compute(self, site: str, step: int, known: set[str]) -> tuple[Message, list[np.ndarray]]:
-        """The message that has a site run a step, and the arrays that go with it.
+    def compute(
+        self, site: str, step: int, already_held: set[str]
+    ) -> tuple[Message, list[np.ndarray]]:
+        """Returns the message that has a site run a step, and the arrays that go with it.
 
-        `known` names the held values that the site has, and gains those that this message sends.
+        `already_held` names the held values that the site has, and gains those that are sent now.
         """
         request = Compute(
             digest=self.offer.digest,
@@ -88,16 +91,18 @@ class Requests:
         arrays = []
         for var, value in values.items():
             held_name = f"{value.dtype}{value.shape}{held.digest(value)}" if held.of(value) else ""
-            own_arrays = [] if held_name in known else codec.encoded(value, var.type_signature)
+            own_arrays = []
+            if held_name not in already_held:
+                own_arrays = codec.encoded(value, var.type_signature)
             if held_name:
-                known.add(held_name)
+                already_held.add(held_name)
             number = self._plan.numbers[var]
             request.values.append(Value(variable=number, tensors=len(own_arrays), held=held_name))
             arrays += own_arrays
         return Message(compute=request), arrays
 
-    def renewed_state(self, present: Sequence[str]) -> remote.Memory:
-        """The client state after this call. A site that was absent keeps its old one."""
+    def renewed_state(self, present: Sequence[str]) -> remote.ClientStateSource:
+        """Returns the client state after this call. A site that was absent keeps its old one."""
         assert self._client_state
         tokens = [
             self._next_token(site) if site in present else self._token(site) for site in self.sites
@@ -131,18 +136,18 @@ class Requests:
         )
 
     def _token(self, site: str) -> int:
-        """The token of the site's current client state, or 0 if it has none yet."""
+        """Returns the token of the site's current client state, or 0 if it has none yet."""
         if not self._client_state:
             return 0
         return self._client_state.tokens[self.sites.index(site)]
 
     def _next_token(self, site: str) -> int:
-        """The token for the state after this call: a count of rounds, above some random bits."""
+        """Returns the next state's token: a count of rounds, above some random bits."""
         rounds = self._token(site) >> wire.TOKEN_BITS
         return ((rounds + 1) << wire.TOKEN_BITS) | self._token_salt
 
     def _values_for_one_site(self, site: str) -> dict[Var, columns.Value]:
-        """The site's items of the arguments that are here, and its first client state if due."""
+        """Returns the site's part of the server's arguments, and its first client state if due."""
         state = self._client_state
         values = {}
         for var in self.outline.per_client:

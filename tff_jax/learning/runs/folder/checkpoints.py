@@ -35,7 +35,7 @@ class Checkpoint(NamedTuple):
     """The content of one file."""
 
     arrays: dict[str, Sliceable]
-    facts: dict[str, Any]  # Anything that JSON can hold.
+    facts: dict[str, Any]  # All that is no array, such as the round. The header has it as JSON.
 
 
 class Checkpoints:

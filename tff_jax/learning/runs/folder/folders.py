@@ -90,8 +90,8 @@ def write_clients(folder: Path, rows: Mapping[ClientId, Row]) -> None:
 
 
 def write_computations(
-    folder: Path, algorithm: Algorithm, held_weights: Mapping[int, Place]
+    folder: Path, algorithm: Algorithm, frozen_places: Mapping[int, Place]
 ) -> None:
-    """Saves `initialize` and `next`. `held_weights` is what `write_weights` returned."""
-    saving.write(algorithm.initialize, folder / "initialize.tffjax", held_weights)
+    """Saves `initialize` and `next`. `frozen_places` is what `write_weights` returned."""
+    saving.write(algorithm.initialize, folder / "initialize.tffjax", frozen_places)
     saving.save(algorithm.next, folder / "next.tffjax")

@@ -12,7 +12,7 @@ from typing import Any
 
 from tff_jax.aggregators._privacy import ledger
 from tff_jax.data.tasks.stored import migration
-from tff_jax.learning.runs.folder import archive
+from tff_jax.learning.runs.folder import checkpointer
 from tff_jax.learning.training.privacy.guarantee import (
     COLUMN,
     EXEMPTIONS,
@@ -97,7 +97,7 @@ def _shared_unit(guarantees: Sequence[Guarantee], folders: Sequence[Path]) -> st
     """Says whom the runs protect together, which is a whole client only if they had the same."""
     units = {each.unit for each in guarantees}
     if units == {MADE_UP_CLIENT}:  # Another seed's partition makes other clients.
-        digests = {archive.settings_of(folder).get("data_digest") for folder in folders}
+        digests = {checkpointer.settings_of(folder).get("data_digest") for folder in folders}
         is_shared = len(digests) == 1
     else:
         is_shared = len(units) == 1

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from tff_jax._support.aliases import Row
-from tff_jax.learning.runs.folder.archive import Checkpointer
+from tff_jax.learning.runs.folder.checkpointer import Checkpointer
 from tff_jax.learning.runs.folder.logs import Logs
 from tff_jax.learning.training.experiment import Progress
 
@@ -42,7 +42,7 @@ class Recorder(contextlib.AbstractContextManager["Recorder"]):
             self._save()
 
     def finish(self, rows: Sequence[Row]) -> None:
-        """Saves the last round. Its row in `rows` may have more than that in the checkpoint."""
+        """Saves the last round, and logs `rows`, whose last may have gained a final evaluation."""
         self._save()
         if rows[-1:] != self._progress.rows[-1:]:
             self._logs.rewrite(rows)

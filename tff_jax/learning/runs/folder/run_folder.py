@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tff_jax._support.aliases import Row
-from tff_jax.data.tasks.task import RunSets
+from tff_jax.data.tasks.stored import split_file, task_file
+from tff_jax.data.tasks.task import RunSets, Task
+from tff_jax.learning.models.model import network_of
 from tff_jax.learning.runs import plots
-from tff_jax.learning.runs.folder import config, folders, privacy_file, sites_file, task_file
-from tff_jax.learning.runs.folder.archive import Checkpointer
+from tff_jax.learning.runs.folder import config, folders, privacy_file, sites_file, validation_file
+from tff_jax.learning.runs.folder.checkpointer import Checkpointer
 from tff_jax.learning.runs.folder.logs import Logs
 from tff_jax.learning.runs.folder.recorder import Recorder
-from tff_jax.learning.runs.settings import Settings
-from tff_jax.learning.runs.sweeping import yardsticks
+from tff_jax.learning.runs.settings import RunSettings
 from tff_jax.learning.training.experiment import Experiment, Progress
 from tff_jax.learning.training.loop import Ending
 
@@ -41,7 +42,7 @@ class RunFolder:
         path: Path,
         experiment: Experiment,
         progress: Progress,
-        settings: Settings,
+        settings: RunSettings,
         recorder: Recorder,
     ) -> None:
         self._path = path
@@ -54,8 +55,7 @@ class RunFolder:
         """Writes what is known before the first round of a run that is to end after `rounds`."""
         experiment = self._experiment
         if self._settings.task is not None:
-            sets = RunSets(train=experiment.schedule.data, **experiment.evaluators.sets)
-            task_file.write(self._path, self._settings.task, experiment.algorithm, sets)
+            self._write_task(self._settings.task)
         if experiment.accountant:
             # It counts all the rounds in advance, so it never says too little if the run is killed.
             rounds_to_come = rounds - self._progress.rounds_done
@@ -71,22 +71,37 @@ class RunFolder:
         path = self._path
         experiment = self._experiment
         self._recorder.finish(ending.rows)
-        yardsticks.write(path, experiment)
+        validation_file.write(path, experiment)
         if experiment.accountant:
             privacy_file.write(path, experiment.accountant.guarantee(self._progress.ledger))
-        held_weights = folders.write_weights(path, experiment.algorithm.model, ending.state)
+        frozen_places = folders.write_weights(path, experiment.algorithm.model, ending.state)
         by_client = {}
         if self._settings.per_client:
             by_client = experiment.evaluators.by_client(ending.state, self._progress.client_states)
         folders.write_clients(path, by_client)
         plots.draw({"": [ending.rows]}, path / "curves.png")
         if self._settings.save_computations:
-            folders.write_computations(path, experiment.algorithm, held_weights)
+            folders.write_computations(path, experiment.algorithm, frozen_places)
+
+    def _write_task(self, task: Task) -> None:
+        """Stores the task's encoding, and which rows of its source the run trains and tests on."""
+        experiment = self._experiment
+        network = network_of(experiment.algorithm.model)
+        is_private = experiment.algorithm.aggregator.privacy is not None
+        task_file.write(
+            self._path,
+            task,
+            model=network.builtin,
+            is_personal=network.is_personal,
+            is_private=is_private,
+        )
+        sets = RunSets(train=experiment.schedule.data, **experiment.evaluators.sets)
+        split_file.write(self._path, task, sets, is_private=is_private)
 
 
 @contextlib.contextmanager
 def opened(
-    experiment: Experiment, progress: Progress, settings: Settings
+    experiment: Experiment, progress: Progress, settings: RunSettings
 ) -> Iterator[RunFolder | NoFolder]:
     """Locks the folder in `settings`, and takes `progress` to the last checkpoint there.
 
@@ -97,8 +112,8 @@ def opened(
     if path is None:
         yield NoFolder()
         return
-    description = config.describe(experiment, progress.state, settings.config or {})
-    with folders.claim(path, description) as configuration:
+    wanted = config.describe(experiment, progress.state, settings.config or {})
+    with folders.claim(path, wanted) as configuration:
         checkpointer = Checkpointer(path, configuration, experiment)
         checkpointer.restore(progress)
 
@@ -106,7 +121,7 @@ def opened(
         # with the same noise. At sites the noise is always new, so the lost round is counted.
         checkpoint_every = settings.checkpoint_every
         if experiment.federation.is_at_sites:
-            sites_file.keep(path, experiment, progress, settings.task)
+            sites_file.begin(path, experiment, progress, settings.task)
             checkpoint_every = checkpoint_every or 1
         elif progress.secret is not None:
             checkpointer.keep_secret(progress)

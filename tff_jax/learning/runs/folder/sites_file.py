@@ -25,7 +25,7 @@ def run_name(folder: Path | None) -> str:
         return str(content["run"]) if content else secrets.token_hex(16)
 
 
-def keep(folder: Path, experiment: Experiment, progress: Progress, task: Task | None) -> None:
+def begin(folder: Path, experiment: Experiment, progress: Progress, task: Task | None) -> None:
     """Writes the file, and has the experiment note in it each round that gets privacy noise.
 
     A noised round may have been seen even if its checkpoint was never written. So any such rounds

@@ -8,7 +8,7 @@ from tff_jax.data._dataset import digest, rows_of
 from tff_jax.data.tasks.findings import Holdout
 from tff_jax.data.tasks.stored import split_file, task_file
 from tff_jax.data.tasks.task import Task, details_of, origins_of
-from tff_jax.learning.runs.folder import archive
+from tff_jax.learning.runs.folder import checkpointer
 
 
 def check(folder: Path, task: Task, name: str | None = None) -> None:
@@ -30,7 +30,7 @@ def check(folder: Path, task: Task, name: str | None = None) -> None:
         raise _refusal(folder, old, new)
 
     # The stored rows don't apply, so digests and seeds have to tell.
-    settings = archive.settings_of(folder)
+    settings = checkpointer.settings_of(folder)
     has_same_content = old is not None and old.source is not None and old.source == new.source
     has_same_name = name is not None and name == settings.get("data")
     if not (has_same_content or has_same_name):

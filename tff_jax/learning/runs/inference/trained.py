@@ -24,7 +24,7 @@ from tff_jax.learning.models.model import Model, Network, amended, in_precision,
 from tff_jax.learning.models.objectives import weighting
 from tff_jax.learning.models.warm_start import WarmStart
 from tff_jax.learning.runs import task_models
-from tff_jax.learning.runs.folder import archive, config, folders, privacy_file
+from tff_jax.learning.runs.folder import checkpointer, config, folders, privacy_file
 from tff_jax.learning.runs.inference import holdouts
 from tff_jax.learning.training.privacy.guarantee import Earlier
 from tff_jax_executor.api import held
@@ -128,7 +128,7 @@ def as_earlier(folder: Path, is_public: bool) -> Earlier:
     guarantee = None if is_public else privacy_file.read(folder)
     if guarantee is None:
         return Earlier(folder, is_public)
-    settings = archive.settings_of(folder)
+    settings = checkpointer.settings_of(folder)
     return Earlier(
         folder, is_public, guarantee, settings.get("ids_digest"), settings.get("data_digest")
     )

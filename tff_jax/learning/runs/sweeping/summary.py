@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 from tff_jax._support import checks
 from tff_jax._support.aliases import Row
 from tff_jax.learning.runs import curves
-from tff_jax.learning.runs.folder import logs
+from tff_jax.learning.runs.folder import logs, validation_file
 from tff_jax.learning.runs.folder.logs import is_number
-from tff_jax.learning.runs.sweeping import yardsticks
 from tff_jax.learning.training.evaluating.selection import sign
 from tff_jax.learning.training.privacy.guarantee import COLUMNS as EPSILONS
 from tff_jax_proto.files import write_atomically
@@ -96,7 +95,7 @@ def row_of(setting: Mapping[str, Any], outcomes: Sequence[Outcome], target: Targ
     if judgings:
         row["monitor"] = judgings[0].monitor
         # The letters keep a spreadsheet from taking the digest for a number.
-        row["judged_on"] = f"set-{yardsticks.digest(judgings)[:8]}"
+        row["judged_on"] = f"set-{validation_file.digest(judgings)[:8]}"
     row |= _over_seeds(outcomes)
     if target:
         metric, goal = target

@@ -17,9 +17,9 @@ from tff_jax._language.running import contexts
 from tff_jax._support import checks, destinations
 from tff_jax._support.aliases import Row
 from tff_jax.learning.runs import curves, plots
-from tff_jax.learning.runs.folder import config, logs, privacy_file
+from tff_jax.learning.runs.folder import config, logs, privacy_file, validation_file
 from tff_jax.learning.runs.run import Result
-from tff_jax.learning.runs.sweeping import summary, yardsticks
+from tff_jax.learning.runs.sweeping import summary
 from tff_jax.learning.training import display, loop
 from tff_jax.learning.training.divergence import DivergenceWarning
 from tff_jax.learning.training.privacy.guarantee import COLUMNS as EPSILONS
@@ -166,15 +166,15 @@ def _check_folder(folder: Path) -> None:
 
 def _judged_by(run: Path, stored: config.Json, setting: Setting) -> summary.Judging | None:
     """Gives what another run must share with this one to be ranked beside it."""
-    yardstick = yardsticks.read(run)
-    if yardstick is None:
+    criterion = validation_file.read(run)
+    if criterion is None:
         return None
-    examples = yardstick.examples
-    if yardstick.labels and "data" in stored:
+    examples = criterion.examples
+    if criterion.labels and "data" in stored:
         # Rows of one source that have the same labels are the same, however they are encoded.
         source = [stored["data"], setting.get("data"), stored.get("split")]
-        examples = yardsticks.digest([source, yardstick.labels])
-    return summary.Judging(yardstick.monitor, yardstick.definition, examples)
+        examples = validation_file.digest([source, criterion.labels])
+    return summary.Judging(criterion.monitor, criterion.definition, examples)
 
 
 def _why_none_is_best(by_setting: Sequence[Sequence[summary.Outcome]]) -> str:

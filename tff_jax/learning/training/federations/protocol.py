@@ -27,7 +27,7 @@ class RunRequest(NamedTuple):
 
     algorithm: Algorithm
     sampler: Sampler
-    devices: Devices
+    devices: Devices  # The simulated clients' speeds, availability and epochs.
     checkpoint_every: int | None
     partitions_test_set: bool  # Whether a central test set is to be divided among the clients.
 

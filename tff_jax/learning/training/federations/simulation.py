@@ -143,7 +143,7 @@ class Simulation:
         return Simulation(known[size])
 
     def evaluation_batch_size(self, most: int) -> int:
-        """It is the power of two just above half the mean client's size, and at least 8."""
+        """Returns the power of two just above half the mean client's size, and at least 8."""
         mean_size = int(self.data.sizes.sum()) // max(len(self.data), 1)
         return min(most, 1 << max(mean_size // 2, 4).bit_length())
 

@@ -3,6 +3,9 @@
 For each site's state, the server holds only a token. A site stores a new state under a new token,
 and keeps the last few. So a round counts once the server has stored its tokens, and a round that is
 broken off, at either end, has changed nothing.
+
+This module only describes the arguments that are at the sites. The executor sends the messages,
+from `tff_jax_executor/workers/sites`.
 """
 
 import contextlib
@@ -154,10 +157,10 @@ class Sites:
 
     def _stored_states(
         self, tokens: Sequence[Entry | None], first: Memory, *, is_renewed: bool
-    ) -> api.remote.Memory:
+    ) -> api.remote.ClientStateSource:
         """Describes the states that the sites have stored under these tokens."""
         leaves = structs.flatten(api.ingest(first, api.infer_type(first)))
-        return api.remote.Memory(
+        return api.remote.ClientStateSource(
             sites=self.data.sites,
             about={},
             run=self.data.run,

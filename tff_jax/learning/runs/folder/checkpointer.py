@@ -50,14 +50,14 @@ class Checkpointer:
             folder / "checkpoints", keep=KEPT_CHECKPOINTS, lazy_prefix=_CLIENT_STATES
         )
         frozen = jax.tree.leaves(network_of(experiment.algorithm.model).shared.frozen)
-        self._held_ids = {id(leaf) for leaf in frozen if held.of(leaf)}
+        self._frozen_ids = {id(leaf) for leaf in frozen if held.of(leaf)}
 
     def save(self, progress: Progress) -> None:
         """Writes a checkpoint, and the rounds that the history lacks."""
         digests = {
             number: held.digest(leaf)
             for number, leaf in enumerate(jax.tree.leaves(progress.state))
-            if id(leaf) in self._held_ids
+            if id(leaf) in self._frozen_ids
         }
         arrays = _to_arrays("state", progress.state, without=digests)
         arrays |= _to_arrays("best", progress.best.state, without=digests)
@@ -93,7 +93,7 @@ class Checkpointer:
         if latest is None:
             return
         number, checkpoint = latest
-        self._restore_record(progress, number, checkpoint)
+        self._restore_rows_and_ledger(progress, number, checkpoint)
         self._restore_server(progress, checkpoint)
         self._restore_clients(progress.client_states, checkpoint)
 
@@ -109,11 +109,13 @@ class Checkpointer:
             )
         self.save(progress)
 
-    def _restore_record(self, progress: Progress, number: int, checkpoint: Checkpoint) -> None:
+    def _restore_rows_and_ledger(
+        self, progress: Progress, number: int, checkpoint: Checkpoint
+    ) -> None:
         """Checks that the checkpoint is this run's, and restores the metrics and the privacy."""
         facts = checkpoint.facts
         if "run" not in facts:
-            self._restore_without_ledger(progress, number, checkpoint)
+            self._restore_old_format(progress, number, checkpoint)
             return
         if facts["run"] != self._configuration["run"]:
             self._refuse(number)
@@ -123,10 +125,8 @@ class Checkpointer:
         progress.ledger = ledger.from_json(migration.spent(facts["spent"]))
         progress.ended_by = facts["ended_by"]
 
-    def _restore_without_ledger(
-        self, progress: Progress, number: int, checkpoint: Checkpoint
-    ) -> None:
-        """Restores the metrics of a checkpoint that has them itself, and names no run."""
+    def _restore_old_format(self, progress: Progress, number: int, checkpoint: Checkpoint) -> None:
+        """Restores an earlier release's checkpoint, which holds its own metrics and no ledger."""
         stored = self._stored_configuration
         logged = logs.readable_rows(self._folder / logs.NAME)
         rows = migration.rows_of_checkpoint(stored, checkpoint.arrays, logged)

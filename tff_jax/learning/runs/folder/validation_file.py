@@ -25,7 +25,7 @@ from tff_jax.learning.models.model import network_of
 from tff_jax.learning.models.objectives import losses
 from tff_jax.learning.models.objectives.metrics import Builtin
 from tff_jax.learning.models.objectives.objective import Objective
-from tff_jax.learning.runs.folder import archive
+from tff_jax.learning.runs.folder import checkpointer
 from tff_jax.learning.training.experiment import Experiment
 from tff_jax.learning.training.federations import federation_of
 from tff_jax_proto.files import write_atomically
@@ -35,7 +35,7 @@ _DEPTH = 6  # How far a function's parts, and their parts, are followed.
 _PLAIN = numbers.Number | str | np.ndarray | jax.Array
 
 
-class Yardstick(NamedTuple):
+class Criterion(NamedTuple):
     """What a run's validation metric measured, and on which examples."""
 
     monitor: str  # The column of `metrics.csv`.
@@ -64,13 +64,13 @@ def write(folder: Path, experiment: Experiment) -> None:
     write_atomically(folder / NAME, (json.dumps(content, indent=2) + "\n").encode())
 
 
-def read(folder: Path) -> Yardstick | None:
+def read(folder: Path) -> Criterion | None:
     """Gives what `train` has just written, or `None` for a run without validation data."""
     if not (folder / NAME).exists():
         return None
     content = json.loads((folder / NAME).read_bytes())
-    examples = content.get("examples") or archive.settings_of(folder)["validation_digest"]
-    return Yardstick(content["monitor"], content["definition"], examples, content.get("labels"))
+    examples = content.get("examples") or checkpointer.settings_of(folder)["validation_digest"]
+    return Criterion(content["monitor"], content["definition"], examples, content.get("labels"))
 
 
 def digest(value: object) -> str:
