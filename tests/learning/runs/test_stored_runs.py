@@ -239,10 +239,17 @@ def test_a_stored_run_refuses_another_runs_checkpoint_of_version_1(tmp_path, cap
     assert "is of another run" in capsys.readouterr().err
 
 
-def test_a_stored_run_keeps_its_precision(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--precision bfloat16", "bfloat16"),
+        ("--validation-fraction 0.2", "validation_fraction was None and is now 0.2"),
+    ],
+)
+def test_a_stored_run_refuses_an_option_that_it_began_without(flags, message, tmp_path, capsys):
     folder = shutil.copytree(SAMPLES / "v1", tmp_path / "old")
-    assert main([*COMMAND, "--rounds", "6", "--precision", "bfloat16", "--out", str(folder)]) == 1
-    assert "bfloat16" in capsys.readouterr().err
+    assert main([*COMMAND, *flags.split(), "--rounds", "6", "--out", str(folder)]) == 1
+    assert message in capsys.readouterr().err
     assert rows(folder) == rows(SAMPLES / "v1")
 
 

@@ -31,10 +31,11 @@ VERSION = 3
 # Whoever knows the other clients' data could tell one client's from these. So a private run keeps
 # them in its checkpoints, and not in `config.json`.
 _WITHHELD = ["data_digest", "ids_digest", "test_digest", "validation_digest", "world"]
-# A stored run that lacks one of these had none, even if another version stored it.
+# A stored run that lacks one of these had none, even if another version stored it. A resumed
+# command takes its sets from the folder, so no digest would show a new `validation_fraction`.
 _NONE_IF_ABSENT = dict.fromkeys([
     "compute_dtype", "class_weights", "ignore_label", "validation_digest", "monitor", "keep_best",
-    "world", "attack", "buffer", "staleness", "noise_seed",
+    "world", "attack", "buffer", "staleness", "noise_seed", "validation_fraction",
 ])  # fmt: skip
 # Numbers that another machine may round differently are stored under one of these keys.
 _TOLERANCES = {
