@@ -195,6 +195,7 @@ def test_a_sweep_at_sites_gives_what_a_simulated_one_does(cli, federation):
         ("sweep --vary kit=a,b", "It is for real sites"),
         ("sweep --vary min-sites=2,3", "It is for real sites"),
         ("sweep --kit server --vary test-fraction=0.1,0.2", "can be subtracted"),
+        ("sweep --kit server --min-sites 2 --seeds 2", "A sweep needs all the sites"),
         ("sweep --vary config=a,b", "config can't be varied"),
         ("sweep --vary device=cpu,gpu", "Make a sweep for each value"),
         ("sweep --vary target=0.5,0.9", "target can't be varied"),

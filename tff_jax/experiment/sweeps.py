@@ -43,6 +43,11 @@ def sweep(
     Returns:
         The rows of `summary.csv`, as `learning.sweep` gives them.
     """
+    if spec.federation.is_at_sites and spec.federation.min_sites is not None:
+        raise Unsuitable(
+            "A sweep needs all the sites. Its runs ask them for the same totals again, and with "
+            "one missing, the difference would show that site's part. Leave --min-sites out."
+        )
     values = {name: _checked_values(spec, name, given) for name, given in vary.items()}
     specs = _specs(spec, sweeps.settings_of(values, checks.integer("seeds", seeds)))
     has_run = threading.Event()
