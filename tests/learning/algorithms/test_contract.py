@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tff_jax as tff
-from helpers import assert_same, gpu_path
+from helpers import FACTOR, assert_same, gpu_path
 from learning_helpers import BATCH, COHORTS, DATA, EVERYTHING, algorithm, run
 from tff_jax_executor.values import pytrees
 
@@ -61,7 +61,8 @@ def test_other_strategies_agree(name, options):
         assert_same(run(algorithm(name), seed=3), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_the_groups_that_a_gpu_chooses_agree():
-    expected = run(algorithm("scaffold"))
+@pytest.mark.parametrize("name", EVERYTHING if FACTOR > 1 else ["scaffold", "compressed", "median"])
+def test_the_groups_that_a_gpu_chooses_agree(name):
+    expected = run(algorithm(name))
     with gpu_path():
-        assert_same(run(algorithm("scaffold")), expected, rtol=1e-4, atol=1e-5)
+        assert_same(run(algorithm(name)), expected, rtol=1e-4, atol=1e-5)

@@ -61,6 +61,14 @@ def test_whatever_ties_a_clients_data_to_others_is_refused(options, message, tmp
         train(clients, public_encoding="--categories" not in message)
 
 
+@pytest.mark.filterwarnings("ignore:The run in")
+def test_a_split_of_the_first_release_is_refused_in_a_new_run():
+    options = {"categories": LABELS, "standardize": False, "like": DATA / "runs" / "v1-python"}
+    task = data.load(DATA / "runs" / "table.csv", **options)
+    with pytest.raises(ValueError, match=r"would not cover a split.*load the data without like="):
+        train(task.train, public_encoding=True)
+
+
 def test_a_partition_may_not_split_a_client_or_a_person():
     with pytest.raises(ValueError, match=r"the data's own clients.*Leave out --partition"):
         train(data.partition_iid(RAW.train, 4))
