@@ -8,7 +8,7 @@ import tff_jax
 from tff_jax._language.bound import Bound
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Options
-from tff_jax.data.readers.files import tell
+from tff_jax.data.readers.files import warn_of_notes
 from tff_jax.data.tasks import preparation, sources, summary
 from tff_jax.experiment import DataSpec, datasets
 from tff_jax_proto import files, local, payloads, programs
@@ -75,5 +75,5 @@ def dataset(source: str, spec: DataSpec) -> str:
         columns = summary.full(prepared.encoding, prepared.report)
     except ValueError as error:
         columns = f"It can't be trained on as it is. {error}"
-    tell(reading.known)
+    warn_of_notes(reading.known)
     return f"{columns}\n\n{clients}"

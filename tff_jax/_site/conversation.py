@@ -167,7 +167,7 @@ class Conversation:
         try:
             circle = self._peers.circle_for(request)
         except Refusal:
-            wire.arrays(self._server, message)  # Or its tensors would be taken for messages.
+            wire.arrays(self._server, message)  # Unread, its tensors would pass for messages.
             raise
         outcome, arrays = self._run_in_child(message, circle)
         if outcome.failure:

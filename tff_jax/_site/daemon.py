@@ -86,12 +86,13 @@ class Site:
             self._call.cancel()
 
     def _keep_connecting(self) -> None:
-        begins_to_wait = True
+        announces_wait = True
         while not self._stopped.is_set():
             child = self._idle_child()
-            if begins_to_wait:
+            if announces_wait:
                 self.tell(f"Waiting for the server at {self.kit.address}")
-            begins_to_wait = self._connect(child)
+            # Only the end of a real connection is worth announcing, and not each failed attempt.
+            announces_wait = self._connect(child)
             self._stopped.wait(_RETRY_SECONDS)
 
     def _idle_child(self) -> Child:

@@ -3,6 +3,8 @@
 The authority's signed roster says who belongs. The sites that take part in a call also share a
 secret, which the server relays but can't read. The first site by name draws it and sends it to the
 others, which the protocol calls a *deal*. Each step then gets a secret of its own from that one.
+The sites of a step, with that secret, are its *circle*. The server numbers its attempts at a step,
+and that number, the *turn*, must rise, so that no secret is used twice.
 """
 
 import hmac

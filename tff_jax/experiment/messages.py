@@ -8,7 +8,7 @@ from tff_jax._support import checks
 from tff_jax._support.aliases import Row
 from tff_jax.data import FederatedData
 from tff_jax.data._dataset import rows_of
-from tff_jax.data.tasks import summary
+from tff_jax.data.tasks import summary, wording
 from tff_jax.data.tasks.task import details_of
 from tff_jax.experiment.datasets import Datasets
 from tff_jax.experiment.spec import AlgorithmSpec
@@ -58,7 +58,7 @@ def _is_one_person_each(clients: FederatedData) -> bool:
 
 
 def _names(clients: FederatedData) -> str:
-    return summary.some(map(summary.quoted, clients.ids))
+    return wording.some(map(wording.quoted, clients.ids))
 
 
 def about_tuning(tuned: Tuned) -> str:

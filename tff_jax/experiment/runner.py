@@ -11,7 +11,7 @@ from tff_jax._language.running.sites import SitesContext
 from tff_jax._support.aliases import Native
 from tff_jax.data import FederatedData
 from tff_jax.data._samplers import SeededSampler
-from tff_jax.data.tasks import loading, summary
+from tff_jax.data.tasks import loading, wording
 from tff_jax.data.tasks.kinds.kind import NewModel
 from tff_jax.data.tasks.stored import sites_task
 from tff_jax.experiment import (
@@ -115,7 +115,7 @@ class Runner:
         self._model = _Latest[NewModel]()
         self._traced: dict[str, learning.Algorithm] = {}
         if sites:
-            tell(f"Listening for {summary.some(sites.names)}")
+            tell(f"Listening for {wording.some(sites.names)}")
 
     def run(self, spec: ExperimentSpec, out: Path) -> learning.Result:
         """Trains in the folder `out`, or resumes the run there. Call `rules.check(spec)` first."""

@@ -106,8 +106,12 @@ def test_numbers_with_units_are_no_categories_without_a_word():
 
 def test_a_range_or_categories_make_an_input():
     days = ["2031-03-01", "2031-03-02"]
-    wishes = {"ranges": {"id": (0, N)}, "categories": {"day": days}}
-    assert names(load(id=np.arange(N), day=days * (N // 2), **wishes)) == ["day", "dose", "id"]
+    task_options = {"ranges": {"id": (0, N)}, "categories": {"day": days}}
+    assert names(load(id=np.arange(N), day=days * (N // 2), **task_options)) == [
+        "day",
+        "dose",
+        "id",
+    ]
 
 
 @pytest.mark.parametrize(

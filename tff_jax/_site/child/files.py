@@ -9,7 +9,7 @@ from tff_jax.data._dataset import FederatedData, rows_of
 from tff_jax.data._remote import Json
 from tff_jax.data.readers import files
 from tff_jax.data.readers.base import Options
-from tff_jax.data.tasks import sources, summary
+from tff_jax.data.tasks import sources, wording
 from tff_jax.data.tasks.at_sites.site_dataset import SiteDataset, count_people
 from tff_jax.data.tasks.preparation import Splits
 
@@ -66,7 +66,7 @@ class SiteFiles:
         train = dataset.splits.train
         test = dataset.splits.test
         tested = "" if test is None else f" and {test.sizes.sum():,} to test on"
-        lines = [f"{train.sizes.sum():,} rows{tested}, of {summary.some(train.features)}"]
+        lines = [f"{train.sizes.sum():,} rows{tested}, of {wording.some(train.features)}"]
         if dataset.label:
             lines.append(f"Label: {dataset.label}")
         if people := rows_of(train).people:
@@ -76,7 +76,7 @@ class SiteFiles:
         return lines
 
     def _open(self) -> SiteDataset:
-        return SiteDataset(self._read, Options(**self._options), files.tell)
+        return SiteDataset(self._read, Options(**self._options), files.warn_of_notes)
 
     def _read(self, options: Options) -> Splits:
         splits = sources.read_splits(

@@ -135,7 +135,7 @@ class Worker:
             reads_data = bool(sources or request.run)
             if has_plain_output or (isinstance(error, wire.Refusal) and not reads_data):
                 raise
-            if job.terms.keeps:  # Or asking for this state would show which site has failed.
+            if job.terms.keeps:  # Otherwise, asking for this state would show which site failed.
                 with contextlib.suppress(OSError, wire.Refusal):
                     store.save(request.next_memory, [])
             zeros = [np.zeros(*output.form(circle.rules)) for output in declared_outputs]

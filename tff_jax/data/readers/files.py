@@ -70,11 +70,11 @@ def read(
         missing=missing,
     )
     data = Files(path, options).read(split)
-    tell(options.known)
+    warn_of_notes(options.known)
     return data
 
 
-def tell(known: Known) -> None:
+def warn_of_notes(known: Known) -> None:
     """Turns the notes so far into warnings, on behalf of the function that calls this."""
     notes = list(known.notes)
     known.notes.clear()

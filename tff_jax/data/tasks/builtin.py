@@ -126,9 +126,9 @@ def _fetch(name: str) -> list[Path]:
     """Returns a dataset's files, which are downloaded if they aren't on this machine."""
     import pooch  # It takes a while to import.
 
-    url, checksums, system, files = DOWNLOADS[name]
-    if system and all((system / file).exists() for file in files):
-        return [system / file for file in files]
+    url, checksums, system_folder, files = DOWNLOADS[name]
+    if system_folder and all((system_folder / file).exists() for file in files):
+        return [system_folder / file for file in files]
     folder = _storage.cache_folder() / name
     pooch.get_logger().setLevel("WARNING")
     paths = [folder / file for file in files]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Column, Known
-from tff_jax.data.tasks.columns.facts import ColumnStatistics
 from tff_jax.data.tasks.columns.spellings import Places
+from tff_jax.data.tasks.columns.statistics import ColumnStatistics
 from tff_jax.data.tasks.processors import Processor
 
 SOME = -1  # In a report, a count that isn't 0 and that the sites don't give.
@@ -72,14 +72,14 @@ class Report:
     sizes: tuple[int, int] | None = None
 
 
-class Study:
+class FitState:
     """The working state of choosing an encoding: the data, the options, and the findings so far.
 
     Attributes:
-        facts: The statistics of the columns, from rows that are here or from the sites' totals.
+        statistics: Those of the columns, from rows that are here or from the sites' totals.
         train: The training set, with the source's columns.
         test: The test set, likewise.
-        wishes: The caller's options.
+        task_options: The caller's options.
         report: Gets what is done with each column.
         note: Takes a warning for the user.
         leaks: Gets each thing that the encoding takes from the data, which privacy would not cover.
@@ -89,12 +89,12 @@ class Study:
     """
 
     def __init__(
-        self, facts: ColumnStatistics, wishes: TaskOptions, known: Known, report: Report
+        self, statistics: ColumnStatistics, task_options: TaskOptions, known: Known, report: Report
     ) -> None:
-        self.facts = facts
-        self.train = facts.train
-        self.test = facts.test
-        self.wishes = wishes
+        self.statistics = statistics
+        self.train = statistics.train
+        self.test = statistics.test
+        self.task_options = task_options
         self.report = report
         self.note = known.note
         self.leaks: list[str] = []
@@ -106,9 +106,10 @@ class Study:
                 for column, value in (given or {}).items()
             }
 
-        self.categories = by_name(wishes.categories)
+        self.categories = by_name(task_options.categories)
         self.ranges = {
-            name: _checked_range(name, given) for name, given in by_name(wishes.ranges).items()
+            name: _checked_range(name, given)
+            for name, given in by_name(task_options.ranges).items()
         }
 
     def is_text(self, name: str) -> bool:

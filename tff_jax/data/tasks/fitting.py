@@ -17,10 +17,10 @@ from tff_jax.data.tasks.task import Details, Task, assembled
 Prepare = Callable[[Splits, Options, TaskOptions], Prepared]
 
 
-def _prepare(splits: Splits, options: Options, wishes: TaskOptions) -> Prepared:
-    if wishes.min_people is None:
-        return preparation.prepare(splits, options, wishes)
-    return simulated.prepare(splits, options, wishes, wishes.min_people)
+def _prepare(splits: Splits, options: Options, task_options: TaskOptions) -> Prepared:
+    if task_options.min_people is None:
+        return preparation.prepare(splits, options, task_options)
+    return simulated.prepare(splits, options, task_options, task_options.min_people)
 
 
 def fitted(request: Request, splits: Splits, prepare: Prepare = _prepare) -> Task:
@@ -33,15 +33,17 @@ def fitted(request: Request, splits: Splits, prepare: Prepare = _prepare) -> Tas
     """
     options = request.options
     try:
-        prepared = prepare(splits, options, request.wishes)
+        prepared = prepare(splits, options, request.task_options)
         train = kinds.encode(prepared.encoding, prepared.train, options.known.note)
         test = kinds.encode(prepared.encoding, prepared.test, options.known.note)
     except ValueError as error:
         raise ValueError(f"Can't train on {files.title(request.source)}. {error}") from None
 
+    # Each encoded row is traced back to its row in the source, so that a run can store its split.
     tables = {}
     for raw, encoded in (prepared.train, train), (prepared.test, test):
-        part = 0 if rows_of(raw).table is rows_of(splits.train).table else 1
+        is_from_training_split = rows_of(raw).table is rows_of(splits.train).table
+        part = 0 if is_from_training_split else 1
         rows = origins.source_rows(rows_of(raw), rows_of(encoded))
         tables[rows_of(encoded).table] = Located(part, rows)
     parts = [origins.part_of(data) for data in (splits.train, splits.test) if data is not None]

@@ -1,4 +1,11 @@
-"""Loads a task: a new one, that of a stored run, or one for a start from a run's weights."""
+"""Loads a task: a new one, that of a stored run, or one for a start from a run's weights.
+
+`load` is the public way in. The command calls `new_task`, `resumed_task` and `warm_start_task`.
+
+A new task is read by `sources`, split and given an encoding by `preparation`, and encoded by
+`fitting`. At real sites, `at_sites.survey` does that from the sites' totals. A run stores the split
+and the encoding, and `stored.restoring` applies both to the source again.
+"""
 
 import contextlib
 import dataclasses
@@ -120,7 +127,7 @@ def load(
         missing=missing,
         person_column=person_column,
     )
-    wishes = TaskOptions(
+    task_options = TaskOptions(
         test_fraction=test_fraction,
         standardize=standardize,
         regression=regression,
@@ -131,29 +138,30 @@ def load(
         needs_label=needs_label,
         min_people=min_people,
     )
-    request = Request(source, options, wishes, split, test_source)
-    task = _fresh(request) if like is None else _like(Path(like).expanduser(), request)
-    files.tell(details_of(task).options.known)
+    request = Request(source, options, task_options, split, test_source)
+    task = _fitted_anew(request) if like is None else _like_run(Path(like).expanduser(), request)
+    files.warn_of_notes(details_of(task).options.known)
     return task
 
 
 def new_task(request: Request) -> Task:
     """Returns a task with a split and an encoding of its own."""
-    return _told(_fresh(request))
+    return _with_warnings(_fitted_anew(request))
 
 
-def _told(task: Task) -> Task:
-    """Warns of what was noted while the task was made."""
-    files.tell(details_of(task).options.known)
+def _with_warnings(task: Task) -> Task:
+    """Returns the task, after warning of what was noted while it was made."""
+    files.warn_of_notes(details_of(task).options.known)
     return task
 
 
-def _fresh(request: Request) -> Task:
+def _fitted_anew(request: Request) -> Task:
+    """Splits the source and fits an encoding, here or at the sites."""
     if not isinstance(request.source, SitesContext):
         return fitting.fitted(request, request.read())
     with request.source as sites:
         prepared, options = survey.prepare(
-            sites.names, request.options, request.wishes, request.split, request.test_source
+            sites.names, request.options, request.task_options, request.split, request.test_source
         )
     details = Details(prepared.encoding, prepared.report, options)
     return assembled(prepared.train, prepared.test, details)
@@ -162,7 +170,8 @@ def _fresh(request: Request) -> Task:
 # A stored run's task
 
 
-def _like(folder: Path, request: Request) -> Task:
+def _like_run(folder: Path, request: Request) -> Task:
+    """Returns the task that the run in `folder` began with, for `load(like=folder)`."""
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} is no run's folder: it has no config.json.")
     at_sites = sites_task.task_in(folder)
@@ -180,8 +189,8 @@ def _like(folder: Path, request: Request) -> Task:
             "it is given task=; a private run's is in its checkpoints/."
         )
     _refuse_other_arguments(folder, request, _arguments_of(folder, stored) or {})
-    with _naming_a_change(folder, request, "Give the data as it was, or leave like= out."):
-        task = _again(folder, stored, request)
+    with _explaining_changed_data(folder, request, "Give the data as it was, or leave like= out."):
+        task = _reloaded(folder, stored, request)
     # A program goes on to split and partition the task, and must draw what it drew before.
     return dataclasses.replace(
         task,
@@ -191,7 +200,7 @@ def _like(folder: Path, request: Request) -> Task:
 
 
 def _refuse_other_arguments(folder: Path, request: Request, stored: Json) -> None:
-    """An argument may be left out, but it can't be one that would have made another task."""
+    """Refuses an argument that differs from the run's `stored` one, unless it was left out."""
     given = request.arguments()
     defaults = Request(None, Options(), TaskOptions()).arguments()
     for name, value in stored.items():
@@ -213,9 +222,11 @@ def resumed_task(folder: Path, request: Request) -> Task | None:
     stored = _stored_unless_damaged(folder)
     if not _is_same_request(request, _arguments_of(folder, stored)):
         return None
-    with _naming_a_change(folder, request, "Give the data as it was, or use another folder."):
-        task = _again(folder, stored, request)
-    return _told(task) if task.of_run else None
+    with _explaining_changed_data(
+        folder, request, "Give the data as it was, or use another folder."
+    ):
+        task = _reloaded(folder, stored, request)
+    return _with_warnings(task) if task.of_run else None
 
 
 def resumed_key(folder: Path) -> object:
@@ -229,7 +240,7 @@ def warm_start_task(earlier: Path, request: Request) -> Task:
     With the same data and options, that is the earlier run's task, so both have one test set and
     one encoding. Otherwise it is a new task, drawn with the earlier run's seed.
     """
-    request = request.with_seed(warm_start_seed(earlier, request.wishes.seed))
+    request = request.with_seed(warm_start_seed(earlier, request.task_options.seed))
     if isinstance(request.source, SitesContext):
         return new_task(request)
     stored = _stored_unless_damaged(earlier)
@@ -238,7 +249,7 @@ def warm_start_task(earlier: Path, request: Request) -> Task:
     if was_private or not _is_same_request(request, _arguments_of(earlier, stored)):
         return new_task(request)
     try:
-        return _told(_for_a_new_run(_again(earlier, stored, request)))
+        return _with_warnings(_for_a_new_run(_reloaded(earlier, stored, request)))
     except ValueError:  # It is other data, whose own faults are reported next.
         return new_task(request)
 
@@ -262,7 +273,10 @@ def _for_a_new_run(task: Task) -> Task:
 
 
 def _stored_unless_damaged(folder: Path) -> StoredTask | None:
-    """A task that is loaded anew is checked by its digests, so it can stand in for lost files."""
+    """Reads a run's stored task, or returns `None` if its files are lost or damaged.
+
+    The caller then loads the task anew. That is safe, since `train` checks the data's digests.
+    """
     try:
         return restoring.read(folder)
     except (task_file.Damaged, FileNotFoundError):
@@ -283,7 +297,7 @@ def _is_same_request(request: Request, arguments: Json | None) -> bool:
     return all(given[name] == arguments[name] for name in compared)
 
 
-def _again(folder: Path, stored: StoredTask | None, request: Request) -> Task:
+def _reloaded(folder: Path, stored: StoredTask | None, request: Request) -> Task:
     """Makes a run's task from its stored files, or works it out if the run is older than those."""
     if stored is None:
         return migration.task_of(folder, request)
@@ -292,7 +306,8 @@ def _again(folder: Path, stored: StoredTask | None, request: Request) -> Task:
 
 
 @contextlib.contextmanager
-def _naming_a_change(folder: Path, request: Request, advice: str) -> Iterator[None]:
+def _explaining_changed_data(folder: Path, request: Request, advice: str) -> Iterator[None]:
+    """Turns a `SourceChanged` into an error that names the run and the source."""
     try:
         yield
     except SourceChanged as change:

@@ -1,4 +1,4 @@
-"""From a source's splits, as they were read, to a training set, a test set and an encoding."""
+"""Makes a training set and a test set of a source's splits, and chooses their encoding."""
 
 from typing import NamedTuple
 
@@ -8,9 +8,9 @@ from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Known, Options
 from tff_jax.data.tasks import kinds, origins
 from tff_jax.data.tasks.columns import inputs, labels, people, roles
-from tff_jax.data.tasks.columns.facts import ColumnStatistics
+from tff_jax.data.tasks.columns.statistics import ColumnStatistics
 from tff_jax.data.tasks.encoding import Encoding
-from tff_jax.data.tasks.findings import Holdout, Report, Study, TaskOptions
+from tff_jax.data.tasks.findings import FitState, Holdout, Report, TaskOptions
 from tff_jax.data.tasks.kinds.kind import Problem
 from tff_jax.data.tasks.sources import Splits
 
@@ -28,52 +28,53 @@ class Prepared(NamedTuple):
 class Division(NamedTuple):
     """The labelled examples, in a training and a test set."""
 
-    study: Study
+    fit_state: FitState
     label: str | None  # The column of labels, if the task uses one.
-    named: str | None  # The column of labels, even if it goes unused.
+    label_column: str | None  # The column of labels, even if it goes unused.
     has_own_test: bool
 
 
-def prepare(splits: Splits, options: Options, wishes: TaskOptions) -> Prepared:
+def prepare(splits: Splits, options: Options, task_options: TaskOptions) -> Prepared:
     """Holds out a test set, finds the kind of task, and has that kind fit an encoding."""
-    division = divide(splits, options, wishes)
-    study = division.study
-    report = study.report
-    weight = weight_column(study, options.known)
+    division = divide(splits, options, task_options)
+    fit_state = division.fit_state
+    report = fit_state.report
+    weight = weight_column(fit_state, options.known)
     person = report.person if options.person_column is not None else None
-    if person in study.train.features:
+    if person in fit_state.train.features:
         report.left_out[str(person)] = roles.THE_PERSON
     problem = Problem(
-        study=study,
+        fit_state=fit_state,
         label=division.label,
         weight=weight,
-        taken=[division.named, weight, person],
-        texts=options.among(options.text_columns, study.train.features),
-        is_test_apart=division.has_own_test and (splits.is_demanded or study.is_table),
+        taken=[division.label_column, weight, person],
+        texts=options.among(options.text_columns, fit_state.train.features),
+        is_test_apart=division.has_own_test and (splits.is_test_given or fit_state.is_table),
     )
     encoding = kinds.fit(problem)
-    study.check_all_used()
+    fit_state.check_all_used()
     if division.has_own_test:
-        check_columns(encoding, study.test, options.known, "The test set")
-    if not wishes.processor:  # A pretrained model is expected to leave most columns out.
+        check_columns(encoding, fit_state.test, options.known, "The test set")
+    if not task_options.processor:  # A pretrained model is expected to leave most columns out.
         note_left_out(report, options.known)
-    return Prepared(study.train, study.test, encoding, report, study.leaks)
+    return Prepared(fit_state.train, fit_state.test, encoding, report, fit_state.leaks)
 
 
-def divide(splits: Splits, options: Options, wishes: TaskOptions) -> Division:
+def divide(splits: Splits, options: Options, task_options: TaskOptions) -> Division:
     """Finds the labels, leaves out the rows that have none, and holds out a test set."""
     known = options.known
     report = Report(client=known.client, test=splits.origin, person=people.column_of(splits.train))
     given = None if options.label_column is None else known.named(options.label_column)
-    named = base.label_column(given, splits.train.features)
-    if named is None and wishes.needs_label and not wishes.processor:
+    label_column = base.label_column(given, splits.train.features)
+    if label_column is None and task_options.needs_label and not task_options.processor:
         raise ValueError(f"Name its label column. {checks.choices('', splits.train.features)}")
 
-    label = named
+    label = label_column
     if label:
-        labelled = _labelled(splits, label, wishes, known)
+        labelled = _labelled(splits, label, task_options, known)
         unlabelled = _rows_lost(splits, labelled)
-        if unlabelled and not wishes.needs_label:  # Then the rows matter more than their labels.
+        if unlabelled and not task_options.needs_label:
+            # The rows then matter more than their labels.
             report.left_out[label] = "a label with gaps"
             label = None
         else:
@@ -84,31 +85,31 @@ def divide(splits: Splits, options: Options, wishes: TaskOptions) -> Division:
 
     if splits.test is None:
         source = origins.sample_digest(splits.train)
-        report.holdout = Holdout(wishes.seed, wishes.test_fraction, source)
-        report.test = f"{wishes.test_fraction:.0%} of the examples, held out"
-        train, test = splits.train.split_examples(wishes.test_fraction, wishes.seed)
+        report.holdout = Holdout(task_options.seed, task_options.test_fraction, source)
+        report.test = f"{task_options.test_fraction:.0%} of the examples, held out"
+        train, test = splits.train.split_examples(task_options.test_fraction, task_options.seed)
     else:
         train = splits.train
         test = splits.test
     if not train.sizes.any():
         raise ValueError("No examples are left to train on. Lower the test fraction.")
-    study = Study(ColumnStatistics(train, test), wishes, known, report)
-    return Division(study, label, named, has_own_test=splits.test is not None)
+    fit_state = FitState(ColumnStatistics(train, test), task_options, known, report)
+    return Division(fit_state, label, label_column, has_own_test=splits.test is not None)
 
 
-def weight_column(study: Study, known: Known) -> str | None:
+def weight_column(fit_state: FitState, known: Known) -> str | None:
     """Returns the name of the column that the caller gave for the examples' weights."""
-    given = study.wishes.weight_column
+    given = fit_state.task_options.weight_column
     if given is None:
         return None
-    return base.find(known.named(given), study.train.features)
+    return base.find(known.named(given), fit_state.train.features)
 
 
-def _labelled(splits: Splits, label: str, wishes: TaskOptions, known: Known) -> Splits:
+def _labelled(splits: Splits, label: str, task_options: TaskOptions, known: Known) -> Splits:
     """Returns the splits without the rows that have no label, or a test split that has none."""
     declared = [
         categories
-        for column, categories in (wishes.categories or {}).items()
+        for column, categories in (task_options.categories or {}).items()
         if base.match(known.named(column), [label])
     ]
     gaps = labels.gaps(splits.train, label, declared[0] if declared else ())
@@ -119,7 +120,7 @@ def _labelled(splits: Splits, label: str, wishes: TaskOptions, known: Known) -> 
     if test is not None and label in test.features:
         test = labels.labelled(test, label, gaps)
     if test is not None and labels.are_withheld(train, test, label):
-        if splits.is_demanded:
+        if splits.is_test_given:
             raise ValueError(f"The test set has no labels in {label!r}. Use it with predict.")
         known.note("The test split has no labels, so a part of the training split is held out.")
         test = None

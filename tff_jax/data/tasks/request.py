@@ -13,38 +13,47 @@ from tff_jax.data.tasks.findings import TaskOptions
 from tff_jax.data.tasks.origins import Json
 from tff_jax.data.tasks.sources import Splits
 
-_READING = (
+# The fields of `Options` and of `TaskOptions` that a run stores.
+_READER_FIELDS = (
     "client_column label_column ignore_columns text_columns encoding decimal delimiter header "
     "missing person_column is_raw"
 ).split()
-_MEANING = (
+_TASK_FIELDS = (
     "test_fraction standardize regression seed weight_column categories ranges needs_label "
     "max_length min_people"
 ).split()
 
 
 class Request(NamedTuple):
-    """A source, how to read it, and what to make of it."""
+    """A source, how to read it, and what to make of it.
+
+    Attributes:
+        source: The files, data frame, built-in dataset or sites.
+        options: How the readers are to parse it.
+        task_options: How its columns are to become inputs, labels and a test set.
+        split: The name of its training split, if that isn't the usual one.
+        test_source: Another source, which is the test set.
+    """
 
     source: Readable
     options: Options
-    wishes: TaskOptions
+    task_options: TaskOptions
     split: str | None = None
     test_source: Readable | None = None
 
     def read(self) -> Splits:
         """Reads the source. `options.known` gets what its files show."""
         return sources.read_splits(
-            self.source, self.options, self.split, self.wishes.seed, self.test_source
+            self.source, self.options, self.split, self.task_options.seed, self.test_source
         )
 
     def arguments(self) -> Json:
         """Returns all but the sources and a pretrained model's processor, as JSON."""
-        arguments = {name: getattr(self.options, name) for name in _READING}
-        arguments |= {name: getattr(self.wishes, name) for name in _MEANING}
+        arguments = {name: getattr(self.options, name) for name in _READER_FIELDS}
+        arguments |= {name: getattr(self.task_options, name) for name in _TASK_FIELDS}
         arguments |= {
-            "categories": _lists_of(str, self.wishes.categories),
-            "ranges": _lists_of(float, self.wishes.ranges),
+            "categories": _lists_of(str, self.task_options.categories),
+            "ranges": _lists_of(float, self.task_options.ranges),
             "split": self.split,
             "conventions": self.options.conventions._asdict(),
         }
@@ -57,14 +66,14 @@ class Request(NamedTuple):
             self.options,
             conventions=Conventions(**merged["conventions"]),
             known=Known(),
-            **{name: merged[name] for name in _READING},
+            **{name: merged[name] for name in _READER_FIELDS},
         )
-        wishes = self.wishes._replace(**{name: merged[name] for name in _MEANING})
-        return self._replace(options=options, wishes=wishes, split=merged["split"])
+        task_options = self.task_options._replace(**{name: merged[name] for name in _TASK_FIELDS})
+        return self._replace(options=options, task_options=task_options, split=merged["split"])
 
     def with_seed(self, seed: int) -> "Request":
         """Returns the same request with another seed."""
-        return self._replace(wishes=self.wishes._replace(seed=seed))
+        return self._replace(task_options=self.task_options._replace(seed=seed))
 
 
 def _lists_of(kind: type, by_column: Mapping[Any, Any] | None) -> Mapping[Any, Any]:

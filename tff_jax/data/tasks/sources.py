@@ -18,7 +18,7 @@ class Splits(NamedTuple):
     train: FederatedData
     test: FederatedData | None
     origin: str = ""  # Where the test set came from, in words.
-    is_demanded: bool = False  # Whether the caller named the test set.
+    is_test_given: bool = False  # Whether the caller gave the test set as a source of its own.
 
 
 def builtin_name(source: Readable) -> str | None:
@@ -84,7 +84,7 @@ def read_splits(
     if test is not None:
         test_files = Files(test, options)
         held = read(test, test_files, "test" if "test" in test_files.splits else None)
-        return Splits(train, held, files.title(test), is_demanded=True)
+        return Splits(train, held, files.title(test), is_test_given=True)
     if not isinstance(found, Files) or test_split is None:
         return Splits(train, None)
     origin = f"the split {test_split!r}"

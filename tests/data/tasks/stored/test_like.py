@@ -192,8 +192,8 @@ def test_a_folder_that_cannot_give_a_task_says_why(store, tmp_path):
         data.load(VISITS, like=run)
 
 
-def request(source, **wishes):
-    return Request(source, Options(), TaskOptions(**wishes))
+def request(source, **task_options):
+    return Request(source, Options(), TaskOptions(**task_options))
 
 
 def test_only_the_same_request_resumes_from_the_stored_task(store, tmp_path):

@@ -28,7 +28,7 @@ from tff_jax.data.tasks.at_sites.site_dataset import (
     person_ids,
 )
 from tff_jax.data.tasks.columns import inputs, labels, people, roles, spellings
-from tff_jax.data.tasks.findings import Study
+from tff_jax.data.tasks.findings import FitState
 from tff_jax_proto.sites import circles
 from tff_jax_proto.sites.circles import Circle, Rules
 
@@ -50,18 +50,21 @@ def _columns(dataset: SiteDataset, query: Json, circle: Circle) -> Answer:
     reading = query["reading"]
     divided = dataset.divided(reading)
     division = divided.division
-    study = division.study
+    fit_state = division.fit_state
     label = division.label
     known = divided.options.known
 
     # A label column that goes unused, as it may in k-means, is left out.
-    names = [name for name in study.train.features if name == label or name != division.named]
+    names = [
+        name for name in fit_state.train.features if name == label or name != division.label_column
+    ]
     are_distinct = len(set(map(base.key, names))) == len(names)
     keys = {name: base.key(name) if are_distinct else name for name in names}
     items: list[tuple[str, Any]] = [
-        ("column", _schema(study, name, keys[name], name == label, circle.rules)) for name in names
+        ("column", _schema(fit_state, name, keys[name], name == label, circle.rules))
+        for name in names
     ]
-    items.append(("label", [keys[label], _label_kind(study, label)] if label else [None, None]))
+    items.append(("label", [keys[label], _label_kind(fit_state, label)] if label else [None, None]))
     # Which of the columns that the server named are here, so that it can notice a misspelling.
     named = [*reading["ignore"], *reading["text"]]
     items += [("named", name) for name in named if dataset.own_names([name])]
@@ -75,17 +78,17 @@ def _columns(dataset: SiteDataset, query: Json, circle: Circle) -> Answer:
         items.append(("order", known.order))
     if known.has_colours is not None:
         items.append(("colours", known.has_colours))
-    if study.is_table:
+    if fit_state.is_table:
         items.append(("table", True))
     if division.has_own_test:
         items.append(("own_test", True))
     return {"lists": sketches.table((json.dumps(item).encode() for item in items), query["size"])}
 
 
-def _schema(study: Study, name: str, key: str, is_label: bool, rules: Rules) -> ColumnSchema:
-    dtype, shape = study.train.features[name]
-    is_text = study.is_text(name)
-    if is_empty(study.train, name) and is_empty(study.test, name):
+def _schema(fit_state: FitState, name: str, key: str, is_label: bool, rules: Rules) -> ColumnSchema:
+    dtype, shape = fit_state.train.features[name]
+    is_text = fit_state.is_text(name)
+    if is_empty(fit_state.train, name) and is_empty(fit_state.test, name):
         kind = questions.EMPTY
     elif is_text:
         kind = questions.TEXT
@@ -99,36 +102,36 @@ def _schema(study: Study, name: str, key: str, is_label: bool, rules: Rules) -> 
         name=name,
         kind=kind,
         shape=shape,
-        role=_role(study, name, rules) if is_scalar_input else None,
-        doubt=study.facts.doubt(name) if is_scalar_input and not is_text else None,
-        bits=study.facts.bits(name) if kind == "int64" else 0,
+        role=_role(fit_state, name, rules) if is_scalar_input else None,
+        doubt=fit_state.statistics.doubt(name) if is_scalar_input and not is_text else None,
+        bits=fit_state.statistics.bits(name) if kind == "int64" else 0,
     )
 
 
-def _role(study: Study, name: str, rules: Rules) -> str | None:
+def _role(fit_state: FitState, name: str, rules: Rules) -> str | None:
     """Returns why a column is no input, if it is none. No value of such a column leaves."""
-    if name == people.column_of(study.train):
+    if name == people.column_of(fit_state.train):
         return roles.THE_PERSON
-    if role := study.facts.role(name):
+    if role := fit_state.statistics.role(name):
         return role
-    if study.is_text(name):
-        common = _common_values([study.train, study.test], name, rules)
+    if fit_state.is_text(name):
+        common = _common_values([fit_state.train, fit_state.test], name, rules)
         if len(common) > MAX_CATEGORIES:
             return inputs.TOO_MANY
     return None
 
 
-def _label_kind(study: Study, label: str) -> str | None:
+def _label_kind(fit_state: FitState, label: str) -> str | None:
     """Returns what the label is at this site, or `None` if it names or numbers classes."""
-    statistics = study.facts
-    shape = study.train.features[label][1]
-    if study.is_text(label):
+    statistics = fit_state.statistics
+    shape = fit_state.train.features[label][1]
+    if fit_state.is_text(label):
         return None
     if len(shape) == 1 and shape != (1,) and statistics.is_one_hot(label):
         return questions.ONE_HOT
     if statistics.is_continuous(label):
         return questions.CONTINUOUS
-    if labels.are_quantities(study, label, statistics.counts(label)):
+    if labels.are_quantities(fit_state, label, statistics.counts(label)):
         return questions.QUANTITY
     return None
 
@@ -139,24 +142,24 @@ def _texts(dataset: SiteDataset, query: Json, circle: Circle) -> Answer:
     An item is the column's name, the value, and whether that is in its folded form.
     """
     division = dataset.divided(query["reading"]).division
-    study = division.study
-    sets = [study.train, study.test]
+    fit_state = division.fit_state
+    sets = [fit_state.train, fit_state.test]
     rules = circle.rules
     items = []
     for name in query["lists"]:
-        own_name = base.match(name, study.train.features)
+        own_name = base.match(name, fit_state.train.features)
         if own_name is None:
             continue
         is_label = own_name == division.label
-        if not is_label and _role(study, own_name, rules):
+        if not is_label and _role(fit_state, own_name, rules):
             continue
-        if study.is_text(own_name):
+        if fit_state.is_text(own_name):
             # Sites may spell a text in different ways, and then it is found by its folded form.
             spelled = _common_values(sets, own_name, rules)
             folded = _common_values(sets, own_name, rules, spellings.folded)
             items += [[name, text, False] for text in spelled]
             items += [[name, text, True] for text in folded]
-        elif is_label and _label_kind(study, own_name) is None:
+        elif is_label and _label_kind(fit_state, own_name) is None:
             items += [[name, int(value), False] for value in _common_values(sets, own_name, rules)]
     sealed = (part for item in items for part in seals.sealed(json.dumps(item), circle))
     return {"lists": sketches.table(sealed, query["size"])}
@@ -194,9 +197,9 @@ def _values(dataset: SiteDataset, query: Json, circle: Circle) -> Answer:
     and as `classes` the label's column with the classes that are kept.
     """
     divided = dataset.divided(query["reading"])
-    study = divided.division.study
+    fit_state = divided.division.fit_state
     everything = [x for x in (divided.splits.train, divided.splits.test) if x is not None]
-    labelled = [aligned(data, query["is_text"]) for data in (study.train, study.test)]
+    labelled = [aligned(data, query["is_text"]) for data in (fit_state.train, fit_state.test)]
     train, test = labelled
     if query["classes"]:
         label, classes = query["classes"]

@@ -14,9 +14,9 @@ from tff_jax.data._remote import Json, Remote
 from tff_jax.data.tasks.at_sites import questions, seals, sketches
 from tff_jax.data.tasks.at_sites.questions import CategoryFlags, ColumnSchema, Respondents
 from tff_jax.data.tasks.columns import labels, spellings
-from tff_jax.data.tasks.columns.census import Counts, Moments
-from tff_jax.data.tasks.columns.facts import ColumnStatistics, Part
-from tff_jax.data.tasks.findings import Study
+from tff_jax.data.tasks.columns.scans import Counts, Moments
+from tff_jax.data.tasks.columns.statistics import ColumnStatistics, Part
+from tff_jax.data.tasks.findings import FitState
 from tff_jax_proto.sites import circles
 
 
@@ -114,31 +114,36 @@ class FederatedStatistics(ColumnStatistics):
 
     # The second and the third question.
 
-    def measure(self, study: Study, inputs: Sequence[str], label: str | None) -> None:
+    def measure(self, fit_state: FitState, inputs: Sequence[str], label: str | None) -> None:
         """Asks the sites for all that the choice of an encoding may need of these columns."""
         for name in [*inputs, label] if label else inputs:
             self._check_alike_at_all_sites(name)
-        categorical = [name for name in inputs if study.is_text(name)]
-        numeric = [name for name in inputs if not study.is_text(name) and self._is_scalar(name)]
+        categorical = [name for name in inputs if fit_state.is_text(name)]
+        numeric = [name for name in inputs if not fit_state.is_text(name) and self._is_scalar(name)]
 
-        declares_classes = label in study.categories
+        declares_classes = label in fit_state.categories
         self._is_quantity = questions.QUANTITY in self._label_kinds and not declares_classes
-        if label and self._may_have_classes(study, label):
+        if label and self._may_have_classes(fit_state, label):
             categorical.append(label)
-        self._ask_for_texts([name for name in categorical if name not in study.categories], label)
+        self._ask_for_texts(
+            [name for name in categorical if name not in fit_state.categories], label
+        )
 
-        if label and label in categorical and not study.is_text(label):
+        if label and label in categorical and not fit_state.is_text(label):
             # Only now that the common values are known can whole numbers be told from classes.
-            self._is_quantity = labels.are_quantities(study, label, self.counts(label))
+            self._is_quantity = labels.are_quantities(fit_state, label, self.counts(label))
             if self._is_quantity:
                 categorical.remove(label)
-        if label and not (label in categorical or study.is_text(label) or self.is_one_hot(label)):
+        if label and not (
+            label in categorical or fit_state.is_text(label) or self.is_one_hot(label)
+        ):
             numeric.append(label)
         categories = {
-            name: study.listed(name) or self._common_values.get(name, []) for name in categorical
+            name: fit_state.listed(name) or self._common_values.get(name, [])
+            for name in categorical
         }
-        numeric = [name for name in numeric if name not in study.ranges]
-        self._ask_for_values(study, numeric, categories, label)
+        numeric = [name for name in numeric if name not in fit_state.ranges]
+        self._ask_for_values(fit_state, numeric, categories, label)
         self.withheld += [name for name, values in categories.items() if not values]
 
     def _is_scalar(self, name: str) -> bool:
@@ -156,8 +161,8 @@ class FederatedStatistics(ColumnStatistics):
         if self.lacking[name] and not self._is_scalar(name):
             raise ValueError(f"{self.lacking[name]} of the sites have no array {name!r}.")
 
-    def _may_have_classes(self, study: Study, label: str) -> bool:
-        if study.wishes.regression or label in study.ranges:
+    def _may_have_classes(self, fit_state: FitState, label: str) -> bool:
+        if fit_state.task_options.regression or label in fit_state.ranges:
             return False
         return not (self.is_one_hot(label) or self.is_continuous(label))
 
@@ -179,13 +184,17 @@ class FederatedStatistics(ColumnStatistics):
             self._common_values[name] = sorted((spelled[name] | only_folded) - no_values)
 
     def _ask_for_values(
-        self, study: Study, numeric: list[str], categories: dict[str, list[Any]], label: str | None
+        self,
+        fit_state: FitState,
+        numeric: list[str],
+        categories: dict[str, list[Any]],
+        label: str | None,
     ) -> None:
         """Gets the counts of rows, the moments of the numbers and the flags of the categories."""
         query = {
             "kind": "values",
             "reading": self._reading,
-            "is_text": {name: study.is_text(name) for name in [*numeric, *categories]},
+            "is_text": {name: fit_state.is_text(name) for name in [*numeric, *categories]},
             "numbers": numeric,
             "known": list(categories.items()),
             "classes": [label, categories[label]] if label in categories else None,

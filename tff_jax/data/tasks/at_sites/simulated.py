@@ -53,7 +53,7 @@ def prepare(
             "clients of their own. Give a file for each site, or name its --client-column."
         )
     division = preparation.divide(splits, options, task_options)
-    local = division.study
+    local = division.fit_state
 
     # The columns have been chosen already, so the reading names none.
     reading = survey.reading_of(Options(), task_options)
@@ -64,7 +64,7 @@ def prepare(
     datasets = [_site_dataset(splits.train, own_test, client, options) for client in clients]
     rules = Rules(people=min_people, sites=min(Rules().sites, len(clients)))
     statistics = FederatedStatistics(_SimulatedSites(datasets, rules), reading)
-    study, encoding = survey.choose_encoding(statistics, options, task_options)
+    fit_state, encoding = survey.choose_encoding(statistics, options, task_options)
 
     train = _as_at_sites(labels.without_rare(local.train, encoding))
     test = _as_at_sites(labels.without_rare(local.test, encoding))
@@ -72,14 +72,14 @@ def prepare(
     if not division.has_own_test and not disclosed_test_rows:  # Sites would drop so small a set.
         test = only(test, np.zeros(test.sizes.sum(), bool))
     report = dataclasses.replace(
-        study.report,
+        fit_state.report,
         client=local.report.client,
         test=local.report.test,
         holdout=local.report.holdout,
         person=local.report.person,
         sizes=None,
     )
-    return Prepared(train, test, encoding, report, study.leaks)
+    return Prepared(train, test, encoding, report, fit_state.leaks)
 
 
 def _site_dataset(

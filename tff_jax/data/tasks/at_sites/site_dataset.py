@@ -153,10 +153,10 @@ class SiteDataset:
     def _encode(self, key: str) -> Encoded:
         reading, sent = json.loads(key)
         divided = self.divided(reading)
-        study = divided.division.study
+        fit_state = divided.division.fit_state
         known = divided.options.known
         encoding = Encoding(sent["inputs"], sent["label"], sent["classes"], weight=sent["weight"])
-        sets = [aligned(data, _text_flags(encoding)) for data in (study.train, study.test)]
+        sets = [aligned(data, _text_flags(encoding)) for data in (fit_state.train, fit_state.test)]
         kept = [labels.without_rare(data, encoding) for data in sets]
         if lost := count_rows(*sets) - count_rows(*kept):
             known.note(f"Rows with a rare label are left out: {lost:,}.")

@@ -15,7 +15,7 @@ from tff_jax.data.tasks.at_sites.federated_statistics import FederatedStatistics
 from tff_jax.data.tasks.at_sites.questions import Respondents
 from tff_jax.data.tasks.columns import inputs, labels, people, roles, spellings
 from tff_jax.data.tasks.encoding import Encoding, Entry
-from tff_jax.data.tasks.findings import SOME, Holdout, Report, Study, TaskOptions
+from tff_jax.data.tasks.findings import SOME, FitState, Holdout, Report, TaskOptions
 from tff_jax.data.tasks.preparation import Prepared
 
 OTHER = "other"  # The category of all the rare texts.
@@ -40,24 +40,24 @@ def prepare(
     statistics = FederatedStatistics(respondents, reading)
     try:
         options = _with_sites_options(options, statistics)
-        study, encoding = choose_encoding(statistics, options, task_options)
+        fit_state, encoding = choose_encoding(statistics, options, task_options)
     except ValueError as error:
         raise ValueError(f"Can't train on the sites' data. {error}") from None
     sites_with_own_test = sum(reply.sites for reply in statistics.replies["own_test"])
     if sites_with_own_test < len(respondents.sites):
-        study.report.holdout = Holdout(task_options.seed, task_options.test_fraction)
+        fit_state.report.holdout = Holdout(task_options.seed, task_options.test_fraction)
     recipe = {
         "reading": reading,
-        "encoding": _encoding_for_sites(encoding, study),
+        "encoding": _encoding_for_sites(encoding, fit_state),
         "rules": list(respondents.rules),
         "splits": [],
         "part": "train",
     }
     features = _encoded_features(encoding, statistics.train.features)
-    train = Remote(respondents.sites, features, recipe, study.leaks)
+    train = Remote(respondents.sites, features, recipe, fit_state.leaks)
     _, test_rows = statistics.sizes
     held_out = test_set(train, has_examples=test_rows > 0)
-    return Prepared(train, held_out, encoding, study.report, study.leaks), options
+    return Prepared(train, held_out, encoding, fit_state.report, fit_state.leaks), options
 
 
 def reading_of(options: Options, task_options: TaskOptions) -> Json:
@@ -85,38 +85,38 @@ def test_set(train: Remote, has_examples: bool) -> Remote:
 
 def choose_encoding(
     statistics: FederatedStatistics, options: Options, task_options: TaskOptions
-) -> tuple[Study, Encoding]:
+) -> tuple[FitState, Encoding]:
     """Chooses among the sites' columns, asks for their statistics, and makes the encoding."""
     report = Report(fewest=statistics.respondents.rules.people)
-    study = Study(statistics, task_options, options.known, report)
+    fit_state = FitState(statistics, task_options, options.known, report)
     label = statistics.label()
-    weight = preparation.weight_column(study, options.known)
-    person_columns = options.among([options.person_column], study.train.features)
+    weight = preparation.weight_column(fit_state, options.known)
+    person_columns = options.among([options.person_column], fit_state.train.features)
     report.left_out |= dict.fromkeys(person_columns, roles.THE_PERSON)
-    names = inputs.names(study, [label, weight, *person_columns])
-    declared = set(study.categories)  # The study forgets each once it is used.
+    names = inputs.names(fit_state, [label, weight, *person_columns])
+    declared = set(fit_state.categories)  # Each is removed from there once it is used.
 
-    statistics.measure(study, names, label)
-    _check_declared_categories(study, statistics, declared)
+    statistics.measure(fit_state, names, label)
+    _check_declared_categories(fit_state, statistics, declared)
     if label:
-        _check_label(study, statistics, label)
-    _report_row_counts(study, statistics)
+        _check_label(fit_state, statistics, label)
+    _report_row_counts(fit_state, statistics)
     report.left_out |= {name: WITHHELD for name in names if name in statistics.withheld}
     names = [name for name in names if name not in statistics.withheld]
     for name in names:
         if lacking := statistics.lacking[name]:
-            study.note(f"{lacking} of the sites lack {name!r}, so its cells count as empty.")
+            fit_state.note(f"{lacking} of the sites lack {name!r}, so its cells count as empty.")
 
-    entries = inputs.entries(study, names)
+    entries = inputs.entries(fit_state, names)
     inputs.check_some_left(entries, report)
     for entry in entries:
         flags = statistics.flags.get(entry["column"])
         if flags and flags.others and entry["column"] not in declared:
             _add_other_category(entry)
-    label_entry, classes = labels.learn(study, label, False) if label else (None, None)
-    study.check_all_used()
+    label_entry, classes = labels.learn(fit_state, label, False) if label else (None, None)
+    fit_state.check_all_used()
     preparation.note_left_out(report, options.known)
-    return study, Encoding(entries, label_entry, classes, weight=weight)
+    return fit_state, Encoding(entries, label_entry, classes, weight=weight)
 
 
 def _refuse_site_options(
@@ -159,7 +159,7 @@ def _with_sites_options(options: Options, statistics: FederatedStatistics) -> Op
 
 
 def _check_declared_categories(
-    study: Study, statistics: FederatedStatistics, declared: set[str]
+    fit_state: FitState, statistics: FederatedStatistics, declared: set[str]
 ) -> None:
     """Refuses a list that lacks a common value. The user can't know of a rare one."""
     for name, flags in statistics.flags.items():
@@ -171,46 +171,48 @@ def _check_declared_categories(
                 "none of its categories. Add it to those."
             )
         if flags.others and name != statistics.label():
-            study.note(
+            fit_state.note(
                 f"Rare values in {name!r} that aren't listed count as none of its categories."
             )
 
 
-def _check_label(study: Study, statistics: FederatedStatistics, label: str) -> None:
+def _check_label(fit_state: FitState, statistics: FederatedStatistics, label: str) -> None:
     """Refuses a label of which the sites disclose too little to train on."""
     respondents = statistics.respondents
     rules = respondents.rules
     training_rows, _ = statistics.sizes
     if label in statistics.flags:  # It has classes.
-        has_too_few = label not in study.categories and len(statistics.counts(label)) < 2
+        has_too_few = label not in fit_state.categories and len(statistics.counts(label)) < 2
         if has_too_few or statistics.flags[label].mostly_others:
             raise ValueError(
                 f"Too many labels in {label!r} are rare: a label needs {rules.people} people at "
                 f"each of {rules.sites_of_a_text} sites, spelled alike. List all the classes in "
                 "--categories; or if the label is a quantity, say so with --regression."
-                + _person_column_hint(study)
+                + _person_column_hint(fit_state)
             )
-    elif label in statistics.withheld and study.wishes.standardize and training_rows:
+    elif label in statistics.withheld and fit_state.task_options.standardize and training_rows:
         raise ValueError(
             f"The sites withhold the mean of {label!r}, which has {respondents.too_few()}. Give "
             "it a --range."
         )
-    elif statistics.is_quantity and not (study.wishes.regression or label in study.ranges):
-        labels.note_quantity(study, label)
+    elif statistics.is_quantity and not (
+        fit_state.task_options.regression or label in fit_state.ranges
+    ):
+        labels.note_quantity(fit_state, label)
 
 
-def _report_row_counts(study: Study, statistics: FederatedStatistics) -> None:
+def _report_row_counts(fit_state: FitState, statistics: FederatedStatistics) -> None:
     """Puts the counts of rows in the report, and refuses a training set that is too small."""
-    report = study.report
+    report = fit_state.report
     counts = statistics.row_counts
     respondents = statistics.respondents
     if counts["training_rows"] is None:
         raise ValueError(
             f"The training rows have {respondents.too_few()}. Add sites, or lower --min-people or "
-            f"--min-sites at each site.{_person_column_hint(study)}"
+            f"--min-sites at each site.{_person_column_hint(fit_state)}"
         )
-    if counts["test_rows"] is None and study.wishes.test_fraction:
-        study.note(f"There is no test set, since it would have {respondents.too_few()}.")
+    if counts["test_rows"] is None and fit_state.task_options.test_fraction:
+        fit_state.note(f"There is no test set, since it would have {respondents.too_few()}.")
     report.sizes = statistics.sizes
     # The sites do disclose a count of left-out rows that is 0, so one that they withhold isn't.
     shown = {name: SOME if count is None else count for name, count in counts.items()}
@@ -218,16 +220,16 @@ def _report_row_counts(study: Study, statistics: FederatedStatistics) -> None:
     report.rare = shown["rows_with_a_rare_label"]
     if report.rare:
         rules = respondents.rules
-        study.note(
+        fit_state.note(
             f"Rows with a rare label are left out: {summary.count(report.rare, report)}. A label "
             f"needs {rules.people} people at each of {rules.sites_of_a_text} sites, or a place in "
             "--categories."
         )
 
 
-def _person_column_hint(study: Study) -> str:
+def _person_column_hint(fit_state: FitState) -> str:
     """Returns an error's last sentence: a column wrongly taken for the person leaves few people."""
-    names = [name for name, why in study.report.left_out.items() if why == roles.THE_PERSON]
+    names = [name for name, why in fit_state.report.left_out.items() if why == roles.THE_PERSON]
     if not names:
         return ""
     return f" People are told apart by {names[0]!r}; if that is wrong, give --person-column."
@@ -241,18 +243,18 @@ def _add_other_category(entry: Entry) -> None:
     entry["other"] = entry["categories"][place]
 
 
-def _encoding_for_sites(encoding: Encoding, study: Study) -> Json:
+def _encoding_for_sites(encoding: Encoding, fit_state: FitState) -> Json:
     """Returns the encoding as JSON, without the means that fill no cell at any site.
 
-    A private run must keep those from the sites. Any that is sent is added to the study's leaks.
+    A private run must keep those from the sites. Any that is sent is recorded as a leak.
     """
     entries = []
     for entry in map(dict, encoding.inputs):
-        if entry["column"] not in study.report.filled:
+        if entry["column"] not in fit_state.report.filled:
             entry.pop("fill", None)
         # With an indicator the leak is listed already. Without one, only test rows have gaps.
         if "fill" in entry and not entry.get("indicator"):
-            study.leaks.append(inputs.filling_leak(entry["column"]))
+            fit_state.leaks.append(inputs.filling_leak(entry["column"]))
         entries.append(entry)
     return {
         "inputs": entries,

@@ -10,10 +10,10 @@ from tff_jax.data import _quantities
 from tff_jax.data._dataset import IGNORED, FederatedData, only
 from tff_jax.data.readers import base
 from tff_jax.data.tasks import findings
-from tff_jax.data.tasks.columns import census, spellings
-from tff_jax.data.tasks.columns.facts import ColumnStatistics
+from tff_jax.data.tasks.columns import scans, spellings
+from tff_jax.data.tasks.columns.statistics import ColumnStatistics
 from tff_jax.data.tasks.encoding import Encoding, Entry
-from tff_jax.data.tasks.findings import Study
+from tff_jax.data.tasks.findings import FitState
 
 MAX_CLASSES = 100_000
 
@@ -37,13 +37,13 @@ def labelled(data: FederatedData, name: str, gaps: list[str]) -> FederatedData:
         is_gap = np.isin(values, gaps) if values.dtype == object else np.isnan(values)
         return is_gap.any(axis=tuple(range(1, values.ndim)))
 
-    return only(data, ~np.concatenate([lack_labels(piece) for piece in census.values(name, data)]))
+    return only(data, ~np.concatenate([lack_labels(piece) for piece in scans.values(name, data)]))
 
 
 def are_known(data: FederatedData, name: str, classes: list[Any]) -> np.ndarray:
     """For each example, whether all its labels are among the classes, or don't count."""
     places = spellings.Places([*classes, IGNORED])
-    found = np.concatenate([places.of(values) for values in census.values(name, data)])
+    found = np.concatenate([places.of(values) for values in scans.values(name, data)])
     return np.asarray((found >= 0).all(axis=tuple(range(1, found.ndim))))
 
 
@@ -58,41 +58,41 @@ def are_withheld(train: FederatedData, test: FederatedData, name: str) -> bool:
     """Whether a test set has no labels. Hugging Face writes -1 for each one that is kept secret."""
     if name not in test.features or not test.sizes.any():
         return True
-    if not all((values == -1).all() for values in census.values(name, test)):
+    if not all((values == -1).all() for values in scans.values(name, test)):
         return False
-    return not any((values == -1).any() for values in census.values(name, train))
+    return not any((values == -1).any() for values in scans.values(name, train))
 
 
-def learn(study: Study, name: str, is_apart: bool) -> tuple[Entry, list[Any] | None]:
+def learn(fit_state: FitState, name: str, is_apart: bool) -> tuple[Entry, list[Any] | None]:
     """Returns the entry of a column of labels, and its classes unless it is a quantity.
 
     Args:
-        study: The data and the caller's options.
+        fit_state: The data and the caller's options.
         name: The column.
         is_apart: Whether the test set is another file, whose spelling of the labels is checked.
     """
-    facts = study.facts
-    shape = study.train.features[name][1]
-    is_text = study.is_text(name)
-    if study.wishes.regression or name in study.ranges:
+    statistics = fit_state.statistics
+    shape = fit_state.train.features[name][1]
+    is_text = fit_state.is_text(name)
+    if fit_state.task_options.regression or name in fit_state.ranges:
         if is_text:
             raise ValueError(f"Regression needs numbers, but the column {name!r} is text.")
-        return _target(study, name), None
+        return _target(fit_state, name), None
     if not is_text:
         is_vector = len(shape) == 1 and shape != (1,)
-        if is_vector and facts.is_one_hot(name):
+        if is_vector and statistics.is_one_hot(name):
             return {"column": name, "one_hot": True}, list(range(shape[0]))
-        if facts.is_continuous(name):
-            return _target(study, name), None
+        if statistics.is_continuous(name):
+            return _target(fit_state, name), None
 
-    counts = facts.counts(name, limit=MAX_CLASSES)
+    counts = statistics.counts(name, limit=MAX_CLASSES)
     if not is_text:
         if [value for value in counts if value < 0] == [IGNORED]:
             del counts[IGNORED]
-        if are_quantities(study, name, counts):
-            note_quantity(study, name)
-            return _target(study, name), None
-    classes = _classes(study, name, counts, is_apart)
+        if are_quantities(fit_state, name, counts):
+            note_quantity(fit_state, name)
+            return _target(fit_state, name), None
+    classes = _classes(fit_state, name, counts, is_apart)
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise ValueError(
             f"A classifier needs from 2 to {MAX_CLASSES:,} different labels in {name!r}. Choose "
@@ -101,18 +101,18 @@ def learn(study: Study, name: str, is_apart: bool) -> tuple[Entry, list[Any] | N
     return {"column": name}, classes if is_text else list(map(int, classes))
 
 
-def note_quantity(study: Study, name: str) -> None:
+def note_quantity(fit_state: FitState, name: str) -> None:
     """Warns that whole numbers were taken for a quantity."""
-    study.note(
+    fit_state.note(
         f"The label {name!r} is whole numbers that look like a quantity, so this is a regression. "
         "Say so with --regression; or for classes, name it in --text-column."
     )
 
 
-def are_quantities(study: Study, name: str, counts: census.Counts) -> bool:
+def are_quantities(fit_state: FitState, name: str, counts: scans.Counts) -> bool:
     """Whether labels that are whole numbers measure something, given how often each occurs."""
-    features = study.train.features
-    if name in study.categories or math.prod(features[name][1]) > 1:
+    features = fit_state.train.features
+    if name in fit_state.categories or math.prod(features[name][1]) > 1:
         return False
     values = np.array(sorted(counts), float)
     frequencies = np.array([counts[value] for value in sorted(counts)])
@@ -126,59 +126,59 @@ def are_quantities(study: Study, name: str, counts: census.Counts) -> bool:
     return not (has_arrays and are_numbered)
 
 
-def _target(study: Study, name: str) -> Entry:
+def _target(fit_state: FitState, name: str) -> Entry:
     """Returns a quantity's entry. `y` keeps its units; built-in models use the mean and scale."""
     entry = {"column": name}
-    if name in study.ranges:
-        return entry | findings.scaling(*study.ranges.pop(name))
-    if not study.wishes.standardize:
+    if name in fit_state.ranges:
+        return entry | findings.scaling(*fit_state.ranges.pop(name))
+    if not fit_state.task_options.standardize:
         return entry
-    study.leaks.append(findings.STANDARDIZED)
+    fit_state.leaks.append(findings.STANDARDIZED)
     # Several targets share one scale, so that the loss weighs them as their own units do.
-    means, deviation = study.facts.spread(name)
-    scale = census.Moments(np.abs(means).max(), deviation).scale
+    means, deviation = fit_state.statistics.spread(name)
+    scale = scans.Moments(np.abs(means).max(), deviation).scale
     mean = means.item() if means.size == 1 else means.tolist()
     return entry | {"mean": mean, "scale": scale}
 
 
-def _are_characters(facts: ColumnStatistics, name: str) -> bool:
+def _are_characters(statistics: ColumnStatistics, name: str) -> bool:
     """Whether the labels are characters of a text, and not classes with names such as A and B."""
-    found = facts.counts(name, "train", _FEW_LETTERS)
-    other_forms = [form for other, form in facts.train.features.items() if other != name]
+    found = statistics.counts(name, "train", _FEW_LETTERS)
+    other_forms = [form for other, form in statistics.train.features.items() if other != name]
     follow_a_text = other_forms == [(object, ())]
     return all(len(label) <= 1 for label in found) and (follow_a_text or len(found) > _FEW_LETTERS)
 
 
-def _classes(study: Study, name: str, counts: census.Counts, is_apart: bool) -> list[Any]:
+def _classes(fit_state: FitState, name: str, counts: scans.Counts, is_apart: bool) -> list[Any]:
     """Returns the classes in order. Of several spellings, the commonest in training is kept."""
-    declared = study.declared(name, counts)
+    declared = fit_state.declared(name, counts)
     if declared is not None:
         return declared
     if len(counts) > MAX_CLASSES:
         return sorted(counts)
-    trained = study.facts.counts(name, "train")
+    trained = fit_state.statistics.counts(name, "train")
     classes = set(counts)
     groups = spellings.alike(sorted(counts))
-    if groups and not _are_characters(study.facts, name):
+    if groups and not _are_characters(fit_state.statistics, name):
         for group in groups:
             usual = max(group, key=lambda value: trained[value])
             classes -= set(group) - {usual}
-            study.note(
+            fit_state.note(
                 f"In {name!r}, {' and '.join(map(repr, group))} count as the one label {usual!r}. "
                 "To keep them apart, list the labels in --categories."
             )
     if is_apart:
-        _check_test_labels(study, name, trained)
+        _check_test_labels(fit_state, name, trained)
     return sorted(classes)
 
 
-def _check_test_labels(study: Study, name: str, trained: census.Counts) -> None:
+def _check_test_labels(fit_state: FitState, name: str, trained: scans.Counts) -> None:
     """Warns of labels that only the test set has.
 
     If they are common and some of training's are missing, they are probably training's own in
     another spelling, and the test set is refused.
     """
-    tested = study.facts.counts(name, "test")
+    tested = fit_state.statistics.counts(name, "test")
     new = _only_in(tested, trained)
     if not new:
         return
@@ -190,10 +190,10 @@ def _check_test_labels(study: Study, name: str, trained: census.Counts) -> None:
             f"{problem}; and it lacks {_listed(absent)}. Spell them alike in both, or if they are "
             "different classes, list them all in --categories."
         )
-    study.note(f"{problem}.")
+    fit_state.note(f"{problem}.")
 
 
-def _only_in(these: census.Counts, others: census.Counts) -> list[Any]:
+def _only_in(these: scans.Counts, others: scans.Counts) -> list[Any]:
     """Returns the labels of `these` that `others` has in no spelling."""
     by_form = {spellings.folded(str(value)): value for value in these if value != IGNORED}
     other_forms = {spellings.folded(str(value)) for value in others if value != IGNORED}

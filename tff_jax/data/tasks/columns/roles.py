@@ -6,7 +6,7 @@ import numpy as np
 
 from tff_jax.data._dataset import FederatedData
 from tff_jax.data.readers.tabular import dates
-from tff_jax.data.tasks.columns import census, spellings
+from tff_jax.data.tasks.columns import scans, spellings
 
 AN_ID = "an id"
 A_DATE = "a date"
@@ -72,13 +72,13 @@ def doubt(name: str, *sets: FederatedData) -> str | None:
     values = _sample(name, sets[0])
     if len(values) < _FEW or len(np.unique(values)) < len(values) or (values % 1).any():
         return None
-    in_order = np.sort(np.concatenate(list(census.values(name, *sets))))
+    in_order = np.sort(np.concatenate(list(scans.values(name, *sets))))
     return "counts the rows" if (np.diff(in_order) == 1).all() else None
 
 
 def _sample(name: str, data: FederatedData) -> np.ndarray:
     """Returns some of a column's values, without its gaps."""
-    values = census.sample(data, name)[name]
+    values = scans.sample(data, name)[name]
     is_gap = np.isin(values, spellings.GAPS) if values.dtype == object else np.isnan(values)
     return values[~is_gap]
 

@@ -10,13 +10,13 @@ from tff_jax.data.tasks.processors import Note
 def _suits(problem: Problem) -> bool:
     if len(problem.inputs) != 1:
         return False
-    dtype, shape = problem.study.train.features[problem.inputs[0]]
+    dtype, shape = problem.fit_state.train.features[problem.inputs[0]]
     return dtype != object and bool(shape)
 
 
 def _fit(problem: Problem) -> Encoding:
     name = problem.inputs[0]
-    entry = {"column": name, **inputs.array_scale(problem.study, name)}
+    entry = {"column": name, **inputs.array_scale(problem.fit_state, name)}
     label, classes = problem.fit_labels()
     return Encoding([entry], label, classes, weight=problem.weight)
 

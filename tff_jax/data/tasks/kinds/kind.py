@@ -13,7 +13,7 @@ from tff_jax.data._dataset import FederatedData
 from tff_jax.data._table import Rows
 from tff_jax.data.tasks.columns import inputs, labels
 from tff_jax.data.tasks.encoding import Encoding, Entry
-from tff_jax.data.tasks.findings import Study
+from tff_jax.data.tasks.findings import FitState
 from tff_jax.data.tasks.kinds import decoding
 from tff_jax.data.tasks.kinds.decoding import Columns, Outputs
 from tff_jax.data.tasks.processors import Note
@@ -27,7 +27,7 @@ class Problem:
     """The data that a kind fits an encoding to, and the columns that have a role already.
 
     Attributes:
-        study: The training and test sets, their statistics and the caller's options.
+        fit_state: The training and test sets, their statistics and the caller's options.
         label: The column of labels, if there is one.
         weight: The column of the examples' weights, if there is one.
         taken: The columns that can't be inputs, with that of the labels first.
@@ -35,7 +35,7 @@ class Problem:
         is_test_apart: Whether the test set is another file, which may spell its labels otherwise.
     """
 
-    study: Study
+    fit_state: FitState
     label: str | None
     weight: str | None
     taken: list[str | None]
@@ -45,10 +45,10 @@ class Problem:
     @functools.cached_property
     def inputs(self) -> list[str]:
         """The columns that would be inputs. The report says why any other is left out."""
-        names = inputs.names(self.study, self.taken)
+        names = inputs.names(self.fit_state, self.taken)
         for name in [*names, *filter(None, [self.label])]:
-            in_training = _form(self.study.train, name)
-            in_test = _form(self.study.test, name)
+            in_training = _form(self.fit_state.train, name)
+            in_test = _form(self.fit_state.test, name)
             if in_training != in_test:
                 raise ValueError(
                     f"The feature {name!r} is {in_training} in the training set and {in_test} in "
@@ -60,7 +60,7 @@ class Problem:
         """Returns the labels' entry and their classes. A quantity has no classes."""
         if not self.label:
             return None, None
-        return labels.learn(self.study, self.label, self.is_test_apart)
+        return labels.learn(self.fit_state, self.label, self.is_test_apart)
 
 
 def _form(data: FederatedData, name: str) -> str:

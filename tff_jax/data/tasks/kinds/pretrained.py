@@ -11,9 +11,9 @@ from tff_jax._support.aliases import Tree
 from tff_jax.data import _table
 from tff_jax.data._dataset import is_central, rows_of
 from tff_jax.data._table import Features, Rows
-from tff_jax.data.tasks.columns import census, labels, roles, spellings
+from tff_jax.data.tasks.columns import labels, roles, scans, spellings
 from tff_jax.data.tasks.encoding import Encoding, Entry, Targets, encoded_rows
-from tff_jax.data.tasks.findings import Study
+from tff_jax.data.tasks.findings import FitState
 from tff_jax.data.tasks.kinds import decoding, text
 from tff_jax.data.tasks.kinds.decoding import Columns, Outputs
 from tff_jax.data.tasks.kinds.kind import InputSummary, Kind, Problem
@@ -24,31 +24,33 @@ USUAL_LENGTH = 128  # The most tokens of a text, unless the user gives another n
 
 def _fit(problem: Problem) -> Encoding:
     """Chooses the columns that the model gets. Text with no labels trains a language model."""
-    study = problem.study
-    processor = study.wishes.processor
+    fit_state = problem.fit_state
+    processor = fit_state.task_options.processor
     label = problem.label
     taken = [label, problem.weight]
-    if not study.is_table:
+    if not fit_state.is_table:
         taken.append("file")  # An image's path shows its label.
-    candidates = [name for name in study.train.features if name not in taken]
+    candidates = [name for name in fit_state.train.features if name not in taken]
 
     if isinstance(processor, Tokenizer):
         names = [name for name in problem.texts if name in candidates]
-        names = names or [_wordiest(study, candidates)]
-        if _is_a_play(study, names, label):
+        names = names or [_wordiest(fit_state, candidates)]
+        if _is_a_play(fit_state, names, label):
             label = None
         if len(names) > (2 if label else 1):
             raise ValueError("A model takes one --text-column, or with labels a pair.")
-        length = _length(study, processor, names)
+        length = _length(fit_state, processor, names)
         entries: list[Entry] = [{"column": name, "tokens": length} for name in names]
     else:
-        entries = [_image_entry(study, candidates)]
+        entries = [_image_entry(fit_state, candidates)]
         if label is None:
-            raise ValueError(f"Name its label column. {checks.choices('', study.train.features)}")
-    _report_unused(study, candidates, entries)
+            raise ValueError(
+                f"Name its label column. {checks.choices('', fit_state.train.features)}"
+            )
+    _report_unused(fit_state, candidates, entries)
 
     if label:
-        label_entry, classes = labels.learn(study, label, problem.is_test_apart)
+        label_entry, classes = labels.learn(fit_state, label, problem.is_test_apart)
     else:
         entries[0]["next"] = True
         label_entry = {"column": entries[0]["column"]}
@@ -56,26 +58,26 @@ def _fit(problem: Problem) -> Encoding:
     return Encoding(entries, label_entry, classes, weight=problem.weight, processor=processor)
 
 
-def _is_a_play(study: Study, names: list[str], label: str | None) -> bool:
+def _is_a_play(fit_state: FitState, names: list[str], label: str | None) -> bool:
     """Whether the labels are only the text's next characters, as a play's reader gives them."""
-    if not label or names != ["x"] or study.is_table or not study.is_text(label):
+    if not label or names != ["x"] or fit_state.is_table or not fit_state.is_text(label):
         return False
-    return text.characters(study, "x", label).is_each_labelled
+    return text.characters(fit_state, "x", label).is_each_labelled
 
 
-def _report_unused(study: Study, candidates: list[str], entries: list[Entry]) -> None:
+def _report_unused(fit_state: FitState, candidates: list[str], entries: list[Entry]) -> None:
     used = [entry["column"] for entry in entries]
     for name in candidates:
         if name not in used:
-            is_array = bool(study.train.features[name][1])
-            role = None if is_array else roles.of(name, study.train)
-            study.report.left_out[name] = role or "unused"
+            is_array = bool(fit_state.train.features[name][1])
+            role = None if is_array else roles.of(name, fit_state.train)
+            fit_state.report.left_out[name] = role or "unused"
 
 
-def _wordiest(study: Study, names: list[str]) -> str:
+def _wordiest(fit_state: FitState, names: list[str]) -> str:
     """Returns the column of text with the most words."""
-    columns = [name for name in names if study.train.features[name] == (object, ())]
-    sample = census.sample(study.train, *columns) if columns else {}
+    columns = [name for name in names if fit_state.train.features[name] == (object, ())]
+    sample = scans.sample(fit_state.train, *columns) if columns else {}
     joined = {name: " ".join(spellings.texts(sample[name])) for name in columns}
     # An image's file has zero bytes near its start.
     columns = [name for name in columns if "\0" not in joined[name][:100]]
@@ -84,18 +86,22 @@ def _wordiest(study: Study, names: list[str]) -> str:
     return max(columns, key=lambda name: (len(joined[name].split()), len(joined[name])))
 
 
-def _length(study: Study, tokenizer: Tokenizer, names: list[str]) -> int:
+def _length(fit_state: FitState, tokenizer: Tokenizer, names: list[str]) -> int:
     """Returns the number of tokens to which texts are padded or cut."""
-    given = study.wishes.max_length
+    given = fit_state.task_options.max_length
     if given is not None:
         if given > tokenizer.most:
             raise ValueError(f"The model takes {tokenizer.most:,} tokens. Lower --max-length.")
         return given
-    if not is_central(study.train):
-        study.leaks.append("the longest text, which was found in the data. Give --max-length")
+    if not is_central(fit_state.train):
+        fit_state.leaks.append("the longest text, which was found in the data. Give --max-length")
     limit = min(USUAL_LENGTH, tokenizer.most)
     longest = 1
-    pieces = (piece for data in (study.train, study.test) for piece in rows_of(data).pieces(*names))
+    pieces = (
+        piece
+        for data in (fit_state.train, fit_state.test)
+        for piece in rows_of(data).pieces(*names)
+    )
     for piece in pieces:
         longest = max([longest, *tokenizer.lengths([piece[name] for name in names])])
         if longest >= limit:
@@ -104,9 +110,9 @@ def _length(study: Study, tokenizer: Tokenizer, names: list[str]) -> int:
     return min(next_multiple_of_8, limit)
 
 
-def _image_entry(study: Study, names: list[str]) -> Entry:
+def _image_entry(fit_state: FitState, names: list[str]) -> Entry:
     """Finds the one column of images: files, or pixels from 0 to 1 or from 0 to 255."""
-    first_row = rows_of(study.train).at(slice(1)).read(*names) if names else {}
+    first_row = rows_of(fit_state.train).at(slice(1)).read(*names) if names else {}
     found = [
         name
         for name, values in first_row.items()
@@ -118,9 +124,9 @@ def _image_entry(study: Study, names: list[str]) -> Entry:
             + checks.choices("", names)
         )
     name = found[0]
-    if study.is_text(name):
+    if fit_state.is_text(name):
         return {"column": name, "image": 255}
-    extremes = np.array([(x.min(), x.max()) for x in census.values(name, study.train)], float)
+    extremes = np.array([(x.min(), x.max()) for x in scans.values(name, fit_state.train)], float)
     if not 0 <= extremes.min() <= extremes.max() <= 255:
         raise ValueError(f"The pixels in {name!r} must be from 0 to 1, or from 0 to 255.")
     return {"column": name, "image": 1 if extremes.max() <= 1 else 255}
@@ -184,7 +190,7 @@ def _summarize(encoding: Encoding, entry: Entry) -> InputSummary:
 
 KIND = Kind(
     name="pretrained",
-    suits=lambda problem: problem.study.wishes.processor is not None,
+    suits=lambda problem: problem.fit_state.task_options.processor is not None,
     fit=_fit,
     encode=_encode,
     model=lambda models, task, options: models.pretrained(task, options),

@@ -14,8 +14,8 @@ from tff_jax.data.tasks.processors import Note
 
 def fit(problem: Problem) -> Encoding:
     """Measures each column's scale, or lists its categories."""
-    entries = inputs.entries(problem.study, problem.inputs)
-    inputs.check_some_left(entries, problem.study.report)
+    entries = inputs.entries(problem.fit_state, problem.inputs)
+    inputs.check_some_left(entries, problem.fit_state.report)
     label, classes = problem.fit_labels()
     return Encoding(entries, label, classes, weight=problem.weight)
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_jax.data._table import Features, Rows
-from tff_jax.data.tasks.columns import census, spellings
+from tff_jax.data.tasks.columns import scans, spellings
 from tff_jax.data.tasks.encoding import Encoding, Entry, encoded_rows
-from tff_jax.data.tasks.findings import Study
+from tff_jax.data.tasks.findings import FitState
 from tff_jax.data.tasks.kinds import decoding
 from tff_jax.data.tasks.kinds.decoding import Columns, Outputs
 from tff_jax.data.tasks.kinds.kind import InputSummary, Kind, Problem, builtin_model
@@ -24,19 +24,19 @@ class Characters(NamedTuple):
     is_each_labelled: bool  # Whether each character has a character as its label.
 
 
-def characters(study: Study, name: str, label: str | None) -> Characters:
+def characters(fit_state: FitState, name: str, label: str | None) -> Characters:
     """Goes through a column of text, and through its labels if they are text too."""
     columns = [name]
-    if label and study.is_text(label):
+    if label and fit_state.is_text(label):
         columns.append(label)
     found = {""}
     lengths: dict[str | None, set[int]] = {}
     for column in columns:
-        for texts in map(spellings.texts, census.values(column, study.train, study.test)):
+        for texts in map(spellings.texts, scans.values(column, fit_state.train, fit_state.test)):
             lengths.setdefault(column, set()).update(map(len, texts))
             found.update("".join(texts))
     length = max(lengths[name])
-    study.leaks.append(
+    fit_state.leaks.append(
         "the vocabulary and the longest text, which were found in the data. Encode the text by a "
         "public vocabulary yourself"
     )
@@ -51,12 +51,12 @@ def characters(study: Study, name: str, label: str | None) -> Characters:
 
 def _suits(problem: Problem) -> bool:
     names = problem.inputs
-    return len(names) == 1 and problem.study.train.features[names[0]] == (object, ())
+    return len(names) == 1 and problem.fit_state.train.features[names[0]] == (object, ())
 
 
 def _fit(problem: Problem) -> Encoding:
     name = problem.inputs[0]
-    found = characters(problem.study, name, problem.label)
+    found = characters(problem.fit_state, name, problem.label)
     if found.is_each_labelled:
         label: Entry | None = {"column": problem.label}
         classes: list[str] | None = found.vocabulary

@@ -34,10 +34,10 @@ from tff_jax.data._splits import Choice, Splitter
 from tff_jax.data.readers import base
 from tff_jax.data.readers.base import Conventions, Options
 from tff_jax.data.tasks import fitting, processors
-from tff_jax.data.tasks.columns import census, roles
-from tff_jax.data.tasks.columns.facts import ColumnStatistics
+from tff_jax.data.tasks.columns import roles, scans
+from tff_jax.data.tasks.columns.statistics import ColumnStatistics
 from tff_jax.data.tasks.encoding import Encoding, Entry
-from tff_jax.data.tasks.findings import STANDARDIZED, Holdout, Report, Study, TaskOptions
+from tff_jax.data.tasks.findings import STANDARDIZED, FitState, Holdout, Report, TaskOptions
 from tff_jax.data.tasks.kinds import text
 from tff_jax.data.tasks.origins import Json, SourceChanged
 from tff_jax.data.tasks.preparation import Prepared
@@ -246,10 +246,10 @@ def task_of(folder: Path, request: Request) -> Task:
         SourceChanged: If the command's sets don't come out as the run had them.
     """
     arguments = arguments_of(folder) or {}
-    if request.wishes.processor is None and (folder / hub.WHOLE).is_dir():
+    if request.task_options.processor is None and (folder / hub.WHOLE).is_dir():
         processor = processors.opened(folder / hub.WHOLE)
-        request = request._replace(wishes=request.wishes._replace(processor=processor))
-    changes = arguments | {"is_raw": request.wishes.processor is not None}
+        request = request._replace(task_options=request.task_options._replace(processor=processor))
+    changes = arguments | {"is_raw": request.task_options.processor is not None}
     if _began_in(folder) == 1:
         changes["conventions"] = _CONVENTIONS_OF_VERSION_1._asdict()
         request = request.with_arguments(changes)
@@ -296,73 +296,73 @@ def _sets_of_command(task: Task, flags: Json) -> RunSets:
     return RunSets(clients, validation, task.test if len(task.test) else None)
 
 
-def _prepare_as_version_1(splits: Splits, options: Options, wishes: TaskOptions) -> Prepared:
+def _prepare_as_version_1(splits: Splits, options: Options, task_options: TaskOptions) -> Prepared:
     """Ids and dates were inputs, each spelling was a category, and a target kept its units."""
     known = options.known
     report = Report(client=known.client, test=splits.origin)
     train = _dataset.with_splitter(splits.train, _SplitterOfVersion1())
     if splits.test is None:
         # Without a digest of the source, nothing takes this for the test set that is drawn today.
-        report.holdout = Holdout(wishes.seed, wishes.test_fraction)
-        report.test = f"{wishes.test_fraction:.0%} of the examples, held out"
-        train, test = train.split_examples(wishes.test_fraction, wishes.seed)
+        report.holdout = Holdout(task_options.seed, task_options.test_fraction)
+        report.test = f"{task_options.test_fraction:.0%} of the examples, held out"
+        train, test = train.split_examples(task_options.test_fraction, task_options.seed)
     else:
         test = _dataset.with_splitter(splits.test, _SplitterOfVersion1())
     given = None if options.label_column is None else known.named(options.label_column)
     label = base.label_column(given, train.features)
     if label is None:
         raise ValueError("Name its label column.")
-    study = Study(ColumnStatistics(train, test), wishes, known, report)
-    return Prepared(train, test, _encoding_of_version_1(study, label), report, study.leaks)
+    fit_state = FitState(ColumnStatistics(train, test), task_options, known, report)
+    return Prepared(train, test, _encoding_of_version_1(fit_state, label), report, fit_state.leaks)
 
 
-def _encoding_of_version_1(study: Study, label: str) -> Encoding:
-    others = {name: form for name, form in study.train.features.items() if name != label}
+def _encoding_of_version_1(fit_state: FitState, label: str) -> Encoding:
+    others = {name: form for name, form in fit_state.train.features.items() if name != label}
     arrays = [name for name, (dtype, shape) in others.items() if dtype != object and shape]
     names = sorted(others)
     if len(arrays) == 1:
         names = arrays
     elif others.get("x") == (object, ()):
         names = ["x"]
-    study.report.left_out |= {name: "unused" for name in others if name not in names}
+    fit_state.report.left_out |= {name: "unused" for name in others if name not in names}
 
     if len(names) == 1 and others[names[0]] == (object, ()):
-        found = text.characters(study, names[0], label)
+        found = text.characters(fit_state, names[0], label)
         label_entry: Entry = {"column": label}
         classes: list[Any] | None = found.vocabulary
         if not found.is_each_labelled:
-            label_entry, classes = _labels_of_version_1(study, label)
+            label_entry, classes = _labels_of_version_1(fit_state, label)
         inputs = [{"column": names[0]}]
         return Encoding(inputs, label_entry, classes, found.vocabulary, found.length, kind="text")
-    entries = _entries_of_version_1(study, names)
-    label_entry, classes = _labels_of_version_1(study, label)
+    entries = _entries_of_version_1(fit_state, names)
+    label_entry, classes = _labels_of_version_1(fit_state, label)
     return Encoding(entries, label_entry, classes, table_defaults=False)
 
 
-def _entries_of_version_1(study: Study, names: list[str]) -> list[Entry]:
+def _entries_of_version_1(fit_state: FitState, names: list[str]) -> list[Entry]:
     entries: dict[str, Entry] = {name: {"column": name} for name in names}
     scalars = []
     for name in names:
-        dtype, shape = study.train.features[name]
+        dtype, shape = fit_state.train.features[name]
         if dtype == object:
-            entries[name]["categories"] = _values_of_version_1(study, name)
+            entries[name]["categories"] = _values_of_version_1(fit_state, name)
         elif dtype == np.uint8 and shape:
             entries[name]["scale"] = 255.0
-        elif study.wishes.standardize and not shape:
+        elif fit_state.task_options.standardize and not shape:
             scalars.append(name)
     if scalars:
-        study.leaks.append(STANDARDIZED)
-        for name, moments in zip(scalars, _moments_of_version_1(study.train, scalars)):
+        fit_state.leaks.append(STANDARDIZED)
+        for name, moments in zip(scalars, _moments_of_version_1(fit_state.train, scalars)):
             entries[name] |= {"mean": moments.mean, "scale": moments.scale}
     return list(entries.values())
 
 
-def _values_of_version_1(study: Study, name: str) -> list[Any]:
-    found = study.facts.counts(name)
-    return study.declared(name, found) or sorted(found)
+def _values_of_version_1(fit_state: FitState, name: str) -> list[Any]:
+    found = fit_state.statistics.counts(name)
+    return fit_state.declared(name, found) or sorted(found)
 
 
-def _moments_of_version_1(data: FederatedData, names: list[str]) -> list[census.Moments]:
+def _moments_of_version_1(data: FederatedData, names: list[str]) -> list[scans.Moments]:
     """Adds the examples one after another, which rounds differently from the present sums."""
     origin: Any = None
     sums = np.zeros(len(names))
@@ -376,20 +376,20 @@ def _moments_of_version_1(data: FederatedData, names: list[str]) -> list[census.
     count = data.sizes.sum()
     means = origin + sums / count
     deviations = np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0))
-    return list(map(census.Moments, means.tolist(), deviations.tolist()))
+    return list(map(scans.Moments, means.tolist(), deviations.tolist()))
 
 
-def _labels_of_version_1(study: Study, name: str) -> tuple[Entry, list[Any] | None]:
+def _labels_of_version_1(fit_state: FitState, name: str) -> tuple[Entry, list[Any] | None]:
     """Any whole numbers were classes, and so was -100."""
     entry: Entry = {"column": name}
-    if study.is_text(name):
-        return entry, _values_of_version_1(study, name)
-    if study.wishes.regression or study.facts.is_continuous(name):
+    if fit_state.is_text(name):
+        return entry, _values_of_version_1(fit_state, name)
+    if fit_state.task_options.regression or fit_state.statistics.is_continuous(name):
         return entry, None
-    shape = study.train.features[name][1]
-    if len(shape) == 1 and shape != (1,) and study.facts.is_one_hot(name):
+    shape = fit_state.train.features[name][1]
+    if len(shape) == 1 and shape != (1,) and fit_state.statistics.is_one_hot(name):
         return entry | {"one_hot": True}, list(range(shape[0]))
-    return entry, list(map(int, _values_of_version_1(study, name)))
+    return entry, list(map(int, _values_of_version_1(fit_state, name)))
 
 
 # task.json

@@ -27,7 +27,7 @@ class StoredTask(NamedTuple):
 
     folder: Path
     split: StoredSplit
-    content: task_file.Stored
+    task: task_file.TaskFile
 
 
 def read(folder: Path) -> StoredTask | None:
@@ -39,7 +39,10 @@ def read(folder: Path) -> StoredTask | None:
 
 
 def as_stored(request: Request, stored: StoredTask) -> Request:
-    """Returns a request that reads the same sources as the run did, with its guesses too."""
+    """Returns the request with the run's arguments, and its columns of clients and people.
+
+    The run may have guessed those columns from their names, and today's guess could differ.
+    """
     report = stored.split.report
     request = request.with_arguments(stored.split.arguments)
     options = dataclasses.replace(
@@ -73,7 +76,7 @@ def restored(stored: StoredTask, request: Request, splits: Splits) -> Task:
         if each.digest and _dataset.digest(datasets[name]) != each.digest:
             raise SourceChanged("Some of its values are different.")
 
-    tables = {own.rows.table: Located(part, own.source_rows) for part, own in encoded.items()}
+    tables = {each.rows.table: Located(part, each.source_rows) for part, each in encoded.items()}
     task = assembled(
         datasets["train"],
         datasets["test"],
@@ -87,6 +90,7 @@ def restored(stored: StoredTask, request: Request, splits: Splits) -> Task:
 
 
 def _check_layout(stored: list[Fingerprint], found: list[Fingerprint]) -> None:
+    """Raises `SourceChanged` unless the source has the splits, rows and clients that it had."""
     if len(found) < len(stored):
         raise SourceChanged(
             "That run had a separate test set. Give it too, with --test-data or test_source=."
@@ -102,7 +106,7 @@ def _check_layout(stored: list[Fingerprint], found: list[Fingerprint]) -> None:
 
 def _encoding(stored: StoredTask, request: Request) -> Encoding:
     """Returns the encoding of `task.json`, with what a private run left out of that file."""
-    content = task_file.with_processor(stored.content, stored.folder, request.wishes.processor)
+    content = task_file.with_processor(stored.task, stored.folder, request.task_options.processor)
     entries = []
     for entry in content.encoding.inputs:
         fill = stored.split.fills.get(entry["column"])
@@ -145,7 +149,10 @@ class _EncodedPart:
         return self._datasets[id(stored)]
 
     def _ids(self, stored: StoredSet) -> Sequence[ClientId]:
-        """Sets with the same clients share their ids, to show that they weren't partitioned."""
+        """Returns a set's client ids. Sets with the same clients get the very same object.
+
+        That is how the run's messages tell the data's own clients from a partition's.
+        """
         if stored.ids == split_file.NUMBERED:
             return range(len(stored.sizes))
         key = stored.ids, stored.clients.tobytes()

@@ -22,7 +22,7 @@ VERSION = 2
 
 
 def described(task: Task, is_private: bool) -> Json:
-    """Returns what the file has under `task`."""
+    """Returns the task as the JSON that `sites.json` has under the key `task`."""
     encoding, report, options = details_of(task)
     train = task.train
     assert isinstance(train, Remote)

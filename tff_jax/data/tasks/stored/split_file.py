@@ -45,9 +45,9 @@ class StoredSet(NamedTuple):
     clients: np.ndarray  # Each client's position in the list that `ids` names.
     ids: str  # `NUMBERED`, `SOURCE` or `PEOPLE`.
     part: int  # 0 if the rows are in the source's training split, and 1 if in its test set.
-    leaks: Sequence[str]
-    is_as_at_sites: bool
-    digest: str | None  # That of the encoded examples, for the sets that show a change of cells.
+    leaks: Sequence[str]  # What its encoding took from the data, which a private run refuses.
+    is_as_at_sites: bool  # Whether its clients follow the sites' rules, as with `min_people`.
+    digest: str | None  # Of the encoded examples, to notice changed cells. Only some sets have one.
 
 
 class StoredSplit(NamedTuple):
@@ -76,7 +76,7 @@ def _path(folder: Path, is_withheld: bool) -> Path:
 
 
 def write(folder: Path, task: Task, used: RunSets, *, is_private: bool) -> None:
-    """Stores a task's sets, and those that a run made of them.
+    """Stores a task's sets, and those that a run made of them and `used`.
 
     Nothing is stored of data that is not rows of the task's source, such as what `map` gives.
     """
@@ -87,7 +87,9 @@ def write(folder: Path, task: Task, used: RunSets, *, is_private: bool) -> None:
     of_run = {f"run/{name}": data for name, data in used._asdict().items() if data is not None}
     if _are_from(origins, of_run):
         # A run has computed these digests for its configuration, so they cost nothing here.
-        digested = [*of_run.values()] if used.test is not None else [*of_run.values(), task.test]
+        digested = list(of_run.values())
+        if used.test is None:
+            digested.append(task.test)
         sets |= of_run
     else:
         digested = [task.train, task.test]
@@ -96,7 +98,7 @@ def write(folder: Path, task: Task, used: RunSets, *, is_private: bool) -> None:
     described: Json = {}
     for name, data in sets.items():
         first_name = next(other for other, same in sets.items() if same is data)
-        if first_name != name:
+        if first_name != name:  # It is stored already, so its first name stands for it.
             described[name] = first_name
             continue
         fields = _stored_set(data, origins, with_digest=data in digested)._asdict()
@@ -124,6 +126,7 @@ def write(folder: Path, task: Task, used: RunSets, *, is_private: bool) -> None:
 
 
 def _are_from(origins: Origins, sets: dict[str, FederatedData]) -> bool:
+    """Whether all of these sets are rows of the source that `origins` describes."""
     return all(rows_of(data).table in origins.tables for data in sets.values())
 
 

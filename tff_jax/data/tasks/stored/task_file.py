@@ -33,7 +33,7 @@ class FromNewerVersion(ValueError):
         super().__init__(f"{path} is from a newer tff-jax. Upgrade it to use that run.")
 
 
-class Stored(NamedTuple):
+class TaskFile(NamedTuple):
     """The content of the file.
 
     Attributes:
@@ -58,7 +58,7 @@ class Stored(NamedTuple):
 def write(
     folder: Path, task: Task, *, model: str | None, is_personal: bool, is_private: bool
 ) -> None:
-    """Writes the file. That of a private run has nothing that was measured without a warning."""
+    """Writes the file. A private run's lacks the source's digest, and what `public` removes."""
     encoding, report, _ = details_of(task)
     features = task.train.features
     content: Json = {
@@ -113,7 +113,7 @@ def public(entry: Entry) -> Entry:
     return {key: value for key, value in entry.items() if key != "fill"}
 
 
-def read(folder: Path) -> Stored:
+def read(folder: Path) -> TaskFile:
     """Reads the file. A pretrained model's encoding still needs `with_processor`."""
     path = folder / NAME
     if not path.exists():
@@ -139,7 +139,7 @@ def reading_file(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _parsed(content: Json) -> Stored:
+def _parsed(content: Json) -> TaskFile:
     shapes = {name: tuple(map(int, shape)) for name, shape in content["shapes"].items()}
     encoding = Encoding(
         inputs=[dict(entry, column=str(entry["column"])) for entry in content["inputs"]],
@@ -151,7 +151,7 @@ def _parsed(content: Json) -> Stored:
         kind=content["kind"],
         table_defaults=content.get("table_defaults", True),
     )
-    return Stored(
+    return TaskFile(
         encoding=encoding,
         shapes=shapes,
         reading=dict(content["reading"]),
@@ -162,7 +162,7 @@ def _parsed(content: Json) -> Stored:
     )
 
 
-def with_processor(stored: Stored, folder: Path, given: Processor | None = None) -> Stored:
+def with_processor(stored: TaskFile, folder: Path, given: Processor | None = None) -> TaskFile:
     """Gives a pretrained model's encoding the processor that is `given`, or else the run's own."""
     if not stored.is_pretrained:
         return stored

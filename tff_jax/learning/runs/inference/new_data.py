@@ -11,7 +11,7 @@ from tff_jax.data.readers.files import Files, Readable
 from tff_jax.data.tasks import kinds, preparation, sources
 from tff_jax.data.tasks.columns import labels
 from tff_jax.data.tasks.encoding import Encoding
-from tff_jax.data.tasks.stored.task_file import Stored
+from tff_jax.data.tasks.stored.task_file import TaskFile
 
 _SPELLING = ["encoding", "decimal", "delimiter"]
 _OPTIONS = ["split", "client_column", "label_column", "header", "missing", *_SPELLING]
@@ -32,7 +32,7 @@ class Reader:
         known: What the files show, with the warnings for the user.
     """
 
-    def __init__(self, source: Readable, stored: Stored, given: Mapping[str, Any]) -> None:
+    def __init__(self, source: Readable, stored: TaskFile, given: Mapping[str, Any]) -> None:
         """`given` are the options in which the data differs from the run's."""
         if unknown := sorted(given.keys() - _OPTIONS):
             raise TypeError(f"There is no option {unknown[0]!r}. They are {', '.join(_OPTIONS)}.")

@@ -17,7 +17,7 @@ from tff_jax.data.readers import files
 from tff_jax.data.readers.files import Readable
 from tff_jax.data.tasks.kinds.decoding import Columns, Outputs
 from tff_jax.data.tasks.kinds.kind import Kind
-from tff_jax.data.tasks.stored.task_file import Stored
+from tff_jax.data.tasks.stored.task_file import TaskFile
 from tff_jax.learning.models import precision, weights
 from tff_jax.learning.models.model import Call, Model, Network
 from tff_jax.learning.models.objectives import endings
@@ -78,7 +78,7 @@ def predict(
     network, stored, kind = trained.opened(run, model)
     reader = new_data.Reader(source, stored, reading)
     new = reader.unlabelled()
-    files.tell(reader.known)
+    files.warn_of_notes(reader.known)
     results = kind.decode(stored.encoding, _outputs(network, new.encoded, kind, stored))
 
     columns = {}
@@ -118,7 +118,7 @@ def evaluate_run(
     network, stored, kind = trained.opened(run, model)
     reader = new_data.Reader(source, stored, reading)
     data = _dataset.without_empty(reader.to_evaluate(kind.has_labels))
-    files.tell(reader.known)
+    files.warn_of_notes(reader.known)
     has_clients = not _dataset.is_central(data)
     return evaluate(Model(network), None, data, per_client=has_clients, metrics=metrics)
 
@@ -132,7 +132,7 @@ def as_csv(columns: Columns) -> Iterator[bytes]:
         yield logs.to_csv(zip(*pieces))
 
 
-def _outputs(network: Network, data: FederatedData, kind: Kind, stored: Stored) -> Outputs:
+def _outputs(network: Network, data: FederatedData, kind: Kind, stored: TaskFile) -> Outputs:
     """Applies a model to each example."""
     frozen = frozenset(network.frozen_state.values())
 

@@ -17,7 +17,7 @@ from tff_jax.data.tasks import kinds
 from tff_jax.data.tasks.encoding import Encoding
 from tff_jax.data.tasks.kinds.kind import EndedRun, Kind
 from tff_jax.data.tasks.stored import task_file
-from tff_jax.data.tasks.stored.task_file import Stored
+from tff_jax.data.tasks.stored.task_file import TaskFile
 from tff_jax.data.tasks.task import Task
 from tff_jax.learning.models import weights
 from tff_jax.learning.models.model import Model, Network, amended, in_precision, network_of
@@ -36,7 +36,7 @@ class Trained(NamedTuple):
     """All that is needed to use an ended run on new data."""
 
     network: Network  # Its first weights are the run's last.
-    stored: Stored
+    stored: TaskFile
     kind: Kind
 
 
@@ -180,7 +180,7 @@ def _arrays(path: Path) -> Any:
         ) from None
 
 
-def _task_of_zeros(stored: Stored) -> Task:
+def _task_of_zeros(stored: TaskFile) -> Task:
     """Returns a task with one example of zeros, from which a model takes its shapes."""
     encoding = stored.encoding
     are_integers = {"x": bool(encoding.vocabulary), "y": encoding.classes is not None}

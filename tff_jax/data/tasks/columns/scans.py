@@ -1,4 +1,4 @@
-"""Passes over a dataset's columns that count and measure them."""
+"""Scans a dataset's columns, a piece at a time, to count and measure their values."""
 
 import collections
 import math

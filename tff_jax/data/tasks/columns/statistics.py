@@ -10,8 +10,8 @@ from typing import Literal
 import numpy as np
 
 from tff_jax.data._dataset import FederatedData
-from tff_jax.data.tasks.columns import census, roles
-from tff_jax.data.tasks.columns.census import Counts, Moments
+from tff_jax.data.tasks.columns import roles, scans
+from tff_jax.data.tasks.columns.scans import Counts, Moments
 
 Part = Literal["train", "test", "both"]
 
@@ -38,29 +38,29 @@ class ColumnStatistics:
 
     def moments(self, names: Sequence[str]) -> tuple[list[Moments], list[int]]:
         """Returns each column's mean and deviation, and each column's number of gaps."""
-        return census.moments(self.train, names)
+        return scans.moments(self.train, names)
 
     def test_gaps(self, names: Sequence[str]) -> Sequence[int | None]:
         """Returns each column's number of gaps in the test set, or `None` if that is withheld."""
-        return census.moments(self.test, names)[1]
+        return scans.moments(self.test, names)[1]
 
     def spread(self, name: str) -> tuple[np.ndarray, float]:
         """Returns a target's mean, in its shape, and one deviation for all its numbers."""
         count = self.train.sizes.sum()
-        mean = sum(y.sum(axis=0, dtype=float) for y in census.values(name, self.train)) / count
-        squares = sum(np.square(y - mean).sum() for y in census.values(name, self.train))
+        mean = sum(y.sum(axis=0, dtype=float) for y in scans.values(name, self.train)) / count
+        squares = sum(np.square(y - mean).sum() for y in scans.values(name, self.train))
         return np.asarray(mean), math.sqrt(squares / count / np.size(mean))
 
     def bits(self, name: str) -> int:
         """Returns the number of bits that the largest integer of an array needs."""
-        pieces = (piece for piece in census.values(name, self.train) if piece.size)
+        pieces = (piece for piece in scans.values(name, self.train) if piece.size)
         largest = max((max(int(piece.max()), -int(piece.min())) for piece in pieces), default=0)
         return largest.bit_length()
 
     def counts(self, name: str, part: Part = "both", limit: float = math.inf) -> Counts:
         """Counts each value of a column. It stops once there are more than `limit` values."""
         sets = {"train": [self.train], "test": [self.test], "both": [self.train, self.test]}
-        return census.counts(name, *sets[part], limit=limit)
+        return scans.counts(name, *sets[part], limit=limit)
 
     def is_one_hot(self, name: str) -> bool:
         """Whether each example of both sets has a single 1 among zeros."""
@@ -74,4 +74,4 @@ class ColumnStatistics:
         return any(not (np.isfinite(y) & (np.round(y) == y)).all() for y in floats)
 
     def _in_both(self, name: str) -> Iterator[np.ndarray]:
-        return census.values(name, self.train, self.test)
+        return scans.values(name, self.train, self.test)
