@@ -197,7 +197,10 @@ class FederatedData:
         steps: int | None = None,
         seed: int | Sequence[int] | None = None,
     ) -> api.ClientArray:
-        """In a run, `index` comes from a client's id, and `epochs` may have a number for each."""
+        """Returns the clients' batches, as an argument at clients.
+
+        In a run, `index` comes from a client's id, and `epochs` may have a number for each client.
+        """
         member = self._cohort_type(batch_size)
         clients = positions(self, indexes)
         sizes = self.sizes[clients]
@@ -230,7 +233,7 @@ class FederatedData:
 
     @functools.cached_property
     def _content_digest(self) -> str:
-        """It takes a pass over the data, and a run needs it for more than one file."""
+        """A digest of the examples. It is cached, since it takes a pass over all of them."""
         names = sorted(self._rows.table.numeric)
         hashes = {name: hashlib.sha256(self.sizes.tobytes()) for name in names}
         for piece in self._rows.pieces(*hashes):
@@ -321,7 +324,7 @@ def rows_of(data: FederatedData, indexes: np.ndarray | None = None) -> Rows:
 def cohort_of_run(
     data: FederatedData, indexes: ArrayLike, size: int, **work: Any
 ) -> api.ClientArray:
-    """As `data.cohort`, but a client's `index`, and so its random keys, come from its id."""
+    """Returns a cohort in which a client's `index`, and so its random keys, come from its id."""
     return data._cohort(indexes, size, True, **work)
 
 

@@ -99,7 +99,7 @@ def _max_pool(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> Result:
-    """It takes the slower way of `_largest` only for a dilation, or if the indexes are used."""
+    """Max pooling takes the slower `_largest` only for a dilation, or if its indexes are used."""
     windows = _windows(context, x, size, stride, padding, dilation)
     needs_indexes = any(user.args[1] == 1 and user.users for user in context.node.users)
     if max(dilation) == 1 and not needs_indexes:
