@@ -6,6 +6,8 @@ from typing import TextIO
 
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _EXAMINED_BYTES = 1 << 24
+# Text may hold these, such as DOS's end of file, but a few make chardet call a short file binary.
+_CONTROLS_AS_SPACES = bytes.maketrans(b"\a\b\v\f\x1a\x1b\x1c\x1d\x1e\x1f", b" " * 10)
 
 
 def open_text(path: Path, encoding: str | None, newline: str | None = None) -> TextIO:
@@ -33,7 +35,7 @@ def detect(path: Path, legacy: str | None = None) -> str:
     with open(path, "rb") as file:
         head = file.read(_EXAMINED_BYTES)
     encoding = chardet.detect(
-        head,
+        head.translate(_CONTROLS_AS_SPACES),
         max_bytes=_EXAMINED_BYTES,
         include_encodings=["ascii", *_UNICODE, legacy],
         no_match_encoding=legacy,
