@@ -157,6 +157,17 @@ def test_a_sweep_ranks_its_settings_as_a_simulation_does(task, own, algorithm, t
     assert_same(weights(tmp_path / "sites" / run), weights(tmp_path / "simulated" / run), 0, 3e-7)
 
 
+def test_a_run_at_sites_resumes_with_its_stored_task(federation, surveyed, algorithm, tmp_path):
+    with federation.server():
+        whole = train(algorithm, surveyed.train, 2)
+        train(algorithm, surveyed.train, 1, task=surveyed, out=tmp_path / "run")
+    with federation.server() as sites:
+        stored = data.load(sites, like=tmp_path / "run")
+        resumed = train(algorithm, stored.train, 2, task=stored, out=tmp_path / "run")
+    assert stored.inputs == surveyed.inputs
+    assert_same(resumed.weights, whole.weights)
+
+
 def test_k_means_is_refused_because_a_centroid_can_be_one_persons_row(federation, surveyed, own):
     everyone = central(own.train)[0]
     outlier = everyone[np.linalg.norm(everyone, axis=1).argmax()]
