@@ -10,6 +10,8 @@ from helpers import assert_same
 from learning_helpers import without_plots
 from site_helpers import Federation, recording, weights
 from tff_jax import aggregators, data, learning
+from tff_jax.data.tasks.stored import sites_task
+from tff_jax.learning.runs.folder import sites_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("learning at sites")]
 
@@ -218,3 +220,13 @@ def test_what_a_run_at_sites_cant_have_and_why(task, own, algorithm, scaffold, t
         tree.next(tree.initialize(), task.train.cohort(range(3), 10))
     with pytest.raises(ValueError, match="The examples are at the sites"):
         task.train["east"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("[]", "is damaged"), ('{"version": 99}', "from a newer tff-jax")]
+)
+def test_a_sites_file_that_cant_be_read_is_named(tmp_path, content, message):
+    (tmp_path / "sites.json").write_text(content)
+    for read in sites_task.task_in, sites_file.run_name:
+        with pytest.raises(ValueError, match=f"sites.json .*{message}"):
+            read(tmp_path)

@@ -3,7 +3,9 @@
 The split stays at the sites. Only the recipe from which each site makes its own is stored here.
 """
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -46,18 +48,26 @@ def described(task: Task, is_private: bool) -> Json:
 
 def task_in(folder: Path) -> Task | None:
     """Returns the task of the folder's run, if that run was at sites and stored one."""
-    path = folder / NAME
-    if not path.exists():
-        return None
+    with reading(folder) as content:
+        return _parsed(content["task"]) if content.get("task") else None
+
+
+@contextlib.contextmanager
+def reading(folder: Path | None) -> Iterator[Json]:
+    """Gives the file's content, or `{}` if there is none. A failure inside counts as damage."""
+    if folder is None or not (folder / NAME).exists():
+        yield {}
+        return
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads((folder / NAME).read_bytes())
         if content["version"] <= VERSION:
-            task = _parsed(content["task"]) if content.get("task") else None
+            yield content
+            return
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise ValueError(f"{path} is damaged. Restore it, or use another folder.") from None
-    if content["version"] > VERSION:
-        raise task_file.FromNewerVersion(path)
-    return task
+        raise ValueError(
+            f"{folder / NAME} is damaged. Restore it, or use another folder."
+        ) from None
+    raise ValueError(f"{folder / NAME} is from a newer tff-jax. Upgrade it to continue that run.")
 
 
 def _parsed(found: Json) -> Task:

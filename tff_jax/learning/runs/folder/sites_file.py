@@ -3,11 +3,9 @@
 To ask again with one of them missing would change the encoding, and show what that one had added.
 """
 
-import contextlib
 import json
 import secrets
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 from tff_jax.aggregators._privacy.ledger import rounds_in
@@ -21,7 +19,7 @@ from tff_jax_proto.files import write_atomically
 
 def run_name(folder: Path | None) -> str:
     """Returns the name under which real sites keep the run's client states: stored, or new."""
-    with _reading(folder) as content:
+    with sites_task.reading(folder) as content:
         return str(content["run"]) if content else secrets.token_hex(16)
 
 
@@ -34,7 +32,7 @@ def begin(folder: Path, experiment: Experiment, progress: Progress, task: Task |
     data = experiment.schedule.data
     accountant = experiment.accountant
     assert isinstance(data, Remote)
-    with _reading(folder) as stored:
+    with sites_task.reading(folder) as stored:
         noised = int(stored.get("noised", 0))
     content = stored or {"version": VERSION, "run": data.run}
     if task and "task" not in content:
@@ -51,21 +49,3 @@ def begin(folder: Path, experiment: Experiment, progress: Progress, task: Task |
 
 def _write(folder: Path, content: Json) -> None:
     write_atomically(folder / NAME, json.dumps(content, indent=2).encode())
-
-
-@contextlib.contextmanager
-def _reading(folder: Path | None) -> Iterator[Json]:
-    """Gives the file's content, or `{}` if there is none. A failure inside counts as damage."""
-    if folder is None or not (folder / NAME).exists():
-        yield {}
-        return
-    try:
-        content = json.loads((folder / NAME).read_bytes())
-        if content["version"] <= VERSION:
-            yield content
-            return
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise ValueError(
-            f"{folder / NAME} is damaged. Restore it, or use another folder."
-        ) from None
-    raise ValueError(f"{folder / NAME} is from a newer tff-jax. Upgrade it to continue that run.")
