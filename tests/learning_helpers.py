@@ -9,6 +9,7 @@ import pytest
 
 from tff_jax import aggregators as agg
 from tff_jax import data, learning
+from tff_jax._language.running import contexts
 from tff_jax.learning.runs import plots
 
 # Tests with this mark run in one process, so that they compile each of these algorithms once.
@@ -115,6 +116,11 @@ def run(algorithm, cohorts=COHORTS, dataset=DATA, initialize=None, next=None, **
 def train(algorithm, rounds, dataset=DATA, **options):
     """In the examples' own order, as `numpy_sgd` takes them."""
     return learning.train(algorithm, dataset, rounds, shuffle=False, progress=False, **options)
+
+
+def one_at_a_time():
+    """A context in which each round and each evaluation is a plain call of its computation."""
+    return mock.patch.object(contexts, "series", return_value=None)
 
 
 def without_plots():

@@ -14,7 +14,8 @@ PACKAGES = [ROOT / "proto/tff_jax_proto", ROOT / "executor/tff_jax_executor", RO
 ROOMS = """
     tff_jax_proto
     tff_jax_executor.values tff_jax_executor.modules tff_jax_executor.plan
-    tff_jax_executor.kernels tff_jax_executor.workers tff_jax_executor tff_jax_executor.api
+    tff_jax_executor.kernels tff_jax_executor.workers tff_jax_executor.series
+    tff_jax_executor tff_jax_executor.api
     tff_jax._support tff_jax._language
     tff_jax.data tff_jax.data.readers tff_jax.data.tasks tff_jax.data.__init__
     tff_jax.aggregators

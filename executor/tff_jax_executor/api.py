@@ -12,14 +12,19 @@ from tff_jax_executor.kernels.programs import from_computation as load_program
 from tff_jax_executor.modules.primitive import call as call_module
 from tff_jax_executor.plan import noise
 from tff_jax_executor.runtime import Runtime, pack
+from tff_jax_executor.series import together
+from tff_jax_executor.series.launches import Launch
+from tff_jax_executor.series.series import Repeated, Room, Series
 from tff_jax_executor.values import held, remote
 from tff_jax_executor.values.arguments import ingest, ingest_clients
 from tff_jax_executor.values.arithmetic import divide, extreme, widen, widened, zeros
+from tff_jax_executor.values.buffers import bucket
 from tff_jax_executor.values.client_array import ClientArray, of_clients
 from tff_jax_executor.values.columns import Clients, Column
 from tff_jax_executor.values.devices import DeviceSpec
 from tff_jax_executor.values.examples import Batches, Examples, InFile, InMemory
 from tff_jax_executor.values.host import allowed_memory
+from tff_jax_executor.values.pools import SPARE_ROW, Part, Pool, PoolRows
 from tff_jax_executor.values.pytrees import (
     Node,
     builder,

@@ -23,6 +23,7 @@ from tff_jax_executor.values import arithmetic, columns, remote
 from tff_jax_executor.values.columns import Clients, Column, Value
 from tff_jax_executor.workers.interface import Shards, Workers
 from tff_jax_executor.workers.report import StageRecord
+from tff_jax_executor.workers.threads import Threads
 from tff_jax_proto import structs
 
 _SERVER = np.zeros(1, np.int64)  # The server, as a cohort of one.
@@ -86,9 +87,20 @@ class Run:
     ) -> list[Partial]:
         """Runs `stage`. It takes and returns the partial aggregates of the latest client stage."""
         if stage.at_clients:
+            self._compile_following(stage)
             return self._shards.run(stage, record)
         self._run_server(stage, partials if stage.aggregates else [])
         return partials
+
+    def _compile_following(self, stage: Stage) -> None:
+        """Has the server's next stage compile while the clients' stage is traced and compiled."""
+        if not isinstance(self._workers, Threads) or self._target is None:
+            return
+        stages = self._plan.stages
+        following = stages[stages.index(stage) + 1 :]
+        if following and following[0].aggregates:
+            shards = min(len(self._workers.targets), self._values.count)
+            self._plan.kernels(following[0], self._target).compile_ahead(shards)
 
     def _profile_stage(
         self, stage: Stage, partials: list[Partial], record: StageRecord
@@ -108,8 +120,10 @@ class Run:
             partials = jax.tree.map(lambda x: feeds.on_device(x, target.device), partials)
         lengths = {var: values.lengths(var, _SERVER) for var in stage.sequences}
         rows = [strategy.rows(var.type_signature, int(n[0])) for var, n in lengths.items()]
-        run = self._plan.kernels(stage, target).run
-        tensors, written = run(Layout(tuple(rows)), values.shared_inputs(stage, target), partials)
+        kernels = self._plan.kernels(stage, target)
+        kernels.await_compiling()
+        shared = values.shared_inputs(stage, target)
+        tensors, written = kernels.run(Layout(tuple(rows)), shared, partials)
         values.shared.update(zip(stage.tensors, tensors))
         for var, arrays in zip(stage.sequences, written):
             values.shared[var] = feeds.sequence_column(var.type_signature, arrays, lengths[var])

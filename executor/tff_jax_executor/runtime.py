@@ -19,6 +19,7 @@ from tff_jax_executor.kernels import feeds, programs
 from tff_jax_executor.kernels.programs import Plan, Program
 from tff_jax_executor.kernels.strategy import Grouping
 from tff_jax_executor.plan.graph import Unfusable
+from tff_jax_executor.series.series import Series, is_possible
 from tff_jax_executor.values import arguments, devices, held, pytrees, remote, results, tracing
 from tff_jax_executor.values.client_array import ClientArray, of_clients
 from tff_jax_executor.values.columns import Clients, Value, owned
@@ -99,6 +100,15 @@ class Runtime:
     def is_at_sites(self) -> bool:
         return bool(self._given_workers and self._given_workers.are_sites)
 
+    @property
+    def vectorizes_launches(self) -> bool:
+        """Whether independent launches may run as one, which pays only on an accelerator.
+
+        The order of a launch's sums then depends on the others, so it is not deterministic.
+        """
+        is_local = self.engine == "compiled" and not self._given_workers
+        return is_local and not self.target.is_cpu and not self._deterministic
+
     def for_rounds(self, usual_cohort: int | None) -> "Runtime":
         """Returns a copy for a training loop, which leaves the server's results on the device.
 
@@ -110,6 +120,16 @@ class Runtime:
         runtime._keeps_server_tensors = True
         runtime._converters = {}
         return runtime
+
+    def series(self, computation: Computation) -> Series | None:
+        """Returns a way to make many calls of `computation` in one launch, if there is one."""
+        workers = self._workers
+        if self.engine != "compiled" or not isinstance(workers, Threads) or tracing.is_tracing():
+            return None
+        plan = programs.from_computation(computation).plan
+        if not isinstance(plan, Plan) or not is_possible(plan, workers):
+            return None
+        return Series(plan, computation.type_signature, workers)
 
     def invoke(self, computation: Computation, argument: Any) -> Any:
         """Calls `computation` on a Python value, and returns one."""
@@ -178,7 +198,7 @@ class Runtime:
         """Returns a converter that leaves the server's tensors on the device."""
         return results.converter(
             type_spec,
-            tensor=self._to_device,
+            tensor=self.to_device,
             at_clients=results.to_numpy,
             clients=self._client_array if self.keep_on_device else None,
             function=self._python_function,
@@ -192,7 +212,8 @@ class Runtime:
                     leaf.copy_to_host_async()
         return value
 
-    def _to_device(self, tensor: Any) -> Any:
+    def to_device(self, tensor: Any) -> Any:
+        """Returns a server's tensor as a context that keeps results on the device gives it."""
         if known := held.of(tensor):  # The next call will find its copy on the device.
             return known.on(self.target.device) if self.keep_on_device else tensor
         # JAX may use a NumPy array in place, which the caller is free to change after the call.

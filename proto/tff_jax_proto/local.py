@@ -9,7 +9,7 @@ import federated_language as fl
 from federated_language.proto import computation_pb2 as pb
 from google.protobuf import any_pb2
 
-from tff_jax_proto import bindings, payloads, structs
+from tff_jax_proto import bindings, decoding, payloads, structs
 from tff_jax_proto.module import Module
 
 
@@ -54,7 +54,7 @@ def read(proto: pb.Computation) -> LocalComputation:
             "This program has a TensorFlow computation (tff.tensorflow.computation), and tff-jax "
             "runs only XLA. Rewrite that function with @tff_jax.jax_computation."
         )
-    type_spec = fl.Type.from_proto(proto.type)
+    type_spec = decoding.type_of(proto.type)
     if not isinstance(type_spec, fl.FunctionType):
         raise ValueError(f"An XLA computation must have a function type, not {type_spec}.")
     xla = proto.xla

@@ -7,7 +7,7 @@ import federated_language as fl
 from federated_language import framework
 from federated_language.proto import computation_pb2 as pb
 
-from tff_jax_proto import local
+from tff_jax_proto import decoding, local
 
 
 def subcomputations(proto: pb.Computation) -> Iterator[pb.Computation]:
@@ -34,8 +34,8 @@ def subcomputations(proto: pb.Computation) -> Iterator[pb.Computation]:
 def read(proto: pb.Computation) -> framework.ComputationBuildingBlock:
     """Returns the building block, once its types, references, modules and bindings are checked."""
     try:
-        block = framework.ComputationBuildingBlock.from_proto(proto)
-        declared = fl.Type.from_proto(proto.type)
+        block = decoding.block_of(proto)
+        declared = decoding.type_of(proto.type)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise ValueError(f"The computation is malformed: {str(error)[:500]}") from error
     if not declared.is_assignable_from(block.type_signature):

@@ -1,7 +1,8 @@
-"""The command's cache of compiled programs. Only a new process shows what it holds."""
+"""The cache of compiled programs. Only a new process shows what it holds."""
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 import tff_jax as tff
 from helpers import run_python
-from tff_jax._cli import compile_cache
+from tff_jax._support import compile_cache
 
 RUN = """
     import jax
@@ -36,6 +37,63 @@ def test_a_second_run_compiles_nothing_and_a_damaged_entry_is_passed_over(square
     for entry in Path("cache/compiled").glob("*-cache"):
         entry.write_bytes(entry.read_bytes()[:20])
     assert run_python(RUN).split() == ["49", "compiled"]
+
+
+TRAIN = """
+    import jax
+    from tff_jax import data, learning
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    task = data.load("synthetic")
+    model = learning.builtin_model("linear", task)
+    algorithm = learning.scaffold(model, task.train.batch_type(10), 0.1, population=len(task.train))
+    result = learning.train(algorithm, task.train, 3, test=task.test, progress=False)
+    assert jax.config.values["jax_compilation_cache_dir"] is None
+    misses = events.count("/jax/compilation_cache/cache_misses")
+    hits = events.count("/jax/compilation_cache/cache_hits")
+    print(misses, hits, result.metrics[-1]["test_loss"])
+"""
+
+
+@pytest.mark.slow
+def test_a_second_python_process_trains_without_compiling(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFF_JAX_CACHE", str(tmp_path))
+    misses, hits, loss = run_python(TRAIN).split()
+    assert 0 < int(misses) <= 5 and hits == "0"
+    assert run_python(TRAIN).split() == ["0", misses, loss]
+
+
+@pytest.mark.parametrize("limit", [("_MAX_FILES", 3), ("_MAX_BYTES", 35)])
+def test_a_full_cache_loses_what_was_used_longest_ago(limit, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFF_JAX_CACHE", str(tmp_path))
+    monkeypatch.setattr(compile_cache, *limit)
+    folder = tmp_path / "compiled"
+    folder.mkdir(0o700)
+    for name, read, written in ("a", 9, 1), ("b", 2, 2), ("c", 1, 7), ("d", 3, 3), ("e", 5, 5):
+        (folder / name).write_bytes(bytes(10))
+        os.utime(folder / name, (read, written))
+    assert is_on()
+    assert sorted(os.listdir(folder)) == ["a", "c", "e"]
+
+
+def test_the_folder_is_read_once_and_not_for_each_program(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFF_JAX_CACHE", str(tmp_path))
+    with mock.patch.object(os, "scandir", wraps=os.scandir) as scandir:
+        for number in range(3):
+            with compile_cache.enabled():
+                jax.jit(lambda x, number=number: x + 0.123 * number)(np.float32(1))
+    assert scandir.call_count <= 1
+    assert len(list(tmp_path.glob("compiled/*-cache"))) == 3
+
+
+def test_it_stays_on_until_the_last_run_ends(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFF_JAX_CACHE", str(tmp_path))
+    first = compile_cache.enabled()
+    first.__enter__()
+    with compile_cache.enabled():
+        first.__exit__(None, None, None)
+        assert jax.config.values["jax_compilation_cache_dir"]
+    assert jax.config.values["jax_compilation_cache_dir"] is None
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(square, cli, monkeypatch):

@@ -69,7 +69,8 @@ def run(
     values and sequences are lists. In an .npz, an array's name is its path, such as `model/bias`.
     A computation is code: run only what you trust.
     """
-    from tff_jax._cli import compile_cache, values
+    from tff_jax._cli import values
+    from tff_jax._support import compile_cache
 
     if out is not None:
         destinations.check(out, [file, arguments])

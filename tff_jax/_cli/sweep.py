@@ -45,14 +45,13 @@ def sweep(
     left out of those. With --validation-fraction, the best setting is chosen on that data, if
     all settings share it and the monitored metric.
     """
-    from tff_jax._cli import compile_cache
     from tff_jax.experiment import sweeps
 
     values = dict(map(_varied, vary))
     if len(values) < len(vary) or values.keys() & options.given(flags):
         raise click.UsageError("Give each option once: either a value of it, or one --vary.")
     spec = options.spec_of(flags, config)
-    with compile_cache.enabled(), _each_warning_once():
+    with _each_warning_once():
         rows = sweeps.sweep(spec, values, seeds=seeds, target=_target(target))
     if not spec.output.quiet:
         say("\n".join(["", *_report(rows)]))

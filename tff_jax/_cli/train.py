@@ -18,9 +18,7 @@ def train(config: Path | None, **flags: Any) -> None:
     With no options, it trains FedAvg on built-in handwritten digits.
     """
     from tff_jax import learning
-    from tff_jax._cli import compile_cache
 
     spec = options.spec_of(flags, config)
     warnings.simplefilter("error", learning.DivergenceWarning)
-    with compile_cache.enabled():
-        experiment.run(spec)
+    experiment.run(spec)

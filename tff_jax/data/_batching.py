@@ -1,5 +1,6 @@
 """Plans a cohort's local work: which examples go in which batch, for all clients at once."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,17 +38,18 @@ def plan(
     batch_size: int,
     epochs: int | np.ndarray,
     steps: int | None,
-    seed: np.random.SeedSequence | None,
+    salt: np.ndarray | None,
 ) -> Plan:
     """Plans each client's batches. An epoch ends with a short batch, if its size calls for one.
 
     Args:
-        clients: Each client's key. With the seed, it is all that the client's order depends on.
+        clients: Each client's key. With the salt, it is all that the client's order depends on.
         sizes: Each client's number of examples.
         batch_size: The places in a batch.
         epochs: The passes over a client's examples: one number, or one for each client.
         steps: Instead, each client's number of batches, over as many epochs as that takes.
-        seed: Shuffles each epoch anew. Without it, the examples keep their order.
+        salt: From `salt_of`: one, or one for each client. It shuffles each epoch anew. Without it,
+            the examples keep their order.
     """
     per_epoch = _batches_per_epoch(sizes, batch_size)
     batches = int((per_epoch * epochs).sum()) if steps is None else len(sizes) * steps
@@ -56,21 +58,31 @@ def plan(
             f"The round would have {batches:,} batches of {batch_size:,}, and the limit is "
             f"{MAX_PLACES:,} places for examples. Use fewer clients, epochs or steps in a round."
         )
-    counts = per_epoch * epochs if steps is None else np.where(sizes > 0, steps, 0)
+    counts = step_counts(sizes, batch_size, epochs, steps)
     owner = np.repeat(np.arange(len(sizes)), counts)
     epoch, batch = np.divmod(ranges(counts), per_epoch[owner])
     first = (batch * batch_size)[:, None]
     places = np.arange(batch_size)
     mask = places < sizes[owner, None] - first
     positions = first + places * mask
-    if seed is not None:
+    if salt is not None:
         # Each epoch of each client has a permutation, at some offset in `orders`.
         starts = batch == 0
         lengths = sizes[owner[starts]]
-        orders = permutations(lengths, clients[owner[starts]], epoch[starts], seed)
+        salted = clients + salt
+        orders = permutations(lengths, salted[owner[starts]], epoch[starts])
         offsets = (np.cumsum(lengths) - lengths)[np.cumsum(starts) - 1]
         positions = orders[offsets[:, None] + positions]
     return Plan(counts, positions, mask)
+
+
+def step_counts(
+    sizes: np.ndarray, batch_size: int, epochs: int | np.ndarray, steps: int | None
+) -> np.ndarray:
+    """Returns each client's number of batches."""
+    if steps is None:
+        return _batches_per_epoch(sizes, batch_size) * epochs
+    return np.where(sizes > 0, steps, 0)
 
 
 def _batches_per_epoch(sizes: np.ndarray, batch_size: int) -> np.ndarray:
@@ -88,15 +100,18 @@ def examples(
     return whole_epochs * sizes + more_batches * batch_size
 
 
-def permutations(
-    lengths: np.ndarray, clients: np.ndarray, epochs: np.ndarray, seed: np.random.SeedSequence
-) -> np.ndarray:
+def salt_of(seed: int | Sequence[int]) -> np.ndarray:
+    """Returns the one number that a seed adds to each client's key."""
+    return np.random.SeedSequence(seed).generate_state(1, np.uint64)
+
+
+def permutations(lengths: np.ndarray, salted_keys: np.ndarray, epochs: np.ndarray) -> np.ndarray:
     """Returns a permutation of each length, joined.
 
-    Each depends only on the seed, its client's key and its epoch. One sort makes them all: by the
+    Each depends only on its client's salted key and its epoch. One sort makes them all: by the
     permutation's number in the high bits, and by a hash of the position in the low bits.
     """
-    by_client = mix(seed.generate_state(1, np.uint64) + clients.astype("u8"))
+    by_client = mix(salted_keys)
     salts = mix(by_client + epochs.astype("u8"))
     positions = ranges(lengths)
     hashes = mix(np.repeat(salts, lengths) + positions.astype("u8")) >> 32

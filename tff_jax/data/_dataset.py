@@ -30,6 +30,12 @@ class Nobody(int):
 NOBODY = Nobody(0)
 
 
+class Salts(NamedTuple):
+    """Stands for a seed for each client, in a cohort that joins those of several rounds."""
+
+    of_clients: np.ndarray  # What `_batching.salt_of` gives for each one's seed.
+
+
 class FederatedData:
     """Examples that belong to clients. It never changes, and its splits share its storage.
 
@@ -195,11 +201,12 @@ class FederatedData:
         is_for_a_run: bool,
         epochs: Any = None,
         steps: int | None = None,
-        seed: int | Sequence[int] | None = None,
+        seed: Any = None,
     ) -> api.ClientArray:
         """Returns the clients' batches, as an argument at clients.
 
         In a run, `index` comes from a client's id, and `epochs` may have a number for each client.
+        `seed` may then be `Salts`.
         """
         member = self._cohort_type(batch_size)
         clients = positions(self, indexes)
@@ -209,8 +216,10 @@ class FederatedData:
             work = _batching.checked_work(epochs, steps)
             epochs = work.get("epochs", 1)
             steps = work.get("steps")
-        shuffle = None if seed is None else np.random.SeedSequence(seed)
-        plan = _batching.plan(keys, sizes, batch_size, epochs, steps, shuffle)
+        salt = None
+        if seed is not None:
+            salt = seed.of_clients if isinstance(seed, Salts) else _batching.salt_of(seed)
+        plan = _batching.plan(keys, sizes, batch_size, epochs, steps, salt)
 
         table = self._rows.table
         starts = np.repeat(self._starts[clients], plan.steps)[:, None]

@@ -38,8 +38,12 @@ class SeededSampler:
     def __call__(self, round: int) -> np.ndarray:
         """The positions of the cohort's clients, in ascending order."""
         round = checks.integer("round", round, 0)
+        if self.clients_per_round == self.population and not self.dropout and is_builtin(self):
+            return np.arange(self.population)  # Seeding a generator takes as long as a small round.
         rng = np.random.default_rng([self._entropy, round, Stream.COHORT])
         chosen = np.sort(self._choose(rng, round))
+        if not self.dropout:
+            return chosen
         return chosen[rng.random(len(chosen)) >= self.dropout]
 
     def _choose(self, rng: np.random.Generator, round: int) -> np.ndarray:
@@ -143,6 +147,11 @@ class WeightedSampler(SeededSampler):
 
     def _choose(self, rng: np.random.Generator, round: int) -> np.ndarray:
         return rng.choice(self.population, self.clients_per_round, replace=False, p=self._chances)
+
+
+def is_builtin(sampler: Sampler) -> bool:
+    """Whether its cohorts are sure to follow from the round alone. A subclass's may not."""
+    return type(sampler) in (UniformSampler, PoissonSampler, CyclicSampler, WeightedSampler)
 
 
 def new_secret() -> int:

@@ -39,8 +39,8 @@ class Splitter:
         """
         rounding = chances(keys, seed, Stream.HELD_OUT_COUNTS)
         counts = np.floor(sizes * fraction + rounding).astype(int)
-        salt = np.random.SeedSequence([seed, Stream.HELD_OUT_EXAMPLES])
-        ranks = _batching.permutations(sizes, keys, np.zeros_like(keys), salt)
+        salt = _batching.salt_of([seed, Stream.HELD_OUT_EXAMPLES])
+        ranks = _batching.permutations(sizes, keys + salt, np.zeros_like(keys))
         return Choice(ranks < np.repeat(counts, sizes))
 
     def clients(self, keys: np.ndarray, fraction: float, seed: int, independent: bool) -> Choice:

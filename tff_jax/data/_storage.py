@@ -9,17 +9,11 @@ import weakref
 from pathlib import Path
 
 import filelock
-import platformdirs
 
+from tff_jax._support.cache_folder import cache_folder
 from tff_jax_executor import api
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
-
-
-def cache_folder() -> Path:
-    """Returns the folder for downloads, scratch files and compiled programs."""
-    given = os.environ.get("TFF_JAX_CACHE")
-    return Path(given).expanduser().absolute() if given else platformdirs.user_cache_path("tff-jax")
 
 
 def memory_limit() -> float:

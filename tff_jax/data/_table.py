@@ -222,7 +222,9 @@ class Writer:
 
     def __init__(self) -> None:
         self._columns: dict[str, _Column] = {}
-        self._room = memory_limit()
+        self._limit = memory_limit()
+        self._room = self._limit
+        self._has_reserved = False
         self._scratch: Scratch | None = None
 
     def append(self, features: Mapping[str, Any]) -> int:
@@ -245,8 +247,22 @@ class Writer:
         self._room -= sum(self._columns[name].append(array) for name, array in arrays.items())
         if self._room < 0:
             self._spill()
-            self._room = min(PIECE_BYTES, memory_limit())
+            self._room = min(PIECE_BYTES, self._limit)
+        elif self._limit - self._room > PIECE_BYTES and not (self._scratch or self._has_reserved):
+            self._reserve(arrays)
         return count
+
+    def _reserve(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Gives each column room for all the examples that may stay in memory.
+
+        Later pieces are then copied once, to their final place. Room that is never written takes no
+        memory.
+        """
+        self._has_reserved = True
+        example_bytes = max(sum(array[:1].nbytes for array in arrays.values()), 1)
+        rows = min(self._limit, api.allowed_memory() / 8) // example_bytes
+        for column in self._columns.values():
+            column.reserve(int(rows))
 
     def _spill(self) -> None:
         self._scratch = self._scratch or Scratch()
@@ -274,6 +290,7 @@ class _Column:
         self._dtype = first.dtype
         self._shape = first.shape[1:]
         self._pending: list[np.ndarray] = []
+        self._reserved: api.InMemory | None = None  # If there is one, it has all the values.
         self._file: api.InFile | _TextInFile | None = None
         self.count = 0
 
@@ -285,16 +302,34 @@ class _Column:
                 f"and {form(array.dtype, array.shape[1:])} in others. Make them alike."
             )
         self._dtype = np.promote_types(self._dtype, array.dtype)
-        self._pending.append(array.copy())
+        self._pending.append(self._copied(array))
         self.count += len(array)
         if array.dtype == object:
             return sum(map(len, array.flat)) + _TEXT_BYTES * array.size
         return array.nbytes + 2 * _TEXT_BYTES
 
+    def reserve(self, rows: int) -> None:
+        """Moves its numbers to the start of an array with so many rows."""
+        if self._dtype == object or rows <= self.count:
+            return
+        self._reserved = api.InMemory((rows, *self._shape), self._dtype)
+        self._pending = [np.concatenate(self._pending, out=self._reserved.array[: self.count])]
+
+    def _copied(self, array: np.ndarray) -> np.ndarray:
+        """Copies the next values, to the reserved array for as long as they fit in that."""
+        reserved = self._reserved
+        stop = self.count + len(array)
+        if reserved is None or reserved.dtype != self._dtype or stop > reserved.shape[0]:
+            self._reserved = None
+            return array.copy()
+        reserved.array[self.count : stop] = array
+        return reserved.array[self.count : stop]
+
     def spill(self, path: Path) -> None:
         """Moves the values that are in memory to the end of a file."""
         pending = self._pending
         self._pending = []
+        self._reserved = None
         if self._dtype == object:
             self._file = self._file or _TextInFile(path, self._shape)
             assert isinstance(self._file, _TextInFile)
@@ -314,6 +349,8 @@ class _Column:
     def finish(self) -> api.Examples:
         if self._file:
             return self._file
+        if self._reserved:
+            return self._reserved.first(self.count)
         whole = api.InMemory((self.count, *self._shape), self._dtype)
         end = self.count
         while self._pending:  # Each piece is freed once it is copied.

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tff_jax import learning
 from tff_jax._language.running.sites import SitesContext
+from tff_jax._support import compile_cache
 from tff_jax._support.aliases import Native
 from tff_jax.data import FederatedData
 from tff_jax.data._samplers import SeededSampler
@@ -63,7 +64,7 @@ def run(spec: ExperimentSpec) -> learning.Result:
         if is_shown:
             messages.say(text)
 
-    with federations.entered(spec.federation) as running:
+    with compile_cache.enabled(), federations.entered(spec.federation) as running:
         folder = spec.output.out or identity.default_folder(spec, running.sites)
         return Runner(tell, shows_rounds=is_shown, sites=running.sites).run(spec, folder)
 

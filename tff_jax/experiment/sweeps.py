@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from tff_jax import learning
-from tff_jax._support import checks
+from tff_jax._support import checks, compile_cache
 from tff_jax._support.aliases import Row
 from tff_jax._support.checks import Unsuitable
 from tff_jax.experiment import federations, identity, messages, models, rules
 from tff_jax.experiment.options import Group, Option
 from tff_jax.experiment.runner import Runner
 from tff_jax.experiment.spec import ExperimentSpec, option_named
-from tff_jax.learning.runs.sweeping import sweeps
+from tff_jax.learning.runs.sweeping import lockstep, sweeps
 
 _MOST_AT_ONCE = 16
 
@@ -64,7 +64,7 @@ def sweep(
         has_run.set()
         return result
 
-    with federations.entered(spec.federation) as running:
+    with compile_cache.enabled(), federations.entered(spec.federation) as running:
         runner = Runner(tell, shows_rounds=False, sites=running.sites)
         return learning.sweep(
             run,
@@ -136,6 +136,8 @@ def _specs(
 def _at_once(specs: Iterable[ExperimentSpec], running: federations.Running) -> int:
     """Counts the runs that go side by side. A second one fills the gaps in a small one's rounds."""
     if running.sites:  # They answer one call at a time.
+        return 1
+    if lockstep.suits_this_context():  # `learning.sweep` then joins the runs in its own way.
         return 1
     are_small = all(models.is_builtin(spec.model) for spec in specs)
     fewest = 2 if are_small else 1

@@ -38,7 +38,7 @@ def feed(column: Column, kinds: Sequence[int], capacity: int, target: Target | N
         if lengths is None:
             return Feed(store.pack(rows, kinds, capacity, device), None, None)
         starts = np.cumsum(lengths) - lengths
-        packed = store.pack(rows, kinds, _row_capacity(store, len(rows), target), device)
+        packed = store.pack(rows, kinds, row_capacity(store, len(rows), target), device)
     else:  # The whole store stays on the device.
         assert isinstance(store, ArrayStore)
         packed = store.packed(device)
@@ -53,7 +53,7 @@ def feed(column: Column, kinds: Sequence[int], capacity: int, target: Target | N
     return Feed(packed, starts, padded(lengths, capacity))
 
 
-def _row_capacity(store: ListStore, count: int, target: Target | None) -> int:
+def row_capacity(store: ListStore, count: int, target: Target | None) -> int:
     """Returns the size of the buffer for `count` elements of a chunk's sequences."""
     if target is None:
         return max(count, 1)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend import core
 
 from tff_jax_executor.modules import groups
@@ -24,13 +25,17 @@ class Footprint(NamedTuple):
     refusal: str | None = None  # Why the clients can't be vectorized at all, if they can't.
 
 
-def of(stage: core.Jaxpr, name: str) -> Footprint:
-    """Returns the footprint of a traced stage.
+def traced(jitted: jax.stages.Wrapped, *arguments: Any) -> Footprint:
+    """Traces a kernel, and returns the footprint of its largest client stage.
 
-    Only the memory of the jitted function `name` counts, which holds all that grows with the group.
+    Only the memory of the jitted function `client` counts, which holds all that grows with a group.
     """
-    (group,) = _calls(stage, name)
-    return Footprint(peak_bytes(group), tuple(dict.fromkeys(groups.looped(stage))))
+    try:
+        kernel = jitted.trace(*arguments).jaxpr.jaxpr
+    except NotImplementedError as error:
+        return Footprint(refusal=str(error).partition("\n")[0])
+    largest = max(map(peak_bytes, _calls(kernel, "client")))
+    return Footprint(largest, tuple(dict.fromkeys(groups.looped(kernel))))
 
 
 def _calls(jaxpr: core.Jaxpr, name: str) -> Iterator[core.Jaxpr]:

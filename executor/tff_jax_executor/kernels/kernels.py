@@ -5,6 +5,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_jax_executor.kernels import budget, footprints, transfers, xla_pool
+from tff_jax_executor.kernels import budget, compiling, footprints, transfers, xla_pool
 from tff_jax_executor.kernels.footprints import Footprint
 from tff_jax_executor.kernels.transfers import Bundle
 from tff_jax_executor.modules import cpu_rewrites, primitive, translation, updates
@@ -20,7 +21,7 @@ from tff_jax_executor.modules.groups import Active, Tensors
 from tff_jax_executor.plan import graph, rows
 from tff_jax_executor.plan.graph import Env, LazySequence, TraceContext, Var
 from tff_jax_executor.plan.rows import Feed
-from tff_jax_executor.plan.stages import Stage, fixed_bytes
+from tff_jax_executor.plan.stages import Stage, fixed_bytes, is_fixed
 from tff_jax_executor.values import host
 from tff_jax_executor.values.devices import Target
 from tff_jax_proto.module import Module
@@ -57,15 +58,15 @@ class Kernels:
     They are jitted, unless the target is `None`, which stands for the caller's own trace.
 
     Attributes:
-        run: Runs the stage. It is `_clients` or `_server`.
-        merge: Merges partial aggregates. It is `_merge`.
+        run: Runs the stage. It is `trace_clients` or `trace_server`.
+        merge: Merges partial aggregates. It is `trace_merge`.
         largest_group: A limit on groups, which is set once a larger one has run out of memory.
         pool_lock: The caller holds it while `run` runs. See `xla_pool.pool_lock`.
     """
 
     def __init__(self, stage: Stage, target: Target | None) -> None:
-        self.run: Any = self._clients if stage.at_clients else self._server
-        self.merge: Callable[..., Any] = self._merge
+        self.run: Any = self._clients if stage.at_clients else self.trace_server
+        self.merge: Callable[..., Any] = self.trace_merge
         self.largest_group: int | None = None
         self.pool_lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._stage = stage
@@ -74,6 +75,8 @@ class Kernels:
         self._footprints: dict[Any, Footprint] = {}
         self._limits: dict[Layout, threading.Semaphore] = {}
         self._compiling = threading.Lock()
+        self._ahead: futures.Future[Any] | None = None
+        self._has_looked_ahead = False
         if target is None:
             self._context = TraceContext(_call_differentiably)
             return
@@ -103,12 +106,7 @@ class Kernels:
         leaves, structure = jax.tree.flatten((shared, inputs))
         key = layout, structure, tuple(leaf.shape for leaf in leaves)
         if key not in self._footprints:
-            try:
-                traced = self.run.trace(layout, shared, inputs)
-                found = footprints.of(traced.jaxpr.jaxpr, "client")
-            except NotImplementedError as error:
-                found = Footprint(refusal=str(error).partition("\n")[0])
-            self._footprints[key] = found
+            self._footprints[key] = footprints.traced(self.run, layout, shared, inputs)
         return self._footprints[key]
 
     def concurrency_limit(
@@ -126,12 +124,35 @@ class Kernels:
                     host.release_freed_memory()
         return self._limits[layout]
 
+    def compile_ahead(self, shards: int) -> None:
+        """Begins to compile a server stage in the background, if its types give all its shapes."""
+        if self._has_looked_ahead:
+            return
+        self._has_looked_ahead = True
+        stage = self._stage
+        states = [aggregate.outputs for aggregate in stage.aggregates]
+        variables = [*stage.shared, *stage.outputs, *jax.tree.leaves(states)]
+        if not all(map(is_fixed, variables)):
+            return
+
+        def shaped(var: Var) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(var.type_signature.shape, var.type_signature.dtype)
+
+        shared, partial = jax.tree.map(shaped, (stage.shared, states))
+        lowered = self.run.lower(Layout(), shared, [partial] * shards)
+        self._ahead = compiling.in_background(lowered)
+
+    def await_compiling(self) -> None:
+        """Waits for `compile_ahead`, so that `run` finds its result or meets its error."""
+        if self._ahead is not None and not self._ahead.done():
+            futures.wait([self._ahead])
+
     def _env(self, shared: Tensors) -> Env:
         """Binds the stage's shared inputs. A shared sequence comes as a feed of one client."""
         values = (value.at(np.int32(0)) if isinstance(value, Feed) else value for value in shared)
         return dict(zip(self._stage.shared, values))
 
-    def _merge(self, layout: Layout, shared: Tensors, partials: Sequence[Partial]) -> Partial:
+    def trace_merge(self, layout: Layout, shared: Tensors, partials: Sequence[Partial]) -> Partial:
         """Merges `partials` in order, and returns the state of each aggregate."""
         env = self._env(shared)
         merged = []
@@ -143,7 +164,7 @@ class Kernels:
             merged.append(functools.reduce(merge, states))
         return merged
 
-    def _server(
+    def trace_server(
         self, layout: Layout, shared: Tensors, partials: Sequence[Partial]
     ) -> tuple[Tensors, list[Tensors]]:
         """Finishes the aggregates of the stage before, and runs the server's operations.
@@ -153,7 +174,7 @@ class Kernels:
         stage = self._stage
         context = self._context
         env = self._env(shared)
-        for aggregate, state in zip(stage.aggregates, self._merge(layout, shared, partials)):
+        for aggregate, state in zip(stage.aggregates, self.trace_merge(layout, shared, partials)):
             env.update(zip(aggregate.outputs, state))
         graph.trace(stage.ops, env, context)
         written = []
@@ -163,8 +184,15 @@ class Kernels:
             written.append(sequence.write(_zero_rows(shapes, row_count), np.int32(0), context))
         return [env[var] for var in stage.tensors], written
 
-    def _clients(
-        self, layout: Layout, shared: Tensors, inputs: Inputs
+    def _clients(self, layout: Layout, shared: Tensors, sent: Inputs) -> Any:
+        inputs = transfers.unbundle(sent)
+        if self._moves_onto_pool:
+            count = xla_pool.move_onto(inputs.count, jax.tree.leaves(shared))
+            inputs = inputs._replace(count=count)
+        return self.trace_clients(layout, shared, inputs)
+
+    def trace_clients(
+        self, layout: Layout, shared: Tensors, inputs: ChunkInputs
     ) -> tuple[Tensors, list[Tensors], Partial]:
         """Runs the clients of a chunk, in a loop over its groups.
 
@@ -174,9 +202,7 @@ class Kernels:
         stage = self._stage
         group = layout.group
         env = self._env(shared)
-        feeds, starts, count = transfers.unbundle(inputs)
-        if self._moves_onto_pool:
-            count = xla_pool.move_onto(count, jax.tree.leaves(shared))
+        feeds, starts, count = inputs
         context = self._context
         if group > 1:
             context = context._replace(active=np.True_, ragged=layout.ragged)
@@ -191,7 +217,7 @@ class Kernels:
             return [_lazy_sequence(client_env, var).example(context) for var in stage.sequences]
 
         # It is jitted so that it is traced once, though its shapes are asked for first.
-        # `footprint` finds it by its name.
+        # `footprints` finds it by its name.
         @jax.jit
         def client(index: jax.Array, written: list[Tensors]) -> Any:
             """Returns a client's tensors, `written` with its rows, and its values to aggregate."""

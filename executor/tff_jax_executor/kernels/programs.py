@@ -7,6 +7,7 @@ import hashlib
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import federated_language as fl
 import jax
@@ -15,11 +16,12 @@ from federated_language.proto import computation_pb2 as pb
 import tff_jax_proto.programs
 from tff_jax_executor.kernels.kernels import Kernels
 from tff_jax_executor.kernels.values import Placed
-from tff_jax_executor.plan import planner, stages
+from tff_jax_executor.plan import graph, planner, stages
 from tff_jax_executor.plan.graph import Unfusable, Var
 from tff_jax_executor.plan.stages import Stage
 from tff_jax_executor.values.devices import Target
 from tff_jax_proto import structs
+from tff_jax_proto.module import Module
 
 # A round's executables take up to 500 memory maps, and Linux gives a process 65,530.
 MAX_PROGRAMS = 64
@@ -36,8 +38,15 @@ class Plan:
         read = {var for stage in self.stages for var in stage.per_client}
         # The program's own per-client inputs that are used, without what stages store.
         self.client_inputs = read.intersection(self.graph.per_client)
+        self.series: dict[Target, Any] = {}  # What `series` has compiled of it.
         self._kernels: dict[tuple[Stage, Target | None], Kernels] = {}
         self._constants: dict[Target, Placed] = {}
+
+    @functools.cached_property
+    def modules(self) -> list[Module]:
+        """The stored modules that its stages call."""
+        ops = [op for stage in self.stages for op in (*stage.ops, *stage.aggregates)]
+        return list(graph.modules(ops))
 
     @functools.cached_property
     def numbers(self) -> dict[Var, int]:

@@ -3,6 +3,7 @@
 Each rule raises `NotImplementedError` for what it does not recognize, which is left unchanged.
 """
 
+import contextlib
 import functools
 import math
 from typing import Any
@@ -117,10 +118,10 @@ def _convolution_by_rows(x: Array, kernel: Array, options: dict[str, Any]) -> Ar
 
 
 def _product(op: Operation, a: Array, b: Array) -> Array:
-    try:
-        return half_precision.product(op, a, b)
-    except NotImplementedError:
-        return updates.weight_gradient(op, a, b)
+    for rule in half_precision.product, updates.narrow_product:
+        with contextlib.suppress(NotImplementedError):
+            return rule(op, a, b)
+    return updates.weight_gradient(op, a, b)
 
 
 def _broadcast(op: Operation, x: Array) -> Array:

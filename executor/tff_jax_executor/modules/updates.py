@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 from jax import Array, lax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -14,6 +15,7 @@ from tff_jax_proto.module import Module
 
 VECTOR_LANES = 16
 _MAX_OUTER_PRODUCTS = 20
+_LONG_COLUMN = 256
 _UPDATES = ("stablehlo.add", "stablehlo.subtract")
 _FUSED_WITH_AN_UPDATE = (*_UPDATES, "stablehlo.transpose", "stablehlo.multiply", "stablehlo.select")
 
@@ -27,6 +29,23 @@ def weight_gradient(op: Operation, a: Array, b: Array) -> Array:
         raise NotImplementedError
     a, b = lax.optimization_barrier((a, b))  # Or XLA would recompute them for every product.
     return functools.reduce(lax.add, (a[i][:, None] * b[i][None] for i in range(len(a))))
+
+
+def narrow_product(op: Operation, x: Array, weight: Array) -> Array:
+    """Multiplies a small batch by a narrow weight one column at a time.
+
+    XLA's product of two matrices first copies the weight into a layout of its own, which takes
+    longer than the arithmetic. Its product with a vector reads the weight where it is.
+    """
+    is_plain = "algorithm" not in op and operations.dot_dimensions(op) == (((1,), (0,)), ((), ()))
+    if not is_plain or op.active is not None or not x.ndim == weight.ndim == 2:
+        raise NotImplementedError
+    rows, columns = weight.shape
+    is_narrow = 1 < columns < VECTOR_LANES and rows >= _LONG_COLUMN
+    is_float32 = x.dtype == weight.dtype == op.dtype == np.float32
+    if not (is_narrow and is_float32 and 1 < len(x) <= _MAX_OUTER_PRODUCTS):
+        raise NotImplementedError
+    return lax.map(lambda column: lax.dot(x, column), weight.T).T
 
 
 def _is_weight_gradient(op: Operation) -> bool:

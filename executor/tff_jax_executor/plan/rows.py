@@ -102,9 +102,16 @@ class Feed(NamedTuple):
     packed: Packed
     starts: Any  # Each client's first row, or `None` if client `i` has row `i`.
     lengths: Any  # Each client's length, one integer if it is static, or `None` for tensors.
+    first: Any = None  # If the chunk is only some of these clients, the place of its first.
+
+    def after(self, count: Index) -> "Feed":
+        """Returns the feed without its first `count` clients."""
+        return self._replace(first=count if self.first is None else self.first + count)
 
     def at(self, client: Index) -> Any:
         """Returns one client's tensor, or its sequence as `Rows`."""
+        if self.first is not None:
+            client = self.first + client
         start = client if self.starts is None else pick(self.starts, client)
         if self.lengths is None:
             return Rows(self.packed, start, 1).first()[0]

@@ -52,6 +52,14 @@ class InMemory(Examples):
         examples.array[...] = array
         return examples
 
+    def first(self, count: int) -> "InMemory":
+        """Returns the first `count` examples, in the same memory. The rest must be zero."""
+        examples = InMemory((0, *self.shape[1:]), self.dtype)
+        examples.shape = (count, *self.shape[1:])
+        examples._padded = self._padded[: buffers.resident_rows(count, self.row_bytes)]
+        examples.array = self._padded[:count]
+        return examples
+
     def __reduce__(self) -> tuple[Any, ...]:
         return InMemory.of, (self.array,)
 

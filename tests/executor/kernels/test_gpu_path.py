@@ -15,8 +15,7 @@ from jax import lax
 import tff_jax as tff
 from helpers import assert_same, at_clients, clients, count_compiles, gpu_path, unoptimized
 from tff_jax import data, learning
-from tff_jax_executor.kernels import strategy
-from tff_jax_executor.kernels.kernels import Kernels
+from tff_jax_executor.kernels import footprints, strategy
 from tff_jax_executor.values import devices
 
 pytestmark = pytest.mark.slow
@@ -58,16 +57,15 @@ def network_algorithm(groups):
 
 @pytest.fixture
 def lowered_for_cuda(monkeypatch):
-    """The text of each vectorized client stage that is traced."""
+    """The text of each vectorized kernel that is traced."""
     texts = []
-    footprint = Kernels.footprint
+    traced = footprints.traced
 
-    def spy(kernels, *arguments):
-        traced = kernels.run.trace(*arguments)
-        texts.append(traced.lower(lowering_platforms=("cuda",)).as_text())
-        return footprint(kernels, *arguments)
+    def spy(jitted, *arguments):
+        texts.append(jitted.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text())
+        return traced(jitted, *arguments)
 
-    monkeypatch.setattr(Kernels, "footprint", spy)
+    monkeypatch.setattr(footprints, "traced", spy)
     return texts
 
 

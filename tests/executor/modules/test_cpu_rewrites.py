@@ -57,7 +57,7 @@ def test_a_step_copies_no_hidden_layer_and_holds_the_classifier_transposed(
 
     dataset = data.from_clients([(0, (F32(rng.normal(size=(30, 20))), rng.integers(0, 3, 30)))])
     algorithm = learning.fed_avg(learning.from_jax(apply, weights), dataset.batch_type(10), 0.1)
-    learning.train(algorithm, dataset, 1, progress=False)
+    algorithm.next(algorithm.initialize(), dataset.cohort([0], 10))
     (step,) = [
         part
         for part in client_stages[0].split("\n\n")
@@ -83,3 +83,15 @@ def test_a_convolution_by_rows_keeps_infinities_in_their_places(client_stages, l
     (result,) = at_clients(convolve, (x, kernel))([(x, kernel)])
     assert_same(result, jax.jit(convolve)((x, kernel)), atol=1e-4)
     assert "f32[1,2,6,21]" in client_stages[0]
+
+
+@pytest.mark.parametrize("shape", [(2, 256, 2), (20, 300, 15)])
+def test_a_small_batch_meets_a_narrow_weight_a_column_at_a_time(client_stages, shape):
+    batch, rows, columns = shape
+    rng = np.random.default_rng(0)
+    x = F32(rng.normal(size=(batch, rows)))
+    weight = F32(rng.normal(size=(rows, columns)))
+    x[1, 7] = np.inf
+    (result,) = at_clients(lambda pair: pair[0] @ pair[1], (x, weight))([(x, weight)])
+    assert_same(result, (np.float64(x)[:, :, None] * weight).sum(1).astype(F32), atol=1e-4)
+    assert f"f32[{columns},{batch}]" in client_stages[0]

@@ -44,13 +44,14 @@ def limited():
 @pytest.fixture
 def cohorts(monkeypatch):
     """Those of all the rounds that are run."""
-    found, run_round = [], experiment.Experiment.run_round
+    found = []
+    change = experiment.Experiment.change
 
-    def noting(self, progress, cohort):
-        found.append(cohort.plan.clients.tolist())
-        return run_round(self, progress, cohort)
+    def noting(self, progress, trained):
+        found.append(trained.outcome.plan.clients.tolist())
+        return change(self, progress, trained)
 
-    monkeypatch.setattr(experiment.Experiment, "run_round", noting)
+    monkeypatch.setattr(experiment.Experiment, "change", noting)
     return found
 
 

@@ -1,7 +1,6 @@
 """Who takes part, with which batches."""
 
 import dataclasses
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -43,7 +42,7 @@ def test_what_would_fail_in_a_round_is_refused_before(change, message):
 
 
 @pytest.mark.seeds(2)
-def test_cohorts_that_schedules_share_are_those_that_each_would_make(seed):
+def test_a_blocks_batches_are_those_that_each_of_its_rounds_would_make(seed):
     rng = np.random.default_rng(seed)
     kinds = data.UniformSampler, data.PoissonSampler, data.CyclicSampler
     weighted = [data.WeightedSampler(weights, 2) for weights in ([1, 1, 0, 0, 0, 0], SIZES)]
@@ -54,14 +53,16 @@ def test_cohorts_that_schedules_share_are_those_that_each_would_make(seed):
         "shuffle": [False, True],
         "seed": [0, 1],
         "seeded_by": [None, DATA],
-        "devices": [Devices(), Devices(), Devices(availability=np.full(6, 0.5))],
+        "devices": [
+            Devices(),
+            Devices(epochs=np.arange(1, 7)),
+            Devices(availability=np.full(6, 0.5)),
+        ],
     }
     schedule = dataclasses.replace(SCHEDULE, data=data.from_clients(zip("abcdef", CLIENTS)))
-    for name in rng.choice(list(choices), 150):
+    for name in rng.choice(list(choices), 60):
         value = choices[name][rng.integers(len(choices[name]))]
         schedule = dataclasses.replace(schedule, **{name: value})
-        with mock.patch.object(Schedule, "_shared", None):
-            alone = dataclasses.replace(schedule).cohort(1)
-        assert_same(list(schedule.cohort(1).batches), list(alone.batches))
-    plain = dataclasses.replace(SCHEDULE, sampler=choices["sampler"][0])
-    assert plain.cohort(1) is dataclasses.replace(plain).cohort(1)
+        cohorts = [schedule.cohort(round) for round in (4, 5, 6)]
+        together = schedule.batches(4, [cohort.plan for cohort in cohorts])
+        assert_same(list(together), [client for cohort in cohorts for client in cohort.batches])

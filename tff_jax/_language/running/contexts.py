@@ -56,6 +56,12 @@ def current() -> framework.SyncContext | framework.AsyncContext:
     return context
 
 
+def series(computation: framework.ConcreteComputation) -> api.Series | None:
+    """A way to make many calls of `computation` in one launch, if the current context has one."""
+    is_ours = isinstance(current(), LocalContext)
+    return current_runtime().series(computation) if is_ours else None
+
+
 def current_runtime() -> api.Runtime:
     """The runtime of the current context. If that isn't one of ours, it is the default's."""
     context = current()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tff_jax.data import _storage
+from tff_jax._support.cache_folder import cache_folder
 from tff_jax.data._dataset import FederatedData, Piece, from_arrays, from_clients
 from tff_jax.data._streams import Stream
 from tff_jax.data.readers.base import Options
@@ -129,7 +129,7 @@ def _fetch(name: str) -> list[Path]:
     url, checksums, system_folder, files = DOWNLOADS[name]
     if system_folder and all((system_folder / file).exists() for file in files):
         return [system_folder / file for file in files]
-    folder = _storage.cache_folder() / name
+    folder = cache_folder() / name
     pooch.get_logger().setLevel("WARNING")
     paths = [folder / file for file in files]
     for place, (file, checksum) in enumerate(zip(files, checksums)):

@@ -39,6 +39,12 @@ class Buffering:
     discount: Discount
     share: Callable[[ServerState], Tree] | None
 
+    @property
+    def paths(self) -> list[str]:
+        """The fields of the state that `start_of` takes, in its order."""
+        always = ["round", "weights.params", "weights.state"]
+        return [*always, "server"] if self.share else always
+
     def start_of(self, state: Tree) -> Start:
         """What a client needs if it begins at `state`, which may also be placed, or a type."""
         weights = _field(state, "weights")

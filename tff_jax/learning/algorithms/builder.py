@@ -12,7 +12,7 @@ from tff_jax._language import placed
 from tff_jax._language.computations import Computation
 from tff_jax._language.intrinsics import federated_zip
 from tff_jax._language.tracing.decorators import federated_computation
-from tff_jax._support import checks, trees
+from tff_jax._support import checks, compile_cache, trees
 from tff_jax._support.aliases import Optimizer, Params, Placed, Rates, Tree, TypeSpec
 from tff_jax._support.origins import recorded
 from tff_jax.aggregators._base import Aggregator
@@ -146,10 +146,16 @@ def build(
         buffering = Buffering(discount_of(staleness), share)
         at_clients = buffered(at_clients, buffering, state_type.member)
 
+    @jax.jit
+    def remembered(params: Params) -> tuple[Tree, Tree]:
+        return trees.as_arrays((client.memory(params), aggregator.memory(_zeros(report.update))))
+
     def first_memory(network: Network) -> Memory:
-        of_client = client.memory(network.shared.params)
-        of_aggregator = aggregator.memory(_zeros(report.update))
-        return Memory(network.local, *jax.device_get(trees.as_arrays((of_client, of_aggregator))))
+        parts = remembered.eval_shape(network.shared.params)
+        if jax.tree.leaves(parts):  # Most clients remember nothing, which needs no compiling.
+            with compile_cache.enabled():
+                parts = jax.device_get(remembered(network.shared.params))
+        return Memory(network.local, *parts)
 
     def trace(phases: Phases) -> Computation:
         return _trace_round(phases, state_type, batch, first_memory(network), rate_scalars)

@@ -22,6 +22,9 @@ from tff_jax_proto import structs
 
 _NO_POSITION = -1  # The round then takes a client's index for its position.
 
+# The places of the fields of a `Round`. Its state and its memories have the same as arguments.
+STATE, METRICS, MEMORIES = range(3)
+
 
 @dataclasses.dataclass(frozen=True)
 class Defaults:
@@ -74,6 +77,47 @@ class Next(Deferred):
         settings = self._settings_on_device
         return self.function(*self._arguments(state, cohort, memories, settings, positions, starts))
 
+    def arguments_of_series(
+        self,
+        states: api.PoolRows,
+        cohorts: api.ClientArray,
+        memories: api.PoolRows | None,
+        *,
+        positions: np.ndarray,
+        starts: api.PoolRows | None,
+    ) -> tuple[Any, ...]:
+        """Returns what `call_in_run` passes to the round, for a series of several rounds."""
+        count = len(cohorts)
+        return (
+            states,
+            cohorts,
+            memories or self._memories(None, count),
+            self._settings_on_device,
+            self._positions(positions, count),
+            starts or api.client_array(self.type_of_start, count, []),
+        )
+
+    def can_take(self, count: int) -> bool:
+        """Whether the aggregator has room for a cohort of this size."""
+        return self._defaults.capacity is None or count <= self._defaults.capacity
+
+    def with_held_weights(self, state: State) -> State:
+        """Returns the state with the model's own large frozen arrays, where it has copies."""
+        if isinstance(state, State) and isinstance(state.weights, Weights):
+            return state._replace(weights=held_like(self._defaults.first_weights, state.weights))
+        return state
+
+    @property
+    def type_of_start(self) -> fl.Type:
+        """The type of what `start_of` returns. Without a buffer it is empty."""
+        return self._types["extra"].member
+
+    @property
+    def paths_of_start(self) -> list[str]:
+        """Where in the state `start_of` finds its arrays."""
+        assert self._defaults.buffering
+        return self._defaults.buffering.paths
+
     @functools.cached_property
     def _settings_on_device(self) -> Settings:
         return jax.device_put(self._defaults.settings)
@@ -106,8 +150,7 @@ class Next(Deferred):
         starts: Sequence[Start] | None = None,
     ) -> tuple[Any, ...]:
         """Returns all of the round's arguments, for a call from Python."""
-        if isinstance(state, State) and isinstance(state.weights, Weights):
-            state = state._replace(weights=held_like(self._defaults.first_weights, state.weights))
+        state = self.with_held_weights(state)
         if not isinstance(cohort, api.ClientArray):
             cohort = [_as_client(index, client) for index, client in enumerate(cohort)]
         count = len(cohort)
@@ -122,11 +165,10 @@ class Next(Deferred):
         )
 
     def _check_capacity(self, count: int) -> None:
-        capacity = self._defaults.capacity
-        if capacity is not None and count > capacity:
+        if not self.can_take(count):
             raise ValueError(
                 f"The cohort has {count} clients, and the aggregator has a capacity of "
-                f"{capacity}. Raise its capacity, or sample fewer clients."
+                f"{self._defaults.capacity}. Raise its capacity, or sample fewer clients."
             )
 
     def _memories(self, given: Any, count: int) -> Any:
@@ -148,7 +190,7 @@ class Next(Deferred):
     def _starts(self, given: Sequence[Start] | None, state: State, count: int) -> Any:
         """Returns the round's `extra`. Only `train` has a clock, so elsewhere none is stale."""
         if not self._defaults.buffering:
-            return api.client_array(self._types["extra"].member, count, [])
+            return api.client_array(self.type_of_start, count, [])
         return [self.start_of(state)] * count if given is None else given
 
     def _placed_arguments(

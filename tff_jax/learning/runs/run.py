@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tff_jax._support import checks
+from tff_jax._support import checks, compile_cache
 from tff_jax._support.aliases import Native, Row
 from tff_jax.data import Task
 from tff_jax.data._dataset import ClientId, Examples, FederatedData, is_central
@@ -184,11 +184,12 @@ def train(
     federation = federation_of(data).in_run(run_name)
     held_out = _held_out_sets(settings, run_name)
 
-    # Whatever is wrong with the run is refused now, before any file is touched.
-    experiment, caveat = _set_up(algorithm, federation, held_out, settings)
-    current = experiment.start()  # The `Progress`, which the loop advances.
-
     with contextlib.ExitStack() as stack:
+        stack.enter_context(compile_cache.enabled())
+        # Whatever is wrong with the run is refused now, before any file is touched.
+        experiment, caveat = _set_up(algorithm, federation, held_out, settings)
+        current = experiment.start()  # The `Progress`, which the loop advances.
+
         # If the folder holds this run already, `current` moves on to its last checkpoint.
         folder = stack.enter_context(run_folder.opened(experiment, current, settings))
         if caveat:
@@ -210,7 +211,13 @@ def train(
             show = stack.enter_context(bar)
 
         ending = loop.run(
-            experiment, current, rounds=rounds, callbacks=callbacks, record=folder.record, show=show
+            experiment,
+            current,
+            rounds=rounds,
+            callbacks=callbacks,
+            checkpoint_every=checkpoint_every,
+            record=folder.record,
+            show=show,
         )
         folder.finish(ending)
 

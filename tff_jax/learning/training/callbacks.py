@@ -12,6 +12,7 @@ from tff_jax._support.aliases import Row
 from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.training.device_state import DeviceState
 from tff_jax.learning.training.experiment import Progress
+from tff_jax.learning.training.later import Later, now
 from tff_jax_executor import api
 
 Callback = Callable[[State, Row], bool | Mapping[str, Any] | None]
@@ -21,7 +22,7 @@ def call_all(
     callbacks: Sequence[Callback],
     device_state: DeviceState,
     progress: Progress,
-    state_before: State,
+    state_before: State | Later[State],
 ) -> None:
     """Calls each in turn on the last round, and puts what they changed into `progress`.
 
@@ -29,7 +30,7 @@ def call_all(
     """
     if not callbacks:
         return
-    state = device_state.lend(progress.state, state_before)
+    state = device_state.lend(progress.state, now(state_before))
     row = progress.rows[-1]
     ended_by = None
     for callback in callbacks:
@@ -40,7 +41,7 @@ def call_all(
         row = row | _new_metrics(own_row, row)
         if _is_true(answer) and ended_by is None:
             ended_by = signature(callback)
-    progress.state = device_state.take_back(state, progress.state)
+    progress.latest = device_state.take_back(state, progress.state)
     progress.rows[-1] = row
     progress.ended_by = ended_by
 

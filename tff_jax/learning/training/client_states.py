@@ -22,6 +22,7 @@ Entry = Tree  # What the server stores for a client: its state, or for a real si
 
 _MOST_IN_A_DICT = 100_000  # Up to so many clients, a run's result has their states as a plain dict.
 _NO_ROW = -1
+_FETCHED_BYTES = 64 << 20
 
 
 class Column:
@@ -72,12 +73,35 @@ class Column:
             ) from error
 
 
+class OnDevice(Mapping[int, Entry]):
+    """The new states of one round's clients, which are in these rows of a pool."""
+
+    def __init__(self, pool: api.Pool, clients: np.ndarray, rows: np.ndarray) -> None:
+        self.pool = pool
+        self.clients = clients
+        self.rows = rows
+
+    @functools.cached_property
+    def _entries(self) -> dict[int, Entry]:
+        return dict(zip(self.clients.tolist(), self.pool.fetch(self.rows)))
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._entries)
+
+    def __getitem__(self, client: int) -> Entry:
+        return self._entries[client]
+
+
 class ClientStates(Mapping[int, Entry]):
     """Maps a client's position to its entry. A client has one from its first round on.
 
+    Entries that it is given `OnDevice` stay there until any entry is read.
+
     Attributes:
         first: The state of a client that has not taken part yet.
-        columns: One for each array of an entry.
     """
 
     def __init__(self, first: Memory, *, like: Entry, population: int) -> None:
@@ -92,7 +116,7 @@ class ClientStates(Mapping[int, Entry]):
         def path(number: int) -> Path:
             return scratch().path / str(number)
 
-        self.columns = [
+        self._columns = [
             Column(array, self._capacity, functools.partial(path, number))
             for number, array in enumerate(arrays)
         ]
@@ -101,10 +125,27 @@ class ClientStates(Mapping[int, Entry]):
         self._client_of_row = np.empty(most_rows, np.int64)
         self._count = 0
 
+        self._pool: api.Pool | None = None  # It is set while some entries are newer there.
+        self._row_in_pool = np.full(
+            most_rows, api.SPARE_ROW, np.int32
+        )  # For each of their clients.
+        self._fetched_at_once = max(_FETCHED_BYTES // entry_bytes, 1)
+
+    @property
+    def columns(self) -> list[Column]:
+        """One for each array of an entry."""
+        self._fetch()
+        return self._columns
+
+    @property
+    def rows_on_device(self) -> np.ndarray:
+        """The rows of the pool that it has yet to fetch, among copies of the spare row."""
+        return self._row_in_pool
+
     @property
     def is_stateless(self) -> bool:
         """Whether the algorithm's clients remember nothing."""
-        return not self.columns
+        return not self._columns
 
     @property
     def clients(self) -> np.ndarray:
@@ -131,14 +172,39 @@ class ClientStates(Mapping[int, Entry]):
 
     def update(self, entries: Mapping[int, Entry]) -> None:
         """Stores these clients' new entries."""
-        for client, entry in entries.items():
-            if self._row_of_client[client] == _NO_ROW:
-                self._row_of_client[client] = self._count
-                self._client_of_row[self._count] = client
-                self._count += 1
+        if isinstance(entries, OnDevice):
+            self._add(entries.clients)
+            self._row_in_pool[entries.clients] = entries.rows
+            self._pool = entries.pool
+        elif entries:
+            self._fetch()
+            self._add(np.array(list(entries)))
+            self._write(entries, entries.values())
+
+    def _add(self, clients: np.ndarray) -> None:
+        """Gives a row to each of these clients that has none, in their order."""
+        new = list(dict.fromkeys(clients[self._row_of_client[clients] == _NO_ROW].tolist()))
+        rows = np.arange(self._count, self._count + len(new))
+        self._row_of_client[new] = rows
+        self._client_of_row[rows] = new
+        self._count += len(new)
+
+    def _write(self, clients: Iterable[int], entries: Iterable[Entry]) -> None:
+        for client, entry in zip(clients, entries):
             row = int(self._row_of_client[client])
-            for column, leaf in zip(self.columns, jax.tree.leaves(entry)):
+            for column, leaf in zip(self._columns, jax.tree.leaves(entry)):
                 column.write(row, trees.to_array(leaf)[None])
+
+    def _fetch(self) -> None:
+        """Brings the columns up to date with the device."""
+        if self._pool is None:
+            return
+        newer = np.flatnonzero(self._row_in_pool != api.SPARE_ROW)
+        for start in range(0, len(newer), self._fetched_at_once):
+            clients = newer[start : start + self._fetched_at_once]
+            self._write(clients.tolist(), self._pool.fetch(self._row_in_pool[clients]))
+        self._row_in_pool[newer] = api.SPARE_ROW
+        self._pool = None
 
     def restore(self, clients: np.ndarray, columns: Iterable[Iterable[np.ndarray]]) -> None:
         """Fills an empty store, from each row's client and from each column's rows in pieces."""

@@ -18,17 +18,27 @@ class DeviceState:
 
     Attributes:
         context: A call inside it leaves its results on the device.
+        usual_cohort_size: The size for which that context groups clients, if one is known.
     """
 
     def __init__(self, usual_cohort_size: int | None) -> None:
         self.context: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        self.usual_cohort_size = usual_cohort_size
         self._user_expects_numpy = False
         self._lends_numpy = False
         if isinstance(contexts.current(), contexts.LocalContext):
             runtime = contexts.current_runtime()
             self.context = contexts.LocalContext(runtime.for_rounds(usual_cohort_size))
+            self._runtime = runtime
             self._user_expects_numpy = not runtime.keep_on_device
             self._lends_numpy = self._user_expects_numpy and runtime.target.is_cpu
+
+    def as_results(self, state: State) -> State:
+        """Returns a state from a pool with JAX's arrays, if the user's context gives those."""
+        if self._user_expects_numpy:
+            return state
+        with jax.enable_x64(True):
+            return jax.tree.map(self._runtime.to_device, state)
 
     def fetch(self, state: State) -> State:
         """Returns the state as a call in the user's own context would give it."""

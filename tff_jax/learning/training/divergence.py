@@ -66,7 +66,7 @@ class DivergenceWatch:
             warnings.warn(
                 f"In round {first['round']}, {first['rejected']} clients were left out because "
                 "their updates were not finite. Lower the learning rate, or check the data.",
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def _why_stalled(self, rows: Sequence[Row], is_final: bool) -> str | None:

@@ -22,10 +22,11 @@ from tff_jax.learning.algorithms.records import Round, Start, State
 from tff_jax.learning.models.model import network_of
 from tff_jax.learning.training.client_states import ClientStates, Entry
 from tff_jax.learning.training.device_state import DeviceState
-from tff_jax.learning.training.evaluating.evaluators import Evaluators
+from tff_jax.learning.training.evaluating.evaluators import Evaluators, Measured
 from tff_jax.learning.training.evaluating.labels import check_labels
 from tff_jax.learning.training.evaluating.selection import Best, Selection
 from tff_jax.learning.training.federations.protocol import Cohort, Federation, RoundOutcome
+from tff_jax.learning.training.later import Later, now
 from tff_jax.learning.training.privacy.accountant import PrivacyAccountant
 from tff_jax.learning.training.scheduling.schedule import Schedule
 from tff_jax.learning.training.scheduling.timeline import RoundPlan
@@ -33,15 +34,26 @@ from tff_jax.learning.training.scheduling.timeline import RoundPlan
 _FIRST_COLUMNS = ["round", "train_loss", "test_loss", "test_accuracy"]  # Of every `metrics.csv`.
 
 
+Starts = dict[int, Start | Later[Start]]
+
+
+class Trained(NamedTuple):
+    """What the device has computed for a round."""
+
+    outcome: RoundOutcome
+    starts: Starts  # Those that clients are still working from after it.
+    measured: Measured  # The evaluations that were computed with it.
+
+
 class Change(NamedTuple):
     """What one round does to the `Progress`."""
 
-    state: State
-    client_states: dict[int, Entry]  # Only those of its cohort.
+    state: State | Later[State]
+    client_states: Mapping[int, Entry]  # Only those of its cohort.
     row: Row
     ledger: Ledger
     best: Best
-    starts: dict[int, Start]
+    starts: Starts
 
 
 @dataclasses.dataclass
@@ -49,7 +61,7 @@ class Progress:
     """All that a run needs in order to go on, which is what a checkpoint holds.
 
     Attributes:
-        state: The server's state after the last finished round.
+        latest: The server's state after the last finished round. `state` fetches it if need be.
         client_states: What the server holds for each client.
         rows: The metrics of each finished round.
         ledger: The noise and sampling of those rounds, from which epsilon is computed.
@@ -60,15 +72,19 @@ class Progress:
         is_consistent: False while the other fields are being changed.
     """
 
-    state: State
+    latest: State | Later[State]
     client_states: ClientStates
     rows: list[Row] = dataclasses.field(default_factory=list)
     ledger: Ledger = ()
     ended_by: str | None = None
     best: Best = dataclasses.field(default_factory=Best)
-    starts: dict[int, Start] = dataclasses.field(default_factory=dict)
+    starts: Starts = dataclasses.field(default_factory=dict)
     secret: int | None = dataclasses.field(default=None, repr=False)
     is_consistent: bool = True
+
+    @property
+    def state(self) -> State:
+        return now(self.latest)
 
     @property
     def rounds_done(self) -> int:
@@ -77,7 +93,7 @@ class Progress:
     def advance(self, change: Change) -> None:
         """Adds a finished round."""
         self.is_consistent = False  # Ctrl-C may come between any two of the next lines.
-        self.state = change.state
+        self.latest = change.state
         self.client_states.update(change.client_states)
         self.rows.append(change.row)
         self.ledger = change.ledger
@@ -130,14 +146,20 @@ class Experiment:
             progress.secret = _samplers.new_secret()
         return progress
 
-    def run_round(self, progress: Progress, cohort: Cohort) -> Change:
-        """Trains on the cohort, and evaluates if that is due. It leaves `progress` unchanged."""
-        number = progress.rounds_done + 1
+    def train(self, progress: Progress, cohort: Cohort) -> Trained:
+        """Trains on the cohort, in one call of `next`. It leaves `progress` unchanged."""
         starts = progress.starts
         if cohort.plan.began is not None:  # With a buffer, a slow client may yet need this model.
             starts = starts | {progress.rounds_done: jax.device_get(self.start_of(progress.state))}
+        outcome = self._call_next(progress, cohort, starts)
+        values = jax.device_get(list(outcome.metrics.values()))  # One wait fetches them all.
+        outcome = outcome._replace(metrics=dict(zip(outcome.metrics, values)))
+        return Trained(outcome, {round: starts[round] for round in cohort.plan.awaited}, {})
 
-        outcome = self._train(progress, cohort, starts)
+    def change(self, progress: Progress, trained: Trained) -> Change:
+        """Accounts for the round that follows `progress`, and evaluates it if that is due."""
+        number = progress.rounds_done + 1
+        outcome = trained.outcome
         row = {"round": number} | self._training_metrics(outcome)
         for name, cost in self._costs(outcome.plan, progress.rows).items():
             row.setdefault(name, cost)  # An aggregator may have counted its own bytes.
@@ -152,7 +174,9 @@ class Experiment:
         if number % self.eval_every == 0:
             # The cohort's new states take precedence over the stored ones.
             new_and_old: list[Any] = [outcome.entries, progress.client_states]
-            best, row = self.evaluate(best, row, outcome.state, ChainMap(*new_and_old))
+            best, row = self.evaluate(
+                best, row, outcome.state, ChainMap(*new_and_old), trained.measured
+            )
 
         return Change(
             state=outcome.state,
@@ -160,14 +184,19 @@ class Experiment:
             row=row,
             ledger=ledger,
             best=best,
-            starts={round: starts[round] for round in cohort.plan.awaited},
+            starts=trained.starts,
         )
 
     def evaluate(
-        self, best: Best, row: Row, state: State, client_states: Mapping[int, Entry]
+        self,
+        best: Best,
+        row: Row,
+        state: State | Later[State],
+        client_states: Mapping[int, Entry],
+        measured: Measured,
     ) -> tuple[Best, Row]:
         """Evaluates a round's state. Returns the best round so far, and `row` with the results."""
-        row = row | self.evaluators.row(state, client_states)
+        row = row | self.evaluators.row(state, client_states, measured)
         if self.selection:
             best = self.selection.better_of(best, row, state)
             if self.selection.keeps_best and best.round:
@@ -192,14 +221,16 @@ class Experiment:
             columns.append("best_round")
         return list(dict.fromkeys(columns))
 
-    def _train(self, progress: Progress, cohort: Cohort, starts: dict[int, Start]) -> RoundOutcome:
+    def _call_next(self, progress: Progress, cohort: Cohort, starts: Starts) -> RoundOutcome:
         next_round = self.algorithm.next
         plan = cohort.plan
 
         def call(client_states: Any) -> Round:
             if not isinstance(next_round, Next):  # The user has put another in its place.
                 return next_round(progress.state, cohort.batches, client_states)
-            own_starts = None if plan.began is None else [starts[round] for round in plan.began]
+            own_starts = (
+                None if plan.began is None else [now(starts[round]) for round in plan.began]
+            )
             return next_round.call_in_run(
                 progress.state,
                 cohort.batches,
@@ -212,8 +243,7 @@ class Experiment:
             return self.federation.run_round(call, cohort, progress.client_states)
 
     def _training_metrics(self, outcome: RoundOutcome) -> Row:
-        values = jax.device_get(list(outcome.metrics.values()))  # One wait fetches them all.
-        return {self._column(name): value.tolist() for name, value in zip(outcome.metrics, values)}
+        return {self._column(name): value.tolist() for name, value in outcome.metrics.items()}
 
     def _column(self, metric: str) -> str:
         """Returns the column of one of the round's metrics. Only the model's have a prefix."""

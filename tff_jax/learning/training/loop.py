@@ -1,5 +1,6 @@
 """The training loop."""
 
+import contextlib
 import contextvars
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,8 +9,10 @@ from tff_jax._support.aliases import Row
 from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.training.callbacks import Callback, call_all, has_ended
 from tff_jax.learning.training.divergence import DivergenceWatch
+from tff_jax.learning.training.evaluating.evaluators import Measured
 from tff_jax.learning.training.experiment import Experiment, Progress
-from tff_jax.learning.training.scheduling.schedule import ReadAhead
+from tff_jax.learning.training.later import now
+from tff_jax.learning.training.rounds import Demands, Rounds
 
 Listener = Callable[[Row], None]
 
@@ -36,6 +39,7 @@ def run(
     *,
     rounds: int,
     callbacks: Sequence[Callback],
+    checkpoint_every: int | None,
     record: Listener,
     show: Listener,
 ) -> Ending:
@@ -45,7 +49,6 @@ def run(
     rows, except that the last one comes with its final evaluation.
     """
     watch = DivergenceWatch(experiment)
-    schedule = experiment.schedule.with_secret(progress.secret)
 
     def is_over() -> bool:
         if progress.rounds_done >= rounds or has_ended(progress, callbacks):
@@ -53,16 +56,28 @@ def run(
         selection = experiment.selection
         return selection is not None and selection.is_out_of_patience(progress.best, progress.rows)
 
-    with ReadAhead(schedule) as read_ahead:
-        while not is_over() and not watch.verdict(progress):
-            round = progress.rounds_done  # A schedule counts rounds from 0.
-            cohort = schedule.cohort(round)
-            if round + 1 < rounds:
-                read_ahead.start(round + 1)
-            state_before = progress.state
-            progress.advance(experiment.run_round(progress, cohort))
+    def goes_on() -> bool:
+        return not is_over() and not watch.verdict(progress)
+
+    measured: Measured = {}
+    demands = Demands(
+        last_round=rounds,
+        has_callbacks=bool(callbacks),
+        is_shown=show is not ignore,
+        checkpoint_every=checkpoint_every,
+    )
+    with contextlib.closing(Rounds(experiment, progress, demands)) as coming:
+        is_running = goes_on()
+        while is_running:
+            state_before = progress.latest
+            trained = coming.take()
+            measured = trained.measured
+            progress.advance(experiment.change(progress, trained))
             try:
                 call_all(callbacks, experiment.device_state, progress, state_before)
+                is_running = goes_on()
+                if is_running:  # The device then works while this round is written.
+                    coming.start_next()
             finally:  # The round is finished, even if a callback fails.
                 record(progress.rows[-1])
             AFTER_A_ROUND.get()()
@@ -74,11 +89,15 @@ def run(
     best = progress.best
     last = progress.rows[-1]
     if last["round"] % experiment.eval_every:
-        best, last = experiment.evaluate(best, last, progress.state, progress.client_states)
+        if callbacks:  # They may have changed the state since it was measured.
+            measured = {}
+        best, last = experiment.evaluate(
+            best, last, progress.state, progress.client_states, measured
+        )
     if experiment.accountant:  # Rounds may have been noised and then lost since that row.
         last = last | experiment.accountant.row(progress.ledger)
     show(last)
     divergence = watch.verdict(progress, final_row=last)
     if divergence:
         last = last | {"diverged": 1}
-    return Ending(best.state or progress.state, [*progress.rows[:-1], last], divergence)
+    return Ending(now(best.state) or progress.state, [*progress.rows[:-1], last], divergence)

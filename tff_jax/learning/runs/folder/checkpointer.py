@@ -21,6 +21,7 @@ from tff_jax.learning.runs.folder.history import History
 from tff_jax.learning.training.client_states import ClientStates
 from tff_jax.learning.training.evaluating.selection import Best
 from tff_jax.learning.training.experiment import Experiment, Progress
+from tff_jax.learning.training.later import now
 from tff_jax_executor.api import held
 
 KEPT_CHECKPOINTS = 3
@@ -60,9 +61,9 @@ class Checkpointer:
             if id(leaf) in self._frozen_ids
         }
         arrays = _to_arrays("state", progress.state, without=digests)
-        arrays |= _to_arrays("best", progress.best.state, without=digests)
+        arrays |= _to_arrays("best", now(progress.best.state), without=digests)
         for round, start in progress.starts.items():
-            arrays |= _to_arrays(f"starts/{round}", start)
+            arrays |= _to_arrays(f"starts/{round}", now(start))
         arrays["clients"] = progress.client_states.clients
         for number, column in enumerate(progress.client_states.columns):
             arrays[f"{_CLIENT_STATES}{number}"] = column
@@ -152,7 +153,7 @@ class Checkpointer:
                     f"The model's frozen weights are not exactly those of the run in "
                     f"{self._folder}. Load the same ones, or use another folder."
                 )
-        progress.state = _from_arrays(arrays, "state", like=first, without=digests)
+        progress.latest = _from_arrays(arrays, "state", like=first, without=digests)
         progress.best = Best(*facts.get("best", ()))
         if "best/0" in arrays:
             best_state = _from_arrays(arrays, "best", like=first, without=digests)

@@ -8,6 +8,7 @@ from tff_jax._support.aliases import Row
 from tff_jax.learning.runs.folder.checkpointer import Checkpointer
 from tff_jax.learning.runs.folder.logs import Logs
 from tff_jax.learning.training.experiment import Progress
+from tff_jax.learning.training.later import is_at_hand
 
 # By default, the wait for the next checkpoint is this many times what the last one took to write,
 # but no less than the least wait.
@@ -57,7 +58,8 @@ class Recorder(contextlib.AbstractContextManager["Recorder"]):
     def _is_due(self, round: int) -> bool:
         if self._every:
             return round % self._every == 0
-        return time.monotonic() > self._next_save
+        # Fetching a state from the middle of a block would wait for the next block.
+        return time.monotonic() > self._next_save and is_at_hand(self._progress.latest)
 
     def _save(self) -> None:
         if self._progress.rounds_done <= self._saved_round:

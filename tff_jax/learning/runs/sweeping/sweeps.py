@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
@@ -19,7 +20,7 @@ from tff_jax._support.aliases import Row
 from tff_jax.learning.runs import curves, plots
 from tff_jax.learning.runs.folder import config, logs, privacy_file, validation_file
 from tff_jax.learning.runs.run import Result
-from tff_jax.learning.runs.sweeping import summary
+from tff_jax.learning.runs.sweeping import lockstep, summary
 from tff_jax.learning.training import display, loop
 from tff_jax.learning.training.divergence import DivergenceWarning
 from tff_jax.learning.training.privacy.guarantee import COLUMNS as EPSILONS
@@ -67,7 +68,9 @@ def sweep(
         seeds: Their number, counted from 0, or a list of them.
         target: A test accuracy or R² to count the rounds, bytes and time to. Or a column of
             `metrics.csv` and its value, such as `("test_loss", 0.5)`.
-        at_once: How many runs go side by side, on threads. That keeps a cluster busy.
+        at_once: How many runs go side by side, on threads. That keeps a cluster busy. With one, a
+            GPU computes the rounds of up to 16 small runs together, while their Python code takes
+            turns.
         progress: Print a line for each run.
 
     Returns:
@@ -295,6 +298,8 @@ def _side_by_side(
 
     After an error or Ctrl-C, the runs on other threads save their last round and end.
     """
+    if at_once == 1 and len(jobs) > 1 and lockstep.suits_this_context():
+        return lockstep.carry_out([functools.partial(carry_out, job) for job in jobs])
     if at_once == 1:
         return list(map(carry_out, jobs))
     context = contexts.current()

@@ -16,9 +16,11 @@ from jax import Array
 from tff_jax._language.computations import Computation
 from tff_jax._language.intrinsics import federated_sum
 from tff_jax._language.placed import apply
+from tff_jax._language.running import contexts
 from tff_jax._language.tracing.decorators import federated_computation
-from tff_jax._support import checks, trees
+from tff_jax._support import checks, compile_cache, trees
 from tff_jax._support.aliases import Batch, Optimizer, Params, Placed, Sums
+from tff_jax.data._batching import step_counts
 from tff_jax.data._dataset import (
     ClientId,
     Examples,
@@ -46,6 +48,7 @@ from tff_jax_executor import api
 _LARGEST_BATCH = 128
 _BATCHES_IN_A_GROUP = 4  # Where it doesn't matter whose the examples are, they are regrouped.
 _FINE_TUNING_BATCH = 10
+_MOST_SUMS_BYTES = 16 << 20  # In one launch. A confusion matrix of many classes can be larger.
 
 
 class Incomplete(ValueError):
@@ -157,7 +160,8 @@ def evaluate(
         metrics=metrics,
         fine_tuning=fine_tuning,
     )
-    return Evaluation(model, data, options)(state, memories)
+    with compile_cache.enabled():
+        return Evaluation(model, data, options)(state, memories)
 
 
 def as_dataset(data: FederatedData | Examples) -> FederatedData:
@@ -222,12 +226,48 @@ class Evaluation:
                 self._check_complete(group)
                 totals.append(total)
                 by_client.update(zip(group.ids, map(_plain, client_values)))
-        total = jax.tree.map(_sum_in_64_bits, *totals)
-        with jax.enable_x64(True), np.errstate(all="ignore"):
-            results = _plain(_values(self._network, total))
+        results = self.results(jax.tree.map(_sum_in_64_bits, *totals))
         if self._options.per_client:
             results["per_client"] = by_client
         return results
+
+    def results(self, total: Sums) -> dict[str, Any]:
+        """Returns the loss and the metrics, from the sums over all examples in 64 bits."""
+        with jax.enable_x64(True), np.errstate(all="ignore"):
+            return _plain(_values(self._network, total))
+
+    def launch(self, weights: api.PoolRows, most: int) -> api.Launch | None:
+        """Prepares to evaluate up to `most` weights in one launch, if that can be done.
+
+        `sums_of_calls` then gives the arguments for `results`.
+        """
+        if self._series is None:
+            return None
+        series, group, steps = self._series
+        if series.changing_bytes(0) * most > _MOST_SUMS_BYTES:
+            return None
+        count = len(group.batches)
+        calls = len(weights.rows)
+        types = self._computation.type_signature.parameter
+        nothing = [
+            api.client_array(types[name].member, calls * count, []) for name in ("local", "own")
+        ]
+        arguments = weights, self._seed, api.Repeated(group.batches), *nothing, ()
+        room = api.Room(most, count, most * count, int(steps.sum()), is_ragged=bool(np.ptp(steps)))
+        return series.prepare(arguments, np.full(calls, count), room)
+
+    @functools.cached_property
+    def _series(self) -> tuple[api.Series, _Group, np.ndarray] | None:
+        """The series, its one group and that group's numbers of batches, if a series suits."""
+        is_plain = not self._keeps_clients and not jax.tree.leaves(self._network.local)
+        federation = self._federation
+        if not (is_plain and federation.is_in_memory and len(federation.data)):
+            return None
+        series = contexts.series(self._computation)
+        steps = step_counts(federation.data.sizes, self._work.batch_size, 1, None)
+        if series is None or len(self._positions) > 1 or not series.suits(len(steps), steps.sum()):
+            return None
+        return series, self._group(0), steps
 
     def _make_group(self, number: int) -> _Group:
         positions = self._positions[number]
@@ -264,6 +304,12 @@ class Evaluation:
                 "The sites evaluate only all together, since the difference would give the results "
                 f"of {', '.join(absent)}. Evaluate on all the task's sites, once they are there."
             )
+
+
+def sums_of_calls(launch: api.Launch) -> list[Sums]:
+    """Waits for a launch of evaluations, and returns the sums of each."""
+    stacked, structure = jax.tree.flatten(launch.results[0])
+    return [jax.tree.unflatten(structure, own) for own in zip(*map(_sum_in_64_bits, stacked))]
 
 
 def metric_names(model: Model, data: FederatedData) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tff_jax._support.aliases import Row
+from tff_jax._support.aliases import Row, Sums
 from tff_jax.data import _partitions
 from tff_jax.data._dataset import ClientId, FederatedData, is_central
 from tff_jax.learning.algorithms.algorithm import Algorithm
@@ -23,10 +23,15 @@ from tff_jax.learning.training.evaluating.evaluation import (
     metric_names,
 )
 from tff_jax.learning.training.federations import Federation, federation_of
+from tff_jax.learning.training.later import Later, now
+from tff_jax_executor import api
 
 # The two kinds of model that can be evaluated, each as the prefix of its metrics.
 _GLOBAL = ""
 _PERSONAL = "personal_"
+
+Key = tuple[str, str]  # The name of a set, and a kind of model.
+Measured = dict[Key, Sums]  # What `launches` gave for one round.
 
 
 class Evaluators:
@@ -76,14 +81,31 @@ class Evaluators:
             for metric in self._metrics[name]
         ]
 
-    def row(self, state: State, client_states: Mapping[int, Entry]) -> Row:
-        """Returns the metrics on all the sets, or none if real sites have withheld them."""
+    def launches(self, weights: api.PoolRows, most: int) -> dict[Key, api.Launch]:
+        """Prepares those evaluations of up to `most` weights that a launch can make."""
+        found = {}
+        for name in self.sets:
+            if launch := self._evaluation(name, _GLOBAL, per_client=False).launch(weights, most):
+                found[name, _GLOBAL] = launch
+        return found
+
+    def row(
+        self, state: State | Later[State], client_states: Mapping[int, Entry], measured: Measured
+    ) -> Row:
+        """Returns the metrics on all the sets, or none if real sites have withheld them.
+
+        It makes the evaluations that `measured` lacks.
+        """
         by_id = ById(client_states, self._federation.data)
         row: Row = {}
         try:
             for name in self.sets:
                 for kind in self._kinds(name):
-                    results = self._evaluation(name, kind, per_client=False)(state, by_id)
+                    evaluation = self._evaluation(name, kind, per_client=False)
+                    if (name, kind) in measured:
+                        results = evaluation.results(measured[name, kind])
+                    else:
+                        results = evaluation(now(state), by_id)
                     row |= self._cells(name, kind, results)
         except Incomplete:
             return {}

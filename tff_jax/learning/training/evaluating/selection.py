@@ -13,6 +13,7 @@ from tff_jax.learning.models.model import network_of
 from tff_jax.learning.models.weights import personal_in
 from tff_jax.learning.training.evaluating.evaluators import Evaluators
 from tff_jax.learning.training.federations import federation_of
+from tff_jax.learning.training.later import Later
 
 # The last word of a metric's name tells which way is better.
 _MORE_IS_BETTER = {"accuracy", "precision", "recall", "f1", "auc", "r2", "score"}
@@ -38,7 +39,7 @@ class Best(NamedTuple):
 
     round: int = 0
     score: float | None = None  # The monitored metric times its `sign`, so that more is better.
-    state: State | None = None  # It is `None` unless the best state is kept.
+    state: State | Later[State] | None = None  # It is `None` unless the best state is kept.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Selection:
     keeps_best: bool
     patience: int | None
 
-    def better_of(self, best: Best, row: Row, state: State) -> Best:
+    def better_of(self, best: Best, row: Row, state: State | Later[State]) -> Best:
         """Returns the round of `row` and `state` if it beats `best`, and otherwise `best`."""
         value = row.get(self.column, math.nan)
         if isinstance(value, list):

@@ -16,6 +16,7 @@ from tff_jax.data._table import Rows
 from tff_jax.learning.algorithms.algorithm import Algorithm
 from tff_jax.learning.algorithms.records import Memory, Round, State
 from tff_jax.learning.training.client_states import ClientStates, Entry
+from tff_jax.learning.training.later import Later
 from tff_jax.learning.training.scheduling.timeline import RoundPlan
 from tff_jax.learning.training.scheduling.world import Devices
 from tff_jax_executor import api
@@ -38,7 +39,7 @@ class LocalWork(NamedTuple):
     batch_size: int
     epochs: int | np.ndarray | None = None  # An array has a number for each client of the cohort.
     steps: int | None = None
-    seed: int | Sequence[int] | None = None  # Without one, the examples keep their order.
+    seed: Any = None  # Without one, the examples keep their order.
 
 
 class Cohort(NamedTuple):
@@ -51,9 +52,9 @@ class Cohort(NamedTuple):
 class RoundOutcome(NamedTuple):
     """What the server has after a round."""
 
-    state: State
+    state: State | Later[State]
     metrics: Mapping[str, Array]
-    entries: dict[int, Entry]  # What to store for each client of the cohort, by its position.
+    entries: Mapping[int, Entry]  # What to store for each client of the cohort, by its position.
     plan: RoundPlan  # With as many clients as really took part.
 
 
@@ -83,6 +84,7 @@ class Federation(Protocol):
     Attributes:
         data: That dataset.
         is_at_sites: Whether the clients are real sites.
+        is_in_memory: Whether this process has the examples in memory, so that a device can.
     """
 
     @property
@@ -90,6 +92,9 @@ class Federation(Protocol):
 
     @property
     def is_at_sites(self) -> bool: ...
+
+    @property
+    def is_in_memory(self) -> bool: ...
 
     # What can be known of the examples.
 

@@ -45,6 +45,10 @@ class Simulation:
     data: FederatedData
     is_at_sites = False
 
+    @property
+    def is_in_memory(self) -> bool:
+        return not self.rows().table.is_in_files
+
     # What can be known of the examples.
 
     def rows(self) -> Rows:

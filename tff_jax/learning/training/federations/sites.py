@@ -49,6 +49,7 @@ class Sites:
 
     data: Remote
     is_at_sites = True
+    is_in_memory = False
 
     # What can be known of the examples: only totals, under the rules of docs/disclosure.md.
 

@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import math
-import weakref
+from collections.abc import Sequence
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tff_jax._support import checks
 from tff_jax.aggregators._privacy.mechanism import Mechanism
 from tff_jax.data import _batching, _dataset, _samplers
 from tff_jax.data._dataset import FederatedData
-from tff_jax.data._samplers import CyclicSampler, PoissonSampler, Sampler, UniformSampler
+from tff_jax.data._samplers import Sampler, UniformSampler, WeightedSampler
 from tff_jax.data._streams import Stream
 from tff_jax.learning.algorithms.algorithm import TracedRound
 from tff_jax.learning.training.federations import Federation, federation_of
@@ -22,20 +22,7 @@ from tff_jax.learning.training.federations.protocol import Cohort, LocalWork
 from tff_jax.learning.training.scheduling import timeline
 from tff_jax.learning.training.scheduling.timeline import RoundPlan
 from tff_jax.learning.training.scheduling.world import Devices
-
-
-class _SharedCohorts(NamedTuple):
-    """The first cohorts of any schedule with these settings."""
-
-    settings: tuple[object, ...]
-    by_round: dict[int, Cohort]
-
-
-# A sweep's runs of one seed have the same cohorts, and making a small cohort takes a tenth of its
-# round. So each dataset keeps those of its latest schedule.
-_shared_cohorts = weakref.WeakKeyDictionary[FederatedData, _SharedCohorts]()
-_MOST_SHARED_ROUNDS = 500
-_MOST_SHARED_EXAMPLES = 2048  # In one round, with the padding.
+from tff_jax_executor import api
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,14 +105,51 @@ class Schedule:
             return self._buffered.plan(round)
         return timeline.synchronous(self._invited(round), self._seconds, self._deadline)
 
-    def cohort(self, round: int) -> Cohort:
-        """Returns the round's plan, with its clients' batches."""
-        shared = self._shared
-        if shared is None or round >= _MOST_SHARED_ROUNDS:
-            return self._make_cohort(round)
-        if round not in shared:
-            shared[round] = self._make_cohort(round)
-        return shared[round]
+    def cohort(self, round: int, plan: RoundPlan | None = None) -> Cohort:
+        """Returns the round's plan, unless that is given, with its clients' batches."""
+        plan = plan or self.plan(round)
+        return Cohort(plan, self._batches(plan.clients, (self.seed, round)))
+
+    def batches(self, first: int, plans: Sequence[RoundPlan]) -> api.ClientArray:
+        """Returns the batches of several rounds from `first` on, one cohort after another."""
+        rounds = range(first, first + len(plans))
+        salts = np.concatenate([_batching.salt_of((self.seed, round)) for round in rounds])
+        counts = [len(plan.clients) for plan in plans]
+        clients = np.concatenate([plan.clients for plan in plans])
+        return self._batches(clients, _dataset.Salts(np.repeat(salts, counts)))
+
+    @property
+    def has_builtin_sampler(self) -> bool:
+        return _samplers.is_builtin(self.sampler)
+
+    @property
+    def largest_cohort(self) -> int | None:
+        """A size that cohorts all but never pass, if one is known."""
+        if self.buffer_size:
+            return self.buffer_size
+        if self.has_builtin_sampler:
+            assert isinstance(self.sampler, _samplers.SeededSampler)
+            return _samplers.largest_size(self.sampler)
+        return None
+
+    @property
+    def concurrency(self) -> int:
+        """The clients that may still be at work when a round ends. Only a buffer leaves any."""
+        return self._buffered.concurrency if self._buffered else 0
+
+    @functools.cached_property
+    def steps_of_clients(self) -> np.ndarray:
+        """The number of batches that each client has in a round."""
+        epochs = self._epochs(np.arange(len(self.data)))
+        epochs = 1 if epochs is None else epochs
+        return _batching.step_counts(self.data.sizes, self.batch_size, epochs, self.steps)
+
+    @functools.cached_property
+    def mean_steps(self) -> float:
+        """The mean of those numbers, over the clients as they are sampled."""
+        sampler = self.sampler
+        shares = _samplers.shares_of(sampler) if isinstance(sampler, WeightedSampler) else None
+        return float(np.average(self.steps_of_clients, weights=shares))
 
     def expected_sizes(self) -> tuple[float, float, float]:
         """Returns a cohort's mean size: as sampled, after dropout, and when the round ends.
@@ -143,37 +167,15 @@ class Schedule:
         """Whether some clients miss the deadline that might meet it with fewer examples."""
         return self.devices.speed is not None and not self.steps and not self._are_in_time().all()
 
-    def _make_cohort(self, round: int) -> Cohort:
-        plan = self.plan(round)
+    def _batches(self, clients: np.ndarray, seed: Any) -> api.ClientArray:
         work = LocalWork(
             batch_size=self.batch_size,
-            epochs=self._epochs(plan.clients),
+            epochs=self._epochs(clients),
             steps=self.steps,
-            seed=(self.seed, round) if self.shuffle else None,
+            seed=seed if self.shuffle else None,
         )
         federation = self.federation if self.seeded_by is None else federation_of(self.seeded_by)
-        return Cohort(plan, federation.cohort(plan.clients, work))
-
-    @functools.cached_property
-    def _shared(self) -> dict[int, Cohort] | None:
-        """The cohorts that it shares with equal schedules, or `None` if it can't share them."""
-        if self.federation.is_at_sites or self.devices.are_simulated or self._buffered:
-            return None
-        sampler: Any = self.sampler
-        # Other samplers, and subclasses of these, may be equal and yet choose differently.
-        if type(sampler) not in (UniformSampler, PoissonSampler, CyclicSampler):
-            return None
-        most_batches = math.ceil(self.data.sizes.max() / self.batch_size)
-        most_steps = self.steps or most_batches * (self.epochs or 1)
-        if sampler.clients_per_round * most_steps * self.batch_size > _MOST_SHARED_EXAMPLES:
-            return None
-        work = self.batch_size, self.epochs, self.steps
-        settings = sampler, work, self.shuffle, self.seed, self.seeded_by
-        shared = _shared_cohorts.get(self.data)
-        if shared is None or shared.settings != settings:
-            shared = _SharedCohorts(settings, {})
-            _shared_cohorts[self.data] = shared
-        return shared.by_round
+        return federation.cohort(clients, work)
 
     @functools.cached_property
     def _buffered(self) -> timeline.Buffered | None:

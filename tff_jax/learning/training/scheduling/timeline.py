@@ -88,7 +88,7 @@ class Buffered:
         self._seconds = seconds
         self._deadline = deadline
         self._population = population
-        self._concurrency = concurrency
+        self.concurrency = concurrency
         self._buffer_size = buffer_size
         self._restart()
 
@@ -144,7 +144,7 @@ class Buffered:
     def _start_jobs(self) -> int:
         """Sends the model to free clients until enough are at work. Returns how many got it."""
         started = 0
-        while len(self._running) < self._concurrency:
+        while len(self._running) < self.concurrency:
             candidate = self._next_free()
             if candidate is None:
                 break
