@@ -1,4 +1,7 @@
-"""Runs tff-jax, hand-written JAX and the installed peers in turn, and compares their rounds."""
+"""Runs tff-jax, hand-written JAX and the installed peers in turn, and compares their speed.
+
+It times steady rounds, and whole processes that run 100 rounds from a cold start.
+"""
 
 import argparse
 import json
@@ -6,6 +9,8 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 import workloads
@@ -26,6 +31,14 @@ PEERS = {
     "pfl": dict.fromkeys(workloads.SPECS, "--workers 2"),
 }
 GPU_FLAGS = {"drjax": {"transformer": "--group 50"}, "vmap": {"transformer": "--group 100"}}
+
+# Whole runs are long, so each workload has them only against its fastest peer.
+FASTEST_PEER = {"mlp": "drjax", "cross_device": "drjax", "cnn": "pfl"}
+WHOLE_ROUNDS = 100
+
+# Each column's key in a report, and its digits.
+STEADY_COLUMNS = {"Round, s": ("steady_s", 4), "First round, s": ("first_round_s", 2)}
+WHOLE_COLUMNS = {"Whole process, s": ("process_s", 1), "First round, s": ("first_round_s", 2)}
 
 
 def cpu_runners(workload):
@@ -57,13 +70,28 @@ def has_gpu():
     return subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "gpu"
 
 
-def run(command, seconds, shrink):
-    env = {**os.environ, "PEER_SECONDS": str(seconds), "PEER_SHRINK": str(shrink)}
-    env.pop("PYTHONDONTWRITEBYTECODE", None)
-    done = subprocess.run(command, capture_output=True, text=True, env=env)
+def run(command, shrink, **limits):
+    """Runs a process with an empty cache. Returns its report, with the seconds that it lived."""
+    with tempfile.TemporaryDirectory() as cache:
+        env = {**os.environ, "TFF_JAX_CACHE": cache, "PEER_SHRINK": str(shrink)}
+        env |= {f"PEER_{name.upper()}": str(value) for name, value in limits.items()}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)
+        env.pop("JAX_COMPILATION_CACHE_DIR", None)
+        start = time.perf_counter()
+        done = subprocess.run(command, capture_output=True, text=True, env=env)
+        seconds = time.perf_counter() - start
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.splitlines()[-1]) | {"process_s": seconds}
+
+
+def in_turns(runners, turns, shrink, **limits):
+    """Returns each runner's reports."""
+    results = {name: [] for name in runners}
+    for _ in range(turns):
+        for name, command in runners.items():
+            results[name].append(run(command, shrink, **limits))
+    return results
 
 
 def spread(values, digits):
@@ -73,15 +101,15 @@ def spread(values, digits):
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def report(workload, results):
+def report(title, results, columns):
     """Prints a table, and returns whether all runs reached the result of the first."""
     ours = next(iter(results.values()))
-    print(f"\n{workload}: median (range) of {len(ours)} runs; ratios are within a turn\n")
-    print("| Runner | Round, s | Over ours | First round, s | Over ours | Check |")
+    print(f"\n{title}: median (range) of {len(ours)} runs; ratios are within a turn\n")
+    print(f"| Runner | {' | '.join(f'{name} | Over ours' for name in columns)} | Check |")
     print("|---|---|---|---|---|---|")
     for name, runs in results.items():
         cells = [name]
-        for key, digits in [("steady_s", 4), ("first_round_s", 2)]:
+        for key, digits in columns.values():
             ratios = [run[key] / own[key] for run, own in zip(runs, ours)]
             cells += [spread([run[key] for run in runs], digits), spread(ratios, 2)]
         print(f"| {' | '.join(cells)} | {runs[0]['check']:.4f} |", flush=True)
@@ -107,6 +135,7 @@ def main():
     parser.add_argument(
         "--shrink", type=int, default=1, help="divides the cohorts of the papers' workloads"
     )
+    parser.add_argument("--only", choices=["steady", "whole"], help="by default, both")
     args = parser.parse_args()
     on_gpu = has_gpu()
     suited = [*workloads.SPECS, *workloads.PAPERS] if on_gpu else workloads.FOR_THE_CPU
@@ -114,12 +143,16 @@ def main():
     for workload in args.workloads or suited:
         as_on_gpu = workload in workloads.PAPERS or (on_gpu and workload in workloads.SPECS)
         runners = commands(workload, args.peers, as_on_gpu)
-        results = {name: [] for name in runners}
-        for _ in range(args.turns):
-            for name, command in runners.items():
-                results[name].append(run(command, args.seconds, args.shrink))
-        if not report(workload, results):
-            different.append(workload)
+        if args.only != "whole":
+            results = in_turns(runners, args.turns, args.shrink, seconds=args.seconds)
+            if not report(f"{workload}, steady rounds", results, STEADY_COLUMNS):
+                different.append(workload)
+        if args.only != "steady" and workload in FASTEST_PEER:
+            names = "train", "drjax" if on_gpu else FASTEST_PEER[workload]
+            pair = {name: runners[name] for name in names if name in runners}
+            results = in_turns(pair, args.turns, args.shrink, rounds=WHOLE_ROUNDS, seconds="inf")
+            if not report(f"{workload}, {WHOLE_ROUNDS} rounds", results, WHOLE_COLUMNS):
+                different.append(workload)
     if different:
         sys.exit(f"The checks differ on {', '.join(different)}: not the same work.")
 

@@ -12,26 +12,20 @@ from tff_jax import learning
 
 
 def convolve(x, kernel):
-    """Convolves `x`, whose axes are channel, row, column and example, by five matrix products.
+    axes = "NHWC", "HWIO", "NHWC"
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=axes)
 
-    With so few channels, a CPU trains that about twice as fast as `lax.conv_general_dilated`.
-    """
-    channels = len(x)
-    side = x.shape[1] - 4
-    x = jax.numpy.concatenate([x[:, :, j : j + side] for j in range(5)])
-    rows = (x[:, i : i + side].reshape(5 * channels, -1) for i in range(5))
-    total = sum(kernel[i].reshape(5 * channels, -1).T @ row for i, row in enumerate(rows))
-    return total.reshape(-1, side, side, x.shape[-1])
+
+def max_pool(x):
+    window = 1, 2, 2, 1
+    return jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, window, "VALID")
 
 
 def apply(params, x):
-    x = x.reshape(-1, 1, 28, 28).transpose(1, 2, 3, 0)
-    window = (1, 2, 2, 1)
+    x = x.reshape(-1, 28, 28, 1)
     for name in "conv_0", "conv_1":
-        x = convolve(x, params[name]["kernel"])
-        x = jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, window, "VALID")
-        x = jax.nn.relu(x + params[name]["bias"][:, None, None, None])
-    x = x.transpose(3, 1, 2, 0).reshape(-1, 256)
+        x = max_pool(jax.nn.relu(convolve(x, params[name]["kernel"]) + params[name]["bias"]))
+    x = x.reshape(-1, 256)
     for name in "dense_0", "dense_1":
         x = jax.nn.relu(x @ params[name]["kernel"] + params[name]["bias"])
     return x @ params["output"]["kernel"] + params["output"]["bias"]

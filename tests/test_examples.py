@@ -51,9 +51,10 @@ def test_fine_tuning_lowers_the_perplexity_in_peft_too(tmp_path):
 
 def test_lenet_convolves_as_scipy_does():
     rng = np.random.default_rng(0)
-    x, kernel = rng.normal(size=(3, 8, 8, 2)), rng.normal(size=(5, 5, 3, 4))
-    filters = kernel.transpose(3, 2, 0, 1)[..., None]
-    wanted = np.concatenate([scipy.signal.correlate(x, each, "valid") for each in filters])
+    x = rng.normal(size=(2, 8, 8, 3))
+    kernel = rng.normal(size=(5, 5, 3, 4))
+    filters = kernel.transpose(3, 0, 1, 2)[:, None]
+    wanted = np.concatenate([scipy.signal.correlate(x, each, "valid") for each in filters], axis=3)
     np.testing.assert_allclose(example("lenet")["convolve"](x, kernel), wanted, atol=1e-4)
 
 

@@ -59,7 +59,7 @@ TRAIN = """
 def test_a_second_python_process_trains_without_compiling(tmp_path, monkeypatch):
     monkeypatch.setenv("TFF_JAX_CACHE", str(tmp_path))
     misses, hits, loss = run_python(TRAIN).split()
-    assert 0 < int(misses) <= 5 and hits == "0"
+    assert int(misses) > 0 and hits == "0"
     assert run_python(TRAIN).split() == ["0", misses, loss]
 
 

@@ -97,6 +97,7 @@ class Kernels:
         narrow = frozenset().union(*map(updates.narrow_weights, modules))
         self._context = self._context._replace(transposed=narrow)
         return cpu_rewrites.compiler_options(
+            modules,
             on_one_core=stage.at_clients and not self._is_large,
             tensors=len(stage.shared) + len(stage.per_client),
         )

@@ -23,7 +23,7 @@ from tff_jax_proto import mlir_tools
 _MAX_SLICES = 256  # More slices of a convolution's input would take too long to compile.
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     """One spatial axis of a convolution. A *tap* is one position in the kernel.
 
     Output `i` reads the inputs `i * stride + tap * gap - low`, for each tap.
@@ -36,7 +36,7 @@ class _Axis(NamedTuple):
     low: int
     spacing: int  # The distance between inputs, which have zeros in between: `lhs_dilation`.
 
-    def swapped(self) -> "_Axis":
+    def swapped(self) -> "Axis":
         """Returns the axis that reads the same inputs, with outputs and taps swapping roles."""
         return self._replace(outputs=self.taps, stride=self.gap, taps=self.outputs, gap=self.stride)
 
@@ -71,22 +71,39 @@ def from_channels_last(result: Array, numbers: lax.ConvDimensionNumbers) -> Arra
     return lax.transpose(result, np.argsort((batch, *space, channel)).tolist())
 
 
-def _convolution(shared: Callable[..., Any], op: Operation, x: Array, kernel: Array) -> Array:
-    options = operations.convolution_options(op)
-    if 0 in (*x.shape, *kernel.shape, *op.shape):
-        return jnp.zeros(op.shape, op.dtype)
+def axes_of(op: Operation, kernel: Array, options: dict[str, Any]) -> list[Axis]:
+    """Describes each spatial axis of a convolution."""
     numbers = options["dimension_numbers"]
     sizes = [op.shape[axis] for axis in numbers.out_spec[2:]]
     windows = [kernel.shape[axis] for axis in numbers.rhs_spec[2:]]
     strides = options["window_strides"]
     gaps = options["rhs_dilation"]
     lows = [low for low, _ in options["padding"]]
-    axes = list(map(_Axis, sizes, strides, windows, gaps, lows, options["lhs_dilation"]))
+    return list(map(Axis, sizes, strides, windows, gaps, lows, options["lhs_dilation"]))
+
+
+def has_few_outputs(axes: Sequence[Axis]) -> bool:
+    """Whether the output has fewer positions than the kernel, as a kernel's gradient has."""
+    return math.prod(axis.outputs for axis in axes) < math.prod(axis.taps for axis in axes)
+
+
+def is_input_gradient(op: Operation, axes: Sequence[Axis]) -> bool:
+    """Whether the kernel is reversed or the input is dilated, as in an input's gradient."""
     is_reversed = mlir_tools.made_by(op.mlir.operands[1], "stablehlo.reverse")
+    return is_reversed or any(axis.spacing > 1 for axis in axes)
+
+
+def _convolution(shared: Callable[..., Any], op: Operation, x: Array, kernel: Array) -> Array:
+    options = operations.convolution_options(op)
+    if 0 in (*x.shape, *kernel.shape, *op.shape):
+        return jnp.zeros(op.shape, op.dtype)
+    axes = axes_of(op, kernel, options)
     outputs = math.prod(axis.outputs for axis in axes)
     taps = math.prod(axis.taps for axis in axes)
-    form = _with_few_outputs if outputs < taps else _with_patches
-    if outputs >= taps and (is_reversed or any(axis.spacing > 1 for axis in axes)):
+    form = _with_patches
+    if has_few_outputs(axes):
+        form = _with_few_outputs
+    elif is_input_gradient(op, axes):
         form = _multiplied_first
     plain = functools.partial(shared, **options)
     convolve = custom_vmap(lambda x, kernel: plain(x, kernel))
@@ -106,7 +123,7 @@ def _convolution(shared: Callable[..., Any], op: Operation, x: Array, kernel: Ar
 
 
 def _as_products(
-    form: Callable[..., Any], axes: list[_Axis], options: dict[str, Any], x: Array, kernel: Array
+    form: Callable[..., Any], axes: list[Axis], options: dict[str, Any], x: Array, kernel: Array
 ) -> Array:
     """Computes one client's convolution by `form`.
 
@@ -127,29 +144,29 @@ def _as_products(
     return from_channels_last(lax.collapse(result, result.ndim - 2), options["dimension_numbers"])
 
 
-def _shifted(x: Array, axes: list[_Axis], places: Sequence[Sequence[int]]) -> list[Any]:
+def _shifted(x: Array, axes: list[Axis], places: Sequence[Sequence[int]]) -> list[Any]:
     """Returns the slice of `x`, which is [batch, *space, channel], that each of `places` reads."""
     sides = [axis.padding(size) for axis, size in zip(axes, x.shape[1:])]
     padded = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *sides, (0, 0, 0)])
 
     def read(place: Sequence[int]) -> Any:
-        windows = [slice(0, len(x), 1), *map(_Axis.window, axes, place), slice(0, x.shape[-1], 1)]
+        windows = [slice(0, len(x), 1), *map(Axis.window, axes, place), slice(0, x.shape[-1], 1)]
         return lax.slice(padded, *zip(*((each.start, each.stop, each.step) for each in windows)))
 
     return list(map(read, places))
 
 
-def _places(axes: list[_Axis]) -> list[tuple[int, ...]]:
+def _places(axes: list[Axis]) -> list[tuple[int, ...]]:
     return list(np.ndindex(*(axis.taps for axis in axes)))
 
 
-def _patches(x: Array, axes: list[_Axis]) -> Array:
+def _patches(x: Array, axes: list[Axis]) -> Array:
     """Makes patches, from [batch, *space, channel] to [batch, *outputs, taps * channel]."""
     return jnp.concatenate(_shifted(x, axes, _places(axes)), axis=-1)
 
 
 def _with_patches(
-    axes: list[_Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
+    axes: list[Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
 ) -> Array:
     """Multiplies the input's patches by the kernel. This form suits a forward pass."""
     matrix = kernel.reshape(-1, kernel.shape[-1])
@@ -157,7 +174,7 @@ def _with_patches(
 
 
 def _with_few_outputs(
-    axes: list[_Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
+    axes: list[Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
 ) -> Array:
     """Takes a patch for each tap, and not for each output. This form suits a kernel's gradient.
 
@@ -170,7 +187,7 @@ def _with_few_outputs(
 
 
 def _multiplied_first(
-    axes: list[_Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
+    axes: list[Axis], precision: Any, dtype: np.dtype, x: Array, kernel: Array
 ) -> Array:
     """Multiplies by every tap, and then shifts and adds. This form suits an input's gradient.
 

@@ -6,21 +6,33 @@ Each rule raises `NotImplementedError` for what it does not recognize, which is 
 import contextlib
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
 
-from tff_jax_executor.modules import convolutions, half_precision, operations, pooling, updates
+from tff_jax_executor.modules import (
+    convolutions,
+    few_channels,
+    half_precision,
+    operations,
+    pooling,
+    small_batches,
+    updates,
+)
 from tff_jax_executor.modules.operations import Operation, Rule
+from tff_jax_proto.module import Module
 
 _MAX_KERNEL_ROWS = 7
 _LARGE_BROADCAST = 1 << 22  # Elements.
 
 
-def compiler_options(*, on_one_core: bool, tensors: int) -> dict[str, Any]:
-    """Returns XLA's options for a stage that reads this many tensors.
+def compiler_options(
+    modules: Sequence[Module], *, on_one_core: bool, tensors: int
+) -> dict[str, Any]:
+    """Returns XLA's options for a kernel that calls these modules and reads this many tensors.
 
     Never add `xla_cpu_copy_insertion_use_region_analysis`: it gives nested loops wrong results.
     """
@@ -32,13 +44,28 @@ def compiler_options(*, on_one_core: bool, tensors: int) -> dict[str, Any]:
     # older XLA aborts the process if it holds a barrier.
     if tensors > 64 or jax.__version_info__ < (0, 12, 1):
         disabled.append("small-while-loop-hoisting")
-    return {
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_disable_hlo_passes": ",".join(disabled),
-    }
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": ",".join(disabled)}
+    if jax.__version_info__ < (0, 12, 1):
+        return options
+    if not jax.config.values["jax_disable_most_optimizations"]:
+        # At its next level LLVM takes longer, and unrolls short loops that it should vectorize,
+        # such as those over 16 channels.
+        options["xla_backend_optimization_level"] = 1
+    if on_one_core and _is_dense_with_small_batches(modules):
+        # Products go to Eigen in place of YNNPACK, which copies a whole weight for a few inputs.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
+    return options
+
+
+def _is_dense_with_small_batches(modules: Sequence[Module]) -> bool:
+    convolves = any(b"convolution" in module.bytecode for module in modules)
+    return any(map(updates.updated_weights, modules)) and not convolves
 
 
 def _convolution(op: Operation, x: Array, kernel: Array) -> Array:
+    if op.active is None:
+        with contextlib.suppress(NotImplementedError):
+            return few_channels.convolution(op, x, kernel)
     return convolve(x, kernel, **operations.convolution_options(op))
 
 
@@ -118,7 +145,7 @@ def _convolution_by_rows(x: Array, kernel: Array, options: dict[str, Any]) -> Ar
 
 
 def _product(op: Operation, a: Array, b: Array) -> Array:
-    for rule in half_precision.product, updates.narrow_product:
+    for rule in half_precision.product, small_batches.product:
         with contextlib.suppress(NotImplementedError):
             return rule(op, a, b)
     return updates.weight_gradient(op, a, b)

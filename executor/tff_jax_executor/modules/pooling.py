@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from tff_jax_executor.modules import operations
+from tff_jax_executor.modules.few_channels import FEW
 from tff_jax_executor.modules.operations import Operation
 
 MAX_WINDOW = 27  # The most elements in a window, since each becomes a few operations.
@@ -47,21 +48,47 @@ def pool(op: Operation, *operands: Array) -> Array:
     padded = lax.pad(x, initial, [(low, high, 0) for low, high in op.padding(x.ndim)])
     window = op.integers("window_dimensions")
     strides = op.integers("window_strides", ones)
-    pooled = functools.reduce(combiner, window_elements(padded, window, strides), initial)
-    return lax.optimization_barrier(pooled)  # Fused with a reshape, it is not vectorized.
+    order = _order(op, x, window)
+    elements = window_elements(padded.transpose(order), _in(order, window), _in(order, strides))
+    # Fused with a reshape, it would not be vectorized.
+    pooled = lax.optimization_barrier(functools.reduce(combiner, elements, initial))
+    return pooled.transpose(np.argsort(order).tolist())
+
+
+def _order(op: Operation, x: Array, window: Sequence[int]) -> list[int]:
+    """Returns the order of axes to pool in. For few channels it is that of `few_channels`."""
+    others = [axis for axis, size in enumerate(window) if size == 1]
+    if op.active is not None or len(others) != 2 or others[0] != 0 or x.shape[others[1]] >= FEW:
+        return list(range(x.ndim))
+    batch, channel = others
+    return [channel, *(axis for axis in range(x.ndim) if axis not in others), batch]
+
+
+def _in(order: Sequence[int], values: Sequence[int]) -> tuple[int, ...]:
+    return tuple(values[axis] for axis in order)
 
 
 def gradient(op: Operation, x: Array, source: Array, initial: Array) -> Array:
     """Repeats `select_and_scatter`'s comparisons in its order, so ties and NaNs go the same way."""
     options = operations.pool_gradient_options(op, initial)
-    window = options["window_dimensions"]
-    strides = options["window_strides"]
     if any(map(any, options["padding"])):
         raise NotImplementedError
+    order = _order(op, x, options["window_dimensions"])
+    window = _in(order, options["window_dimensions"])
+    strides = _in(order, options["window_strides"])
+    result = _gradient(
+        x.transpose(order), source.transpose(order), window, strides, options["select_prim"]
+    )
+    return result.transpose(np.argsort(order).tolist())
+
+
+def _gradient(
+    x: Array, source: Array, window: Sequence[int], strides: Sequence[int], compare: Any
+) -> Array:
     best, *others = window_elements(x, window, strides)
     winner = jnp.zeros(source.shape, np.int32)
     for place, element in enumerate(others, 1):
-        keep = options["select_prim"].bind(best, element)
+        keep = compare.bind(best, element)
         best = lax.select(keep, best, element)
         winner = jnp.where(keep, winner, np.int32(place))
 

@@ -1,9 +1,9 @@
 """Lets XLA's CPU backend update a dense layer's weights in one pass, in place."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from jax import Array, lax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -15,7 +15,6 @@ from tff_jax_proto.module import Module
 
 VECTOR_LANES = 16
 _MAX_OUTER_PRODUCTS = 20
-_LONG_COLUMN = 256
 _UPDATES = ("stablehlo.add", "stablehlo.subtract")
 _FUSED_WITH_AN_UPDATE = (*_UPDATES, "stablehlo.transpose", "stablehlo.multiply", "stablehlo.select")
 
@@ -29,23 +28,6 @@ def weight_gradient(op: Operation, a: Array, b: Array) -> Array:
         raise NotImplementedError
     a, b = lax.optimization_barrier((a, b))  # Or XLA would recompute them for every product.
     return functools.reduce(lax.add, (a[i][:, None] * b[i][None] for i in range(len(a))))
-
-
-def narrow_product(op: Operation, x: Array, weight: Array) -> Array:
-    """Multiplies a small batch by a narrow weight one column at a time.
-
-    XLA's product of two matrices first copies the weight into a layout of its own, which takes
-    longer than the arithmetic. Its product with a vector reads the weight where it is.
-    """
-    is_plain = "algorithm" not in op and operations.dot_dimensions(op) == (((1,), (0,)), ((), ()))
-    if not is_plain or op.active is not None or not x.ndim == weight.ndim == 2:
-        raise NotImplementedError
-    rows, columns = weight.shape
-    is_narrow = 1 < columns < VECTOR_LANES and rows >= _LONG_COLUMN
-    is_float32 = x.dtype == weight.dtype == op.dtype == np.float32
-    if not (is_narrow and is_float32 and 1 < len(x) <= _MAX_OUTER_PRODUCTS):
-        raise NotImplementedError
-    return lax.map(lambda column: lax.dot(x, column), weight.T).T
 
 
 def _is_weight_gradient(op: Operation) -> bool:
@@ -84,25 +66,30 @@ def _picks_a_platform(op: Any) -> bool:
     return op.name == "stablehlo.case" and len(op.results) == 1 and sizes == {2}
 
 
-def _is_narrow(shape: list[int]) -> bool:
+def _is_narrow(shape: Sequence[int]) -> bool:
     columns, rows = sorted(shape)
     return 1 < columns < VECTOR_LANES and rows >= 4 * VECTOR_LANES
 
 
 @functools.lru_cache(maxsize=256)
+def updated_weights(module: Module) -> frozenset[tuple[int, ...]]:
+    """Returns the shapes of the weights that `weight_gradient` applies to."""
+    with mlir_tools.context():
+        parsed = ir.Module.parse(module.bytecode)
+        return frozenset(
+            tuple(op.results[0].type.shape)
+            for op in mlir_tools.nested_operations(parsed.operation)
+            if op.name == "stablehlo.dot_general" and _is_weight_gradient(Operation(op))
+        )
+
+
 def narrow_weights(module: Module) -> frozenset[tuple[int, ...]]:
     """Returns the shapes of the weights that a loop updates faster if it holds them transposed.
 
     They are those that `weight_gradient` applies to, and whose rows are too short to fill a vector
     register, as a classifier's are.
     """
-    with mlir_tools.context():
-        parsed = ir.Module.parse(module.bytecode)
-        shapes = [
-            op.results[0].type.shape
-            for op in mlir_tools.nested_operations(parsed.operation)
-            if op.name == "stablehlo.dot_general" and _is_weight_gradient(Operation(op))
-        ]
+    shapes = updated_weights(module)
     return frozenset((max(shape), min(shape)) for shape in shapes if _is_narrow(shape))
 
 

@@ -37,7 +37,7 @@ class Executables:
         options = None
         if target.is_cpu:
             tensors = max(len(stage.shared) + len(stage.per_client) for stage in plan.stages)
-            options = cpu_rewrites.compiler_options(on_one_core=True, tensors=tensors)
+            options = cpu_rewrites.compiler_options(plan.modules, on_one_core=True, tensors=tensors)
 
         def series(layout: Layout, *arguments: Any) -> Any:
             return kernel.run(plan, target, layout, *arguments)

@@ -27,6 +27,7 @@ from tff_jax_proto import structs
 
 # On a CPU a series runs on one core. A call of more than about this is faster on all of them.
 _SMALL_SECONDS = 4e-3
+_SECONDS_FOR_A_CLIENT = 1e-4  # What it costs a plain call to return one client's result.
 _SMALL_BYTES = 16 << 20  # Reading more weights than this takes longer, whatever is done with them.
 _LEAST_CAPACITY = 16
 _CPU_CLIENTS = 1 << 12  # On a CPU all small series get this room, and so share compiled code.
@@ -117,7 +118,9 @@ class Series:
                 if isinstance(op, graph.Reduce):
                     times = elements
                 seconds += max(times, 1) * sum(map(costs.seconds, graph.modules([op])))
-        return seconds < _SMALL_SECONDS
+        fields = filter(structs.is_per_client, self._plan.result_type)
+        returns_to_clients = any(structs.leaf_types(field.member) for field in fields)
+        return seconds < _SMALL_SECONDS + returns_to_clients * clients * _SECONDS_FOR_A_CLIENT
 
     def pool(self, place: int, size: int) -> Pool:
         """Makes a pool for a field that has one place and type in the argument and the result."""

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import tff_jax as tff
-from helpers import assert_same, at_clients
+from helpers import assert_same, at_clients, unoptimized
 from tff_jax import data, learning
 from tff_jax_executor.kernels.kernels import Kernels
 from tff_jax_executor.values import devices
@@ -76,13 +76,13 @@ def test_a_convolution_by_rows_keeps_infinities_in_their_places(client_stages, l
         )
 
     rng = np.random.default_rng(0)
-    x = F32(rng.normal(size=(2, 9, 8, 6)))
-    kernel = F32(rng.normal(size=(3, 2, 6, 7)))
+    x = F32(rng.normal(size=(2, 9, 8, 18)))
+    kernel = F32(rng.normal(size=(3, 2, 18, 7)))
     x[0, 4, 3, 2] = np.inf
     x[1, 0, 0, 0] = np.nan
     (result,) = at_clients(convolve, (x, kernel))([(x, kernel)])
     assert_same(result, jax.jit(convolve)((x, kernel)), atol=1e-4)
-    assert "f32[1,2,6,21]" in client_stages[0]
+    assert "f32[1,2,18,21]" in client_stages[0]
 
 
 @pytest.mark.parametrize("shape", [(2, 256, 2), (20, 300, 15)])
@@ -95,3 +95,47 @@ def test_a_small_batch_meets_a_narrow_weight_a_column_at_a_time(client_stages, s
     (result,) = at_clients(lambda pair: pair[0] @ pair[1], (x, weight))([(x, weight)])
     assert_same(result, (np.float64(x)[:, :, None] * weight).sum(1).astype(F32), atol=1e-4)
     assert f"f32[{columns},{batch}]" in client_stages[0]
+
+
+def test_a_small_batch_meets_a_transposed_weight_a_row_at_a_time(client_stages):
+    rng = np.random.default_rng(0)
+    pair = F32(rng.normal(size=(7, 130))), F32(rng.normal(size=(19, 130)))
+    (result,) = at_clients(lambda pair: jnp.einsum("bk,nk->bn", *pair), pair)([pair])
+    assert_same(result, pair[0] @ pair[1].T, atol=1e-4)
+    assert "f32[19]{" in client_stages[0]
+
+
+@pytest.mark.seeds(8)
+def test_generated_layers_with_few_channels_and_their_gradients_are_jaxs(client_stages, seed):
+    rng = np.random.default_rng(seed)
+    rank = [2, 2, 1, 3][seed % 4]
+    space = "DHW"[-rank:]
+    layout = [f"N{space}C", f"NC{space}"][rng.integers(2)]
+    inputs, outputs = rng.permutation([rng.integers(2, 8), rng.integers(1, 17)])
+    sizes = {"N": rng.integers(1, 6), "C": inputs} | {a: rng.integers(16, 20) for a in space}
+    x = F32(rng.normal(size=[sizes[axis] for axis in layout]))
+    kernel = F32(rng.normal(size=(*rng.integers(1, 4 if rank == 3 else 5, rank), inputs, outputs)))
+    options = {
+        "window_strides": tuple(rng.integers(1, 3, rank)),
+        "padding": [tuple(sides) for sides in rng.integers(-1, 3, (rank, 2)).tolist()],
+        "rhs_dilation": tuple(rng.choice([1, 1, 2], rank)),
+        "lhs_dilation": tuple(rng.choice([1, 1, 1, 2], rank)),
+        "dimension_numbers": (layout, f"{space}IO", layout),
+    }
+    window = [2 if axis in space else 1 for axis in layout]
+    strides = [window, [1] * len(window)][rng.integers(2)]
+
+    def layer(x, kernel):
+        convolved = lax.conv_general_dilated(x, kernel, **options)
+        return lax.reduce_window(convolved, -np.inf, lax.max, window, strides, "VALID")
+
+    def with_gradients(pair):
+        result, pull_back = jax.vjp(layer, *pair)
+        return result, pull_back(jnp.round(result))
+
+    # Small whole numbers make every sum exact, so that ties fall the same way.
+    pair = np.round(x), np.round(kernel)
+    (result,) = at_clients(with_gradients, pair)([pair])
+    with unoptimized():
+        assert_same(result, jax.jit(with_gradients)(pair), rtol=0, atol=0)
+    assert len(re.findall(r" convolution\(", client_stages[0])) < 3
