@@ -122,8 +122,16 @@ class Series:
         returns_to_clients = any(structs.leaf_types(field.member) for field in fields)
         return seconds < _SMALL_SECONDS + returns_to_clients * clients * _SECONDS_FOR_A_CLIENT
 
+    def returns_alike(self, place: int) -> bool:
+        """Whether this field of the result has the leaves of the argument's, in the same order."""
+        given = self.type_signature.parameter[place].member
+        returned = self.type_signature.result[place].member
+        leaves = structs.leaf_types(given)
+        is_in_order = structs.leaf_order(returned, given) == list(range(len(leaves)))
+        return is_in_order and structs.leaf_types(returned) == leaves
+
     def pool(self, place: int, size: int) -> Pool:
-        """Makes a pool for a field that has one place and type in the argument and the result."""
+        """Makes a pool for a field that the program `returns_alike`."""
         type_spec = self.type_signature.result[place]
         given = structs.flatten(self._plan.graph.parameter[place])
         returned = structs.flatten(self._plan.graph.result[place])
@@ -281,16 +289,21 @@ class Series:
         store = column.store
         assert isinstance(store, ListStore)
         device = self.target.device
-        packed = self._repeated.get(var)
-        if packed is None:
+        count = _row_count(store)
+        if not is_repeated:
             capacity = room.clients if column.lengths is None else room.elements
             if column.lengths is not None and self.target.is_cpu:
                 capacity = feeds.row_capacity(store, capacity, self.target)
-            packed = store.pack(np.arange(_row_count(store)), (0,), capacity, device)
-            if is_repeated:
-                with jax.enable_x64(True):
-                    packed = jax.device_put(packed, device)
-                self._repeated[var] = packed
+            packed = store.pack(np.arange(count), (0,), capacity, device)
+        elif var in self._repeated:
+            packed = self._repeated[var]
+        else:  # It goes to the device once.
+            capacity = buffers.resident_rows(count, store.copied_bytes())
+            with jax.enable_x64(True):
+                packed = jax.device_put(
+                    store.pack(np.arange(count), (0,), capacity, device), device
+                )
+            self._repeated[var] = packed
         starts = feeds.padded(column.starts[order], room.clients)
         if column.lengths is None:
             return Feed(packed, starts, None)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import federated_language as fl
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -17,6 +18,7 @@ from tff_jax_executor.values.devices import Target
 from tff_jax_proto import structs
 
 SPARE_ROW = 0  # Padding reads this row and writes to it, so it holds no value.
+_MOST_SENT_BYTES = 512 << 20
 
 
 class Pool:
@@ -24,6 +26,7 @@ class Pool:
 
     Attributes:
         type_signature: That type.
+        names: The path of each of its leaves.
         size: The number of rows, with the spare one.
         arrays: By the number of a leaf in the type, that leaf of every row.
         fixed: By its number, each leaf that all rows have in common, such as a frozen weight.
@@ -34,20 +37,22 @@ class Pool:
         self, type_spec: fl.Type, size: int, target: Target, fixed: Collection[int] = ()
     ) -> None:
         self.type_signature = type_spec
+        self.names = structs.leaf_names(type_spec)
         self.size = size
         self.fixed: dict[int, Any] = dict.fromkeys(fixed)
-        self.arrays: dict[int, Any] = {
-            number: np.zeros((size, *leaf.shape), leaf.dtype)
+        shapes = {
+            number: jax.ShapeDtypeStruct((size, *leaf.shape), leaf.dtype)
             for number, leaf in enumerate(structs.leaf_types(type_spec))
             if number not in fixed
         }
+        self.arrays: dict[int, Any] = _zeros(shapes, target)
         self.copies: dict[int, dict[int, Any]] = {}
         self._target = target
         self._to_python = results.converter(type_spec, tensor=lambda tensor: tensor)
 
     def part(self, *paths: str) -> "Part":
         """Returns the fields at these paths, such as "weights.params", or else the whole value."""
-        names = structs.leaf_names(self.type_signature)
+        names = self.names
         if not paths:
             return Part(self, tuple(range(len(names))))
         leaves = [
@@ -112,6 +117,15 @@ class Pool:
         return self._to_python(structs.unflatten(self.type_signature, in_order))
 
 
+def _zeros(shapes: dict[int, jax.ShapeDtypeStruct], target: Target) -> dict[int, Any]:
+    """Makes a pool's arrays. Sending small ones from the host is quicker than compiling."""
+    total = sum(each.size * each.dtype.itemsize for each in shapes.values())
+    if target.is_cpu or total <= _MOST_SENT_BYTES:
+        return jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes)
+    with jax.enable_x64(True):
+        return target.jit(lambda: jax.tree.map(jnp.zeros_like, shapes))()
+
+
 @jax.jit
 def _row(arrays: dict[int, Any], row: Any) -> dict[int, Any]:
     return {leaf: lax.dynamic_index_in_dim(x, row, keepdims=False) for leaf, x in arrays.items()}
@@ -132,6 +146,11 @@ class Part(NamedTuple):
 
     pool: Pool
     leaves: tuple[int, ...]
+
+    @property
+    def names(self) -> list[str]:
+        """The path of each leaf."""
+        return [self.pool.names[leaf] for leaf in self.leaves]
 
     def at(self, rows: Any) -> "PoolRows":
         return PoolRows(self, np.asarray(rows, np.int32))

@@ -25,7 +25,7 @@ from learning_helpers import (
     train,
     without_plots,
 )
-from tff_jax import learning
+from tff_jax import aggregators, learning
 from tff_jax.learning.runs.folder import logs
 from tff_jax.learning.training import rounds
 from tff_jax.learning.training.experiment import Experiment
@@ -265,3 +265,37 @@ def test_packing_keeps_every_bit():
     for got, wanted in zip(packing.unpack(np.stack([words, words]), types), values):
         assert (got.dtype, got.shape[1:]) == (wanted.dtype, wanted.shape)
         assert got[1].tobytes() == wanted.tobytes()
+
+
+def test_a_state_whose_fields_change_places_is_still_matched_by_name():
+    def next(state, contributions):
+        counted = tff.federated_map(
+            tff.jax_computation(lambda x: collections.OrderedDict(b=x["b"] + 10, a=x["a"] + 1)),
+            state,
+        )
+        return aggregators.mean()(None, *contributions[:2])._replace(state=counted)
+
+    def init(*_):
+        return collections.OrderedDict(a=np.int32(0), b=np.int32(0))
+
+    made = learning.fed_avg(MODEL, TYPE, 0.1, aggregator=aggregators.Aggregator(next, init))
+    assert dict(train(made, 3).state.aggregator) == {"a": 3, "b": 30}
+
+
+def test_a_large_pool_is_made_on_the_device(monkeypatch):
+    expected = train(algorithm("scaffold"), 4)
+    monkeypatch.setattr(pools, "_MOST_SENT_BYTES", 0)
+    with gpu_path():
+        assert_same(train(algorithm("scaffold"), 4), expected, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:The test set is central")
+def test_a_central_test_set_is_evaluated_in_the_block_with_the_first_local_layers(events):
+    params = {"w": np.ones(3), "own": np.float32(0.5)}
+    model = learning.from_jax(
+        lambda p, x: x @ p["w"] + p["own"], params, loss=optax.l2_loss, local="own"
+    )
+    result = train(learning.fed_avg(model, TYPE, 0.1), 3, test=TEST)
+    errors = TEST[0] @ result.weights["w"] + 0.5 - TEST[1]
+    assert result.metrics[-1]["test_loss"] == pytest.approx(np.mean(errors**2) / 2, rel=1e-5)
+    assert events.count("plain call") == 1

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 
 from tff_jax._language.running import contexts
-from tff_jax.learning.algorithms.calling import Next
+from tff_jax.learning.algorithms.calling import MEMORIES, STATE, Next
 from tff_jax.learning.training.blocks import sizes
 from tff_jax.learning.training.blocks.runner import Block, BlockRunner, Finished, Running
 from tff_jax.learning.training.experiment import Experiment, Progress, Trained
@@ -237,4 +237,7 @@ def _series_of(experiment: Experiment) -> api.Series | None:
     if not isinstance(next_round, Next) or not experiment.federation.is_in_memory:
         return None
     with experiment.device_state.context:
-        return contexts.series(next_round.function)
+        series = contexts.series(next_round.function)
+    # A user's aggregator may return its state with the fields in another order, which calls match
+    # by name.
+    return series if series and all(map(series.returns_alike, (STATE, MEMORIES))) else None

@@ -44,6 +44,7 @@ from tff_jax.learning.training.evaluating.labels import check_labels
 from tff_jax.learning.training.federations import federation_of
 from tff_jax.learning.training.federations.protocol import LocalWork, StatePart
 from tff_jax_executor import api
+from tff_jax_proto import structs
 
 _LARGEST_BATCH = 128
 _BATCHES_IN_A_GROUP = 4  # Where it doesn't matter whose the examples are, they are regrouped.
@@ -90,6 +91,14 @@ class _Group(NamedTuple):
     ids: list[ClientId]  # Empty if the examples were regrouped.
     batches: api.ClientArray
     fine_tuning_batches: api.ClientArray | tuple[()]
+
+
+class _InSeries(NamedTuple):
+    """An evaluation of a single group, as a series."""
+
+    series: api.Series
+    arguments: tuple[Any, ...]  # All but the weights.
+    room: api.Room  # For one call.
 
 
 def evaluate(
@@ -243,31 +252,32 @@ class Evaluation:
         """
         if self._series is None:
             return None
-        series, group, steps = self._series
-        if series.changing_bytes(0) * most > _MOST_SUMS_BYTES:
+        series, arguments, room = self._series
+        is_in_order = weights.part.names == self._names_of_weights
+        if not is_in_order or series.changing_bytes(0) * most > _MOST_SUMS_BYTES:
             return None
-        count = len(group.batches)
-        calls = len(weights.rows)
-        types = self._computation.type_signature.parameter
-        nothing = [
-            api.client_array(types[name].member, calls * count, []) for name in ("local", "own")
-        ]
-        arguments = weights, self._seed, api.Repeated(group.batches), *nothing, ()
-        room = api.Room(most, count, most * count, int(steps.sum()), is_ragged=bool(np.ptp(steps)))
-        return series.prepare(arguments, np.full(calls, count), room)
+        room = room._replace(calls=most, clients=most * room.cohort)
+        return series.prepare((weights, *arguments), np.full(len(weights.rows), room.cohort), room)
 
     @functools.cached_property
-    def _series(self) -> tuple[api.Series, _Group, np.ndarray] | None:
-        """The series, its one group and that group's numbers of batches, if a series suits."""
-        is_plain = not self._keeps_clients and not jax.tree.leaves(self._network.local)
+    def _series(self) -> _InSeries | None:
         federation = self._federation
-        if not (is_plain and federation.is_in_memory and len(federation.data)):
+        if self._keeps_clients or not federation.is_in_memory or not len(federation.data):
             return None
         series = contexts.series(self._computation)
         steps = step_counts(federation.data.sizes, self._work.batch_size, 1, None)
         if series is None or len(self._positions) > 1 or not series.suits(len(steps), steps.sum()):
             return None
-        return series, self._group(0), steps
+        group = self._group(0)
+        at_clients = group.batches, *self._client_weights(group, self._initial.shared, {})
+        count = len(steps)
+        room = api.Room(1, count, count, elements=int(steps.sum()), is_ragged=bool(np.ptp(steps)))
+        return _InSeries(series, (self._seed, *map(api.Repeated, at_clients), ()), room)
+
+    @functools.cached_property
+    def _names_of_weights(self) -> list[str]:
+        """The paths that the computation's weights have in a state."""
+        return structs.leaf_names(self._computation.type_signature.parameter[0].member, "weights")
 
     def _make_group(self, number: int) -> _Group:
         positions = self._positions[number]
