@@ -4,6 +4,7 @@ A series of calls reads its arguments from rows and writes its results to other 
 caller chooses the rows, so it can keep any earlier value for as long as it likes.
 """
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class Pool:
     Attributes:
         type_signature: That type.
         names: The path of each of its leaves.
+        make_another: Makes an empty pool of the same form. It doesn't keep this one alive.
         size: The number of rows, with the spare one.
         arrays: By the number of a leaf in the type, that leaf of every row.
         fixed: By its number, each leaf that all rows have in common, such as a frozen weight.
@@ -38,6 +40,7 @@ class Pool:
     ) -> None:
         self.type_signature = type_spec
         self.names = structs.leaf_names(type_spec)
+        self.make_another = functools.partial(Pool, type_spec, size, target, fixed)
         self.size = size
         self.fixed: dict[int, Any] = dict.fromkeys(fixed)
         shapes = {

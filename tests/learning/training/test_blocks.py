@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import tff_jax as tff
-from helpers import assert_same, gpu_path
+from helpers import assert_same, count_compiles, gpu_path
 from learning_helpers import (
     CLIENTS,
     COHORTS,
@@ -160,6 +160,15 @@ def test_the_rounds_before_an_error_are_kept(name, last, error, tmp_path):
     assert_same(resumed, train(algorithm(name), 5, sampler=cohorts.__getitem__), 0, 0)
 
 
+@pytest.fixture
+def heeding_ctrl_c():
+    """A process that was started in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("heeding_ctrl_c")
 @pytest.mark.parametrize("moment", ["launch", "log"])
 def test_ctrl_c_saves_the_last_finished_round_with_its_clients_states(moment, tmp_path):
     owner, name, call = {"launch": (launches.Launch, "take", 3), "log": (logs.Logs, "append", 14)}[
@@ -198,6 +207,18 @@ def test_a_run_diverges_in_the_same_round():
             results.append(train(wild, 100, test=TEST))
     assert 1 < len(results[0].metrics) < 100
     assert_same(*results, 0, 0)
+
+
+def test_a_last_evaluation_out_of_turn_compiles_nothing():
+    train(algorithm("fed_avg"), 4, test=TEST, eval_every=2)
+    with (
+        count_compiles() as compiles,
+        mock.patch.object(Runtime, "run", autospec=True, side_effect=Runtime.run) as plain,
+    ):
+        result = train(algorithm("fed_avg"), 5, test=TEST, eval_every=2)
+    assert not compiles and plain.call_count == 1  # That is `initialize`.
+    errors = TEST[0] @ result.weights - TEST[1]
+    assert result.metrics[-1]["test_loss"] == pytest.approx(np.mean(errors**2) / 2, rel=1e-5)
 
 
 def test_large_and_small_rounds_of_one_run_each_go_their_own_way(monkeypatch):

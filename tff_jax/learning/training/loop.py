@@ -9,7 +9,6 @@ from tff_jax._support.aliases import Row
 from tff_jax.learning.algorithms.records import State
 from tff_jax.learning.training.callbacks import Callback, call_all, has_ended
 from tff_jax.learning.training.divergence import DivergenceWatch
-from tff_jax.learning.training.evaluating.evaluators import Measured
 from tff_jax.learning.training.experiment import Experiment, Progress
 from tff_jax.learning.training.later import now
 from tff_jax.learning.training.rounds import Demands, Rounds
@@ -59,7 +58,6 @@ def run(
     def goes_on() -> bool:
         return not is_over() and not watch.verdict(progress)
 
-    measured: Measured = {}
     demands = Demands(
         last_round=rounds,
         has_callbacks=bool(callbacks),
@@ -70,9 +68,7 @@ def run(
         is_running = goes_on()
         while is_running:
             state_before = progress.latest
-            trained = coming.take()
-            measured = trained.measured
-            progress.advance(experiment.change(progress, trained))
+            progress.advance(experiment.change(progress, coming.take()))
             try:
                 call_all(callbacks, experiment.device_state, progress, state_before)
                 is_running = goes_on()
@@ -89,11 +85,7 @@ def run(
     best = progress.best
     last = progress.rows[-1]
     if last["round"] % experiment.eval_every:
-        if callbacks:  # They may have changed the state since it was measured.
-            measured = {}
-        best, last = experiment.evaluate(
-            best, last, progress.state, progress.client_states, measured
-        )
+        best, last = experiment.evaluate(best, last, progress.state, progress.client_states, {})
     if experiment.accountant:  # Rounds may have been noised and then lost since that row.
         last = last | experiment.accountant.row(progress.ledger)
     show(last)

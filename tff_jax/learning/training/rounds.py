@@ -102,7 +102,7 @@ class Rounds:
             if self._demands.has_callbacks:
                 self._runner.follow(self._progress.state)
             self._started_at = time.monotonic()
-            self._running = self._runner.start(self._prepared, self._is_evaluated, self._may_wait)
+            self._running = self._runner.start(self._prepared, self._may_wait)
             self._prepared = None
         except Exception as error:
             self._start_error = error
@@ -226,9 +226,6 @@ class Rounds:
         """Whether no user's code or progress bar would notice other runs between the blocks."""
         is_watched = self._demands.has_callbacks or self._demands.is_shown
         return self._schedule.has_builtin_sampler and not is_watched
-
-    def _is_evaluated(self, number: int) -> bool:
-        return number % self._experiment.eval_every == 0 or number == self._demands.last_round
 
 
 def _series_of(experiment: Experiment) -> api.Series | None:

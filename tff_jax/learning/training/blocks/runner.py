@@ -14,7 +14,6 @@ from tff_jax.learning.training.blocks import stored
 from tff_jax.learning.training.blocks.sizes import Sizes
 from tff_jax.learning.training.blocks.stored import ClientRows, ServerStates, StateRow
 from tff_jax.learning.training.client_states import OnDevice
-from tff_jax.learning.training.evaluating.evaluation import sums_of_calls
 from tff_jax.learning.training.evaluating.evaluators import Measured
 from tff_jax.learning.training.experiment import Experiment, Progress, Trained
 from tff_jax.learning.training.federations.protocol import RoundOutcome
@@ -98,14 +97,8 @@ class BlockRunner:
             self._latest = self._put(state)
             self._leaves = jax.tree.leaves(state)
 
-    def start(self, block: Block, is_evaluated: Callable[[int], bool], may_wait: bool) -> Running:
-        """Gives the block to the device.
-
-        Args:
-            block: The rounds.
-            is_evaluated: Takes a round's number, counted from 1.
-            may_wait: Whether the run may wait for others of a sweep, to start together with them.
-        """
+    def start(self, block: Block, may_wait: bool) -> Running:
+        """Gives the block to the device. If it `may_wait`, a sweep can start it with others."""
         rows = self._states.free_rows(len(block.plans))
         states = [self._states.keep(row, self._read_state) for row in rows]
         before = [self._latest.row, *rows[:-1]]
@@ -134,7 +127,8 @@ class BlockRunner:
         if start is start_all:  # The round then compiles while the evaluations are traced.
             launch.compile()
 
-        evaluated = [place for place in range(len(rows)) if is_evaluated(block.first + place + 1)]
+        every = self._experiment.eval_every
+        evaluated = [place for place in range(len(rows)) if (block.first + place + 1) % every == 0]
         evaluations = {}
         if evaluated:
             weights = self._states.pool.part("weights").at([rows[place] for place in evaluated])
@@ -148,12 +142,8 @@ class BlockRunner:
         """Waits for the block, and takes its last state out of the pool before the next begins."""
         self._leaves = jax.tree.leaves(self._latest.value)
         metrics, *_ = running.launch.results
-        sums = {key: sums_of_calls(launch) for key, launch in running.evaluations.items()}
-        measured = {
-            place: {key: each[call] for key, each in sums.items()}
-            for call, place in enumerate(running.evaluated)
-        }
-        return Finished(running, metrics, measured)
+        measured = self._experiment.evaluators.measured(running.evaluations, self.sizes.room.calls)
+        return Finished(running, metrics, dict(zip(running.evaluated, measured)))
 
     def _starts_in(
         self, block: Block, before: list[int]

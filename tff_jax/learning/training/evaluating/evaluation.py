@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import federated_language as fl
@@ -216,6 +216,7 @@ class Evaluation:
         )
         self._seed = jax.device_put(np.uint32(checks.seed(options.seed)))
         self._positions = federation.evaluation_groups()
+        self._compiled_for: tuple[Callable[[], api.Pool], int] | None = None  # See `launch`.
         # Most sets are a single group, whose batches are then made only once.
         self._group = functools.lru_cache(maxsize=1)(self._make_group)
 
@@ -224,6 +225,8 @@ class Evaluation:
     ) -> dict[str, Any]:
         """Returns what `evaluate` does. Without a state, it evaluates the first weights."""
         weights = self._initial.shared if state is None else weights_in(state)
+        if self._compiled_for:
+            return self.results(self._in_a_launch(weights))
         totals = []
         by_client: dict[ClientId, dict[str, Any]] = {}
         with self._federation.context():
@@ -248,7 +251,7 @@ class Evaluation:
     def launch(self, weights: api.PoolRows, most: int) -> api.Launch | None:
         """Prepares to evaluate up to `most` weights in one launch, if that can be done.
 
-        `sums_of_calls` then gives the arguments for `results`.
+        `sums` then gives the arguments for `results`.
         """
         if self._series is None:
             return None
@@ -258,6 +261,24 @@ class Evaluation:
             return None
         room = room._replace(calls=most, clients=most * room.cohort)
         return series.prepare((weights, *arguments), np.full(len(weights.rows), room.cohort), room)
+
+    def sums(self, launch: api.Launch, most: int) -> list[Sums]:
+        """Waits for what `launch` prepared, and returns the sums of each evaluation."""
+        stacked, structure = jax.tree.flatten(launch.results[0])
+        self._compiled_for = launch.read[0].make_another, most
+        return [jax.tree.unflatten(structure, own) for own in zip(*map(_sum_in_64_bits, stacked))]
+
+    def _in_a_launch(self, weights: Weights) -> Sums:
+        """Evaluates other weights with the code of the earlier launches, to compile nothing new."""
+        assert self._compiled_for
+        make_pool, most = self._compiled_for
+        part = make_pool().part("weights")
+        rows = [api.SPARE_ROW + 1]
+        part.write(rows, [weights], self._computation.type_signature.parameter[0].member)
+        launch = self.launch(part.at(rows), most)
+        assert launch
+        launch.start()
+        return self.sums(launch, most)[0]
 
     @functools.cached_property
     def _series(self) -> _InSeries | None:
@@ -314,12 +335,6 @@ class Evaluation:
                 "The sites evaluate only all together, since the difference would give the results "
                 f"of {', '.join(absent)}. Evaluate on all the task's sites, once they are there."
             )
-
-
-def sums_of_calls(launch: api.Launch) -> list[Sums]:
-    """Waits for a launch of evaluations, and returns the sums of each."""
-    stacked, structure = jax.tree.flatten(launch.results[0])
-    return [jax.tree.unflatten(structure, own) for own in zip(*map(_sum_in_64_bits, stacked))]
 
 
 def metric_names(model: Model, data: FederatedData) -> list[str]:

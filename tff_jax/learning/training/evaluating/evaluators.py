@@ -89,6 +89,14 @@ class Evaluators:
                 found[name, _GLOBAL] = launch
         return found
 
+    def measured(self, launches: Mapping[Key, api.Launch], most: int) -> list[Measured]:
+        """Waits for those launches, and returns what they gave for each of the weights."""
+        sums = [
+            self._evaluation(*key, per_client=False).sums(launch, most)
+            for key, launch in launches.items()
+        ]
+        return [dict(zip(launches, own)) for own in zip(*sums)]
+
     def row(
         self, state: State | Later[State], client_states: Mapping[int, Entry], measured: Measured
     ) -> Row:
@@ -126,13 +134,16 @@ class Evaluators:
         self, state: State | None, client_states: Mapping[int, Entry], data: FederatedData
     ) -> float:
         """Returns the loss of the global model on any data, with the clients' local layers."""
+        by_id = ById(client_states, self._federation.data)
+        if data is self.sets.get("test") and not self._uses_local_layers:
+            return self._evaluation("test", _GLOBAL, per_client=False)(state, by_id)["loss"]
         has_layers = self._uses_local_layers and bool(client_states)
         options = EvaluationOptions(
             with_local_layers=has_layers and self._belongs_to_the_clients(data),
             first_client_state=self._algorithm.memory,
         )
         evaluation = Evaluation(self._algorithm.model, data, options)
-        return evaluation(state, ById(client_states, self._federation.data))["loss"]
+        return evaluation(state, by_id)["loss"]
 
     def _prepare(self, name: str, kind: str, per_client: bool) -> Evaluation:
         data = self.sets[name]
