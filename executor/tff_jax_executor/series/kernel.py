@@ -122,7 +122,7 @@ def run(
 class _Call:
     """One traced call.
 
-    It gives the same bits as the engine's separate stages do. For that it adds up the same shards
+    It does the same arithmetic as the engine's separate stages. For that it adds up the same shards
     in the same order, and puts a barrier wherever the engine goes from one XLA program to the next.
     """
 

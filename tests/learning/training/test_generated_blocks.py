@@ -131,4 +131,6 @@ def test_generated_runs_in_blocks_are_those_of_single_rounds(name, on_a_gpu, see
             resumed = trained(name, rounds, **options)
         exactly = {"rtol": 0, "atol": 0}
         assert_alike(resumed, whole, **exactly)
-        assert_alike(whole, expected, **({"rtol": 2e-3, "atol": 1e-4} if on_a_gpu else exactly))
+        # LLVM's optimizer may fuse other multiplications and additions in a very small loop.
+        is_exact = jax.config.values["jax_disable_most_optimizations"] and not on_a_gpu
+        assert_alike(whole, expected, **(exactly if is_exact else {"rtol": 2e-3, "atol": 1e-4}))
