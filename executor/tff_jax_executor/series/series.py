@@ -100,10 +100,19 @@ class Series:
         self._repeated: dict[Var, Packed] = {}
         self._converters: dict[tuple[int, ...], Callable[[Iterator[Any]], list[Any]]] = {}
 
-    @property
-    def vectorizes(self) -> bool:
-        """Whether clients run in groups. Calls with other sizes of cohort may then not mix."""
-        return strategy.vectorizes(self.target, self._workers.grouping)
+    def grouped_for(self, clients: int) -> int:
+        """Returns the size of cohort whose groups a call of so many gets, or 0 if it gets none.
+
+        The calls of one launch must agree in this.
+        """
+        grouping = self._workers.grouping
+        if not strategy.vectorizes(self.target, grouping):
+            return 0
+        if grouping.usual_cohort:
+            return grouping.usual_cohort
+        if clients > cohort.MAX_CLIENTS:
+            return clients
+        return strategy.even_group(clients, cohort.MAX_CLIENTS)
 
     def suits(self, clients: int, elements: float) -> bool:
         """Whether a series is the faster way to make a call of this size."""
@@ -246,13 +255,14 @@ class Series:
     def _enough(self, wanted: Room, counts: np.ndarray, columns: Mapping[Var, Column]) -> Room:
         """Returns room for this launch. It never shrinks, so that later ones compile nothing."""
         had = self._room or wanted
-        cohort = max(had.cohort, int(counts.max()))
+        largest = int(counts.max())
+        capacity = had.cohort if largest <= had.cohort else buffers.bucket(largest)
         clients = max(had.clients, int(counts.sum()))
         stores = [column.store for column in columns.values() if column.lengths is not None]
         elements = max([had.elements, *map(_row_count, stores)])
         is_cpu = self.target.is_cpu
         return wanted._replace(
-            cohort=buffers.bucket(cohort, _LEAST_CAPACITY) if is_cpu else max(cohort, 1),
+            cohort=buffers.bucket(capacity, _LEAST_CAPACITY) if is_cpu else capacity,
             clients=buffers.bucket(clients, _CPU_CLIENTS if is_cpu else 1),
             elements=buffers.bucket(elements),
         )
@@ -323,12 +333,13 @@ class Series:
         )
 
     def _layout(self, launch: Launch, room: Room, largest: int) -> Layout:
-        """Chooses the size of a group, as the engine does, for the usual cohort or this one."""
+        """Chooses the size of a group, for a launch whose largest call has so many clients."""
         ungrouped = Layout(capacity=room.cohort)
-        if not self.vectorizes:
+        clients = self.grouped_for(largest)
+        if not clients:
             return ungrouped
         grouping = self._workers.grouping
-        usual = cohort.even_chunk(grouping.usual_cohort or largest, len(self._workers.targets))
+        usual = cohort.even_chunk(clients, len(self._workers.targets))
         if (room, usual) not in self._layouts:
             ungrouped = ungrouped._replace(ragged=room.is_ragged)
             layout, _ = strategy.grouped(

@@ -320,3 +320,14 @@ def test_a_central_test_set_is_evaluated_in_the_block_with_the_first_local_layer
     errors = TEST[0] @ result.weights["w"] + 0.5 - TEST[1]
     assert result.metrics[-1]["test_loss"] == pytest.approx(np.mean(errors**2) / 2, rel=1e-5)
     assert events.count("plain call") == 1
+
+
+@pytest.mark.slow
+def test_on_a_gpu_a_sampler_of_ones_own_may_have_cohorts_of_any_size(events):
+    sizes = [2, 2, 0, 7, 8, 7, 8, 8, 7, 2, 2, 2]
+    options = {"sampler": lambda round: np.arange(sizes[round]) % len(SIZES), "test": TEST}
+    with one_at_a_time():
+        expected = train(algorithm("scaffold"), len(sizes), **options)
+    with gpu_path():
+        assert_same(train(algorithm("scaffold"), len(sizes), **options), expected, rtol=1e-4)
+    assert events.count("rounds") == 5  # Cohorts of 7 and of 8 have the same groups.

@@ -164,10 +164,8 @@ class Rounds:
 
     def _plan(self, count: int) -> bool:
         """Plans until so many rounds wait, or as far as it can. Returns whether any round waits."""
-        last_round = self._demands.last_round
-        while (
-            len(self._planned) < count and self._next_to_plan < last_round and not self._plan_error
-        ):
+        stop = min(self._next_to_plan - len(self._planned) + count, self._demands.last_round)
+        while self._next_to_plan < stop and not self._plan_error:
             try:
                 self._planned.append(self._schedule.plan(self._next_to_plan))
                 self._next_to_plan += 1
@@ -181,11 +179,10 @@ class Rounds:
         next_round = self._experiment.algorithm.next
         assert series and isinstance(next_round, Next)
         usual = self._experiment.device_state.usual_cohort_size or count
-        if not next_round.can_take(count) or not series.suits(
-            usual, usual * self._schedule.mean_steps
-        ):
-            return None
-        return usual if series.vectorizes else 0  # The size of a group follows from `usual`.
+        steps = usual * self._schedule.mean_steps
+        if next_round.can_take(count) and series.suits(usual, steps):
+            return series.grouped_for(count)
+        return None
 
     def _set_up_runner(self, count: int) -> bool:
         """Makes the runner if there is none, for a first round of so many clients, if it fits."""
@@ -202,8 +199,10 @@ class Rounds:
     def _give_up_blocks(self) -> None:
         """Has all rounds run alone, which takes less memory and can halve a group of clients."""
         _log.warning("A block of rounds ran out of memory; running them one at a time.")
-        for block in self._prepared, self._running and self._running.block:
-            self._planned.extendleft(reversed(block.plans if block else []))
+        if self._prepared:
+            self._planned.extendleft(reversed(self._prepared.plans))
+        if self._running:
+            self._planned.extendleft(reversed(self._running.block.plans))
         self._series = None
         self._prepared = None
         self._running = None

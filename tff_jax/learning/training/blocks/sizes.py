@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
     """
 
     room: api.Room
-    most_clients: float
+    most_clients: int
     states: int
     client_states: int
 
@@ -69,7 +69,7 @@ def choose(series: api.Series, schedule: Schedule, cohort: int, one_round: bool)
     most_clients = room.clients if schedule.largest_cohort else max(room.clients, population)
     sizes = Sizes(
         room=room,
-        most_clients=most_clients if client_bytes else math.inf,
+        most_clients=most_clients,
         states=2 * rounds + _SPARE_STATES + schedule.concurrency,
         client_states=api.bucket(2 + population + 2 * most_clients),
     )
