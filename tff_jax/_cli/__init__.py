@@ -3,6 +3,8 @@
 A subcommand imports what needs JAX only when it runs, so that `--help` is quick.
 """
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -47,6 +49,8 @@ def main(args: Sequence[str] | None = None) -> int:
     def show_warning(message: object, *_: object) -> None:
         click.echo(f"Warning: {one_line(message)}", err=True)
 
+    # Python would spend a third of a second at its exit, searching JAX's objects for garbage.
+    atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.showwarning = show_warning  # type: ignore[assignment]
         try:
