@@ -1,11 +1,21 @@
-"""Compiles on other threads. XLA needs no Python for that, so the caller can trace meanwhile."""
+"""Tells when a kernel must be compiled again, and compiles it on another thread.
+
+XLA needs no Python for that, so the caller can trace meanwhile.
+"""
 
 import functools
 import os
+from collections.abc import Hashable, Sequence
 from concurrent import futures
 from typing import Any
 
 import jax
+
+
+def form(layout: Hashable, arguments: Sequence[Any]) -> Hashable:
+    """Returns all that a traced or compiled kernel depends on."""
+    leaves, structure = jax.tree.flatten(arguments)
+    return layout, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
 def in_background(lowered: jax.stages.Lowered) -> futures.Future[Any]:

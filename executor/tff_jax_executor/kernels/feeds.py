@@ -15,6 +15,7 @@ import numpy as np
 
 from tff_jax_executor.kernels import strategy
 from tff_jax_executor.plan.rows import Feed
+from tff_jax_executor.values import held
 from tff_jax_executor.values.buffers import bucket
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.values.devices import Device, Target
@@ -78,6 +79,13 @@ def on_device(value: Any, device: Device | None) -> Any:
     if device is None or not isinstance(value, jax.Array) or is_on(value, device):
         return value
     return jax.device_put(value, device)
+
+
+def placed(tensor: Any, device: Device | None) -> Any:
+    """Does what `on_device` does, but gives a held array's one copy on that device."""
+    if device and (known := held.of(tensor)):
+        return known.on(device)
+    return on_device(tensor, device)
 
 
 def tensor_column(type_spec: fl.TensorType, array: Any, count: int) -> Column:

@@ -104,8 +104,7 @@ class Kernels:
 
     def footprint(self, layout: Layout, shared: Tensors, inputs: Inputs) -> Footprint:
         """Traces a client stage for its footprint. A run on these arguments reuses the trace."""
-        leaves, structure = jax.tree.flatten((shared, inputs))
-        key = layout, structure, tuple(leaf.shape for leaf in leaves)
+        key = compiling.form(layout, (shared, inputs))
         if key not in self._footprints:
             self._footprints[key] = footprints.traced(self.run, layout, shared, inputs)
         return self._footprints[key]

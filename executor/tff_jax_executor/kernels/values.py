@@ -9,7 +9,6 @@ import numpy as np
 from tff_jax_executor.kernels import cohort, feeds
 from tff_jax_executor.plan.graph import Var
 from tff_jax_executor.plan.stages import Stage
-from tff_jax_executor.values import held
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.values.devices import Device, Target
 
@@ -50,11 +49,9 @@ class Values:
         device = None if target is None else target.device
         if (var, device) in self.placed:
             return self.placed[var, device]
-        if device and (known := held.of(value)):
-            return known.on(device)
         if isinstance(value, Column):
             return feeds.feed(value, cohort.kinds_of(value, 0), 1, target)
-        return feeds.on_device(value, device)
+        return feeds.placed(value, device)
 
     def lengths(self, var: Var, clients: np.ndarray) -> np.ndarray:
         """Returns each client's length of a sequence that the program makes."""

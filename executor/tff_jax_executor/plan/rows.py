@@ -104,6 +104,11 @@ class Feed(NamedTuple):
     lengths: Any  # Each client's length, one integer if it is static, or `None` for tensors.
     first: Any = None  # If the chunk is only some of these clients, the place of its first.
 
+    @classmethod
+    def of_rows(cls, array: Any) -> "Feed":
+        """Makes a feed of tensors, in which client `i` has row `i` of `array`."""
+        return cls(Packed(((array,),)), None, None)
+
     def after(self, count: Index) -> "Feed":
         """Returns the feed without its first `count` clients."""
         return self._replace(first=count if self.first is None else self.first + count)

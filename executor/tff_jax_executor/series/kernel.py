@@ -21,7 +21,6 @@ from tff_jax_executor.plan.stages import Stage
 from tff_jax_executor.series import packing
 from tff_jax_executor.values.devices import Target
 from tff_jax_executor.values.pools import SPARE_ROW
-from tff_jax_executor.values.stores import Packed
 from tff_jax_proto import structs
 
 Arrays = dict[int, Any]  # Those of a `Pool`.
@@ -190,7 +189,7 @@ class _Call:
         if is_per_client:
             chosen = self._client_rows(tap)
             found = [jnp.take(arrays[leaf], chosen, axis=0, mode="clip") for leaf in leaves]
-            return list(map(_feed_of, lax.optimization_barrier(found)))
+            return list(map(Feed.of_rows, lax.optimization_barrier(found)))
         row = rows.pick(tap.rows, self._number)
         found = lax.optimization_barrier([rows.pick(arrays[leaf], row) for leaf in leaves])
         by_leaf = dict(zip(leaves, found)) | tap.fixed
@@ -248,13 +247,8 @@ class _Call:
             shards = (self._counts > 0).sum(dtype=np.int32)
             carry = lax.fori_loop(np.int32(0), shards, run_shard, carry)
         stored, total = lax.optimization_barrier(carry)
-        self.env.update(zip(stage.tensors, map(_feed_of, stored)))
+        self.env.update(zip(stage.tensors, map(Feed.of_rows, stored)))
         return total
-
-
-def _feed_of(array: Any) -> Feed:
-    """Makes a feed in which client `i` has row `i` of `array`."""
-    return Feed(Packed(((array,),)), None, None)
 
 
 def _select(condition: Any, a: Partial, b: Partial) -> Partial:

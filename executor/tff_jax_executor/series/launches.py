@@ -50,7 +50,7 @@ class Executables:
 
     def compiled(self, layout: Layout, arguments: Sequence[Any]) -> futures.Future[Any]:
         """Returns the executable for such arguments. A new one compiles in the background."""
-        key = form(layout, arguments)
+        key = compiling.form(layout, arguments)
         with self._lock, jax.enable_x64(True):
             if key not in self._compiled:
                 lowered = self._jitted.lower(layout, *arguments)
@@ -59,7 +59,7 @@ class Executables:
 
     def footprint(self, layout: Layout, arguments: Sequence[Any]) -> Footprint:
         """Traces the kernel for the footprint of its largest client stage."""
-        key = form(layout, arguments)
+        key = compiling.form(layout, arguments)
         with self._lock, jax.enable_x64(True):
             if key not in self._footprints:
                 self._footprints[key] = footprints.traced(self._jitted, layout, *arguments)
@@ -71,12 +71,6 @@ def executables_of(plan: Plan, target: Target) -> Executables:
     if target not in plan.series:
         plan.series.setdefault(target, Executables(plan, target))
     return plan.series[target]
-
-
-def form(layout: Layout, arguments: Sequence[Any]) -> Any:
-    """Returns all that a compiled kernel depends on."""
-    leaves, structure = jax.tree.flatten(arguments)
-    return layout, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

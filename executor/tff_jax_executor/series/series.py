@@ -17,7 +17,7 @@ from tff_jax_executor.plan.graph import Var
 from tff_jax_executor.plan.rows import Feed
 from tff_jax_executor.series import kernel
 from tff_jax_executor.series.launches import Executables, Launch, executables_of
-from tff_jax_executor.values import arguments, buffers, held
+from tff_jax_executor.values import arguments, buffers
 from tff_jax_executor.values.columns import Column
 from tff_jax_executor.values.pools import Pool, PoolRows
 from tff_jax_executor.values.results import converter
@@ -61,10 +61,7 @@ def is_possible(plan: Plan, workers: Threads) -> bool:
     if not all(isinstance(each, fl.StructType) for each in (function.parameter, function.result)):
         return False
     results = structs.flatten(plan.graph.result)
-    shared = [
-        var for var in structs.flatten(plan.graph.parameter) if var not in plan.graph.per_client
-    ]
-    tensors = [*results, *shared]
+    tensors = [*results, *_shared_parameters(plan)]
     for stage in plan.stages:
         tensors += [*stage.shared, *stage.outputs]
         tensors += [var for each in stage.aggregates for var in (*each.values, *each.outputs)]
@@ -151,8 +148,7 @@ class Series:
 
     def changing_bytes(self, result: int) -> int:
         """Returns the size of a field of the result, without the server's unchanged arguments."""
-        parameter = structs.flatten(self._plan.graph.parameter)
-        unchanged = set(parameter) - set(self._plan.graph.per_client)
+        unchanged = _shared_parameters(self._plan)
         returned = structs.flatten(self._plan.graph.result[result])
         return stages.fixed_bytes(var for var in returned if var not in unchanged)
 
@@ -173,6 +169,7 @@ class Series:
                 must be among them.
         """
         results = results or {}
+        device = self.target.device
         types = list(self.type_signature.parameter)
         fields = [_read(value, type_spec) for value, type_spec in zip(argument, types, strict=True)]
         columns = self._columns(fields, len(counts))
@@ -190,14 +187,18 @@ class Series:
                 rows = feeds.padded(given.rows[order], room.clients)
             else:
                 rows = feeds.padded(given.rows, room.calls)
-            fixed = {leaf: self._placed(pool.fixed[leaf]) for leaf in leaves if leaf in pool.fixed}
+            fixed = {
+                leaf: feeds.placed(pool.fixed[leaf], device)
+                for leaf in leaves
+                if leaf in pool.fixed
+            }
             return kernel.Tap(rows, fixed, pools.index(pool), leaves)
 
         def staged(value: Any, type_spec: fl.Type, variables: Any) -> Any:
             if isinstance(value, PoolRows):
                 return tap(value, type_spec)
             if not structs.is_per_client(type_spec):
-                return list(map(self._placed, structs.flatten(value)))
+                return [feeds.placed(tensor, device) for tensor in structs.flatten(value)]
             is_repeated = isinstance(value, Repeated)
             return [
                 self._feed(var, columns[var], order, room, is_repeated)
@@ -206,13 +207,13 @@ class Series:
 
         plan = self._plan
         constants = plan.placed_constants(self.target)
+        shard_ends = np.cumsum(shard_counts, dtype=np.int32).reshape(shard_counts.shape)
         inputs = kernel.Inputs(
             arguments=list(map(staged, fields, types, plan.graph.parameter)),
             results={i: tap(each, self.type_signature.result[i]) for i, each in results.items()},
-            constants=[constants[var, self.target.device] for var in kernel.constants_read(plan)],
+            constants=[constants[var, device] for var in kernel.constants_read(plan)],
             client_index=self._client_index(order, counts, room),
-            firsts=np.cumsum(shard_counts, dtype=np.int32).reshape(shard_counts.shape)
-            - shard_counts,
+            firsts=shard_ends - shard_counts,
             counts=shard_counts,
             calls=np.int32(len(counts)),
         )
@@ -324,13 +325,7 @@ class Series:
         if self._plan.graph.client_index not in self._plan.client_inputs:
             return None
         places = order - np.repeat(np.cumsum(counts) - counts, counts)
-        return Feed(Packed(((feeds.padded(places, room.clients),),)), None, None)
-
-    def _placed(self, tensor: Any) -> Any:
-        known = held.of(tensor)
-        return (
-            known.on(self.target.device) if known else feeds.on_device(tensor, self.target.device)
-        )
+        return Feed.of_rows(feeds.padded(places, room.clients))
 
     def _layout(self, launch: Launch, room: Room, largest: int) -> Layout:
         """Chooses the size of a group, for a launch whose largest call has so many clients."""
@@ -347,6 +342,10 @@ class Series:
             )
             self._layouts[room, usual] = layout
         return self._layouts[room, usual]
+
+
+def _shared_parameters(plan: Plan) -> set[Var]:
+    return set(structs.flatten(plan.graph.parameter)) - set(plan.graph.per_client)
 
 
 def _read(value: Any, type_spec: fl.Type) -> Any:

@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_jax_executor.kernels import strategy
+from tff_jax_executor.kernels import compiling, strategy
 from tff_jax_executor.modules import costs
 from tff_jax_executor.series import kernel
-from tff_jax_executor.series.launches import Launch, form
+from tff_jax_executor.series.launches import Launch
 
 _LEAST_SHARED_BYTES = 1 << 20  # A smaller array is stacked, even if the launches all have it.
 _COPIES_OF_A_POOL = 3  # Before a launch, stacked during it, and after it.
@@ -60,7 +60,7 @@ def start(launches: Sequence[Launch]) -> None:
     """Starts the launches, which are independent. Those of one program and form go together."""
     groups = collections.defaultdict(list)
     for launch in launches:
-        groups[launch.executables, form(launch.layout, launch.arguments())].append(launch)
+        groups[launch.executables, compiling.form(launch.layout, launch.arguments())].append(launch)
     for (executables, key), group in groups.items():
         known = executables.together.setdefault(key, [])
         if len(group) == 1 and not known:

@@ -126,9 +126,7 @@ class ClientStates(Mapping[int, Entry]):
         self._count = 0
 
         self._pool: api.Pool | None = None  # It is set while some entries are newer there.
-        self._row_in_pool = np.full(
-            most_rows, api.SPARE_ROW, np.int32
-        )  # For each of their clients.
+        self._row_in_pool = np.full(most_rows, api.SPARE_ROW, np.int32)  # By client.
         self._fetched_at_once = max(_FETCHED_BYTES // entry_bytes, 1)
 
     @property
